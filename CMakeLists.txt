@@ -1,0 +1,17 @@
+cmake_minimum_required(VERSION 3.20)
+project(torch_lm_utils LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+include(csrc/cpu/cpu.cmake)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+nanobind_add_module(_native NOMINSIZE csrc/binding/module.cpp csrc/binding/decoder.cpp)
+target_link_libraries(_native PRIVATE tlu_cpu)
+include(csrc/buffers.cmake)
+include(csrc/cuda/cuda.cmake)
+install(TARGETS _native LIBRARY DESTINATION torch_lm_utils)

@@ -1,0 +1,3 @@
+#include "binding/binding.h"
+
+void tlu::binding::bind_decoder(nb::module_&) {}

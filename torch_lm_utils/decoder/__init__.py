@@ -1,0 +1,1 @@
+"""The decoder: config, rotary table, mask, weights, KV cache, layer, chunk and export."""

@@ -1,0 +1,1 @@
+"""Models, sessions, text, sampling, and vision and audio data."""
