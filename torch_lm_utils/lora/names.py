@@ -1,0 +1,62 @@
+"""Module paths: comparing them across wrappers, and choosing among them."""
+
+import operator
+import re
+from collections.abc import Collection, Iterable, Sequence
+
+from torch_lm_utils.errors import AdapterError
+
+Filter = str | re.Pattern[str] | Sequence[str | re.Pattern[str]] | None
+Layers = int | Iterable[int] | None
+
+_WRAPPERS = re.compile(r"(?:(?:base_model|language_model|model|module|text_model|transformer|_orig_mod)\.)*")
+_LAYER = re.compile(r"(?:^|\.)([0-9]{1,9})(?:\.|$)")
+
+
+def bare(path: str) -> str:
+    """`path` without leading wrappers, on which producers disagree: `layers.3.self_attn.q_proj`."""
+    return _WRAPPERS.sub("", path, count=1)
+
+
+def layer_of(path: str) -> int | None:
+    """The first number in `path`, or None for a module outside the layers."""
+    found = _LAYER.search(path)
+    return int(found[1]) if found else None
+
+
+def listing(items: Collection[str], separator: str = ", ", limit: int = 4) -> str:
+    """The first few `items`, and how many more there are."""
+    shown = list(items)[:limit]
+    rest = [f"and {len(items) - limit:,} more"] if len(items) > limit else []
+    return separator.join(shown + rest)
+
+
+def select(paths: Collection[str], include: Filter, exclude: Filter, layers: Layers) -> list[str]:
+    """The `paths` that the filters keep. A filter that does nothing is taken for a mistake."""
+    kept = list(paths)
+    if include is not None:
+        included = _matching(paths, include, "include")
+        kept = [path for path in kept if path in included]
+    if exclude is not None:
+        excluded = _matching(paths, exclude, "exclude")
+        kept = [path for path in kept if path not in excluded]
+    if layers is not None:
+        wanted = {layers} if isinstance(layers, int) else set(map(operator.index, layers))
+        kept = [path for path in kept if layer_of(path) in wanted]
+    if not kept:
+        raise AdapterError(f"The filters leave nothing of the adapter, whose modules are {listing(paths)}.")
+    return kept
+
+
+def _matching(paths: Collection[str], patterns: Filter, argument: str) -> set[str]:
+    matched: set[str] = set()
+    for pattern in [patterns] if isinstance(patterns, str | re.Pattern) else patterns or ():
+        try:
+            regex = re.compile(pattern)
+        except re.error as error:
+            raise AdapterError(f"{argument}={pattern!r} is not a regular expression: {error}.") from None
+        found = set(filter(regex.search, paths))
+        if not found:
+            raise AdapterError(f"{argument}={regex.pattern!r} matches none of the modules {listing(paths)}.")
+        matched |= found
+    return matched

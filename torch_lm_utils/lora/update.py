@@ -1,0 +1,66 @@
+"""What an adapter does to one module, and the arithmetic of folding that into a matrix."""
+
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Update:
+    """The change to one module: `y = gain * (W x + scale * (b @ a @ x + b_bias)) + bias`.
+
+    For an embedding, `x` is a one-hot token and W the transposed table. A module that is only replaced has
+    no `a` and `b`. The tensors are shared between adapters, so never write to them.
+    """
+
+    a: Tensor | None = None
+    """float32 `[rank, in]`."""
+    b: Tensor | None = None
+    """float32 `[out, rank]`."""
+    scale: float = 1.0
+    embedding: bool = False
+    """`a` and `b` were trained on an embedding, so `in` counts tokens."""
+    b_bias: Tensor | None = None
+    """float32 `[out]`."""
+    magnitude: Tensor | None = None
+    """float32 `[out]`: DoRA's length for each row of `W + scale * b @ a`."""
+    weight: Tensor | None = None
+    """A trained replacement for this module's weight alone, which unties it from any other."""
+    base_weight: Tensor | None = None
+    """The frozen weight that the rest was trained on top of. Modules tied to this one get it too."""
+    bias: Tensor | None = None
+    """A replacement for the module's bias."""
+    token_ids: tuple[int, ...] = ()
+    token_rows: Tensor | None = None
+    """`[len(token_ids), hidden]`: replacements for those rows of an embedding or head."""
+
+    @property
+    def rank(self) -> int:
+        """0 for a module that is only replaced."""
+        return 0 if self.a is None else self.a.shape[0]
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The tensors that are present, by field name."""
+        values = ((field.name, getattr(self, field.name)) for field in fields(self))
+        return {name: value for name, value in values if isinstance(value, Tensor)}
+
+    def gain(self, matrix: Tensor) -> Tensor | None:
+        """DoRA's float32 factor `[out]` on top of `matrix` `[out, in]`, or None without DoRA."""
+        if self.magnitude is None:
+            return None
+        return self.magnitude.to(matrix.device) / self._added_to(matrix).norm(dim=1)
+
+    def fold(self, matrix: Tensor) -> Tensor:
+        """A new matrix `[out, in]`, in float32 or wider, that does the work of `matrix`, `a`, `b` and DoRA."""
+        gain, folded = self.gain(matrix), self._added_to(matrix)
+        return folded if gain is None else folded.mul_(gain[:, None])
+
+    def _added_to(self, matrix: Tensor) -> Tensor:
+        assert self.a is not None and self.b is not None
+        wide = matrix.to(torch.promote_types(matrix.dtype, torch.float32))
+        return torch.addmm(wide, self.b.to(wide), self.a.to(wide), alpha=self.scale)
+
+    def __repr__(self) -> str:
+        shapes = (f"{name}={list(tensor.shape)}" for name, tensor in self.tensors().items())
+        return f"Update({', '.join(shapes)}, scale={self.scale:g})"
