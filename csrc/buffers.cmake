@@ -1,1 +1,1 @@
-target_sources(_native PRIVATE csrc/binding/buffers.cpp)
+target_sources(_native PRIVATE csrc/binding/buffers.cpp csrc/cpu/buffers.cpp)

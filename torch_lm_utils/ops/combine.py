@@ -1,0 +1,67 @@
+"""`combine_embeddings`: join tensors along their token axis."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_lm_utils.ops.join import check_dense, join_rows
+from torch_lm_utils.ops.library import define
+
+
+def combine_embeddings(tensors: Sequence[Tensor], packed: bool = False) -> Tensor:
+    """Joins tensors `[..., tokens, hidden]` along the token axis, into a new tensor.
+
+    `packed` gives the same shape, but appends each item's bytes whole, as LiteRT-LM does. The two differ
+    only when a leading dimension is over 1.
+    """
+    result: Tensor = _COMBINE(tensors, packed)
+    return result
+
+
+def _fake(tensors: Sequence[Tensor], packed: bool = False) -> Tensor:
+    if not tensors:
+        raise ValueError("there are no tensors to combine: the list is empty")
+    expected, total = None, 0
+    for index, tensor in enumerate(tensors):
+        check_dense(tensor, f"item {index}")
+        if tensor.ndim < 2:
+            raise ValueError(f"item {index} has shape {list(tensor.shape)}, but needs [..., tokens, hidden]")
+        *leading, tokens, hidden = tensor.shape
+        found = (leading, hidden, tensor.dtype, tensor.device)
+        expected = expected or found
+        if found != expected:
+            raise ValueError(
+                f"item {index} is {_describe(tensor)}, but the first is {_describe(tensors[0])}: "
+                "only the token axis, the second from last, may differ"
+            )
+        total += tokens
+    return tensor.new_empty([*leading, total, hidden])
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{list(tensor.shape)} {tensor.dtype} on {tensor.device}"
+
+
+def _kernel(tensors: Sequence[Tensor], packed: bool = False) -> Tensor:
+    out = _fake(tensors)
+    join_rows(out, tensors, 1 if packed else prod(tuple(out.shape)[:-2]))
+    return out
+
+
+def _save_shapes(ctx: Any, inputs: tuple[Sequence[Tensor], bool], output: Tensor) -> None:
+    tensors, ctx.packed = inputs
+    ctx.shapes = [tensor.shape for tensor in tensors]
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[list[Tensor], None]:
+    if not ctx.packed:
+        return list(grad.split([shape[-2] for shape in ctx.shapes], dim=-2)), None
+    parts = grad.flatten().split([prod(shape) for shape in ctx.shapes])
+    return [part.view(shape) for part, shape in zip(parts, ctx.shapes, strict=True)], None
+
+
+_COMBINE = define("combine_embeddings(Tensor[] tensors, bool packed=False) -> Tensor", _kernel, _fake)
+torch.library.register_autograd(_COMBINE, _backward, setup_context=_save_shapes)

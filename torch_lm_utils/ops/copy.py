@@ -1,0 +1,56 @@
+"""`copy_buffer`: copy a range of bytes between tensors of any dtypes and devices."""
+
+import torch
+from torch import Tensor
+
+from torch_lm_utils.ops.join import check_dense, check_writable, materialize, overwrite
+from torch_lm_utils.ops.library import define
+
+
+def copy_buffer(src: Tensor, dst: Tensor, src_offset: int = 0, dst_offset: int = 0, size: int = -1) -> None:
+    """Copies `size` bytes from `src` to the contiguous `dst`; -1 means the rest of `src`.
+
+    Offsets count bytes in row-major order. The two ranges may overlap.
+    """
+    _checked_size(src, dst, src_offset, dst_offset, size)  # The dispatcher cannot pass on over 64 bits.
+    _COPY(src, dst, src_offset, dst_offset, size)
+
+
+def _checked_size(src: Tensor, dst: Tensor, src_offset: int, dst_offset: int, size: int) -> int:
+    check_dense(src, "src")
+    check_writable(dst, "dst")
+    if src.is_meta != dst.is_meta:
+        raise ValueError(f"cannot copy from {src.device} to {dst.device}: a meta tensor has no bytes")
+    if size < -1:
+        raise ValueError(f"size must be a number of bytes, or -1 for the rest of src, but is {size}")
+    if size == -1:
+        size = src.numel() * src.element_size() - src_offset
+    for name, tensor, offset in (("src", src, src_offset), ("dst", dst, dst_offset)):
+        length = tensor.numel() * tensor.element_size()
+        if offset < 0 or offset > length:
+            raise ValueError(f"{name}_offset {offset} is outside {name}, which has {length} bytes")
+        if size > length - offset:
+            raise ValueError(f"{size} bytes from offset {offset} overrun {name}, which has {length} bytes")
+    return size
+
+
+def _fake(src: Tensor, dst: Tensor, src_offset: int = 0, dst_offset: int = 0, size: int = -1) -> None:
+    _checked_size(src, dst, src_offset, dst_offset, size)
+
+
+def _kernel(src: Tensor, dst: Tensor, src_offset: int = 0, dst_offset: int = 0, size: int = -1) -> None:
+    size = _checked_size(src, dst, src_offset, dst_offset, size)
+    overwrite(_bytes(dst, dst_offset, size), _bytes(materialize(src), src_offset, size), rows=1)
+    torch.autograd.graph.increment_version(dst)
+
+
+def _bytes(tensor: Tensor, offset: int, size: int) -> Tensor:
+    # A contiguous tensor of one element may have any stride, which `view(-1)` would keep.
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)[offset : offset + size]
+
+
+_COPY = define(
+    "copy_buffer(Tensor src, Tensor(a!) dst, SymInt src_offset=0, SymInt dst_offset=0, SymInt size=-1) -> ()",
+    _kernel,
+    _fake,
+)

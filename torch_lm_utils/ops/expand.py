@@ -1,0 +1,85 @@
+"""`expand_buffer`: grow one axis of a tensor, as a KV cache does."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_lm_utils.ops.join import check_dense, check_writable, join_rows, materialize, overwrite
+from torch_lm_utils.ops.library import define
+
+
+def expand_buffer(src: Tensor, shape: Sequence[int], *, out: Tensor | None = None) -> Tensor:
+    """`src` grown to `shape` along exactly one axis: its data at that axis's start, then zeros.
+
+    `out` is contiguous, has `shape` and the dtype and device of `src`, and may overlap it.
+    """
+    if out is None:
+        result: Tensor = _EXPAND(src, shape)
+        return result
+    _EXPAND_OUT(src, shape, out=out)
+    return out
+
+
+def _growing_axis(src: Tensor, shape: Sequence[int]) -> int:
+    check_dense(src, "src")
+    sizes = src.shape
+    axes = [axis for axis, (old, new) in enumerate(zip(sizes, shape, strict=False)) if old != new]
+    if len(shape) != len(sizes):
+        problem = f"the rank differs ({len(sizes)} and {len(shape)})"
+    elif len(axes) > 1:
+        problem = f"more than one axis differs (axes {axes})"
+    elif not axes:
+        problem = "no axis grows"
+    elif shape[axes[0]] < sizes[axes[0]]:
+        problem = f"axis {axes[0]} would shrink"
+    else:
+        return axes[0]
+    raise ValueError(f"cannot expand {list(sizes)} to {list(shape)}: {problem}")
+
+
+def _fake(src: Tensor, shape: Sequence[int]) -> Tensor:
+    _growing_axis(src, shape)
+    return src.new_empty(shape)
+
+
+def _kernel(src: Tensor, shape: Sequence[int]) -> Tensor:
+    axis = _growing_axis(src, shape)
+    out = src.new_empty(shape)
+    join_rows(out, [src], prod(shape[:axis]))
+    return out
+
+
+def _fake_out(src: Tensor, shape: Sequence[int], *, out: Tensor) -> None:
+    _growing_axis(src, shape)
+    check_writable(out, "out")
+    if (list(out.shape), out.dtype, out.device) != (list(shape), src.dtype, src.device):
+        raise ValueError(
+            f"out must be {list(shape)} {src.dtype} on {src.device}, "
+            f"but is {list(out.shape)} {out.dtype} on {out.device}"
+        )
+    if src.requires_grad and torch.is_grad_enabled():
+        raise ValueError("src requires a gradient, which out= cannot carry; leave out= out, or detach src")
+
+
+def _kernel_out(src: Tensor, shape: Sequence[int], *, out: Tensor) -> None:
+    _fake_out(src, shape, out=out)
+    overwrite(out, materialize(src), prod(shape[: _growing_axis(src, shape)]))
+    torch.autograd.graph.increment_version(out)
+
+
+def _save_shape(ctx: Any, inputs: tuple[Tensor, Sequence[int]], output: Tensor) -> None:
+    ctx.shape = inputs[0].shape
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    return grad[tuple(slice(size) for size in ctx.shape)], None
+
+
+_EXPAND = define("expand_buffer(Tensor src, SymInt[] shape) -> Tensor", _kernel, _fake)
+_EXPAND_OUT = define(
+    "expand_buffer.out(Tensor src, SymInt[] shape, *, Tensor(a!) out) -> ()", _kernel_out, _fake_out
+)
+torch.library.register_autograd(_EXPAND, _backward, setup_context=_save_shape)
