@@ -1,0 +1,118 @@
+"""The Jinja environment that chat templates are written for, with limits on time and size.
+
+This module imports jinja2, so import it only when a template is needed.
+"""
+
+import json
+import time
+from collections.abc import Iterable, Sized
+from contextvars import ContextVar
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import Template, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+
+MAX_SECONDS = 5.0
+MAX_LENGTH = 2**24
+"""The most characters or items in the rendered text, and in any value on the way to it."""
+
+_deadline: ContextVar[float] = ContextVar("deadline")
+
+
+class Refusal(Exception):
+    """The template called `raise_exception`, as it does for a conversation that it cannot express."""
+
+
+def compile_template(source: str) -> Template:
+    """Compile `source` with the tags, filters and functions that transformers gives a template."""
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals["raise_exception"] = _refuse
+    sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    tree = sandbox.parse(source)
+    # Every call passes through the limits, so put one in each loop and around each assigned value.
+    for loop in list(tree.find_all(nodes.For)):
+        loop.body.insert(0, nodes.ExprStmt(_through_limits(nodes.Const(None))))
+    for assignment in list(tree.find_all(nodes.Assign)):
+        assignment.node = _through_limits(assignment.node)
+    return sandbox.from_string(tree.set_environment(sandbox))
+
+
+def render_template(template: Template, variables: dict[str, Any]) -> str:
+    """Render within `MAX_SECONDS` and `MAX_LENGTH`, or raise."""
+    _deadline.set(time.monotonic() + MAX_SECONDS)
+    return template.render(variables)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if time.monotonic() > _deadline.get():
+            raise SecurityError(f"it ran for more than {MAX_SECONDS:g} seconds")
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, str | list | tuple):
+                _check_length(len(value))
+        return super().call(context, function, *args, **kwargs)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        for value, count in ((left, right), (right, left)):
+            if isinstance(value, Sized) and isinstance(count, int):
+                _check_length(len(value) * count)
+        if isinstance(left, int) and isinstance(right, int):
+            bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
+            if bits > 4096:
+                raise SecurityError("it made a number of more than 4096 bits")
+        return super().call_binop(context, operator, left, right)
+
+    @staticmethod
+    def concat(pieces: Iterable[str]) -> str:  # type: ignore[override]
+        kept, length = [], 0
+        for piece in pieces:
+            kept.append(piece)
+            _check_length(length := length + len(piece))
+        return "".join(kept)
+
+    @staticmethod
+    def unchanged(value: Any) -> Any:
+        return value
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _through_limits(value: nodes.Expr) -> nodes.Call:
+    return nodes.Call(nodes.EnvironmentAttribute("unchanged"), [value], [], None, None)
+
+
+def _check_length(length: int) -> None:
+    if length > MAX_LENGTH:
+        raise SecurityError(f"it made a text or list longer than the limit of {MAX_LENGTH:,}")
+
+
+def _refuse(message: object) -> NoReturn:
+    raise Refusal(message)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
+    """Unlike Jinja's own filter, this neither sorts keys nor escapes HTML."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
