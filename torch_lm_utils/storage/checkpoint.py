@@ -1,0 +1,96 @@
+"""Finding the tensors of a source: one safetensors file, shards with an index, or a manifest."""
+
+import re
+import reprlib
+from pathlib import Path, PurePosixPath
+
+from torch_lm_utils.errors import FormatError, UnsupportedError
+from torch_lm_utils.progress import progress
+from torch_lm_utils.storage.json_file import read_json
+from torch_lm_utils.storage.locator import Locator
+from torch_lm_utils.storage.manifest import read_manifest
+from torch_lm_utils.storage.safetensors_file import map_safetensors
+from torch_lm_utils.storage.source import Source, StrPath
+from torch_lm_utils.storage.tensor_map import TensorMap
+
+_USUAL_NAMES = ("model.safetensors", "model.safetensors.index.json", "model.weights.json")
+_SHARD = re.compile(r".*-\d+-of-\d+\.safetensors")
+_UNFINISHED = (".incomplete", ".part", ".crdownload")
+_OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf")
+
+
+def open_tensors(
+    source: StrPath | Source,
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    weight_dir: StrPath | None = None,
+    allow_outside: bool = False,
+) -> TensorMap:
+    """Map the tensors of a safetensors file, a shard index, a manifest, a folder or a hub id.
+
+    `weight_dir` and `allow_outside` are for manifests, as in `external.load`.
+    """
+    if not isinstance(source, Source):
+        source = Source(source, revision=revision, subfolder=subfolder)
+    path = source.file or _weights_file(source)
+    if path.suffix.lower() not in (".json", ".pt2"):
+        return TensorMap(str(source), *map_safetensors(path))
+    if path.suffix != ".pt2" and "weight_map" in (index := read_json(path)):
+        return _open_shards(source, path, index["weight_map"])
+    references = read_manifest(path)
+    if source.file is None and weight_dir is None:
+        for location in progress(sorted({each.location or "" for each in references.values()}), "Finding"):
+            source.find(location)  # From the hub, this downloads it.
+    locator = Locator(path.parent, weight_dir, allow_outside=allow_outside)
+    return TensorMap(str(source), locator.map(references, path), {})
+
+
+def _weights_file(source: Source) -> Path:
+    for name in _USUAL_NAMES:
+        if path := source.find(name):
+            return path
+    # macOS leaves a hidden "._" twin of each file on some drives.
+    names = [name for name in source.names() if not name.startswith(".")]
+    candidates = [name for name in names if name.endswith(".safetensors.index.json")] or [
+        name for name in names if name.endswith(".safetensors")
+    ]
+    if any(map(_SHARD.fullmatch, candidates)):
+        raise FileNotFoundError(f"{source} has shards but no {_USUAL_NAMES[1]}; download that file too")
+    if len(candidates) > 1:
+        raise FormatError(f"{source} has several checkpoints, {reprlib.repr(candidates)}; give one's path")
+    if candidates and (path := source.find(candidates[0])):
+        return path
+    for name in names:
+        if name.endswith(_UNFINISHED):
+            raise FileNotFoundError(f"{source} has no weights, and the download of {name!r} is incomplete")
+    for name in names:
+        if name.endswith(_OTHER_FORMATS) and name != "training_args.bin":
+            raise UnsupportedError(
+                f"{source} has {name!r} but no safetensors file; convert it to safetensors"
+            )
+    raise FileNotFoundError(f"{source} has no weights: expected one of {', '.join(_USUAL_NAMES)}")
+
+
+def _open_shards(source: Source, index: Path, weight_map: object) -> TensorMap:
+    if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
+        raise FormatError(f"{index}: weight_map must give a file name for each tensor name")
+    shards, metadata = {}, {}
+    for file in sorted(set(weight_map.values())):
+        if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
+            raise FormatError(f"{index} names the shard {file!r}, which is outside its folder")
+        if (path := source.find(file)) is None:
+            raise MissingShardError(f"{index} names the shard {file!r}, which is missing; download it")
+        shards[file], shard_metadata = map_safetensors(path)
+        metadata |= shard_metadata
+    for name, file in weight_map.items():
+        if name not in shards[file]:
+            raise FormatError(f"{index} puts tensor {name!r} in {file!r}, which lacks it; get both again")
+    # transformers loads every tensor of a shard, listed or not. Where two shards have one, the index decides.
+    stored = {name: tensor for shard in shards.values() for name, tensor in shard.items()}
+    stored |= {name: shards[file][name] for name, file in weight_map.items()}
+    return TensorMap(str(source), dict(sorted(stored.items())), metadata)
+
+
+class MissingShardError(FormatError, FileNotFoundError):
+    """A checkpoint is incomplete because a file is missing, so it can be caught as either."""

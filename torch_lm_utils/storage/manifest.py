@@ -1,0 +1,139 @@
+"""The manifest of external weights: for each tensor, which bytes of which file hold it.
+
+A manifest is a JSON file, or a member of an exported program's archive.
+"""
+
+import json
+import re
+import reprlib
+import shutil
+import zipfile
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from torch_lm_utils.errors import FormatError
+from torch_lm_utils.storage.atomic import atomic_file
+from torch_lm_utils.storage.json_file import MAX_JSON_BYTES, check_version, read_json, read_json_stream
+from torch_lm_utils.storage.spec import TensorSpec
+
+VERSION = 1
+
+_MEMBER = "extra/external_weights.json"
+_SHA256 = re.compile(r"[0-9a-fA-F]{64}")
+_DIGITS = re.compile(r"[0-9]{1,19}")
+
+
+@dataclass(frozen=True)
+class Reference:
+    """One entry of a manifest. It has a `location` or a `file_id`."""
+
+    spec: TensorSpec
+    location: str | None
+    offset: int = 0
+    sha256: str | None = None
+    tied_to: str | None = None
+    """The tensor with which this one shared its memory when it was saved."""
+    file_id: str | None = None
+
+    @classmethod
+    def parse(cls, entry: object, where: str) -> Self:
+        if not isinstance(entry, Mapping):
+            raise FormatError(f"{where} is {reprlib.repr(entry)}; expected an object with dtype and shape")
+        spec = TensorSpec.parse(entry, where)
+        location = _text(entry, "location", where) or _text(entry, "file_path", where)
+        file_id = None if location else _text(entry, "file_id", where)
+        if not location and not file_id:
+            raise FormatError(f"{where} has no location, file_path or file_id")
+        if (length := _count(entry, "length", where)) and length != spec.nbytes:
+            raise FormatError(
+                f"{where} has length {length:,}, but {entry['dtype']} of shape {entry['shape']} "
+                f"takes {spec.nbytes:,} bytes"
+            )
+        if (sha256 := _text(entry, "sha256", where)) and not _SHA256.fullmatch(sha256):
+            raise FormatError(f"{where} has sha256 {reprlib.repr(sha256)}; expected 64 hexadecimal digits")
+        offset, tied_to = _count(entry, "offset", where), _text(entry, "tied_to", where)
+        return cls(spec, location, offset, sha256 and sha256.lower(), tied_to, file_id)
+
+    def fields(self) -> dict[str, Any]:
+        place = {"location": self.location, "offset": self.offset, "length": self.spec.nbytes}
+        tie = {"tied_to": self.tied_to} if self.tied_to else {}
+        return {**self.spec.fields(), **place, "sha256": self.sha256, **tie}
+
+
+def _text(entry: Mapping[str, object], field: str, where: str) -> str | None:
+    value = entry.get(field)
+    if value is not None and not isinstance(value, str):
+        raise FormatError(f"{where} has {field} {reprlib.repr(value)}; expected a string")
+    return value or None
+
+
+def _count(entry: Mapping[str, object], field: str, where: str) -> int:
+    value = entry.get(field, 0)
+    if isinstance(value, str) and _DIGITS.fullmatch(value):  # ONNX keeps these numbers as text.
+        return int(value)
+    if type(value) is not int or value < 0:
+        raise FormatError(f"{where} has {field} {reprlib.repr(value)}; expected a whole number of bytes")
+    return value
+
+
+def is_program(path: Path) -> bool:
+    """Whether the file is an archive, and not JSON."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(4) == b"PK\x03\x04"
+
+
+def read_manifest(path: Path) -> dict[str, Reference]:
+    document = _read_member(path) if is_program(path) else read_json(path)
+    if "version" in document or "tensors" in document:
+        check_version(document.get("version"), VERSION, str(path))
+    entries = document.get("tensors")
+    if not isinstance(entries, dict):
+        raise FormatError(f'{path} is not a manifest of weights: expected an object under "tensors"')
+    return {name: Reference.parse(entry, f"{path}: tensor {name!r}") for name, entry in entries.items()}
+
+
+def _read_member(path: Path) -> dict[str, Any]:
+    try:
+        with zipfile.ZipFile(path) as archive, archive.open(member := _member_name(archive)) as file:
+            return read_json_stream(file, archive.getinfo(member).file_size, f"the manifest in {path}")
+    except FormatError:
+        raise
+    except LookupError:
+        raise FormatError(f"{path} holds no manifest: external.externalize did not write it") from None
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
+        raise FormatError(f"{path} is an incomplete or damaged archive: {error}") from None
+
+
+def encode_manifest(references: Mapping[str, Reference]) -> bytes:
+    """The JSON, sorted by name and with one tensor a line, so that two manifests diff well."""
+    lines = (f"  {json.dumps(name)}: {json.dumps(references[name].fields())}" for name in sorted(references))
+    text = f'{{"version": {VERSION}, "tensors": {{\n' + ",\n".join(lines) + "\n}}\n"
+    if len(text) > MAX_JSON_BYTES:
+        raise ValueError(f"the manifest would take {len(text):,} bytes; the limit is {MAX_JSON_BYTES:,}")
+    return text.encode()
+
+
+def write_manifest(path: Path, encoded: bytes, program: Path | None) -> None:
+    """Replace `path` with the manifest alone, or with a copy of the archive `program` that holds it."""
+    with atomic_file(path) as staged:
+        if program is None:
+            staged.write_bytes(encoded)
+            return
+        with zipfile.ZipFile(program) as old, zipfile.ZipFile(staged, "w") as new:
+            manifest = _member_name(old)
+            for member in old.infolist():
+                if member.filename != manifest:
+                    large = member.file_size > zipfile.ZIP64_LIMIT // 2
+                    with old.open(member) as source, new.open(member.filename, "w", force_zip64=large) as out:
+                        shutil.copyfileobj(source, out)
+            new.writestr(zipfile.ZipInfo(manifest), encoded)
+
+
+def _member_name(archive: zipfile.ZipFile) -> str:
+    """torch keeps every member under one top folder, whose name varies."""
+    return f"{archive.namelist()[0].partition('/')[0]}/{_MEMBER}"

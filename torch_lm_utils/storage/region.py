@@ -1,0 +1,53 @@
+"""Byte ranges of files, mapped into memory."""
+
+import operator
+import os
+import stat
+from typing import IO, Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from torch_lm_utils.errors import FormatError
+from torch_lm_utils.storage.source import StrPath, local_path
+from torch_lm_utils.storage.system import MappedBytes
+
+Region = npt.NDArray[np.uint8]
+"""Mapped bytes. Every slice or tensor made from them keeps the mapping alive."""
+
+
+def map_region(path: StrPath | int | IO[Any], offset: int = 0, size: int = 0) -> torch.Tensor:
+    """A uint8 tensor `[size]` over the bytes of a file from `offset`; size 0 means to the end.
+
+    `path` may be an open file or a descriptor, which can be closed afterwards. Writing to the
+    tensor does not change the file.
+    """
+    return torch.from_numpy(map_bytes(path, operator.index(offset), operator.index(size)))
+
+
+def map_bytes(file: StrPath | int | IO[Any], offset: int = 0, size: int = 0) -> Region:
+    """What `map_region` gives, as a numpy array."""
+    if isinstance(file, int):
+        return _map(file, f"descriptor {file}", offset, size)
+    if hasattr(file, "fileno"):
+        return map_bytes(file.fileno(), offset, size)
+    descriptor = os.open(local_path(file), os.O_RDONLY | os.O_NONBLOCK)  # Opening a pipe would block.
+    try:
+        return _map(descriptor, os.fspath(file), offset, size)
+    finally:
+        os.close(descriptor)
+
+
+def _map(descriptor: int, name: str, offset: int, size: int) -> Region:
+    if offset < 0 or size < 0:
+        raise ValueError(f"offset and size must not be negative, got offset={offset}, size={size}")
+    status = os.fstat(descriptor)
+    if not stat.S_ISREG(status.st_mode):
+        raise FormatError(f"{name} is not a regular file, so it cannot be mapped")
+    if offset + size > status.st_size:
+        raise FormatError(
+            f"{name} has {status.st_size:,} bytes, so the range {offset:,} to {offset + size:,} is outside it"
+        )
+    size = size or status.st_size - offset
+    return np.asarray(MappedBytes(descriptor, offset, size)) if size else np.empty(0, np.uint8)

@@ -1,0 +1,122 @@
+"""Reading and writing one safetensors file: a little-endian u64 N, N bytes of JSON, then the data."""
+
+import json
+import mmap
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from torch_lm_utils.errors import FormatError
+from torch_lm_utils.progress import progress
+from torch_lm_utils.storage.atomic import atomic_file
+from torch_lm_utils.storage.json_file import check_not_lfs_pointer
+from torch_lm_utils.storage.region import Region, map_bytes
+from torch_lm_utils.storage.source import StrPath
+from torch_lm_utils.storage.spec import TensorSpec
+from torch_lm_utils.storage.tensor_map import StoredTensor
+from torch_lm_utils.storage.transfer import byte_blocks
+
+MAX_HEADER_BYTES = 100_000_000
+"""The format's own limit."""
+
+_METADATA = "__metadata__"
+_CACHE_LINE = 64
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive, such as torch.save writes; convert it to safetensors",
+    b"GGUF": "a GGUF file; use the model's safetensors checkpoint",
+    b"<!DOCTYPE": "a web page; download the file itself",
+    b"<!doctype": "a web page; download the file itself",
+}
+
+
+def map_safetensors(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
+    """A file's tensors, sorted by name, and its metadata."""
+    region = map_bytes(path)
+    data_start = 8 + int.from_bytes(region[:8].tobytes(), "little")
+    try:
+        with safe_open(path, "numpy"):  # The library is the judge of what is valid, but gives no offsets.
+            header = json.loads(region[8:data_start].tobytes())
+    except (SafetensorError, ValueError, RecursionError) as error:
+        check_not_lfs_pointer(path)
+        raise FormatError(f"{path} {_diagnose(region, data_start, error)}") from None
+    metadata = header.pop(_METADATA, None) or {}
+    stored = {}
+    for name, entry in sorted(header.items()):
+        where = f"{path}: tensor {name!r}"
+        if not isinstance(entry, dict):
+            raise FormatError(f"{where} must be a JSON object")
+        spec, (begin, end) = TensorSpec.parse(entry, where), entry["data_offsets"]
+        stored[name] = StoredTensor(spec, region[data_start + begin : data_start + end])
+    return stored, metadata
+
+
+def _diagnose(region: Region, data_start: int, error: Exception) -> str:
+    start = region[:16].tobytes()
+    for magic, description in _OTHER_FORMATS.items():
+        if start.startswith(magic):
+            return f"is not a safetensors file but {description}"
+    has_header = start[8:9] == b"{"
+    if has_header and data_start - 8 > MAX_HEADER_BYTES:
+        return f"has a header of {data_start - 8:,} bytes, and the limit is {MAX_HEADER_BYTES:,}"
+    if len(region) <= 8 or (has_header and data_start > len(region)) or "not fully covered" in str(error):
+        return (
+            f"is incomplete or damaged: its {len(region):,} bytes are not what its header calls for. "
+            "If a download or copy was cut short, delete the file and get it again"
+        )
+    return f"is not a valid safetensors file: {str(error)[:300]}"
+
+
+def save_tensors(
+    tensors: Mapping[str, torch.Tensor], path: StrPath, *, metadata: Mapping[str, str] | None = None
+) -> None:
+    """Write an ordinary safetensors file, aligned for mapping, in place of any file at `path`.
+
+    Tensors may be tied, strided or on any device. A file that is mapped can be saved over.
+    """
+    with atomic_file(path) as staged:
+        write_safetensors(tensors, staged, metadata)
+
+
+def write_safetensors(
+    tensors: Mapping[str, torch.Tensor], path: Path, metadata: Mapping[str, str] | None = None
+) -> dict[str, int]:
+    """Write the file, and give each tensor's offset from its start."""
+    if not isinstance(tensors, Mapping):
+        raise TypeError(f"expected a mapping from names to tensors, got a {type(tensors).__name__}")
+    specs = {name: TensorSpec.of(name, tensor) for name, tensor in tensors.items()}
+    # The format allows no padding between tensors, so those that keep the alignment go first.
+    order = sorted(specs, key=lambda name: (-_alignment(specs[name].nbytes), name))
+    header = _header({name: specs[name] for name in order}, metadata)
+    offsets = {}
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for name in progress(order, "Writing"):
+            offsets[name] = file.tell()
+            file.writelines(byte_blocks(tensors[name]))
+    return offsets
+
+
+def _alignment(nbytes: int) -> int:
+    """The largest power of two, up to a cache line, that divides `nbytes`."""
+    return min(nbytes & -nbytes, _CACHE_LINE) or _CACHE_LINE
+
+
+def _header(specs: Mapping[str, TensorSpec], metadata: Mapping[str, str] | None) -> bytes:
+    """The JSON, padded so that the data starts on a page."""
+    if _METADATA in specs:
+        raise ValueError(f"safetensors reserves the name {_METADATA!r}; rename that tensor")
+    for key, value in (metadata or {}).items():
+        if not isinstance(key, str) or not isinstance(value, str):
+            raise TypeError(f"metadata must map strings to strings, got {key!r}: {value!r}")
+    entries: dict[str, object] = {_METADATA: dict(metadata)} if metadata else {}
+    offset = 0
+    for name, spec in specs.items():
+        entries[name] = {**spec.fields(), "data_offsets": [offset, offset + spec.nbytes]}
+        offset += spec.nbytes
+    header = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+    header += b" " * (-(8 + len(header)) % mmap.PAGESIZE)
+    if len(header) > MAX_HEADER_BYTES:
+        raise ValueError(f"names and metadata take {len(header):,} bytes; the limit is {MAX_HEADER_BYTES:,}")
+    return header

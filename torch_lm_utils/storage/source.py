@@ -1,0 +1,63 @@
+"""Where a model's or an adapter's files come from: a folder, a file, or the Hugging Face hub."""
+
+import os
+import re
+from pathlib import Path, PurePosixPath
+from typing import TypeAlias
+
+from torch_lm_utils.storage.hub import HubRepo
+
+StrPath: TypeAlias = str | os.PathLike[str]
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+
+
+def local_path(path: StrPath) -> Path:
+    """A path as the user typed it, with `~` expanded."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser raises for a name like "~draft".
+
+
+class Source:
+    """A local folder, a local file (whose folder is then looked in), or a hub id such as `owner/name`.
+
+    A path that exists wins over a hub id. `revision` applies to hub ids only.
+    """
+
+    def __init__(self, source: StrPath, *, revision: str | None = None, subfolder: str | None = None) -> None:
+        self.file: Path | None = None
+        self._hub: HubRepo | None = None
+        self._subfolder = subfolder or ""
+        path = local_path(source)
+        if source == "":
+            raise FileNotFoundError("the source is an empty string; give a path or a hub id")
+        if path.is_file():
+            if subfolder:
+                raise ValueError(f"{path} is a file, so it has no subfolder {subfolder!r}")
+            self.file, self._folder, self._name = path.absolute(), path.absolute().parent, str(path)
+        elif path.is_dir():
+            self._folder, self._name = path.absolute() / self._subfolder, str(path / self._subfolder)
+            if not self._folder.is_dir():
+                raise FileNotFoundError(f"{path} has no subfolder {subfolder!r}")
+        elif isinstance(source, str) and _HUB_ID.fullmatch(source):
+            self._hub = HubRepo(source, revision)
+            self._name = str(PurePosixPath(source, self._subfolder)) + (f"@{revision}" if revision else "")
+            if subfolder and not self._hub.names_under(subfolder):
+                raise FileNotFoundError(f"{source} has no subfolder {subfolder!r}")
+        else:
+            raise FileNotFoundError(f"{path} is not a file or a folder, nor a hub id of the form owner/name")
+
+    def find(self, name: str) -> Path | None:
+        """The local path of one of the source's files, downloaded if need be, or None if it has none."""
+        if self._hub:
+            return self._hub.fetch(str(PurePosixPath(self._subfolder, name)))
+        path = self._folder / name
+        return path if os.path.isfile(path) else None  # noqa: PTH113 - Path.is_file raises for a long name.
+
+    def names(self) -> list[str]:
+        """The sorted names of the files directly in the source. Nothing is downloaded."""
+        if self._hub:
+            return [name for name in self._hub.names_under(self._subfolder) if "/" not in name]
+        return sorted(path.name for path in self._folder.iterdir() if path.is_file())
+
+    def __str__(self) -> str:
+        return self._name

@@ -1,0 +1,57 @@
+"""The operating system's memory mappings: POSIX calls, and the two flags that only Linux has.
+
+Python's `mmap` holds a descriptor for as long as a mapping lives, and a model stored as one file
+per weight would run out of them. So this calls the C library.
+"""
+
+import ctypes
+import mmap
+import os
+import sys
+import weakref
+
+_LINUX = sys.platform == "linux"
+# Without it, a writable mapping of a file that is larger than RAM is refused.
+_MAP_NORESERVE = 0x4000 if _LINUX else 0
+# Linux's MADV_DONTNEED would undo writes to a private mapping. Elsewhere it is only a hint.
+_MADV_RELEASE = 21 if _LINUX else mmap.MADV_DONTNEED  # 21 is MADV_PAGEOUT
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_MAP_FAILED = ctypes.c_void_p(-1).value
+
+
+class MappedBytes:
+    """A copy-on-write mapping of `size` > 0 bytes, which lives as long as any numpy view of it."""
+
+    def __init__(self, descriptor: int, offset: int, size: int) -> None:
+        slack = offset % mmap.ALLOCATIONGRANULARITY
+        protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_NORESERVE
+        address = _libc.mmap(None, slack + size, protection, flags, descriptor, offset - slack)
+        if address == _MAP_FAILED:
+            code = ctypes.get_errno()
+            raise OSError(code, f"cannot map {size:,} bytes: {os.strerror(code)}")
+        # Not at exit: another thread or exit handler may still be reading a tensor.
+        weakref.finalize(self, _libc.munmap, address, slack + size).atexit = False
+        self.__array_interface__ = {"data": (address + slack, False), "shape": (size,), "typestr": "|u1"}
+
+
+def prefetch_pages(address: int, size: int) -> None:
+    """Start reading a mapped range from disk."""
+    # Linux reads at most one read-ahead window for a call, and 128 KiB is the smallest in common use.
+    window = 128 * 1024
+    for start in range(0, size, window):
+        _advise(address + start, min(window, size - start), mmap.MADV_WILLNEED)
+
+
+def release_pages(address: int, size: int) -> None:
+    """Let the system take back the memory of a mapped range. Pages that were written keep their values."""
+    _advise(address, size, _MADV_RELEASE)
+
+
+def _advise(address: int, size: int, advice: int) -> None:
+    slack = address % mmap.PAGESIZE
+    _libc.madvise(address - slack, slack + size, advice)  # Only a hint, so a refusal is no error.

@@ -1,0 +1,45 @@
+"""Moving a tensor's values in bounded blocks, so that no step needs a second copy of it all."""
+
+from collections.abc import Iterator
+
+import torch
+
+BLOCK_BYTES = 10 * 2**20
+
+
+def to_device(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+    """`tensor` itself if it is on `device`, and otherwise a contiguous copy there."""
+    # An empty tensor turns "cuda" into the current device's index.
+    if tensor.device == torch.empty(0, device=device).device:
+        return tensor
+    out = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    copy_blocks(tensor, out)
+    return out
+
+
+def copy_blocks(source: torch.Tensor, out: torch.Tensor) -> None:
+    """Copy between tensors of one shape and dtype, with any strides and on any devices."""
+    for block, target in zip(_blocks(source), _blocks(out), strict=True):
+        target.copy_(block)
+
+
+def byte_blocks(tensor: torch.Tensor) -> Iterator[memoryview]:
+    """The bytes of a tensor in row-major order. Those of a contiguous CPU tensor are not copied."""
+    for block in _blocks(tensor):
+        yield flat_bytes(block.resolve_conj().resolve_neg().contiguous().cpu()).numpy().data
+
+
+def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A uint8 view `[nbytes]` of a contiguous tensor."""
+    # Not `view(-1)`, which leaves a single element whatever stride it had.
+    return tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _blocks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    if tensor.nbytes <= BLOCK_BYTES:
+        # torch cannot copy every one-byte dtype with strides.
+        yield tensor.detach().view(torch.uint8) if tensor.itemsize == 1 else tensor.detach()
+    else:
+        rows = BLOCK_BYTES // (tensor.nbytes // len(tensor))
+        for part in tensor.split(rows) if rows else tensor.unbind():
+            yield from _blocks(part)
