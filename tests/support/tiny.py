@@ -1,0 +1,160 @@
+"""Tiny random transformers models of every family: the oracle for the decoder's tests."""
+
+import json
+from copy import deepcopy
+from pathlib import Path
+
+import torch
+import transformers
+
+# No size is a multiple of 16, and head_dim is not hidden_size / num_attention_heads.
+_SIZES = {
+    "vocab_size": 131,
+    "hidden_size": 54,
+    "intermediate_size": 86,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 20,
+    "max_position_embeddings": 256,
+    "rms_norm_eps": 1e-3,
+    "pad_token_id": None,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_QWEN = {"rope_theta": 700.0, "use_sliding_window": True, "sliding_window": 8, "max_window_layers": 2}
+_GEMMA = {"sliding_window": 8, "query_pre_attn_scalar": 13, "attn_logit_softcapping": 3.0}
+_DECODERS = {
+    "llama": {"rope_theta": 500.0, "attention_bias": True, "mlp_bias": True},
+    "mistral": {"rope_theta": 600.0, "sliding_window": 8},
+    "qwen2": _QWEN,
+    "qwen3": _QWEN,
+    "gemma2": {**_GEMMA, "rope_theta": 800.0, "final_logit_softcapping": 4.0},
+    "gemma3_text": {
+        **_GEMMA,
+        "final_logit_softcapping": 4.0,
+        "sliding_window_pattern": 3,
+        "rope_theta": 3000.0,
+        "rope_local_base_freq": 200.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+    },
+    "phi3": {
+        "rope_theta": 900.0,
+        "sliding_window": 9,
+        "partial_rotary_factor": 0.5,
+        "original_max_position_embeddings": 256,
+    },
+    "smollm3": {
+        "rope_theta": 400.0,
+        "no_rope_layer_interval": 3,
+        "use_sliding_window": True,
+        "sliding_window": 7,
+    },
+}
+_VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 8,
+    "patch_size": 2,
+}
+_WRAPPERS = {
+    "idefics3": ("llama", {"image_token_id": 131}),
+    "gemma3": ("gemma3_text", {"image_token_index": 131, "mm_tokens_per_image": 4}),
+}
+
+FAMILIES = (*_DECODERS, *_WRAPPERS)
+
+
+def tiny_model(family="llama", *, seed=0, **config_overrides):
+    """A float32 model in eval mode, in which every weight, bias and norm matters.
+
+    Overrides go to the text decoder, but for `tie_word_embeddings` and `image_token_*`, which a
+    multimodal wrapper owns. A wrapper's placeholder id is one past the vocabulary, so that random
+    ids never hit it.
+    """
+    config_overrides = deepcopy(config_overrides)  # transformers edits nested dicts in place.
+    if family in _WRAPPERS:
+        text_type, outer = _WRAPPERS[family]
+        owned = [name for name in config_overrides if name.startswith(("tie_word", "image_token_"))]
+        outer = outer | {name: config_overrides.pop(name) for name in owned}
+        text = _decoder_config(text_type, config_overrides)
+        config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=_VISION, **outer)
+        auto = transformers.AutoModelForImageTextToText
+    else:
+        config, auto = _decoder_config(family, config_overrides), transformers.AutoModelForCausalLM
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        model = auto.from_config(config, attn_implementation="eager", dtype=torch.float32)
+        _randomize(model)
+    return model.eval()
+
+
+def save_tiny(model, folder, *, spelling="new", dtype=torch.float32):
+    """Saves a checkpoint, with the config of transformers 5 ("new") or 4 ("old"), and returns `folder`.
+
+    The model's own weights are rounded to `dtype` too, so that it stays the checkpoint's oracle.
+    """
+    folder = Path(folder)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.copy_(parameter.to(dtype))
+    transformers.logging.disable_progress_bar()
+    deepcopy(model).to(dtype).save_pretrained(folder)
+    path = folder / "config.json"
+    respell = {"new": dict, "old": _old_spelling}[spelling]
+    path.write_text(json.dumps(respell(json.loads(path.read_text())), indent=2))
+    return folder
+
+
+def reference_logits(model, ids):
+    """The logits `[n, vocab]` of one pass over `ids`, with no cache."""
+    with torch.no_grad():
+        return model(input_ids=torch.as_tensor(ids)[None], use_cache=False).logits[0]
+
+
+def _decoder_config(model_type, overrides):
+    fields = deepcopy(_SIZES | _DECODERS[model_type])
+    if "rope_parameters" in overrides:
+        fields.pop("rope_scaling", None)
+    return transformers.AutoConfig.for_model(model_type, **fields | overrides)
+
+
+def _randomize(model):
+    """Keeps activations near 1 and scores and logits near 2, where soft caps and masks show."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter, std=0.3)
+        elif name.endswith("model.norm.weight"):
+            # Gains of either sign, or a tied head would just predict the token it was given.
+            parameter.data += torch.randn_like(parameter) - 1
+        elif parameter.ndim == 1:
+            # Around the neutral value that it starts with, which is 0 for Gemma and 1 for the rest.
+            parameter.data += 0.3 * torch.randn_like(parameter)
+        else:
+            gain = 1.5 if name.endswith(("q_proj.weight", "lm_head.weight", "embed_tokens.weight")) else 1.0
+            torch.nn.init.normal_(parameter, std=gain * parameter[0].numel() ** -0.5)
+
+
+def _old_spelling(fields):
+    if "text_config" in fields:
+        fields["text_config"] = _old_spelling(fields["text_config"])
+    if "dtype" in fields:
+        fields["torch_dtype"] = fields.pop("dtype")
+    if rope := fields.pop("rope_parameters", None):
+        # Gemma 3's older files spell the kind of scaling the new way.
+        kind_field = "rope_type" if "full_attention" in rope else "type"
+        if "full_attention" in rope:
+            fields["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+            rope = rope["full_attention"]
+        fields |= {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+        kind = rope.pop("rope_type")
+        fields["rope_scaling"] = None if kind == "default" else rope | {kind_field: kind}
+    if "_sliding_window_pattern" in fields:
+        fields["sliding_window_pattern"] = fields.pop("_sliding_window_pattern")
+    if layer_types := fields.pop("layer_types", None):
+        implied = transformers.AutoConfig.for_model(**deepcopy(fields))
+        if getattr(implied, "layer_types", None) != layer_types:
+            fields["layer_types"] = layer_types
+    return fields

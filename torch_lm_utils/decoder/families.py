@@ -1,0 +1,215 @@
+"""Reads a `config.json` of any supported family, in either spelling, as transformers does."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any, Literal
+
+from torch_lm_utils.decoder.config import DecoderConfig, Rope
+from torch_lm_utils.decoder.family_table import FAMILIES, QKV, SIZES, WRAPPERS, Family, Wrapper, rotates
+from torch_lm_utils.decoder.fields import Fields
+from torch_lm_utils.decoder.rope import TRAINED_LENGTH, kind_field, read_rope, static_length
+from torch_lm_utils.errors import FormatError
+
+MAX_HEAD_DIM = 1024
+
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+_PARTIAL = "partial_rotary_factor"
+_ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
+_BIASES = {
+    "attention_bias": QKV | {"self_attn.o_proj"},
+    "mlp_bias": frozenset({"mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"}),
+}
+_COMMON = {
+    "num_key_value_heads": None,
+    "head_dim": None,
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": False,
+    "rope_theta": 1e4,
+    "rope_parameters": None,
+    "rope_scaling": None,
+    _PARTIAL: None,
+    TRAINED_LENGTH: None,
+    "image_token_id": None,
+}
+
+
+def parse_config(fields: Mapping[str, Any], origin: str = "config.json") -> DecoderConfig:
+    """The decoder that `fields` describe. `origin` is the file's name, for errors."""
+    if not isinstance(fields, Mapping):
+        raise FormatError(f"{origin} should hold a JSON object, not {type(fields).__name__}.")
+    config = Fields(fields, origin)
+    if config.has("peft_type") and not config.has("model_type"):
+        raise FormatError(f"{origin} has peft_type, so it describes an adapter. Give it to load_adapter.")
+    model_type = config.choice("model_type", [*FAMILIES, *WRAPPERS])
+    if model_type in WRAPPERS:
+        _refuse_unsupported(config)
+        config = _unwrap(config, WRAPPERS[model_type])
+    _refuse_unsupported(config)
+    return _read_decoder(config)
+
+
+def _refuse_unsupported(config: Fields) -> None:
+    advice = "Load the unquantised checkpoint, with quantize='int8' or 'int4' to make it small."
+    quantization = config.section("quantization_config")
+    if quantization.has("quant_method"):
+        raise quantization.unsupported("quant_method", advice)
+    for name in ("quantization_config", "quantization"):  # mlx-lm writes the second.
+        if config.values.get(name):
+            raise config.unsupported(name, advice)
+    if config.flag("use_bidirectional_attention"):
+        raise config.unsupported("use_bidirectional_attention", "Only causal models can be decoded.")
+    if not config.over({"is_causal": True}).flag("is_causal"):
+        raise config.unsupported("is_causal", "Only causal models can be decoded.")
+    if config.values.get("per_layer_config"):
+        raise config.unsupported("per_layer_config", "All layers must have the same shape.")
+
+
+def _unwrap(config: Fields, wrapper: Wrapper) -> Fields:
+    """The config of a text-only model that behaves as the wrapper does on text."""
+    config = config.over(
+        {"tie_word_embeddings": wrapper.tied, wrapper.placeholder_field: wrapper.placeholder_id}
+    )
+    text = config.section("text_config").over({"model_type": wrapper.text_type})
+    if not text.values.keys() - {"model_type"}:
+        raise config.invalid("text_config", "an object that describes the text decoder")
+    family = FAMILIES[text.choice("model_type", FAMILIES)]
+    outer = ("bos_token_id", "eos_token_id", "dtype", "torch_dtype")
+    values = {**text.values, **{name: config.values[name] for name in outer if config.has(name)}}
+    values["architectures"] = [family.architecture]
+    # The head belongs to the wrapper, which ties it by its own field and never caps it.
+    values["tie_word_embeddings"] = config.flag("tie_word_embeddings")
+    if "final_logit_softcapping" in family.options:
+        values["final_logit_softcapping"] = None
+    placeholder = "image_token_id" if config.has("image_token_id") else wrapper.placeholder_field
+    values["image_token_id"] = config.integer(placeholder, low=0)
+    return Fields(values, text.origin, text.path)
+
+
+def _read_decoder(given: Fields) -> DecoderConfig:
+    model_type = given.values["model_type"]
+    family = FAMILIES[model_type]
+    defaults = {**dict(zip(SIZES, family.sizes, strict=True)), **_COMMON, **family.options}
+    known = {name: given.values.get(name, default) for name, default in defaults.items()}
+    config = Fields(known, given.origin, given.path)
+
+    sizes: dict[str, Any] = {name: config.integer(name, high=limit) for name, limit in SIZES.items()}
+    kv_heads, head_dim = _heads(config, family)
+    windows = _windows(config, family)
+    ropes = _ropes(config, family, head_dim, windows)
+    limits = [static_length(rope) for rope in ropes if rope]
+    biased = frozenset().union(*(names for flag, names in _BIASES.items() if config.flag(flag)))
+    activation = "hidden_activation" if "hidden_activation" in known else "hidden_act"
+    scalar = config.number("query_pre_attn_scalar") if "query_pre_attn_scalar" in known else head_dim
+    attention_cap, logit_cap = (
+        config.number(name) if config.has(name) else None
+        for name in ("attn_logit_softcapping", "final_logit_softcapping")
+    )
+    traits: dict[str, Any] = {"biased": biased, **family.traits}
+    return DecoderConfig(
+        model_type=model_type,
+        **sizes,
+        num_key_value_heads=kv_heads,
+        head_dim=head_dim,
+        rms_norm_eps=config.number("rms_norm_eps"),
+        tie_word_embeddings=config.flag("tie_word_embeddings"),
+        max_length=min([sizes["max_position_embeddings"], *filter(None, limits)]),
+        ropes=ropes,
+        windows=windows,
+        attention_scale=scalar**-0.5,
+        activation=_ACTIVATIONS[config.choice(activation, _ACTIVATIONS)],
+        embedding_scale=sizes["hidden_size"] ** 0.5 if family.scaled_embedding else 1.0,
+        attention_softcap=attention_cap,
+        logit_softcap=logit_cap,
+        placeholder_id=config.integer("image_token_id", low=0) if config.has("image_token_id") else None,
+        fields=deepcopy(dict(given.values)),
+        **traits,
+    )
+
+
+def _heads(config: Fields, family: Family) -> tuple[int, int]:
+    """The number of key-value heads, and the size of any head."""
+    heads = config.integer("num_attention_heads")
+    kv_heads = config.integer("num_key_value_heads") if config.has("num_key_value_heads") else heads
+    if heads % kv_heads:
+        raise config.invalid("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
+    if config.has("head_dim") or "head_dim" in family.options:
+        head_dim = config.integer("head_dim", high=MAX_HEAD_DIM)
+        if head_dim % 2:
+            raise config.invalid("head_dim", "even, as rope turns pairs of channels")
+        return kv_heads, head_dim
+    head_dim = config.integer("hidden_size") // heads
+    if head_dim % 2 or not 0 < head_dim <= MAX_HEAD_DIM:
+        size = f"an even head size from 2 to the limit of {MAX_HEAD_DIM:,}"
+        raise config.invalid("hidden_size", f"num_attention_heads ({heads}) times {size}, or set head_dim")
+    return kv_heads, head_dim
+
+
+def _windows(config: Fields, family: Family) -> tuple[int | None, ...]:
+    count = config.integer("num_hidden_layers")
+    enabled = config.over({"use_sliding_window": True}).flag("use_sliding_window")
+    if config.has("layer_types"):
+        entries = config.entries("layer_types", count, "layer")
+        sliding = [listed.choice(name, (_FULL, _SLIDING)) == _SLIDING for listed, name in entries]
+        if any(sliding) and not enabled:
+            raise config.invalid("use_sliding_window", f"true, as layer_types has {_SLIDING} layers")
+    else:
+        # With a second rope table, the kind of a layer matters even without a window.
+        windowed = enabled and (config.has("sliding_window") or "rope_local_base_freq" in config.values)
+        sliding = [windowed and family.slides(config, layer) for layer in range(count)]
+    return tuple(config.integer("sliding_window") if slides else None for slides in sliding)
+
+
+def _ropes(
+    config: Fields, family: Family, head_dim: int, windows: tuple[int | None, ...]
+) -> tuple[Rope | None, ...]:
+    scaling, parameters = config.section("rope_scaling"), config.section("rope_parameters")
+    if "rope_local_base_freq" in config.values:
+        full = parameters.section(_FULL) if parameters.values else parameters.over({"rope_type": "default"})
+        full = scaling.over(full.values) if scaling.values else full
+        wide = _rope(config, family, head_dim, full, "rope_theta")
+        local = _rope(config, family, head_dim, parameters.section(_SLIDING), "rope_local_base_freq")
+        return tuple(local if window else wide for window in windows)
+
+    settings = scaling if scaling.values else parameters
+    for name in (_FULL, _SLIDING):
+        if name in settings.values:
+            raise settings.unsupported(name, "This model_type has one rope table for all its layers.")
+    if config.has(TRAINED_LENGTH):
+        trained = {TRAINED_LENGTH: config.integer(TRAINED_LENGTH, low=2)}
+        settings = Fields({**settings.values, **trained}, settings.origin, settings.path)
+    rope = _rope(config, family, head_dim, settings, "rope_theta")
+    skips = "no_rope_layers" in config.values
+    return tuple(None if skips and not rotates(config, layer) else rope for layer in range(len(windows)))
+
+
+def _rope(config: Fields, family: Family, head_dim: int, settings: Fields, theta: str) -> Rope:
+    """One table, from its `settings` and from what the older spelling keeps beside them in `config`."""
+    values = dict(settings.values)
+    if "rope_theta" not in values:
+        values["rope_theta"] = config.number(theta)
+    kind = values.get(kind_field(settings), "default")
+    if isinstance(kind, str) and kind in family.rope_aliases:
+        values["rope_type"] = family.rope_aliases[kind]
+    if kind == "dynamic":  # It starts to stretch at max_position_embeddings, whatever else is given.
+        values.pop(TRAINED_LENGTH, None)
+    if "rope_local_base_freq" in config.values:  # transformers does not look for it in a per-layer table.
+        values.pop("truncate", None)
+
+    settings = Fields(values, settings.origin, settings.path)
+    dim = head_dim
+    owner = settings if _PARTIAL in values else config
+    if _PARTIAL in family.options:
+        dim = int(head_dim * owner.number(_PARTIAL))
+        if not 0 < dim <= head_dim:
+            raise owner.invalid(_PARTIAL, f"from {2 / head_dim:.3g} to 1")
+        if dim % 2:
+            raise owner.unsupported(_PARTIAL, f"It gives an odd number of channels, {dim}.")
+    elif kind != "default" and owner.has(_PARTIAL) and owner.number(_PARTIAL) != 1:
+        # transformers ignores the field in these families, and fails on it once rope is scaled.
+        raise owner.unsupported(_PARTIAL, "This model_type turns every channel of a head.")
+    return read_rope(settings, dim, config.integer("max_position_embeddings"))

@@ -1,0 +1,86 @@
+"""Which keys each query may see, and that rule as the mask of a fixed-shape chunk."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torch_lm_utils.decoder.arguments import count_of, real_rows
+
+_DTYPES = (torch.bool, torch.int16, torch.float16, torch.bfloat16, torch.float32)
+
+
+def visible(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
+    """Bool `[len(queries), len(keys)]` from positions. A query's own position counts in `window`."""
+    causal = keys <= queries[:, None]
+    return causal if window is None else causal & (keys > queries[:, None] - window)
+
+
+class MaskBuilder:
+    """Attention masks for new tokens that follow a right-aligned cache of `cache_length` entries.
+
+    A bool mask is true where a key is visible. The others are added to the scores: 0 where it is
+    visible, and elsewhere `masked_value`, by default the dtype's minimum.
+    """
+
+    def __init__(
+        self,
+        cache_length: int,
+        *,
+        dtype: torch.dtype = torch.float32,
+        window: int | None = None,
+        masked_value: float | None = None,
+    ) -> None:
+        if dtype not in _DTYPES:
+            raise ValueError(f"dtype must be one of {', '.join(map(str, _DTYPES))}, not {dtype!r}.")
+        self.cache_length = count_of("cache_length", cache_length)
+        self.dtype = dtype
+        self.window = None if window is None else count_of("window", window, 1)
+        self.masked_value = _masked_value(dtype, masked_value)
+
+    def build(
+        self, token_batch: int, seen: int, *, left_pad: int = 0, right_pad: int = 0, out: Tensor | None = None
+    ) -> Tensor:
+        """The mask `[token_batch, cache_length + token_batch]` after `seen` real tokens.
+
+        Padded rows see nothing, and no row sees a padded column. `out` is filled and returned, if given.
+        """
+        token_batch = count_of("token_batch", token_batch, 1)
+        cached = min(count_of("seen", seen), self.cache_length)
+        real = real_rows(token_batch, left_pad, right_pad)
+        shape = (token_batch, self.cache_length + token_batch)
+        if out is None:
+            out = torch.empty(shape, dtype=self.dtype)
+        elif not isinstance(out, Tensor):
+            raise TypeError(f"out must be a tensor, not {type(out).__name__}.")
+        elif out.shape != shape or out.dtype != self.dtype:
+            raise ValueError(f"out must be {self.dtype} {list(shape)}, not {out.dtype} {list(out.shape)}.")
+
+        # Only distances matter, so positions count from the first new token.
+        positions = torch.arange(-cached, len(real), device=out.device)
+        sees = visible(positions[cached:], positions, self.window)
+        rows = out.fill_(self.masked_value)[real.start : real.stop]
+        old, new = rows.split([self.cache_length, token_batch], dim=1)
+        shown = self.dtype == torch.bool
+        old[:, self.cache_length - cached :].masked_fill_(sees[:, :cached], shown)
+        new[:, real.start : real.stop].masked_fill_(sees[:, cached:], shown)
+        return out
+
+    def __repr__(self) -> str:
+        options = f"dtype={self.dtype}, window={self.window}, masked_value={self.masked_value}"
+        return f"MaskBuilder({self.cache_length}, {options})"
+
+
+def _masked_value(dtype: torch.dtype, value: float | None) -> float:
+    if dtype == torch.bool:
+        if value:
+            raise ValueError(f"A bool mask is false where it masks, so masked_value cannot be {value}.")
+        return False
+    lowest = torch.finfo(dtype).min if dtype.is_floating_point else torch.iinfo(dtype).min
+    if value is None:
+        return lowest
+    if dtype.is_floating_point and value == -math.inf:
+        return value
+    if not lowest <= value < 0 or not (dtype.is_floating_point or value == int(value)):
+        raise ValueError(f"masked_value must be a negative {dtype} value, down to {lowest:g}, not {value}.")
+    return value
