@@ -7,7 +7,7 @@ from typing import Any, Literal
 from torch_lm_utils.decoder.config import DecoderConfig, Rope
 from torch_lm_utils.decoder.family_table import FAMILIES, QKV, SIZES, WRAPPERS, Family, Wrapper, rotates
 from torch_lm_utils.decoder.fields import Fields
-from torch_lm_utils.decoder.rope import TRAINED_LENGTH, kind_field, read_rope, static_length
+from torch_lm_utils.decoder.rope import TRAINED_LENGTH, kind_field, read_base, read_rope, static_length
 from torch_lm_utils.errors import FormatError
 
 MAX_HEAD_DIM = 1024
@@ -191,7 +191,7 @@ def _rope(config: Fields, family: Family, head_dim: int, settings: Fields, theta
     """One table, from its `settings` and from what the older spelling keeps beside them in `config`."""
     values = dict(settings.values)
     if "rope_theta" not in values:
-        values["rope_theta"] = config.number(theta)
+        values["rope_theta"] = read_base(config, theta)
     kind = values.get(kind_field(settings), "default")
     if isinstance(kind, str) and kind in family.rope_aliases:
         values["rope_type"] = family.rope_aliases[kind]

@@ -23,14 +23,19 @@ def kind_field(settings: Fields) -> str:
     return "type" if "type" in settings.values and "rope_type" not in settings.values else "rope_type"
 
 
+def read_base(settings: Fields, name: str) -> float:
+    base = settings.number(name)
+    if base <= 1:
+        raise settings.invalid(name, "greater than 1")
+    return base
+
+
 def read_rope(settings: Fields, dim: int, length: int) -> Rope:
     """Checks `rope_parameters` for `dim` channels and `length` positions, and fills in what it omits.
 
     The result's scaling stands alone: reading it again, for whatever length, changes nothing.
     """
-    base = settings.number("rope_theta")
-    if base <= 1:
-        raise settings.invalid("rope_theta", "greater than 1")
+    base = read_base(settings, "rope_theta")
     kind = settings.over({"rope_type": "default"}).choice(kind_field(settings), _KINDS)
     if kind == "default":
         return Rope(dim, base)
