@@ -5,15 +5,18 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from os import PathLike
 
 import torch
 from torch import Tensor
 
 from torch_lm_utils.display import Summarized, Summary, format_bytes
 from torch_lm_utils.errors import AdapterError
-from torch_lm_utils.lora.names import Filter, Layers, bare, listing, select
+from torch_lm_utils.lora.base_config import BaseConfig
+from torch_lm_utils.lora.names import Layers, bare, listing, select
 from torch_lm_utils.lora.update import Update
+from torch_lm_utils.storage.patterns import Patterns
+from torch_lm_utils.storage.source import StrPath
+from torch_lm_utils.storage.transfer import flat_bytes
 
 MAX_RANK = 4096
 
@@ -60,10 +63,12 @@ class Adapter(Summarized, Mapping[str, Update]):
             digest.update(repr((path, update.scale, update.embedding, update.token_ids)).encode())
             for name, tensor in update.tensors().items():
                 digest.update(repr((name, tensor.dtype, list(tensor.shape))).encode())
-                digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+                digest.update(flat_bytes(tensor).numpy().data)
         return digest.hexdigest()
 
-    def filter(self, include: Filter = None, exclude: Filter = None, *, layers: Layers = None) -> "Adapter":
+    def filter(
+        self, include: Patterns = None, exclude: Patterns = None, *, layers: Layers = None
+    ) -> "Adapter":
         """The modules whose path matches `include`, not `exclude`, and lies in `layers`. No data is copied."""
         kept = {path: self[path] for path in select(self, include, exclude, layers)}
         removed = tuple(path for path in self if path not in kept)
@@ -95,11 +100,13 @@ class Adapter(Summarized, Mapping[str, Update]):
             tokenizer_files=self.tokenizer_files or other.tokenizer_files,
         )
 
-    def save(self, path: str | PathLike[str], format: str = "peft", config: object = None) -> None:
+    def save(self, path: StrPath, format: str = "peft", config: object = None) -> None:
         """Write a `"peft"` folder, or a `"gguf"` or `"litert"` file, for the base model with `config`."""
-        from torch_lm_utils.lora.formats import write
+        from torch_lm_utils.lora.formats import WRITERS  # They import this module.
 
-        write(self, path, format, config)
+        if format not in WRITERS:
+            raise ValueError(f"format must be one of {', '.join(WRITERS)}, not {format!r}.")
+        WRITERS[format](self, path, BaseConfig(config))
 
     def refuse_parts(self, purpose: str, *parts: str) -> None:
         """Raise "The adapter cannot `purpose`" if any module has one of these `Update` fields."""

@@ -2,11 +2,11 @@
 
 import operator
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 
 from torch_lm_utils.errors import AdapterError
+from torch_lm_utils.storage.patterns import Patterns, compile_patterns
 
-Filter = str | re.Pattern[str] | Sequence[str | re.Pattern[str]] | None
 Layers = int | Iterable[int] | None
 
 _WRAPPERS = re.compile(r"(?:(?:base_model|language_model|model|module|text_model|transformer|_orig_mod)\.)*")
@@ -31,7 +31,7 @@ def listing(items: Collection[str], separator: str = ", ", limit: int = 4) -> st
     return separator.join(shown + rest)
 
 
-def select(paths: Collection[str], include: Filter, exclude: Filter, layers: Layers) -> list[str]:
+def select(paths: Collection[str], include: Patterns, exclude: Patterns, layers: Layers) -> list[str]:
     """The `paths` that the filters keep. A filter that does nothing is taken for a mistake."""
     kept = list(paths)
     if include is not None:
@@ -48,13 +48,13 @@ def select(paths: Collection[str], include: Filter, exclude: Filter, layers: Lay
     return kept
 
 
-def _matching(paths: Collection[str], patterns: Filter, argument: str) -> set[str]:
+def _matching(paths: Collection[str], patterns: Patterns, argument: str) -> set[str]:
+    try:
+        regexes = compile_patterns(patterns)
+    except ValueError as error:
+        raise AdapterError(f"In {argument}=, {error}.") from None
     matched: set[str] = set()
-    for pattern in [patterns] if isinstance(patterns, str | re.Pattern) else patterns or ():
-        try:
-            regex = re.compile(pattern)
-        except re.error as error:
-            raise AdapterError(f"{argument}={pattern!r} is not a regular expression: {error}.") from None
+    for regex in regexes:
         found = set(filter(regex.search, paths))
         if not found:
             raise AdapterError(f"{argument}={regex.pattern!r} matches none of the modules {listing(paths)}.")

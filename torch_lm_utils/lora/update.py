@@ -56,6 +56,13 @@ class Update:
         gain, folded = self.gain(matrix), self._added_to(matrix)
         return folded if gain is None else folded.mul_(gain[:, None])
 
+    def folded_bias(self, bias: Tensor | None) -> Tensor | None:
+        """The one bias that does the work of the module's own `bias`, its replacement and `b_bias`."""
+        bias = bias if self.bias is None else self.bias
+        if self.b_bias is None:
+            return bias
+        return self.scale * self.b_bias if bias is None else bias + self.scale * self.b_bias.to(bias.device)
+
     def _added_to(self, matrix: Tensor) -> Tensor:
         assert self.a is not None and self.b is not None
         wide = matrix.to(torch.promote_types(matrix.dtype, torch.float32))

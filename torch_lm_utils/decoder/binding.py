@@ -1,0 +1,120 @@
+"""Binding an adapter to a decoder's weights, and folding a bound adapter into them."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from torch_lm_utils.decoder.weights import EMBEDDING, FUSED, HEAD, Linear, Weights, widen
+from torch_lm_utils.lora.adapter import Adapter
+from torch_lm_utils.lora.matching import Target, match, same_values
+from torch_lm_utils.lora.update import Update
+from torch_lm_utils.progress import progress
+
+
+def bind(weights: Weights, adapter: Adapter) -> Weights:
+    """`weights`, which have no adapter yet, with this one. Neither's tensors are copied on the CPU."""
+    fused = _fused_modules(weights)
+    linears, norms = dict(weights.linears), dict(weights.norms)
+    placed: dict[int, Tensor] = {}
+
+    def place(tensor: Tensor) -> Tensor:
+        """Once for each tensor, so that what is tied or fused stays shared on another device."""
+        if id(tensor) not in placed:
+            placed[id(tensor)] = tensor.to(weights.device)
+        return placed[id(tensor)]
+
+    updates = list(_unfused(match(adapter, _targets(weights, fused)), fused))
+    for path, update in updates:
+        if weights.device.type != "cpu":
+            update = replace(update, **{name: place(tensor) for name, tensor in update.tensors().items()})
+        if path in linears:
+            linears[path] = _bound(linears[path], update)
+        elif update.weight is not None:
+            norms[path] = update.weight
+    return Weights(weights.config, linears, norms)
+
+
+def fold(weights: Weights) -> Weights:
+    """Bound weights as plain ones, with a config that says so if they are resized or no longer tied.
+
+    Matrices without LoRA or token rows stay the same objects. The others become float32, or float16 where
+    they had 16 bits: that is no larger than bfloat16, which would round away eight times more of the update.
+    """
+    paths = progress(weights.linears, "Merging")
+    linears = {path: _folded(weights.linears[path], transposed=path == EMBEDDING) for path in paths}
+    table, head = linears[EMBEDDING].weight, linears[HEAD].weight
+    was_tied = weights.linears[EMBEDDING].weight is weights.linears[HEAD].weight
+    if was_tied and table is not head and isinstance(table, Tensor) and isinstance(head, Tensor):
+        linears[HEAD] = replace(linears[HEAD], weight=table if same_values(table, head) else head)
+    tied = linears[HEAD].weight is table
+    config = weights.config
+    fields = {**config.fields, "vocab_size": weights.vocab_size, "tie_word_embeddings": tied}
+    config = replace(config, vocab_size=weights.vocab_size, tie_word_embeddings=tied, fields=fields)
+    return Weights(config, linears, weights.norms)
+
+
+def _fused_modules(weights: Weights) -> dict[str, dict[str, int]]:
+    """For each fused module of the checkpoint, the projections that it stacks and their row counts."""
+    layers = range(weights.config.num_hidden_layers if weights.config.fused else 0)
+    return {
+        prefix + name: {prefix + part: weights.linears[prefix + part].weight.shape[0] for part in parts}
+        for prefix in (f"model.layers.{index}." for index in layers)
+        for name, parts in FUSED.items()
+    }
+
+
+def _targets(weights: Weights, fused: dict[str, dict[str, int]]) -> dict[str, Target]:
+    """The modules as transformers has them, since those are what the adapter was trained on."""
+    targets = {path: Target("other", norm.shape) for path, norm in weights.norms.items()}
+    for path, linear in weights.linears.items():
+        shape, bias = linear.weight.shape, None if linear.bias is None else linear.bias.shape
+        kind = "embedding" if path == EMBEDDING else "linear"
+        targets[path] = Target(kind, shape, bias, id(linear.weight), path in (EMBEDDING, HEAD))
+    for path, parts in fused.items():
+        first, *_ = [targets.pop(part) for part in parts]
+        rows = sum(parts.values())
+        targets[path] = Target("linear", (rows, first.shape[1]), first.bias and (rows,))
+    return targets
+
+
+def _unfused(updates: dict[str, Update], fused: dict[str, dict[str, int]]) -> Iterator[tuple[str, Update]]:
+    """A fused module's projections share its `a`, and each takes its own rows of all else."""
+    for path, update in updates.items():
+        if path not in fused:
+            yield path, update
+            continue
+        rows = list(fused[path].values())
+        pieces = {name: tensor.split(rows) for name, tensor in update.tensors().items() if name != "a"}
+        for index, part in enumerate(fused[path]):
+            yield part, replace(update, **{name: split[index] for name, split in pieces.items()})
+
+
+def _bound(base: Linear, update: Update) -> Linear:
+    weight = base.weight
+    # PEFT saves a float32 copy of an embedding that it has not changed; the model's own is faster to read.
+    if update.weight is not None and not (isinstance(weight, Tensor) and same_values(weight, update.weight)):
+        weight = update.weight
+    gain = token_rows = None
+    if update.magnitude is not None:
+        gain = update.gain(widen(weight).T if update.embedding else widen(weight))
+    if update.token_rows is not None:
+        token_rows = torch.tensor(update.token_ids, device=update.token_rows.device), update.token_rows
+    return Linear(weight, update.folded_bias(base.bias), update.a, update.b, update.scale, gain, token_rows)
+
+
+def _folded(linear: Linear, *, transposed: bool) -> Linear:
+    if linear.a is None and linear.token_rows is None:
+        return linear
+    matrix = widen(linear.weight)
+    if linear.token_rows is not None:
+        matrix = matrix.index_copy(0, *linear.token_rows)
+    if linear.a is not None:
+        matrix = Update(linear.a, linear.b, linear.scale).fold(matrix.T if transposed else matrix)
+        matrix = matrix if linear.gain is None else matrix.mul_(linear.gain[:, None])
+        matrix = matrix.T.contiguous() if transposed else matrix
+    narrow = isinstance(linear.weight, Tensor) and linear.weight.element_size() == 2
+    if narrow and matrix.abs().max() < torch.finfo(torch.float16).max:
+        matrix = matrix.half()
+    return Linear(matrix, linear.bias)

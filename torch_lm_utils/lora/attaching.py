@@ -1,0 +1,154 @@
+"""Putting an adapter on any `nn.Module`: for a while with `attach`, or for good with `merge`."""
+
+import operator
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.hooks import RemovableHandle
+
+from torch_lm_utils.errors import AdapterError
+from torch_lm_utils.lora.adapter import Adapter
+from torch_lm_utils.lora.layers import Assignment, kind_of, new_parameters, targets_of
+from torch_lm_utils.lora.matching import match
+from torch_lm_utils.lora.update import Update
+
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
+
+_STATE = "_attached_adapters"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Attachment:
+    """An adapter on a module, until `remove` or the end of a `with` block."""
+
+    module: nn.Module
+    adapter: Adapter
+
+    def remove(self) -> None:
+        """Take the adapter off. Doing so again does nothing."""
+        attached = _attached(self.module)
+        if self in attached:
+            _set_attached(self.module, [other for other in attached if other is not self])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+
+def attach(module: nn.Module, adapter: Adapter) -> Attachment:
+    """Make `module` compute with `adapter`, through hooks that leave its weights' values alone.
+
+    An adapter with the same content is attached only once. Different adapters add up, as in `a + b`.
+    """
+    _check_types(module, adapter)
+    attached = _attached(module)
+    for attachment in attached:
+        if attachment.adapter.fingerprint == adapter.fingerprint:
+            return attachment
+    attachment = Attachment(module, adapter)
+    try:
+        _set_attached(module, [*attached, attachment])
+    except BaseException:
+        _set_attached(module, attached)
+        raise
+    return attachment
+
+
+def merge(module: AnyModule, adapter: Adapter) -> AnyModule:
+    """Give `module` new weights, in their old dtypes, with `adapter` folded in, and return it."""
+    _check_types(module, adapter)
+    if _attached(module):
+        raise AdapterError("The module has an adapter attached. Call its handle's remove() before merging.")
+    updates = match(adapter, targets_of(module, hooked=False))
+    _Edits().assign(new_parameters(module, updates, fold=True))
+    return module
+
+
+@dataclass
+class _Edits:
+    """Changes to a module, with what it takes to undo them."""
+
+    attachments: list[Attachment] = field(default_factory=list)
+    originals: list[Assignment] = field(default_factory=list)
+    hooks: list[RemovableHandle] = field(default_factory=list)
+
+    def assign(self, assignments: list[Assignment]) -> None:
+        try:
+            for owner, name, value in assignments:
+                original = getattr(owner, name)
+                setattr(owner, name, value)
+                self.originals.append((owner, name, original))
+        except BaseException:
+            self.undo()
+            raise
+
+    def undo(self) -> None:
+        while self.hooks:
+            self.hooks.pop().remove()
+        while self.originals:
+            setattr(*self.originals.pop())
+
+
+class _LowRankHook:
+    """Adds the low-rank part to a layer's output, in float32 or wider as PEFT does."""
+
+    def __init__(self, layer: Any, update: Update) -> None:
+        weight = layer.weight.detach()
+        self.scale, self.embedding = update.scale, update.embedding
+        parts = (
+            update.a,
+            update.b,
+            update.b_bias,
+            update.gain(weight if kind_of(layer) == "linear" else weight.T),
+        )
+        self.parts = [None if part is None else part.to(weight.device) for part in parts]
+
+    def __call__(self, layer: Any, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], y: Tensor) -> Tensor:
+        x = args[0] if args else next(iter(kwargs.values()))
+        wide = torch.promote_types(y.dtype, torch.float32)
+        a, b, b_bias, gain = (None if part is None else part.to(y.device, wide) for part in self.parts)
+        assert a is not None and b is not None
+        if self.embedding:
+            low = functional.embedding(x, a.T) * getattr(layer, "embed_scale", 1.0)
+        else:
+            low = functional.linear(x.to(wide), a)
+        result = y + self.scale * functional.linear(low, b, b_bias)
+        if gain is not None:
+            bias = getattr(layer, "bias", None)
+            result = gain * result if bias is None else gain * (result - bias) + bias
+        return result.to(y.dtype)
+
+
+def _check_types(module: object, adapter: object) -> None:
+    if not isinstance(module, nn.Module) or not isinstance(adapter, Adapter):
+        raise TypeError(
+            f"Expected an nn.Module and an Adapter, not {type(module).__name__} and {type(adapter).__name__}. "
+            "A Model takes its adapter in session(adapter=...) or merged(...)."
+        )
+
+
+def _attached(module: nn.Module) -> list[Attachment]:
+    edits: _Edits = vars(module).get(_STATE, _Edits())
+    return edits.attachments
+
+
+def _set_attached(module: nn.Module, attachments: list[Attachment]) -> None:
+    """The record is kept on the module, so that it is copied and freed along with the hooks."""
+    vars(module).pop(_STATE, _Edits()).undo()
+    if not attachments:
+        return
+    adapter = reduce(operator.add, (attachment.adapter for attachment in attachments))
+    updates = match(adapter, targets_of(module, hooked=True))
+    edits = vars(module)[_STATE] = _Edits(attachments)
+    edits.assign(new_parameters(module, updates, fold=False))
+    for path, update in updates.items():
+        if update.rank:
+            layer = module.get_submodule(path)
+            hook = _LowRankHook(layer, update)
+            edits.hooks.append(layer.register_forward_hook(hook, prepend=True, with_kwargs=True))

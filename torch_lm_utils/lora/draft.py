@@ -1,0 +1,114 @@
+"""What a format's reader finds in a file, and the checks that every format's tensors then pass."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from torch_lm_utils.errors import AdapterError, FormatError
+from torch_lm_utils.lora.adapter import MAX_RANK
+from torch_lm_utils.lora.update import Update
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_REPLACEMENTS = ("weight", "base_weight")
+
+
+@dataclass
+class Draft:
+    """An adapter before filtering: its tensors are unchecked, and may be views of a file."""
+
+    format: str
+    origin: str
+    scale: Callable[[str, int], float] | None = None
+    """From a module's path and rank. None: the file has no scale."""
+    default_scale: float | None = None
+    """For a format that has no scale because its writers fold it into the tensors."""
+    interleaved_heads: Callable[[str], int | None] = lambda path: None
+    """The head count of a module whose rows are in interleaved rotary order."""
+    modules: dict[str, dict[str, Tensor]] = field(default_factory=dict)
+    """By module path, and then by `Update`'s field names."""
+    embeddings: set[str] = field(default_factory=set)
+    token_ids: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    strays: dict[str, str] = field(default_factory=dict)
+    """The names of tensors that cannot be applied, and why not."""
+
+    def put(self, path: str, part: str, tensor: Tensor) -> None:
+        first = self.modules.setdefault(path, {}).setdefault(part, tensor)
+        if first is not tensor and not (first.dtype == tensor.dtype and torch.equal(first, tensor)):
+            raise AdapterError(f"{self.origin} has two different tensors for {part!r} of {path}.")
+
+    def stray(self, name: str, reason: str | None = None) -> None:
+        self.strays[name] = reason or f"not a tensor of a {self.format} adapter"
+
+    def update(self, path: str, scale: float, *, reorder: bool = True) -> Update:
+        """One module, checked and copied. `scale` counts only if the file has none."""
+        where, parts = f"{self.origin}: {path}", self.modules[path]
+        rank = _checked_rank(parts, where)
+        owned = {part: _owned(tensor, part, where) for part, tensor in parts.items()}
+        if rank and reorder and (heads := self.interleaved_heads(path)):
+            owned |= {
+                part: halve_rows(owned[part], heads, where) for part in ("b", "magnitude") if part in owned
+            }
+        if rank and self.scale:
+            scale = self.scale(path, rank)
+        return Update(
+            scale=scale if rank else 1.0,
+            embedding=path in self.embeddings,
+            token_ids=self.token_ids.get(path, ()),
+            **owned,
+        )
+
+
+def halve_rows(rows: Tensor, heads: int, where: str) -> Tensor:
+    """Each head's rows from interleaved rotary order (0, 1 form a pair) to halves (0, d/2 form a pair)."""
+    return _by_head(rows, heads, (-1, 2), where).transpose(1, 2).flatten(0, 2).contiguous()
+
+
+def interleave_rows(rows: Tensor, heads: int, where: str) -> Tensor:
+    """The inverse of `halve_rows`."""
+    return _by_head(rows, heads, (2, -1), where).transpose(1, 2).flatten(0, 2).contiguous()
+
+
+def _by_head(rows: Tensor, heads: int, inner: tuple[int, int], where: str) -> Tensor:
+    if len(rows) % (2 * heads):
+        raise AdapterError(
+            f"{where} has {len(rows)} rows, which are not {heads} heads. Is config= its base model's?"
+        )
+    return rows.unflatten(0, (heads, *inner))
+
+
+def _checked_rank(parts: Mapping[str, Tensor], where: str) -> int:
+    a, b = parts.get("a"), parts.get("b")
+    if a is None or b is None:
+        if halves := [part for part in ("a", "b", "b_bias", "magnitude") if part in parts]:
+            raise AdapterError(f"{where} has {halves[0]!r} but not both A and B, so the file is incomplete.")
+        return 0
+    if a.ndim != 2 or b.ndim != 2 or a.shape[0] != b.shape[1] or not a.numel() or not b.numel():
+        raise AdapterError(
+            f"{where} has A {list(a.shape)} and B {list(b.shape)}; expected [rank, in] and [out, rank]."
+        )
+    if a.shape[0] > MAX_RANK:
+        raise FormatError(f"{where} has rank {a.shape[0]:,}, and the limit is {MAX_RANK:,}.")
+    for part in ("b_bias", "magnitude"):
+        if part in parts and parts[part].shape != b.shape[:1]:
+            raise AdapterError(f"{where} has {part} {list(parts[part].shape)}; expected [{b.shape[0]}].")
+    if "b_bias" in parts and "magnitude" in parts:
+        raise AdapterError(f"{where} has both DoRA and a LoRA bias, which PEFT gives no meaning.")
+    return a.shape[0]
+
+
+def _owned(tensor: Tensor, part: str, where: str) -> Tensor:
+    """A copy that no later write to the file, or step of training, can change."""
+    if tensor.dtype not in _DTYPES or tensor.layout != torch.strided or tensor.is_meta or not tensor.numel():
+        raise AdapterError(
+            f"{where} has {part!r} as {tensor.dtype} {list(tensor.shape)} on {tensor.device}; "
+            "expected the dense values of a float32, bfloat16 or float16 tensor."
+        )
+    dtype = tensor.dtype if part in _REPLACEMENTS and tensor.element_size() == 2 else torch.float32
+    copy = tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
+    # A sum is the quickest way to find NaN and infinity; it can also overflow, hence the second look.
+    if not math.isfinite(copy.sum()) and not copy.isfinite().all():
+        raise AdapterError(f"{where} has NaN or infinity in {part!r}. Did training diverge?")
+    return copy

@@ -1,0 +1,116 @@
+"""Finding an adapter's files, and telling from their contents which reader they need."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_lm_utils.errors import AdapterError, FormatError
+from torch_lm_utils.lora.base_config import BaseConfig
+from torch_lm_utils.lora.draft import Draft
+from torch_lm_utils.lora.formats import gguf, litert, mlx, peft, tflite, torchtune
+from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE
+from torch_lm_utils.lora.names import listing
+from torch_lm_utils.storage import open_tensors
+from torch_lm_utils.storage.json_file import check_not_lfs_pointer, read_json
+from torch_lm_utils.storage.source import Source
+
+MAX_TENSORS = 100_000
+MAX_EXPANSION = 64
+"""How many values a file may claim for each of its bytes. Pickles and flatbuffers can share their data."""
+
+_USUAL_NAMES = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors", "adapter_model.pt")
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+)
+_NOT_AN_ADAPTER = "is a model, not an adapter: open it with load_model"
+
+
+def read_source(source: Source, base: BaseConfig) -> Draft:
+    path = source.file if source.file and source.file.name != CONFIG_FILE else _weights_file(source)
+    check_not_lfs_pointer(path)
+    with path.open("rb") as file:
+        start = file.read(9)
+    if start[:4] == b"GGUF":
+        draft = gguf.read(path, base)
+    elif start[4:8] == b"TFL3" or path.suffix == ".tflite":  # litert-torch leaves the identifier out.
+        draft = read_tensors(tflite.read(path), str(path), None, base)
+    else:
+        pickled = start[8:] != b"{" and start.startswith((b"PK\x03\x04", b"\x80"))
+        tensors = _unpickle(path) if pickled else open_tensors(path)
+        settings = source.find(CONFIG_FILE)
+        draft = read_tensors(tensors, str(path), settings, base)
+    values = sum(tensor.numel() for parts in draft.modules.values() for tensor in parts.values())
+    if values > MAX_EXPANSION * path.stat().st_size:
+        raise FormatError(
+            f"{path} claims {values:,} values, past the limit of {MAX_EXPANSION} for each byte."
+        )
+    return draft
+
+
+def read_tensors(named: Mapping[Any, Any], origin: str, settings: Path | None, base: BaseConfig) -> Draft:
+    """A state dict in any layout. `settings` is the `adapter_config.json` beside it."""
+    if len(named) > MAX_TENSORS:
+        raise FormatError(f"{origin} has {len(named):,} tensors, and the limit is {MAX_TENSORS:,}.")
+    tensors: dict[str, Tensor] = dict(named)
+    if others := [repr(k) for k, v in tensors.items() if not (isinstance(k, str) and isinstance(v, Tensor))]:
+        raise FormatError(f"{origin} is not a state dict: {listing(others)} are not named tensors.")
+    if not tensors:
+        raise AdapterError(f"{origin} has no tensors. Was it saved before the weights were gathered?")
+    if any(map(litert.is_name, tensors)):
+        return litert.read(tensors, origin)
+    if any(map(torchtune.is_name, tensors)):
+        return torchtune.read(tensors, origin, base)
+    fields = read_json(settings) if settings else None
+    if any(map(mlx.is_name, tensors)) or (fields and "fine_tune_type" in fields):
+        return mlx.read(tensors, origin, fields, base)
+    if fields is None and not any("lora" in name for name in tensors):
+        raise AdapterError(f"{origin} has no LoRA tensors, only {listing(tensors)}. If it {_NOT_AN_ADAPTER}.")
+    return peft.read(tensors, origin, fields, str(settings))
+
+
+def read_tokenizer(source: Source) -> dict[str, bytes]:
+    """The tokenizer in an adapter's own folder. One that merely lies beside a loose file is not its."""
+    if not source.find(CONFIG_FILE) or not source.find(_TOKENIZER_FILES[0]):
+        return {}
+    return {name: path.read_bytes() for name in _TOKENIZER_FILES if (path := source.find(name))}
+
+
+def _weights_file(source: Source) -> Path:
+    for name in _USUAL_NAMES:
+        if path := source.find(name):
+            return path
+    names = [name for name in source.names() if not name.startswith(".")]
+    if "config.json" in names and CONFIG_FILE not in names:
+        raise AdapterError(f"{source} {_NOT_AN_ADAPTER}.")
+    candidates = [name for name in names if name.endswith((".safetensors", ".gguf", ".tflite"))]
+    if len(candidates) > 1:
+        raise AdapterError(
+            f"{source} has several files that could be the adapter, {listing(candidates)}; give one."
+        )
+    if candidates and (path := source.find(candidates[0])):
+        return path
+    raise FileNotFoundError(
+        f"{source} has no adapter weights: expected one of {', '.join(_USUAL_NAMES)}, and found "
+        f"{listing(names) or 'no files'}. For a training run's folder, name a checkpoint with subfolder=."
+    )
+
+
+def _unpickle(path: Path) -> Mapping[Any, Any]:
+    try:
+        contents = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise FormatError(
+            f"{path} is incomplete or damaged, or holds more than tensors, which could run code if loaded "
+            f"({type(error).__name__}). Get the file again, or save it as safetensors."
+        ) from error
+    if not isinstance(contents, Mapping):
+        raise FormatError(f"{path} holds a {type(contents).__name__}; expected a state dict.")
+    return contents

@@ -1,0 +1,172 @@
+"""llama.cpp's adapters: a GGUF file with one alpha, and q and k rows in interleaved order for Llama."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torch_lm_utils.errors import AdapterError, Error, FormatError, UnsupportedError
+from torch_lm_utils.lora.adapter import Adapter
+from torch_lm_utils.lora.base_config import BaseConfig
+from torch_lm_utils.lora.draft import Draft, interleave_rows
+from torch_lm_utils.lora.formats.extras import import_extra
+from torch_lm_utils.lora.formats.peft_config import VariantError, is_number
+from torch_lm_utils.lora.names import bare, listing
+from torch_lm_utils.storage.atomic import atomic_file
+from torch_lm_utils.storage.source import StrPath
+
+MAX_HEADER_VALUES = 50_000
+
+_ARCHITECTURES = {name: name for name in ("llama", "smollm3", "qwen2", "qwen3", "gemma", "gemma2", "phi3")}
+_ARCHITECTURES |= {"mistral": "llama", "gemma3_text": "gemma3"}
+_INTERLEAVED = ("llama", "smollm3")
+_NAME = re.compile(r"(?:blk\.([0-9]+)\.)?(\w+)\.weight\.lora_([ab])")
+_OUTER = {"token_embd": "model.embed_tokens", "output": "lm_head"}
+_INNER = {
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_qkv": "self_attn.qkv_proj",
+    "attn_output": "self_attn.o_proj",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+}
+# By projection: the head count's name in a config, and in a GGUF header. llama.cpp's converter omits it.
+_HEADS = {
+    "q_proj": ("num_attention_heads", "attention.head_count"),
+    "k_proj": ("num_key_value_heads", "attention.head_count_kv"),
+}
+
+
+def read(path: Path, base: BaseConfig) -> Draft:
+    fields, tensors = _parse(path)
+    architecture, alpha = fields.get("general.architecture"), fields.get("adapter.lora.alpha", 0.0)
+    if fields.get("adapter.type") != "lora":
+        raise VariantError(f"{path} has adapter.type={fields.get('adapter.type')!r}; only lora is supported.")
+    if fields.get("adapter.alora.invocation_tokens"):
+        raise VariantError(f"{path} has adapter.alora.invocation_tokens, which is not supported.")
+    if architecture not in _ARCHITECTURES.values():
+        raise UnsupportedError(
+            f"{path} has general.architecture={architecture!r}, whose layout is not known."
+        )
+    if not is_number(alpha):
+        raise FormatError(f"{path} has adapter.lora.alpha={alpha!r}; expected a number.")
+
+    def interleaved_heads(module: str) -> int | None:
+        names = _HEADS.get(module.rpartition(".")[2])
+        if names is None or architecture not in _INTERLEAVED:
+            return None
+        stored = fields.get(f"{architecture}.{names[1]}")
+        if type(stored) is int and stored > 0:
+            return stored
+        return base.size(names[0], f"Ordering the q and k rows of {path}")
+
+    draft = Draft("gguf", str(path), lambda _, rank: alpha / rank if alpha else 1.0, None, interleaved_heads)
+    inner = _inner_names(architecture)
+    for name, tensor in tensors.items():
+        found = _NAME.fullmatch(name)
+        if not found or found[2] not in (inner if found[1] else _OUTER) or tensor.ndim != 2:
+            draft.stray(name)
+            continue
+        module = f"model.layers.{found[1]}.{inner[found[2]]}" if found[1] else _OUTER[found[2]]
+        if found[2] == "token_embd":
+            draft.embeddings.add(module)
+        draft.put(module, found[3], tensor.T if module in draft.embeddings and found[3] == "a" else tensor)
+    return draft
+
+
+def write(adapter: Adapter, path: StrPath, base: BaseConfig) -> None:
+    adapter.refuse_parts(
+        "be written as GGUF", "magnitude", "b_bias", "weight", "base_weight", "bias", "token_rows"
+    )
+    model_type = base.need("model_type", "Writing GGUF")
+    if model_type not in list(_ARCHITECTURES):
+        raise UnsupportedError(f"GGUF's layout is not known for model_type {model_type!r}.")
+    architecture = _ARCHITECTURES[model_type]
+    names = _gguf_names(adapter, architecture, base)
+    heads = {name: base.size(field, "Writing GGUF") for name, (field, _) in _HEADS.items()}
+    # The file has one alpha, so B takes up whatever else a module's scale needs.
+    first = next(iter(adapter.values()))
+    alpha = float(np.float32(first.scale * first.rank)) or 1.0
+
+    with atomic_file(path) as staged:
+        writer = import_extra("gguf").GGUFWriter(staged, architecture)
+        writer.add_type("adapter")
+        writer.add_string("adapter.type", "lora")
+        writer.add_float32("adapter.lora.alpha", alpha)
+        for projection, (_, key) in _HEADS.items():
+            writer.add_uint32(f"{architecture}.{key}", heads[projection])
+        for module, update in adapter.items():
+            assert update.a is not None and update.b is not None
+            a, b = (
+                update.a.T if update.embedding else update.a,
+                update.b * (update.scale * update.rank / alpha),
+            )
+            if architecture in _INTERLEAVED and (count := heads.get(module.rpartition(".")[2])):
+                b = interleave_rows(b, count, module)
+            writer.add_tensor(f"{names[module]}.weight.lora_a", a.contiguous().numpy())
+            writer.add_tensor(f"{names[module]}.weight.lora_b", b.numpy())
+        try:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+        finally:
+            writer.close()
+
+
+def _inner_names(architecture: str) -> dict[str, str]:
+    return _INNER | {"ffn_up": "mlp.gate_up_proj"} if architecture == "phi3" else _INNER
+
+
+def _gguf_names(adapter: Adapter, architecture: str, base: BaseConfig) -> dict[str, str]:
+    layers = range(base.size("num_hidden_layers", "Writing GGUF"))
+    inner = _inner_names(architecture).items()
+    known = {f"layers.{index}.{module}": f"blk.{index}.{name}" for index in layers for name, module in inner}
+    # llama.cpp keeps a tied pair under one name, so it cannot give each its own update.
+    if base.get("tie_word_embeddings") is False:
+        known |= {bare(module): name for name, module in _OUTER.items()}
+    if unknown := [module for module in adapter if bare(module) not in known]:
+        raise AdapterError(
+            f"GGUF cannot express {listing(unknown)}: it takes the projections of the base model's layers, and "
+            "the embedding and head if tie_word_embeddings is false. Leave them out with filter(exclude=...)."
+        )
+    return {module: known[bare(module)] for module in adapter}
+
+
+def _parse(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    gguf = import_extra("gguf")
+    is_model = f"{path} is a model, not an adapter"
+
+    class BoundedReader(gguf.GGUFReader):  # type: ignore[misc, name-defined]
+        """The library follows an array's stated length for ever, even past the end of the file."""
+
+        reads = 0
+
+        def _get(self, *args: Any, **kwargs: Any) -> Any:
+            self.reads += 1
+            if self.reads > MAX_HEADER_VALUES:
+                raise FormatError(f"{is_model}, or damaged: its header is past {MAX_HEADER_VALUES:,} values.")
+            return super()._get(*args, **kwargs)
+
+    try:
+        with np.errstate(all="ignore"):
+            reader = BoundedReader(path)
+            fields = {name: field.contents() for name, field in reader.fields.items()}
+            if fields.get("general.type") != "adapter":
+                raise AdapterError(f"{is_model}: its general.type is {fields.get('general.type')!r}.")
+            if reader.byte_order != "I":
+                raise UnsupportedError(
+                    f"{path} has the other byte order; convert it with gguf-convert-endian."
+                )
+            arrays = {
+                tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in reader.tensors
+            }
+        return fields, {name: torch.tensor(array) for name, array in arrays.items()}
+    except Error:
+        raise
+    except Exception as error:  # The library checks little, so damage surfaces as any of numpy's errors.
+        raise FormatError(f"{path} is an incomplete or damaged GGUF file: {str(error)[:200]}") from error

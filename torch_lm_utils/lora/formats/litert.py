@@ -1,0 +1,84 @@
+"""LiteRT's layouts, in whatever container: the attention projections only, with the scale folded in."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torch_lm_utils.errors import AdapterError
+from torch_lm_utils.lora.adapter import Adapter
+from torch_lm_utils.lora.base_config import BaseConfig
+from torch_lm_utils.lora.draft import Draft
+from torch_lm_utils.lora.formats import tflite
+from torch_lm_utils.lora.litert_names import input_name, parse_input_name
+from torch_lm_utils.lora.names import bare, listing
+from torch_lm_utils.lora.update import Update
+from torch_lm_utils.storage.source import StrPath
+
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
+_PURPOSE = "Filling a LiteRT file's missing projections with zeros"
+
+
+def is_name(name: str) -> bool:
+    return parse_input_name(name) is not None
+
+
+def read(tensors: Mapping[str, Tensor], origin: str) -> Draft:
+    draft = Draft("litert", origin, default_scale=1.0)
+    for name, tensor in tensors.items():
+        found = parse_input_name(name)
+        if found is None or tensor.ndim not in (2, 3):
+            draft.stray(name)
+            continue
+        path, side = found
+        if name.startswith("lora_atten_"):
+            draft.scale = lambda path, rank: 1.0
+            draft.put(path, side, tensor.flatten(1).T)
+        else:
+            # MediaPipe has the rank first in both factors, and may split the other size by head.
+            draft.put(path, side, tensor.flatten(1) if side == "a" else tensor.flatten(1).T)
+    return draft
+
+
+def write(adapter: Adapter, path: StrPath, base: BaseConfig) -> None:
+    """litert-torch's names and layout. It wants every projection of every layer, all of one rank."""
+    adapter.refuse_parts(
+        "be written for LiteRT", "magnitude", "b_bias", "weight", "base_weight", "bias", "token_rows"
+    )
+    updates = {bare(module): update for module, update in adapter.items()}
+    layers = base.size("num_hidden_layers", _PURPOSE) if base.given else len(updates) // len(_PROJECTIONS)
+    slots = {f"layers.{i}.self_attn.{name}": (i, name) for i in range(layers) for name in _PROJECTIONS}
+    if unknown := [module for module in adapter if bare(module) not in slots]:
+        raise AdapterError(
+            f"LiteRT cannot express {listing(unknown)}: it takes only {', '.join(_PROJECTIONS)} of the base "
+            "model's layers, and config= is needed unless the adapter has all four in each. "
+            "Leave other modules out with filter(...)."
+        )
+    rank = max(update.rank for update in updates.values())
+    tensors = {}
+    for module, (layer, projection) in slots.items():
+        update = updates.get(module) or _zeros(projection, base)
+        assert update.a is not None and update.b is not None
+        if base.given and (len(update.b), update.a.shape[1]) != _shape(projection, base):
+            raise AdapterError(
+                f"{module} is not {list(_shape(projection, base))}. Is config= its base model's?"
+            )
+        missing = rank - update.rank
+        tensors[input_name(layer, projection, "a")] = pad(update.scale * update.a.T, (0, missing))
+        tensors[input_name(layer, projection, "b")] = pad(update.b, (0, missing)).T
+    tflite.write(tensors, path, rank)
+
+
+def _shape(projection: str, base: BaseConfig) -> tuple[int, int]:
+    heads = "num_key_value_heads" if projection in ("k_proj", "v_proj") else "num_attention_heads"
+    hidden, inner = (
+        base.size("hidden_size", _PURPOSE),
+        base.size(heads, _PURPOSE) * base.size("head_dim", _PURPOSE),
+    )
+    return (hidden, inner) if projection == "o_proj" else (inner, hidden)
+
+
+def _zeros(projection: str, base: BaseConfig) -> Update:
+    outputs, inputs = _shape(projection, base)
+    return Update(torch.zeros(1, inputs), torch.zeros(outputs, 1))

@@ -1,0 +1,53 @@
+"""mlx-lm's `adapters.safetensors`: both factors transposed, and the scale as it is in the config."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from torch_lm_utils.errors import AdapterError, FormatError
+from torch_lm_utils.lora.base_config import BaseConfig
+from torch_lm_utils.lora.draft import Draft
+from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE, is_number
+
+_PARTS = {"lora_a": "a", "lora_b": "b", "m": "magnitude"}
+
+
+def is_name(name: str) -> bool:
+    return name.endswith((".lora_a", ".lora_b"))
+
+
+def read(
+    tensors: Mapping[str, Tensor], origin: str, fields: Mapping[str, Any] | None, base: BaseConfig
+) -> Draft:
+    fields = fields or {}
+    if fields.get("fine_tune_type", "lora") not in ("lora", "dora"):
+        raise AdapterError(
+            f"{origin} has fine_tune_type={fields['fine_tune_type']!r}; expected lora or dora."
+        )
+    draft = Draft("mlx-lm", origin)
+    if (parameters := fields.get("lora_parameters")) is not None:
+        if not isinstance(parameters, dict) or not is_number(parameters.get("scale")):
+            found = reprlib.repr(parameters)
+            raise FormatError(f"{origin}: {CONFIG_FILE} has lora_parameters={found}; expected a scale in it.")
+        draft.scale = lambda path, rank: float(parameters["scale"])
+
+    for name, tensor in tensors.items():
+        path, _, ending = name.rpartition(".")
+        if ending not in _PARTS or tensor.ndim > 2:
+            draft.stray(name)
+        elif not path.endswith("embed_tokens"):
+            draft.put(path, _PARTS[ending], tensor.t())
+        elif ending == "m":
+            draft.stray(name, "mlx-lm's DoRA on an embedding normalises other rows than PEFT's")
+        elif base.get("tie_word_embeddings") is None:
+            draft.stray(
+                name, "mlx-lm also applies it to a tied head, so pass config= with tie_word_embeddings"
+            )
+        else:
+            draft.put(path, _PARTS[ending], tensor.t())
+            draft.embeddings.add(path)
+            if base.get("tie_word_embeddings"):
+                draft.put("lm_head", "b" if ending == "lora_a" else "a", tensor)
+    return draft
