@@ -9,7 +9,7 @@ from typing import Any
 from torch_lm_utils.errors import FormatError, UnsupportedError
 from torch_lm_utils.runtime.chat_template import ChatTemplate, Message
 from torch_lm_utils.runtime.text_stream import TextStream, TokenBytes
-from torch_lm_utils.storage.json_file import read_json
+from torch_lm_utils.storage.json_file import MAX_JSON_BYTES, read_json
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -133,6 +133,8 @@ def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
 def _read_backend(path: Path) -> Any:
     import tokenizers
 
+    if (size := path.stat().st_size) > MAX_JSON_BYTES:
+        raise FormatError(f"{path} has {size:,} bytes, and the limit for JSON is {MAX_JSON_BYTES:,}")
     try:
         backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
     except BaseException as error:
