@@ -32,7 +32,7 @@ void write_range(const RowJoin& join, int64_t begin, int64_t end) {
 
 void join_rows(const RowJoin& join, int threads) {
   const int64_t bytes = join.rows * join.width;
-  const int64_t task = std::clamp(bytes / (threads * kTasksPerThread), kSmallestTask, kLargestTask);
+  const int64_t task = std::clamp(bytes / threads / kTasksPerThread, kSmallestTask, kLargestTask);
   parallel_for(threads, (bytes + task - 1) / task,
                [&](int64_t index) { write_range(join, index * task, std::min(bytes, (index + 1) * task)); });
 }

@@ -56,11 +56,13 @@ def _save_shapes(ctx: Any, inputs: tuple[Sequence[Tensor], bool], output: Tensor
     ctx.shapes = [tensor.shape for tensor in tensors]
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[list[Tensor], None]:
-    if not ctx.packed:
-        return list(grad.split([shape[-2] for shape in ctx.shapes], dim=-2)), None
-    parts = grad.flatten().split([prod(shape) for shape in ctx.shapes])
-    return [part.view(shape) for part, shape in zip(parts, ctx.shapes, strict=True)], None
+def _backward(ctx: Any, grad: Tensor) -> tuple[list[Tensor] | None, ...]:
+    if ctx.packed:
+        parts = grad.flatten().split([prod(shape) for shape in ctx.shapes])
+        grads = [part.view(shape) for part, shape in zip(parts, ctx.shapes, strict=True)]
+    else:
+        grads = list(grad.split([shape[-2] for shape in ctx.shapes], dim=-2))
+    return (grads, None)[: len(ctx.needs_input_grad)]  # The dispatcher drops `packed` when it is False.
 
 
 _COMBINE = define("combine_embeddings(Tensor[] tensors, bool packed=False) -> Tensor", _kernel, _fake)

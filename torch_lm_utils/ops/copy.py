@@ -17,10 +17,6 @@ def copy_buffer(src: Tensor, dst: Tensor, src_offset: int = 0, dst_offset: int =
 
 
 def _checked_size(src: Tensor, dst: Tensor, src_offset: int, dst_offset: int, size: int) -> int:
-    check_dense(src, "src")
-    check_writable(dst, "dst")
-    if src.is_meta != dst.is_meta:
-        raise ValueError(f"cannot copy from {src.device} to {dst.device}: a meta tensor has no bytes")
     if size < -1:
         raise ValueError(f"size must be a number of bytes, or -1 for the rest of src, but is {size}")
     if size == -1:
@@ -35,10 +31,15 @@ def _checked_size(src: Tensor, dst: Tensor, src_offset: int, dst_offset: int, si
 
 
 def _fake(src: Tensor, dst: Tensor, src_offset: int = 0, dst_offset: int = 0, size: int = -1) -> None:
+    check_dense(src, "src")
+    check_writable(dst, "dst")
+    if src.is_meta != dst.is_meta:
+        raise ValueError(f"cannot copy from {src.device} to {dst.device}: a meta tensor has no bytes")
     _checked_size(src, dst, src_offset, dst_offset, size)
 
 
 def _kernel(src: Tensor, dst: Tensor, src_offset: int = 0, dst_offset: int = 0, size: int = -1) -> None:
+    _fake(src, dst, src_offset, dst_offset, size)
     size = _checked_size(src, dst, src_offset, dst_offset, size)
     overwrite(_bytes(dst, dst_offset, size), _bytes(materialize(src), src_offset, size), rows=1)
     torch.autograd.graph.increment_version(dst)

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
-from torch.utils.dlpack import to_dlpack
+from torch import Tensor, to_dlpack
 
 from torch_lm_utils import native
 from torch_lm_utils.ops import cuda

@@ -1,0 +1,40 @@
+// The CUDA kernels, for callers that know nothing of CUDA. No call waits for the card or allocates, so
+// each can be captured in a graph. Each throws std::runtime_error if CUDA refuses it.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/buffers.h"
+
+namespace tlu::cuda {
+
+struct Stream {
+  int device;
+  void* handle;  // A cudaStream_t.
+};
+
+// Quantised matrices have the layout that torch_lm_utils/decoder/quantized.py describes.
+enum class Format { kFloat32, kFloat16, kBfloat16, kInt8, kInt4 };
+constexpr int kBlockRows = 16;
+constexpr int kGroupColumns = 32;
+constexpr int kMaxTokens = 8;
+
+// out[tokens, rows] = x[tokens, columns] times the transpose of a matrix [rows, columns].
+struct Matvec {
+  float* out;
+  const float* x;
+  const void* weight;
+  const void* scales;  // Quantised formats only.
+  Format format;
+  int tokens;
+  int rows;
+  int columns;
+};
+
+// Loads a kernel onto the device, to learn whether its driver and architecture suit this build.
+void load(int device);
+
+void join_rows(const RowJoin& join, Stream stream);
+void matvec(const Matvec& job, Stream stream);
+
+}  // namespace tlu::cuda

@@ -1,0 +1,80 @@
+"""The backends of the ops: native, torch, the CUDA kernels on the host, and the CUDA kernels on a card."""
+
+import ctypes
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from torch_lm_utils import native
+from torch_lm_utils.ops import cuda
+
+EMULATOR = Path(__file__).parent / "emulator"
+CSRC = Path(__file__).parents[2] / "csrc"
+
+
+class EmulatedKernels:
+    """The .cu files, compiled for the host and called with CPU tensors."""
+
+    def __init__(self, library):
+        self._library = ctypes.CDLL(library)
+
+    def join_rows(self, dst, sources, rows, threads):
+        """Stands in for the native module's CPU kernel."""
+        dst, *sources = map(torch.from_dlpack, [dst, *sources])
+        pairs = [(source.data_ptr(), source.nbytes // rows) for source in sources if source.numel()]
+        self._call("join_rows", dst, rows, dst.nbytes // rows, torch.tensor(pairs), len(pairs))
+
+    def matvec(self, out, x, weight, scales):
+        floats = [torch.float32, torch.float16, torch.bfloat16]
+        kind = floats.index(weight.dtype) if scales is None else {8: 3, 4: 4}[weight.shape[2]]
+        self._call("matvec", out, x, weight, 0 if scales is None else scales, kind, *out.shape, x.shape[1])
+
+    def _call(self, name, *arguments):
+        function = getattr(self._library, name)
+        function.restype = ctypes.c_char_p
+        words = [value.data_ptr() if torch.is_tensor(value) else value for value in arguments]
+        assert function(*map(ctypes.c_int64, words)) is None
+
+
+@pytest.fixture(scope="session")
+def emulated_library(tmp_path_factory):
+    if shutil.which("c++") is None:
+        pytest.skip("no C++ compiler")
+    library = tmp_path_factory.mktemp("emulator") / "kernels.so"
+    # The host forgives a misaligned load and a card does not, so the sanitizer reports each one.
+    flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-fsanitize=alignment,bounds"]
+    subprocess.run(
+        ["c++", *flags, f"-I{EMULATOR}", f"-I{CSRC}", EMULATOR / "kernels.cpp", "-o", library], check=True
+    )
+    return str(library)
+
+
+@pytest.fixture
+def emulated(emulated_library, capfd):
+    yield EmulatedKernels(emulated_library)
+    assert "runtime error" not in capfd.readouterr().err
+
+
+@pytest.fixture
+def card():
+    if not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+    assert cuda.has_kernels(torch.device("cuda")), "build with TORCH_LM_CUDA=ON to test on a card"
+    return "cuda"
+
+
+@pytest.fixture(params=["native", "torch", "emulated", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request, monkeypatch):
+    """Sends the ops to each backend in turn, and gives the device that its tensors live on."""
+    if request.param == "cuda":
+        return request.getfixturevalue("card")
+    if request.param == "native" and native.module is None:
+        pytest.skip(native.why_missing)
+    if request.param == "torch":
+        monkeypatch.setattr(native, "module", None)
+    if request.param == "emulated":
+        monkeypatch.setattr(native, "module", request.getfixturevalue("emulated"))
+    return "cpu"
