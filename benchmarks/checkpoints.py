@@ -1,6 +1,7 @@
 """The models, adapters and text that the comparison runs on."""
 
 import itertools
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -17,6 +18,7 @@ MEDIUM = "SmolLM2-360M-Instruct"
 LARGE = "Llama-3.2-1B's shape"
 
 
+@cache
 def checkpoint(name: str) -> Path:
     """The local folder of one of the three models."""
     if name == LARGE:
@@ -33,7 +35,7 @@ def prose_ids(count: int) -> list[int]:
     return list(itertools.islice(itertools.cycle(ids), count))
 
 
-def random_adapter(folder: Path, seed: int, rank: int = 16) -> "tlu.Adapter":
+def random_adapter(folder: Path, seed: int, rank: int = 16) -> tlu.Adapter:
     """A float32 adapter on all seven projections of every layer."""
     generator, state = torch.Generator().manual_seed(seed), {}
     with safe_open(folder / "model.safetensors", "pt") as file:

@@ -11,10 +11,11 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 from jinja2 import Template, nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 MAX_SECONDS = 5.0
 MAX_LENGTH = 2**24
@@ -39,7 +40,8 @@ def compile_template(source: str) -> Template:
         loop.body.insert(0, nodes.ExprStmt(_through_limits(nodes.Const(None))))
     for assignment in list(tree.find_all(nodes.Assign)):
         assignment.node = _through_limits(assignment.node)
-    return sandbox.from_string(tree.set_environment(sandbox))
+    tree.set_environment(sandbox)
+    return sandbox.from_string(tree)
 
 
 def render_template(template: Template, variables: dict[str, Any]) -> str:
@@ -70,7 +72,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
     @staticmethod
-    def concat(pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(pieces: Iterable[str]) -> str:
         kept, length = [], 0
         for piece in pieces:
             kept.append(piece)
@@ -92,7 +94,7 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
-def _through_limits(value: nodes.Expr) -> nodes.Call:
+def _through_limits(value: nodes.Node) -> nodes.Call:
     return nodes.Call(nodes.EnvironmentAttribute("unchanged"), [value], [], None, None)
 
 

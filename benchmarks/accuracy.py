@@ -1,0 +1,81 @@
+"""What each format costs in accuracy, and what it takes on disk."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+import torch_lm_utils as tlu
+from benchmarks.checkpoints import SMALL, checkpoint, prose_ids
+from benchmarks.engines import Engine, Ours, Transformers, llama_cpp_variants
+from benchmarks.gguf_files import gguf_file
+from benchmarks.report import OURS, PEER, Table, verdict
+from benchmarks.settings import Settings
+
+
+def mean_kl(reference: torch.Tensor, logits: torch.Tensor) -> float:
+    """KL(reference || logits) in nats, averaged over the rows of two `[n, vocab]` logits."""
+    total = 0.0
+    for expected, found in zip(reference.split(64), logits.split(64), strict=True):
+        p, q = expected.double().log_softmax(-1), found.double().log_softmax(-1)
+        total += (p.exp() * (p - q)).sum().item()
+    return total / len(reference)
+
+
+def divergence(settings: Settings) -> Iterator[Table]:
+    """KL against float32, on the prefill path and token by token."""
+    ids = prose_ids(settings.prose)
+    note = f"Mean KL against transformers in float32, over {len(ids):,} tokens of `benchmarks/prose.txt`."
+    table = Table("Accuracy", note)
+    for name in dict.fromkeys([SMALL, settings.model]):
+        folder = checkpoint(name)
+        reference = Transformers(folder, torch.float32).feed(ids, all_logits=True)
+        for form in settings.formats:
+            engine = Ours(tlu.load_model(folder, quantize=form.quantize, backend="native"))
+            peers = llama_cpp_variants(folder, form.gguf, len(ids))
+            for path, run in (("prefill", _at_once), ("token by token", _one_by_one)):
+                ours = mean_kl(reference, run(engine, ids))
+                theirs = min(mean_kl(reference, run(peer, ids)) for peer in peers)
+                table.rows.append(
+                    {"model": name, "format": f"{form.name}, against {form.gguf}", "path": path}
+                    | {OURS: f"{ours:.3g}", PEER: f"{theirs:.3g}", "ratio": f"{ours / theirs:.2f}x"}
+                    | (
+                        verdict("at most 1.05x", ours <= 1.05 * theirs)
+                        if form.quantize
+                        else verdict("under 1e-4", ours < 1e-4)
+                    )
+                )
+    yield table
+
+
+def file_sizes(settings: Settings) -> Iterator[Table]:
+    """The size of a saved quantised model."""
+    folder = checkpoint(settings.model)
+    table = Table(
+        "File size", f"MB for {settings.model}: our whole folder, and the GGUF with its vocabulary."
+    )
+    for form in settings.formats:
+        if form.quantize:
+            with tempfile.TemporaryDirectory() as scratch:
+                saved = Path(scratch) / "model"
+                tlu.load_model(folder, quantize=form.quantize).save(saved)
+                ours = sum(path.stat().st_size for path in saved.iterdir())
+            theirs = gguf_file(folder, form.gguf).stat().st_size
+            table.rows.append(
+                {"format": f"{form.name}, against {form.gguf}"}
+                | {OURS: f"{ours / 1e6:.1f}", PEER: f"{theirs / 1e6:.1f}", "ratio": f"{ours / theirs:.3f}x"}
+                | verdict("at most 1.02x", ours <= 1.02 * theirs)
+            )
+    if table.rows:
+        yield table
+
+
+def _at_once(engine: Engine, ids: list[int]) -> torch.Tensor:
+    engine.reset()
+    return engine.feed(ids, all_logits=True)
+
+
+def _one_by_one(engine: Engine, ids: list[int]) -> torch.Tensor:
+    engine.reset()
+    return torch.stack([engine.feed([i]) for i in ids])

@@ -1,0 +1,86 @@
+"""What surrounds the kernels: load time, memory, and the Python in a step."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from transformers import LlamaConfig
+
+from benchmarks import probes
+from benchmarks.checkpoints import SMALL, checkpoint, prose_ids
+from benchmarks.engines import interleaved_medians
+from benchmarks.gguf_files import gguf_file
+from benchmarks.probes import in_fresh_process
+from benchmarks.report import OURS, PEER, Table, verdict
+from benchmarks.settings import Settings
+
+
+def load_time(settings: Settings) -> Iterator[Table]:
+    """`load_model` beside `llama_model_load_from_file`."""
+    folder = checkpoint(settings.model)
+    trials = {
+        OURS: partial(in_fresh_process, probes.load_ours, folder),
+        PEER: partial(in_fresh_process, probes.load_llama_cpp, gguf_file(folder)),
+    }
+    found = {name: times["seconds"] for name, times in interleaved_medians(trials, settings.repeats).items()}
+    row = {name: f"{seconds * 1e3:.0f}" for name, seconds in found.items()}
+    note = (
+        f"Milliseconds to load {settings.model} in 16 bits from the page cache, in a fresh process after its "
+        "imports. llama.cpp's time leaves out making a context."
+    )
+    yield Table("Load time", note, [row | verdict("no longer", found[OURS] <= found[PEER])])
+
+
+def memory(settings: Settings) -> Iterator[Table]:
+    """Memory after a short generation, and its growth with the prompt."""
+    folder = checkpoint(settings.model)
+    tokenizer = in_fresh_process(probes.tokenizer_memory, folder)["bytes"]
+    run = in_fresh_process(
+        probes.generation_memory, folder, prose_ids(settings.short_prompt), settings.decode
+    )
+    held = run["bytes"] - tokenizer
+
+    short, long = settings.prefill, 10 * settings.prefill
+    low, high = (in_fresh_process(probes.peak_memory, folder, prose_ids(n))["bytes"] for n in (short, long))
+    config = LlamaConfig.from_pretrained(folder)
+    cache = (long - short) * config.num_hidden_layers * 2 * config.num_key_value_heads * config.head_dim * 2
+    rows = [
+        {
+            "figure": f"anonymous, after {settings.short_prompt} + {run['tokens']} tokens, "
+            f"beyond imports and the tokenizer's {tokenizer / 1e6:.0f} MB",
+            "MB": f"{held / 1e6:.1f}",
+            **verdict("under 64", held < 64e6),
+        },
+        {
+            "figure": f"growth of the resident peak from {short:,} to {long:,} tokens of prompt",
+            "MB": f"{(high - low) / 1e6:.1f}",
+            **verdict(f"the KV cache's {cache / 1e6:.1f}, within 5%", high - low <= 1.05 * cache),
+        },
+    ]
+    yield Table("Memory", f"{settings.model} in 16 bits, each figure from a fresh process.", rows)
+
+
+def python_share(settings: Settings) -> Iterator[Table]:
+    """The part of a `generate` step that is spent outside native calls."""
+    run = partial(
+        in_fresh_process,
+        probes.time_outside_kernels,
+        checkpoint(SMALL),
+        prose_ids(settings.short_prompt),
+        2 * settings.decode,
+    )
+    trials = {
+        "greedy": partial(run, {"temperature": 0}),
+        "temperature 0.8, top-p 0.9": partial(run, {"temperature": 0.8, "top_p": 0.9, "seed": 0}),
+    }
+    note = f"Python, sampling and detokenising in a step of `generate` on {SMALL} in int8."
+    rows = [
+        {
+            "sampling": name,
+            "step, µs": f"{found['step'] * 1e6:,.0f}",
+            "outside, µs": f"{found['outside'] * 1e6:,.0f}",
+        }
+        | {"share": f"{found['share']:.1%}"}
+        | verdict("under 5%", found["share"] < 0.05)
+        for name, found in interleaved_medians(trials, settings.repeats).items()
+    ]
+    yield Table("Around the kernels", note, rows)

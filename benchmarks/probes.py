@@ -1,0 +1,97 @@
+"""Measurements that need a process in which nothing else has run. They read Linux's /proc."""
+
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+# Imports are no part of any figure here, so they all come first.
+import tokenizers
+
+from torch_lm_utils import load_model, native
+
+
+def in_fresh_process(probe: Callable[..., dict[str, float]], *arguments: Any) -> dict[str, float]:
+    """Call one of this file's functions in a new interpreter."""
+    command = [sys.executable, "-m", __name__, probe.__name__, json.dumps(arguments, default=str)]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, check=True)
+    return json.loads(done.stdout)
+
+
+def load_ours(folder: str) -> dict[str, float]:
+    start = time.perf_counter()
+    model = load_model(folder, backend="native")
+    seconds = time.perf_counter() - start
+    del model  # Only now, so that unmapping is not timed.
+    return {"seconds": seconds}
+
+
+def load_llama_cpp(path: str) -> dict[str, float]:
+    from benchmarks.llama_cpp_peer import LlamaCpp
+
+    return {"seconds": LlamaCpp(Path(path)).load_seconds}
+
+
+def tokenizer_memory(folder: str) -> dict[str, float]:
+    before = _status_bytes("RssAnon")
+    tokenizer = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
+    tokenizer.encode("A first text.")
+    return {"bytes": _status_bytes("RssAnon") - before}
+
+
+def generation_memory(folder: str, prompt: list[int], count: int) -> dict[str, float]:
+    before = _status_bytes("RssAnon")
+    session = load_model(folder, backend="native").session()
+    tokens = len(session.generate(prompt, max_new_tokens=count, temperature=0).token_ids)
+    return {"bytes": _status_bytes("RssAnon") - before, "tokens": tokens}
+
+
+def peak_memory(folder: str, prompt: list[int]) -> dict[str, float]:
+    session = load_model(folder, backend="native").session()
+    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
+    session.feed(prompt)
+    return {"bytes": _status_bytes("VmHWM")}
+
+
+def time_outside_kernels(
+    folder: str, prompt: list[int], count: int, options: dict[str, Any]
+) -> dict[str, float]:
+    """Seconds for each token of `generate` after its first piece: in all, and outside native calls."""
+    inside = 0.0
+
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            nonlocal inside
+            start = time.perf_counter()
+            result = function(*args, **kwargs)
+            inside += time.perf_counter() - start
+            return result
+
+        return call
+
+    classes = [value for value in vars(native.module).values() if isinstance(value, type)]
+    for owner in (native.module, *classes):
+        for name, value in list(vars(owner).items()):
+            if type(value).__name__ in ("nb_func", "nb_method") and not name.startswith("__"):
+                setattr(owner, name, timed(value))
+
+    session = load_model(folder, quantize="int8", backend="native").session()
+    pieces = iter(session.generate(prompt, max_new_tokens=count, **options))
+    next(pieces)
+    inside, position, start = 0.0, len(session.tokens), time.perf_counter()
+    for _ in pieces:
+        pass
+    total, steps = time.perf_counter() - start, len(session.tokens) - position
+    return {"step": total / steps, "outside": (total - inside) / steps, "share": 1 - inside / total}
+
+
+def _status_bytes(field: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(f"{field}:"))
+
+
+if __name__ == "__main__":
+    print(json.dumps(globals()[sys.argv[1]](*json.loads(sys.argv[2]))))
