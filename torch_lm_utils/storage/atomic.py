@@ -22,7 +22,7 @@ def atomic_file(path: StrPath) -> Iterator[Path]:
     staged = target.with_name(f"{_STAGING_PREFIX}{uuid4().hex}{target.suffix}")
     try:
         yield staged
-        _flush(staged)
+        flush(staged)
         staged.replace(target)
     finally:
         staged.unlink(missing_ok=True)
@@ -47,7 +47,7 @@ def atomic_folder(path: StrPath) -> Iterator[Path]:
         for file, destination in moves.items():
             if destination.is_dir():
                 raise IsADirectoryError(f"{destination} is a folder, so a file cannot replace it")
-            _flush(file)
+            flush(file)
         if not target.exists():
             staging.rename(target)
             return
@@ -59,7 +59,7 @@ def atomic_folder(path: StrPath) -> Iterator[Path]:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _flush(path: Path) -> None:
-    """Otherwise a power cut could keep the rename and lose the contents."""
+def flush(path: Path) -> None:
+    """Put a file on the disk before it is renamed, or a power cut could keep the name and lose the rest."""
     with path.open("rb") as file:
         os.fsync(file.fileno())

@@ -8,12 +8,12 @@ from torch_lm_utils.errors import FormatError, UnsupportedError
 from torch_lm_utils.progress import progress
 from torch_lm_utils.storage.json_file import read_json
 from torch_lm_utils.storage.locator import Locator
-from torch_lm_utils.storage.manifest import read_manifest
+from torch_lm_utils.storage.manifest import USUAL_NAME, read_manifest
 from torch_lm_utils.storage.safetensors_file import map_safetensors
 from torch_lm_utils.storage.source import Source, StrPath
 from torch_lm_utils.storage.tensor_map import TensorMap
 
-_USUAL_NAMES = ("model.safetensors", "model.safetensors.index.json", "model.weights.json")
+_USUAL_NAMES = ("model.safetensors", "model.safetensors.index.json", USUAL_NAME)
 _SHARD = re.compile(r".*-\d+-of-\d+\.safetensors")
 _UNFINISHED = (".incomplete", ".part", ".crdownload")
 _OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf")

@@ -12,12 +12,12 @@ class HubRepo:
     """
 
     def __init__(self, repo_id: str, revision: str | None) -> None:
-        from huggingface_hub import model_info
+        from huggingface_hub import HfApi
 
         self._id, self._revision = repo_id, revision
         self._commit: str | None
         try:
-            info = model_info(repo_id, revision=revision, timeout=_TIMEOUT_SECONDS)
+            info = HfApi().model_info(repo_id, revision=revision, timeout=_TIMEOUT_SECONDS)
             self._commit, self._files = info.sha, {file.rfilename for file in info.siblings or ()}
         except Exception as error:  # Connection errors share no base across the hub client's versions.
             snapshot = self._cached_snapshot()

@@ -41,7 +41,7 @@ class Locator:
 
     def locate(self, reference: Reference, where: str) -> Path:
         """The real path of a file that is allowed, and long enough for the reference."""
-        location = reference.location or self._file_ids.get(reference.file_id)
+        location = reference.location or self._file_ids.get(reference.file_id or "")
         if location is None:
             raise FormatError(f"{where} has the unknown file_id {reference.file_id!r}; give it in file_ids=")
         if location not in self._found:
@@ -86,8 +86,9 @@ class Locator:
             raise FormatError(f"{where} is in {reprlib.repr(location)}, which is not a valid path")
         # os.path, because Path's methods raise for a link that loops or a name that is too long.
         candidates = [Path(os.path.realpath(self._base / location))]
-        if self._weight_dir and not candidates[0].is_relative_to(self._weight_dir):
-            candidates.insert(0, Path(os.path.realpath(self._weight_dir / Path(location).name)))
+        if folder := self._weight_dir:
+            override = Path(os.path.realpath(folder / Path(location).name))
+            candidates.insert(1 if candidates[0].is_relative_to(folder) else 0, override)
         allowed = [path for path in candidates if self._is_allowed(path)]
         for path in allowed:
             if os.path.isfile(path):  # noqa: PTH113
@@ -105,7 +106,7 @@ class Locator:
     def _is_allowed(self, path: Path) -> bool:
         return self._allow_outside or any(path.is_relative_to(folder) for folder in self._allowed)
 
-    def _read_file_ids(self, file_ids: FileIds) -> dict[str | None, str]:
+    def _read_file_ids(self, file_ids: FileIds) -> dict[str, str]:
         if file_ids is None:
             return {}
         if not isinstance(file_ids, Mapping):
@@ -113,7 +114,7 @@ class Locator:
             self._allowed.append(folder := path.parent.resolve())
             return {key: str(folder / file) for key, file in _value_bins(read_json(path), str(path)).items()}
         if isinstance(file_ids.get("value_bins"), list):
-            return {key: file for key, file in _value_bins(file_ids, "file_ids").items()}
+            return _value_bins(file_ids, "file_ids")
         # The caller wrote these paths, so they are allowed wherever they lead.
         paths = {key: (self._base / local_path(file)).resolve() for key, file in file_ids.items()}
         self._allowed += paths.values()

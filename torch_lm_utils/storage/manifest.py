@@ -10,24 +10,24 @@ import shutil
 import zipfile
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from torch_lm_utils.errors import FormatError
 from torch_lm_utils.storage.atomic import atomic_file
 from torch_lm_utils.storage.json_file import MAX_JSON_BYTES, check_version, read_json, read_json_stream
+from torch_lm_utils.storage.source import StrPath, local_path
 from torch_lm_utils.storage.spec import TensorSpec
 
 VERSION = 1
+USUAL_NAME = "model.weights.json"
 
 _MEMBER = "extra/external_weights.json"
 _SHA256 = re.compile(r"[0-9a-fA-F]{64}")
 _DIGITS = re.compile(r"[0-9]{1,19}")
 
 
-@dataclass(frozen=True)
-class Reference:
+class Reference(NamedTuple):
     """One entry of a manifest. It has a `location` or a `file_id`."""
 
     spec: TensorSpec
@@ -77,6 +77,12 @@ def _count(entry: Mapping[str, object], field: str, where: str) -> int:
     if type(value) is not int or value < 0:
         raise FormatError(f"{where} has {field} {reprlib.repr(value)}; expected a whole number of bytes")
     return value
+
+
+def find_manifest(path: StrPath) -> Path:
+    """The file itself, or the usual manifest of a folder."""
+    path = local_path(path)
+    return path / USUAL_NAME if path.is_dir() else path
 
 
 def is_program(path: Path) -> bool:

@@ -1,0 +1,61 @@
+import os
+
+import pytest
+
+from torch_lm_utils.storage.atomic import atomic_file, atomic_folder
+
+
+def contents(folder):
+    return {
+        path.relative_to(folder).as_posix(): path.read_text() for path in folder.rglob("*") if path.is_file()
+    }
+
+
+def test_a_file_is_replaced_only_on_success(tmp_path):
+    (tmp_path / "file").write_text("old")
+    with pytest.raises(KeyboardInterrupt), atomic_file(tmp_path / "file") as staged:
+        staged.write_text("half")
+        raise KeyboardInterrupt
+    assert contents(tmp_path) == {"file": "old"}
+    with atomic_file(tmp_path / "file") as staged:
+        staged.write_text("new")
+    assert contents(tmp_path) == {"file": "new"}
+
+
+def test_a_folder_keeps_its_other_files_and_changes_only_on_success(tmp_path):
+    for name in ("kept", "replaced"):
+        (tmp_path / name).write_text("old")
+    with pytest.raises(KeyboardInterrupt), atomic_folder(tmp_path) as staging:
+        (staging / "replaced").write_text("half")
+        raise KeyboardInterrupt
+    assert contents(tmp_path) == {"kept": "old", "replaced": "old"}
+    with atomic_folder(tmp_path) as staging:
+        (staging / "deep").mkdir()
+        for name in ("replaced", "deep/added"):
+            (staging / name).write_text("new")
+    assert contents(tmp_path) == {"kept": "old", "replaced": "new", "deep/added": "new"}
+
+
+def test_a_new_folder_does_not_appear_on_failure(tmp_path):
+    with pytest.raises(KeyboardInterrupt), atomic_folder(tmp_path / "new") as staging:
+        (staging / "file").write_text("half")
+        raise KeyboardInterrupt
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_target_of_the_wrong_kind_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(IsADirectoryError), atomic_file(tmp_path):
+        pass
+    with pytest.raises(NotADirectoryError), atomic_folder(tmp_path / "file"):
+        pass
+
+
+def test_results_have_the_permissions_of_the_umask(tmp_path):
+    before = os.umask(0o027)
+    try:
+        with atomic_folder(tmp_path / "folder") as staging, atomic_file(staging / "file") as staged:
+            staged.touch()
+    finally:
+        os.umask(before)
+    assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("folder", "folder/file")] == [0o750, 0o640]

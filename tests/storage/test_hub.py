@@ -1,0 +1,125 @@
+"""The real hub client, against a small hub on this machine."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+import torch
+from huggingface_hub import constants, hf_hub_download, save_torch_state_dict
+from safetensors.torch import load_file
+
+import torch_lm_utils as tlu
+from support.stored import assert_same
+from torch_lm_utils.storage.source import Source
+
+COMMIT = "c0" * 20
+TENSORS = {f"layer.{at}": torch.full((100,), float(at)) for at in range(4)}
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves the server's folder as `owner/model`, and as `owner/gated` without access."""
+
+    def do_GET(self):
+        path, folder = urlsplit(self.path).path, self.server.folder
+        if "/owner/" in path:
+            self.server.requests.append(path)
+        match path.split("/")[1:]:
+            case ["api", "models", "owner", "model" | "gated"]:
+                names = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+                info = {"id": "owner/model", "sha": COMMIT, "siblings": [{"rfilename": n} for n in names]}
+                self.reply(200, json.dumps(info).encode())
+            case ["api", "models", "owner", "model", "revision", _]:
+                self.reply(404, error="RevisionNotFound")
+            case ["owner", "model", "resolve", _, *parts]:
+                self.reply(200, folder.joinpath(*parts).read_bytes())
+            case ["owner", "gated", *_]:
+                self.reply(403, error="GatedRepo")
+            case _:
+                self.reply(404, error="RepoNotFound")
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body=b"", error=""):
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", hashlib.sha256(body).hexdigest())
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Error-Code", error)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder, server.requests = tmp_path / "repository", []
+        server.folder.mkdir()
+        save_torch_state_dict(TENSORS, server.folder, max_shard_size=800)
+        (server.folder / "pytorch_model.bin").write_bytes(b"not needed")
+        url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def test_only_needed_files_are_downloaded_and_a_reload_makes_one_request(hub):
+    assert_same(tlu.open_tensors("owner/model"), TENSORS)
+    assert not any("pytorch_model" in request for request in hub.requests)
+    hub.requests.clear()
+    assert_same(tlu.open_tensors("owner/model"), TENSORS)
+    assert len(hub.requests) == 1
+
+
+def test_a_cached_model_works_offline(hub, monkeypatch):
+    tlu.open_tensors("owner/model")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.requests.clear()
+    assert_same(tlu.open_tensors("owner/model"), TENSORS)
+    with pytest.raises(FileNotFoundError, match="could not be reached"):
+        tlu.open_tensors("owner/uncached")
+    assert not hub.requests
+
+
+def test_found_files_stay_in_their_snapshot(hub):
+    source = Source("owner/model")
+    assert source.find("pytorch_model.bin").parent.name == COMMIT
+    assert source.find("absent.json") is None
+
+
+def test_a_manifest_in_a_subfolder_loads_through_the_cache_links(hub):
+    tlu.external.save(TENSORS, hub.folder / "tuned/model.weights.json")
+    assert_same(tlu.open_tensors("owner/model", subfolder="tuned"), TENSORS)
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "cause"),
+    [
+        ("owner/gated", {}, "is gated"),
+        ("owner/modle", {}, "check the spelling"),
+        ("owner/model", {"revision": "v9"}, "no revision 'v9'"),
+        ("owner/model", {"subfolder": "absent"}, "no subfolder 'absent'"),
+    ],
+)
+def test_an_unavailable_model_names_the_cause(hub, source, options, cause):
+    with pytest.raises(FileNotFoundError, match=f"{source} .*{cause}"):
+        tlu.open_tensors(source, **options)
+
+
+@pytest.mark.hub
+def test_a_published_model_reads_as_the_library_reads_it():
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert_same(tlu.open_tensors(model), load_file(hf_hub_download(model, "model.safetensors")))

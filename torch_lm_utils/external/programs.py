@@ -1,0 +1,170 @@
+"""The constants of a `torch.export` program, out to references and back.
+
+The program's archive holds its manifest, so the two are replaced together. In the archive, each
+constant that became a reference is a tensor with no elements.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
+
+import torch
+
+from torch_lm_utils.errors import FormatError
+from torch_lm_utils.external.mutation import written_constants
+from torch_lm_utils.external.saving import Mode, SaveReport, save_with_program
+from torch_lm_utils.storage.locator import Locator
+from torch_lm_utils.storage.manifest import Reference, is_program, read_manifest
+from torch_lm_utils.storage.region import Region
+from torch_lm_utils.storage.source import StrPath, local_path
+from torch_lm_utils.storage.tensor_map import StoredTensor
+from torch_lm_utils.storage.transfer import copy_blocks, to_device
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+# Weights that some live program has mapped. This keeps none of them alive.
+_mapped: WeakValueDictionary[object, Region] = WeakValueDictionary()
+
+
+def externalize(
+    program: ExportedProgram,
+    path: StrPath,
+    *,
+    names: Iterable[str] | None = None,
+    mode: Mode = "separate",
+    weight_dir: StrPath | None = None,
+) -> SaveReport:
+    """Save a program as the archive `path`, with its constants as external weights.
+
+    `names` chooses among its parameters, buffers and tensor constants; the rest stay in the archive.
+    `mode` and `weight_dir` are as in `save`. `program` is not changed.
+    """
+    if not isinstance(program, torch.export.ExportedProgram):
+        raise TypeError(f"expected the result of torch.export.export, got a {type(program).__name__}")
+    constants = _constants(program)
+    chosen = _choose(names, constants, "the program") - _aliased_state(program)
+    hollow = copy.copy(program)
+    hollow._state_dict, hollow._constants = dict(program.state_dict), dict(program.constants)
+    for name in chosen:
+        _set_constant(hollow, name, torch.empty(0, dtype=constants[name].dtype, device="cpu"))
+    with TemporaryDirectory() as folder:
+        archive = Path(folder, "program.pt2")
+        torch.export.save(hollow, archive)
+        return save_with_program({name: constants[name] for name in chosen}, path, mode, weight_dir, archive)
+
+
+def internalize(
+    path: StrPath,
+    *,
+    names: Iterable[str] | None = None,
+    into: ExportedProgram | None = None,
+    weight_dir: StrPath | None = None,
+    allow_outside: bool = False,
+) -> ExportedProgram:
+    """Load what `externalize` wrote, with its constants mapped.
+
+    Programs share the memory of a weight that they have in common, unless their graph writes to it.
+    With `names`, other references stay empty until a later call fills them `into` the same program.
+    The graph is read by `torch.export.load`, so load only programs that you would run.
+    """
+    path = local_path(path)
+    references = read_manifest(path)
+    if not is_program(path):
+        raise FormatError(f"{path} is a manifest of weights with no program; read it with external.load")
+    chosen = _choose(names, references, str(path))
+    references = {name: reference for name, reference in references.items() if name in chosen}
+    locator = Locator(path.parent, weight_dir, allow_outside=allow_outside)
+    stored = locator.map(references, path)
+    program = _load_program(path) if into is None else into
+
+    traced = _traced_values(program)
+    for name, (spec, _) in stored.items():
+        if name not in traced or (traced[name].dtype, traced[name].shape) != spec:
+            raise FormatError(
+                f"{path}: the graph has no {spec.dtype} constant {name!r} of {list(spec.shape)}"
+            )
+    written = written_constants(program)
+    stored |= _share({name: references[name] for name in stored if name not in written}, stored, locator)
+    tensors = {name: _as_traced(each.tensor(), traced[name]) for name, each in stored.items()}
+    for name, tensor in tensors.items():
+        _set_constant(program, name, tensor)
+    return program
+
+
+def _load_program(path: Path) -> ExportedProgram:
+    with path.open("rb") as file:  # Given a path, torch insists on a suffix.
+        try:
+            return torch.export.load(file)
+        except Exception as error:
+            raise FormatError(
+                f"{path} holds no program that torch {torch.__version__} reads: {error}"
+            ) from error
+
+
+def _share(
+    references: Mapping[str, Reference], stored: Mapping[str, StoredTensor], locator: Locator
+) -> dict[str, StoredTensor]:
+    """Swap each mapping for the one that another program has of the same bytes, if there is one."""
+    owners: defaultdict[object, dict[str, int]] = defaultdict(dict)
+    shared = {}
+    for name, reference in references.items():
+        file = locator.locate(reference, name).stat()
+        place = (file.st_dev, file.st_ino, reference.offset, reference.spec.nbytes)
+        # Within a program, constants that are equal but not tied stay apart.
+        rank = owners[place].setdefault(reference.tied_to or name, len(owners[place]))
+        shared[name] = StoredTensor(reference.spec, _mapped.setdefault((place, rank), stored[name].data))
+    return shared
+
+
+def _as_traced(tensor: torch.Tensor, traced: torch.Tensor) -> torch.Tensor:
+    """The tensor on the device, and in the order of dimensions, that the graph was traced with."""
+    layout = torch.empty_strided(traced.shape, traced.stride(), device="meta")
+    if torch.empty_like(layout).is_contiguous():
+        return to_device(tensor, traced.device)
+    out = torch.empty_like(layout, dtype=tensor.dtype, device=traced.device)
+    copy_blocks(tensor, out)
+    return out
+
+
+def _aliased_state(program: ExportedProgram) -> set[str]:
+    """Constants that share memory with another, where the graph writes. Apart, they would miss the writes."""
+    storages = {name: tensor.untyped_storage().data_ptr() for name, tensor in _constants(program).items()}
+    users = Counter(storages.values())
+    written = {storages.get(name) for name in written_constants(program)}
+    return {name for name, storage in storages.items() if storage in written and users[storage] > 1}
+
+
+def _constants(program: ExportedProgram) -> dict[str, torch.Tensor]:
+    values = {**program.state_dict, **program.constants}
+    return {name: values[name] for name in _traced_values(program) if name in values}
+
+
+def _traced_values(program: ExportedProgram) -> dict[str, torch.Tensor]:
+    """The fake tensor that stands for each constant in the graph."""
+    values = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
+    return {
+        spec.target: value
+        for spec in program.graph_signature.input_specs
+        if spec.target and isinstance(value := values[spec.arg.name], torch.Tensor)
+    }
+
+
+def _set_constant(program: ExportedProgram, name: str, tensor: torch.Tensor) -> None:
+    holder = program.state_dict if name in program.state_dict else program.constants
+    if isinstance(old := holder[name], torch.nn.Parameter):
+        tensor = torch.nn.Parameter(tensor, old.requires_grad)
+    holder[name] = tensor
+
+
+def _choose(names: Iterable[str] | None, known: Collection[str], where: str) -> set[str]:
+    chosen = set(known if names is None else [names] if isinstance(names, str) else names)
+    if unknown := chosen.difference(known):
+        raise ValueError(f"{where} has no constant {sorted(unknown)}; its names include {sorted(known)[:20]}")
+    return chosen

@@ -1,0 +1,208 @@
+"""Saving tensors as weight files and a manifest. The manifest is replaced last, in one step."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+import torch
+
+from torch_lm_utils.display import Summarized, Summary, format_bytes
+from torch_lm_utils.errors import FormatError
+from torch_lm_utils.external.hashing import in_threads, tensor_digest
+from torch_lm_utils.external.store import INDEX_NAME, Index, Place, relative_path, staging
+from torch_lm_utils.progress import progress
+from torch_lm_utils.storage.atomic import flush
+from torch_lm_utils.storage.manifest import Reference, encode_manifest, read_manifest, write_manifest
+from torch_lm_utils.storage.safetensors_file import write_safetensors
+from torch_lm_utils.storage.source import StrPath, local_path
+from torch_lm_utils.storage.spec import TensorSpec
+from torch_lm_utils.storage.transfer import byte_blocks
+
+Mode = Literal["embedded", "separate", "combined"]
+
+COMBINED_SUFFIX = "_weight_combined"
+_COMBINED_ALIGNMENT = 512
+
+
+@dataclass(frozen=True, repr=False)
+class SaveReport(Summarized):
+    """The names of the tensors whose bytes a save wrote, and of those whose bytes were there already."""
+
+    manifest: Path
+    written: tuple[str, ...]
+    reused: tuple[str, ...]
+    written_bytes: int
+    reused_bytes: int
+
+    def _summary(self) -> Summary:
+        facts = {
+            "written": f"{len(self.written):,} tensors, {format_bytes(self.written_bytes)}",
+            "reused": f"{len(self.reused):,} tensors, {format_bytes(self.reused_bytes)}",
+        }
+        return Summary(f"Saved {self.manifest}", facts)
+
+
+def save(
+    weights: Mapping[str, torch.Tensor] | torch.nn.Module,
+    path: StrPath,
+    *,
+    mode: Mode = "separate",
+    weight_dir: StrPath | None = None,
+) -> SaveReport:
+    """Write a mapping or a module's state dict as weight files and the JSON manifest `path`.
+
+    `"separate"` writes a file for each distinct weight and `"combined"` one for all, to `weight_dir`
+    (by default `weight/` beside the manifest), and both skip bytes that the folder already holds.
+    `"embedded"` writes a complete safetensors file beside the manifest, and uses no `weight_dir`.
+    """
+    tensors = weights.state_dict() if isinstance(weights, torch.nn.Module) else weights
+    if not isinstance(tensors, Mapping):
+        raise TypeError(f"weights must be a mapping or a module, got a {type(weights).__name__}")
+    return save_with_program(tensors, path, mode, weight_dir, program=None)
+
+
+def save_with_program(
+    tensors: Mapping[str, torch.Tensor],
+    path: StrPath,
+    mode: Mode,
+    weight_dir: StrPath | None,
+    program: Path | None,
+) -> SaveReport:
+    """`save`, with the manifest put inside a copy of the archive `program` if there is one."""
+    if mode not in get_args(Mode):
+        raise ValueError(f"mode must be one of {get_args(Mode)}, got {mode!r}")
+    manifest = manifest_path(path)
+    folder = weight_folder(manifest, weight_dir)
+    if manifest == folder / INDEX_NAME:
+        raise ValueError(f"{manifest} is where the weights' index goes; give the manifest another name")
+    weights = _Weights(tensors)
+    if mode == "embedded":
+        written = _save_embedded(weights, manifest, program)
+    else:
+        written = _save_shared(weights, manifest, program, folder, combined=mode == "combined")
+    reused = weights.specs.keys() - written
+    sizes = [sum(weights.specs[name].nbytes for name in names) for names in (written, reused)]
+    return SaveReport(manifest, tuple(sorted(written)), tuple(sorted(reused)), *sizes)
+
+
+def manifest_path(path: StrPath) -> Path:
+    """The one spelling of a manifest's path, which relative locations start from."""
+    manifest = local_path(path)
+    if manifest.is_dir():
+        raise IsADirectoryError(f"{manifest} is a folder; name a manifest, such as model.weights.json in it")
+    return manifest.parent.resolve() / manifest.name
+
+
+def weight_folder(manifest: Path, weight_dir: StrPath | None) -> Path:
+    return (manifest.parent / "weight" if weight_dir is None else local_path(weight_dir)).resolve()
+
+
+def embedded_files(manifest: Path) -> set[Path]:
+    """The safetensors file that an embedded save wrote for the manifest now at this path, if any."""
+    try:
+        locations = {reference.location or "" for reference in read_manifest(manifest).values()}
+    except (FileNotFoundError, FormatError):
+        return set()
+    own = re.compile(re.escape(manifest.name) + r"\.[0-9a-f]{16}\.safetensors")
+    return {manifest.with_name(location) for location in locations if own.fullmatch(location)}
+
+
+class _Weights:
+    """Tensors by name, checked and hashed."""
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        self.tensors = dict(tensors)
+        self.specs = {name: TensorSpec.of(name, tensor) for name, tensor in self.tensors.items()}
+        first_names: dict[object, str] = {}
+        self._owners = {
+            name: first_names.setdefault(_memory(self.tensors[name]) or name, name)
+            for name in sorted(self.tensors)
+        }
+        digests = in_threads(lambda name: tensor_digest(self.tensors[name]), first_names.values(), "Hashing")
+        self.digests = {name: digests[owner] for name, owner in self._owners.items()}
+
+    def manifest(self, places: Mapping[str, Place], prefix: str) -> bytes:
+        """The encoded manifest, given each name's place in the folder at the relative path `prefix`."""
+        references = {}
+        for name, owner in self._owners.items():
+            file, offset = places[owner]
+            location = file if prefix == "." else f"{prefix}/{file}"
+            tied_to = None if owner == name else owner
+            references[name] = Reference(self.specs[name], location, offset, self.digests[name], tied_to)
+        return encode_manifest(references)
+
+
+def _memory(tensor: torch.Tensor) -> object:
+    """Equal for tied tensors, and None for an empty one."""
+    view = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
+    return (tensor.device, tensor.data_ptr(), view) if tensor.numel() else None
+
+
+def _save_embedded(weights: _Weights, manifest: Path, program: Path | None) -> set[str]:
+    # A name of its own leaves the file of the manifest being replaced whole until the very end.
+    contents = [(name, weights.specs[name].fields(), digest) for name, digest in weights.digests.items()]
+    path = manifest.with_name(f"{manifest.name}.{_short_digest(contents)}.safetensors")
+    with staging(manifest.parent) as folder:
+        offsets = write_safetensors(weights.tensors, folder / path.name)
+        encoded = weights.manifest({name: Place(path.name, offset) for name, offset in offsets.items()}, ".")
+        replaced = embedded_files(manifest) - {path}
+        flush(folder / path.name)
+        (folder / path.name).replace(path)
+        write_manifest(manifest, encoded, program)
+        for file in replaced:
+            file.unlink(missing_ok=True)
+    return set(offsets)
+
+
+def _save_shared(
+    weights: _Weights, manifest: Path, program: Path | None, store: Path, combined: bool
+) -> set[str]:
+    names: dict[str, str] = {}
+    for name, digest in weights.digests.items():
+        names.setdefault(digest, name)
+    with staging(store) as folder:
+        index = Index(store)
+        found = in_threads(
+            lambda digest: index.find(digest, weights.specs[names[digest]].nbytes), names, "Checking"
+        )
+        places = {digest: place for digest, place in found.items() if place}
+        new = {digest: weights.tensors[name] for digest, name in names.items() if digest not in places}
+        places |= _write_combined(new, folder, manifest) if combined and new else _write_separate(new, folder)
+        by_name = {name: places[digest] for name, digest in weights.digests.items()}
+        encoded = weights.manifest(by_name, relative_path(store, manifest.parent))
+        index.add(manifest, places)
+        for file in list(folder.iterdir()):
+            file.replace(store / file.name)
+        write_manifest(manifest, encoded, program)
+    return {names[digest] for digest in new}
+
+
+def _write_separate(tensors: Mapping[str, torch.Tensor], folder: Path) -> dict[str, Place]:
+    def write(digest: str) -> Place:
+        path = folder / f"weight_{digest}"
+        with path.open("wb") as file:
+            file.writelines(byte_blocks(tensors[digest]))
+        flush(path)
+        return Place(path.name, 0)
+
+    return in_threads(write, tensors, "Writing")
+
+
+def _write_combined(tensors: Mapping[str, torch.Tensor], folder: Path, manifest: Path) -> dict[str, Place]:
+    model = re.sub(r"\W", "_", manifest.stem[:64], flags=re.ASCII)
+    path = folder / f"{model}_{_short_digest(list(tensors))}{COMBINED_SUFFIX}"
+    places = {}
+    with path.open("wb") as file:
+        for digest, tensor in progress(tensors.items(), "Writing"):
+            places[digest] = Place(path.name, file.tell())
+            file.writelines(byte_blocks(tensor))
+            file.write(bytes(-tensor.nbytes % _COMBINED_ALIGNMENT))
+    flush(path)
+    return places
+
+
+def _short_digest(contents: object) -> str:
+    return hashlib.sha256(ascii(contents).encode()).hexdigest()[:16]

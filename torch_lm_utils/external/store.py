@@ -1,0 +1,148 @@
+"""A folder of weights that models share: its lock, and its index of what is where and whose it is.
+
+Weight files are named after their contents and never changed in place, so one that a manifest
+names stays right whatever happens to a later save.
+"""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from torch_lm_utils.errors import FormatError
+from torch_lm_utils.external.hashing import file_digest
+from torch_lm_utils.storage.atomic import atomic_file
+from torch_lm_utils.storage.json_file import MAX_JSON_BYTES, check_version, read_json
+
+VERSION = 1
+INDEX_NAME = "meta.json"
+
+_STAGING_PREFIX = ".saving-"
+_FILE_NAME = re.compile(r"\w[\w.-]{0,200}", re.ASCII)
+_UNKNOWN_MODEL = "?"
+
+
+class Place(NamedTuple):
+    """A file of the folder, and a byte offset in it."""
+
+    file: str
+    offset: int
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Wait for other saves to the folder to end. The system frees the lock of one that is killed."""
+    from filelock import FileLock
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".weights.lock"):
+        yield
+
+
+@contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """Lock the folder, and yield a temporary one inside it."""
+    with locked(folder):
+        for abandoned in folder.glob(f"{_STAGING_PREFIX}*"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+        with TemporaryDirectory(prefix=_STAGING_PREFIX, dir=folder) as name:
+            yield Path(name)
+
+
+class Index:
+    """The contents of a folder's `meta.json`. Use it only while the folder is locked."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._path = folder, folder / INDEX_NAME
+        self._places: dict[str, Place] = {}
+        self._models: dict[str, set[str]] = {}
+        if self._path.exists():
+            self._read()
+
+    def find(self, digest: str, size: int) -> Place | None:
+        """Where a weight is, if it is listed and its bytes are still there."""
+        place = self._places.get(digest)
+        if place is None or not (path := self._folder / place.file).is_file():
+            return None
+        whole = place.offset + size <= path.stat().st_size and file_digest(path, place.offset, size) == digest
+        return place if whole else None
+
+    def add(self, manifest: Path, places: dict[str, Place]) -> None:
+        """Record a model and the places of its weights, by digest, before their files are published."""
+        files = {place.file for place in places.values()}
+        # A recorded manifest that is gone may have been renamed, and then it still needs its files.
+        if not manifest.exists() and (earlier := self._models.pop(self._key(manifest), None)):
+            self._models.setdefault(_UNKNOWN_MODEL, set()).update(earlier)
+        # A file that is there with no record outlived an earlier index, so some other model may need it.
+        if strays := {file for file in files - self._owned() if (self._folder / file).exists()}:
+            self._models.setdefault(_UNKNOWN_MODEL, set()).update(strays)
+        # The manifest being replaced still needs its files until the new one is in place.
+        self._models.setdefault(self._key(manifest), set()).update(files)
+        self._places |= places
+        self._write()
+
+    def remove(self, manifest: Path, files: set[str]) -> None:
+        """Forget a model, and delete those of `files` that no other model was saved with."""
+        recorded = self._models.pop(self._key(manifest), None)
+        if recorded is None:
+            return
+        unused = (recorded & files) - self._owned()
+        self._places = {digest: place for digest, place in self._places.items() if place.file not in unused}
+        self._write()
+        for file in unused:
+            (self._folder / file).unlink(missing_ok=True)
+
+    def _key(self, manifest: Path) -> str:
+        return relative_path(manifest, self._folder)
+
+    def _owned(self) -> set[str]:
+        return set().union(*self._models.values())
+
+    def _read(self) -> None:
+        advice = "delete it and save again: models load without it"
+        try:
+            document = read_json(self._path)
+        except FormatError as error:
+            raise FormatError(f"{error}; {advice}") from None
+        check_version(document.get("version", 1), VERSION, str(self._path))
+        damaged = FormatError(f"{self._path} is not a valid index of weights; {advice}")
+        files, offsets = document.get("hash_to_weight_file"), document.get("hash_to_weight_offset", {})
+        models = document.get("models", {})
+        if not (isinstance(files, dict) and isinstance(offsets, dict) and isinstance(models, dict)):
+            raise damaged
+        for digest, file in files.items():
+            offset = offsets.get(digest, 0)
+            if not _is_file_name(file) or type(offset) is not int or offset < 0:
+                raise damaged
+            self._places[digest] = Place(file, offset)
+        for model, used in models.items():
+            if not isinstance(used, list) or not all(map(_is_file_name, used)):
+                raise damaged
+            self._models[model] = set(used)
+
+    def _write(self) -> None:
+        document = {
+            "version": VERSION,
+            "hash_to_weight_file": {digest: place.file for digest, place in self._places.items()},
+            "hash_to_weight_offset": {digest: place.offset for digest, place in self._places.items()},
+            "models": {model: sorted(files) for model, files in self._models.items()},
+        }
+        text = json.dumps(document, sort_keys=True)
+        if len(text) > MAX_JSON_BYTES:
+            raise FormatError(f"{self._path} would pass {MAX_JSON_BYTES:,} bytes; use another weight_dir")
+        with atomic_file(self._path) as staged:
+            staged.write_text(text)
+
+
+def relative_path(path: Path, folder: Path) -> str:
+    """`path` as seen from `folder`, spelled the same on every system."""
+    return Path(os.path.relpath(path, folder)).as_posix()
+
+
+def _is_file_name(name: object) -> bool:
+    return isinstance(name, str) and _FILE_NAME.fullmatch(name) is not None

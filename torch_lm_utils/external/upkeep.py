@@ -1,0 +1,128 @@
+"""Checking, flattening and relocating a saved model."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from torch_lm_utils.errors import FormatError
+from torch_lm_utils.external import saving
+from torch_lm_utils.external.hashing import file_digest, in_threads
+from torch_lm_utils.external.store import INDEX_NAME, Index, locked
+from torch_lm_utils.storage.locator import FileIds, Locator
+from torch_lm_utils.storage.manifest import Reference, find_manifest, is_program, read_manifest
+from torch_lm_utils.storage.safetensors_file import save_tensors
+from torch_lm_utils.storage.source import StrPath, local_path
+from torch_lm_utils.storage.tensor_map import TensorMap
+
+_NAMED_TENSORS = 20
+
+
+def verify(
+    path: StrPath, *, weight_dir: StrPath | None = None, file_ids: FileIds = None, allow_outside: bool = False
+) -> int:
+    """Raise `FormatError` if a weight is missing, short, or differs from its hash.
+
+    Gives the number of tensors whose hash was checked: an entry without `sha256` has none.
+    """
+    return _SavedModel(path, weight_dir, file_ids, allow_outside).verify()
+
+
+def inline(
+    path: StrPath,
+    out: StrPath,
+    *,
+    weight_dir: StrPath | None = None,
+    file_ids: FileIds = None,
+    allow_outside: bool = False,
+) -> None:
+    """Verify a manifest's tensors, and write them all to the one safetensors file `out`."""
+    model = _SavedModel(path, weight_dir, file_ids, allow_outside)
+    if local_path(out).resolve() in {model.manifest.resolve(), *model.files.values()}:
+        raise ValueError(f"{out} is a file of the model being read; give another name")
+    model.verify()
+    save_tensors(model.tensors(), out)
+
+
+def move(
+    path: StrPath,
+    new_path: StrPath,
+    *,
+    weight_dir: StrPath | None = None,
+    new_weight_dir: StrPath | None = None,
+    file_ids: FileIds = None,
+    allow_outside: bool = False,
+) -> saving.SaveReport:
+    """Verify a model, save it at `new_path` in the same mode, and only then remove the old one.
+
+    Its weights go to `new_weight_dir`, by default `weight/` beside `new_path`. An old weight file
+    is removed only if this model was saved with it and no other was.
+    """
+    model = _SavedModel(path, weight_dir, file_ids, allow_outside)
+    old, new, files = model.manifest, saving.manifest_path(new_path), set(model.files.values())
+    if new.exists() and not _holds(new, model.references):
+        raise FileExistsError(f"{new} exists and is not this model; remove it or choose another name")
+    model.verify()
+    embedded, program = saving.embedded_files(old), old if is_program(old) else None
+    report = saving.save_with_program(model.tensors(), new, _mode(files), new_weight_dir, program)
+
+    stores = {file.parent for file in files if (file.parent / INDEX_NAME).is_file()}
+    # Not ==: where a file system ignores case, two spellings are one file.
+    if old.samefile(new) and not old.is_symlink():
+        stores.discard(saving.weight_folder(new, new_weight_dir))
+    else:
+        for file in (old, *embedded):
+            file.unlink(missing_ok=True)
+    for store in stores:
+        with locked(store):
+            Index(store).remove(old, {file.name for file in files if file.parent == store})
+    return report
+
+
+class _SavedModel:
+    """A manifest, and the file that each of its tensors is in."""
+
+    def __init__(
+        self, path: StrPath, weight_dir: StrPath | None, file_ids: FileIds, allow_outside: bool
+    ) -> None:
+        self.manifest = saving.manifest_path(find_manifest(path))
+        self.references = read_manifest(self.manifest)
+        self._locator = Locator(self.manifest.parent, weight_dir, file_ids, allow_outside)
+        self.files = {
+            name: self._locator.locate(reference, f"{self.manifest}: tensor {name!r}")
+            for name, reference in self.references.items()
+        }
+
+    def tensors(self) -> TensorMap:
+        return TensorMap(str(self.manifest), self._locator.map(self.references, self.manifest), {})
+
+    def verify(self) -> int:
+        spans = {
+            name: (self.files[name], reference.offset, reference.spec.nbytes)
+            for name, reference in self.references.items()
+            if reference.sha256
+        }
+        digests = in_threads(lambda span: file_digest(*span), set(spans.values()), "Verifying")
+        if changed := [name for name, span in spans.items() if digests[span] != self.references[name].sha256]:
+            listed = ", ".join(f"{name!r} in {self.files[name]}" for name in changed[:_NAMED_TENSORS])
+            raise FormatError(
+                f"{self.manifest}: {len(changed):,} of {len(spans):,} tensors do not match their sha256 "
+                f"hash: {listed}. Restore the files, or save the model again"
+            )
+        return len(spans)
+
+
+def _holds(manifest: Path, references: Mapping[str, Reference]) -> bool:
+    """Whether a file is a manifest of the same tensors, as after a move that was interrupted."""
+    try:
+        found = read_manifest(manifest)
+    except FormatError:
+        return False
+    return found.keys() == references.keys() and all(
+        each.sha256 and (each.spec, each.sha256) == (references[name].spec, references[name].sha256)
+        for name, each in found.items()
+    )
+
+
+def _mode(files: set[Path]) -> saving.Mode:
+    if len(files) == 1 and next(iter(files)).suffix == ".safetensors":
+        return "embedded"
+    return "combined" if any(file.name.endswith(saving.COMBINED_SUFFIX) for file in files) else "separate"
