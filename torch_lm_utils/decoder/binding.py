@@ -2,13 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache, partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from torch_lm_utils.decoder.families import parse_config
 from torch_lm_utils.decoder.weights import EMBEDDING, FUSED, HEAD, Linear, Weights, widen
+from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.adapter import Adapter
-from torch_lm_utils.lora.matching import Target, match, same_values
+from torch_lm_utils.lora.matching import Kind, Target, match, same_values
+from torch_lm_utils.lora.names import listing
 from torch_lm_utils.lora.update import Update
 from torch_lm_utils.progress import progress
 
@@ -17,18 +22,11 @@ def bind(weights: Weights, adapter: Adapter) -> Weights:
     """`weights`, which have no adapter yet, with this one. Neither's tensors are copied on the CPU."""
     fused = _fused_modules(weights)
     linears, norms = dict(weights.linears), dict(weights.norms)
-    placed: dict[int, Tensor] = {}
-
-    def place(tensor: Tensor) -> Tensor:
-        """Once for each tensor, so that what is tied or fused stays shared on another device."""
-        if id(tensor) not in placed:
-            placed[id(tensor)] = tensor.to(weights.device)
-        return placed[id(tensor)]
-
-    updates = list(_unfused(match(adapter, _targets(weights, fused)), fused))
-    for path, update in updates:
+    # Once for each tensor, so that what is tied or fused stays shared on another device.
+    place = cache(lambda tensor: tensor.to(weights.device))
+    for path, update in _unfused(match(adapter, _targets(weights, fused)), fused):
         if weights.device.type != "cpu":
-            update = replace(update, **{name: place(tensor) for name, tensor in update.tensors().items()})
+            update = update.mapped(lambda _, tensor: place(tensor))
         if path in linears:
             linears[path] = _bound(linears[path], update)
         elif update.weight is not None:
@@ -37,7 +35,7 @@ def bind(weights: Weights, adapter: Adapter) -> Weights:
 
 
 def fold(weights: Weights) -> Weights:
-    """Bound weights as plain ones, with a config that says so if they are resized or no longer tied.
+    """Bound weights as plain ones, with a config that says so if they are resized, untied or biased.
 
     Matrices without LoRA or token rows stay the same objects. The others become float32, or float16 where
     they had 16 bits: that is no larger than bfloat16, which would round away eight times more of the update.
@@ -52,7 +50,7 @@ def fold(weights: Weights) -> Weights:
     config = weights.config
     fields = {**config.fields, "vocab_size": weights.vocab_size, "tie_word_embeddings": tied}
     config = replace(config, vocab_size=weights.vocab_size, tie_word_embeddings=tied, fields=fields)
-    return Weights(config, linears, weights.norms)
+    return _with_declared_biases(Weights(config, linears, weights.norms))
 
 
 def _fused_modules(weights: Weights) -> dict[str, dict[str, int]]:
@@ -70,7 +68,7 @@ def _targets(weights: Weights, fused: dict[str, dict[str, int]]) -> dict[str, Ta
     targets = {path: Target("other", norm.shape) for path, norm in weights.norms.items()}
     for path, linear in weights.linears.items():
         shape, bias = linear.weight.shape, None if linear.bias is None else linear.bias.shape
-        kind = "embedding" if path == EMBEDDING else "linear"
+        kind: Kind = "embedding" if path == EMBEDDING else "linear"
         targets[path] = Target(kind, shape, bias, id(linear.weight), path in (EMBEDDING, HEAD))
     for path, parts in fused.items():
         first, *_ = [targets.pop(part) for part in parts]
@@ -85,10 +83,13 @@ def _unfused(updates: dict[str, Update], fused: dict[str, dict[str, int]]) -> It
         if path not in fused:
             yield path, update
             continue
-        rows = list(fused[path].values())
-        pieces = {name: tensor.split(rows) for name, tensor in update.tensors().items() if name != "a"}
-        for index, part in enumerate(fused[path]):
-            yield part, replace(update, **{name: split[index] for name, split in pieces.items()})
+        stops = list(accumulate(fused[path].values()))
+        for part, rows in zip(fused[path], map(slice, [0, *stops], stops), strict=True):
+            yield part, update.mapped(partial(_own_rows, rows))
+
+
+def _own_rows(rows: slice, name: str, tensor: Tensor) -> Tensor:
+    return tensor if name == "a" else tensor[rows]
 
 
 def _bound(base: Linear, update: Update) -> Linear:
@@ -118,3 +119,24 @@ def _folded(linear: Linear, *, transposed: bool) -> Linear:
     if narrow and matrix.abs().max() < torch.finfo(torch.float16).max:
         matrix = matrix.half()
     return Linear(matrix, linear.bias)
+
+
+def _with_declared_biases(weights: Weights) -> Weights:
+    """A LoRA bias may be a module's first. A config declares biases by group, so the rest get zeros."""
+    config, linears = weights.config, dict(weights.linears)
+    # Without "model.layers.N.", as in `config.biased`.
+    names = {path: path.split(".", 3)[-1] for path in linears}
+    needed = {names[path] for path, linear in linears.items() if linear.bias is not None}
+    for flag in ("attention_bias", "mlp_bias"):
+        fields = {**config.fields, flag: True}
+        if (gained := parse_config(fields).biased - config.biased) & needed:
+            config = replace(config, biased=config.biased | gained, fields=fields)
+    if homeless := sorted(needed - config.biased):
+        raise AdapterError(
+            f"The adapter's LoRA bias cannot be merged, because {config.model_type} has no bias in "
+            f"{listing(homeless)}. Use it unmerged, with adapter=."
+        )
+    for path, linear in linears.items():
+        if linear.bias is None and names[path] in config.biased:
+            linears[path] = replace(linear, bias=torch.zeros(linear.weight.shape[0], device=weights.device))
+    return Weights(config, linears, weights.norms)

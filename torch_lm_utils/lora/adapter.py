@@ -69,7 +69,7 @@ class Adapter(Summarized, Mapping[str, Update]):
     def filter(
         self, include: Patterns = None, exclude: Patterns = None, *, layers: Layers = None
     ) -> "Adapter":
-        """The modules whose path matches `include`, not `exclude`, and lies in `layers`. No data is copied."""
+        """The modules that match `include`, not `exclude`, and lie in `layers`. No data is copied."""
         kept = {path: self[path] for path in select(self, include, exclude, layers)}
         removed = tuple(path for path in self if path not in kept)
         return replace(self, _updates=kept, filtered_out=self.filtered_out + removed)

@@ -128,8 +128,8 @@ class _LowRankHook:
 def _check_types(module: object, adapter: object) -> None:
     if not isinstance(module, nn.Module) or not isinstance(adapter, Adapter):
         raise TypeError(
-            f"Expected an nn.Module and an Adapter, not {type(module).__name__} and {type(adapter).__name__}. "
-            "A Model takes its adapter in session(adapter=...) or merged(...)."
+            f"Expected an nn.Module and an Adapter, not {type(module).__name__} and "
+            f"{type(adapter).__name__}. A Model takes its adapter in session(adapter=...) or merged(...)."
         )
 
 

@@ -76,7 +76,7 @@ def _by_head(rows: Tensor, heads: int, inner: tuple[int, int], where: str) -> Te
         raise AdapterError(
             f"{where} has {len(rows)} rows, which are not {heads} heads. Is config= its base model's?"
         )
-    return rows.unflatten(0, (heads, *inner))
+    return torch.unflatten(rows, 0, (heads, *inner))
 
 
 def _checked_rank(parts: Mapping[str, Tensor], where: str) -> int:

@@ -44,7 +44,8 @@ def load_adapter(
     if strays := [f"{name}: {draft.strays[name]}" for name in kept if name in draft.strays]:
         lines = listing(strays, "\n  ", limit=12)
         raise AdapterError(
-            f"{draft.origin} has tensors that cannot be applied:\n  {lines}\nTo do without them, pass exclude=."
+            f"{draft.origin} has tensors that cannot be applied:\n  {lines}\n"
+            "To do without them, pass exclude=."
         )
     scale = _outside_scale(draft, lora_scaling)
     updates = {path: draft.update(path, scale) for path in kept}

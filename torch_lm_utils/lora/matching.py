@@ -111,9 +111,9 @@ def _misfits(update: Update, target: Target) -> Iterator[str]:
     shape = _shape(update, target)
     bias = shape[:1] if target.vocabulary and target.bias else target.bias
     if update.weight is not None and update.weight.shape != shape:
-        yield f"the weight is {list(update.weight.shape)} in the adapter and {list(target.shape)} in the model"
+        yield _difference("the weight is", list(update.weight.shape), list(target.shape))
     if update.bias is not None and update.bias.shape != bias:
-        yield f"the bias is {list(update.bias.shape)} in the adapter and {list(bias or ()) or 'absent'} in the model"
+        yield _difference("the bias is", list(update.bias.shape), list(bias) if bias else "absent")
     if update.bias is None and bias != target.bias:
         yield "the adapter resizes the weight but not the bias"
 
@@ -124,8 +124,8 @@ def _misfits(update: Update, target: Target) -> Iterator[str]:
         elif update.embedding != (target.kind == "embedding"):
             yield f"is an embedding only in the {'adapter' if update.embedding else 'model'}"
         elif (update.b.shape[0], update.a.shape[1]) != wanted:
-            found = f"{update.a.shape[1]} -> {update.b.shape[0]}"
-            yield f"maps {found} features in the adapter and {wanted[1]} -> {wanted[0]} in the model"
+            found = f"{update.a.shape[1]} -> {update.b.shape[0]} features"
+            yield _difference("maps", found, f"{wanted[1]} -> {wanted[0]}")
 
     if update.token_rows is not None:
         if update.a is not None:
@@ -135,3 +135,7 @@ def _misfits(update: Update, target: Target) -> Iterator[str]:
         elif update.token_rows.shape[1] != shape[1] or max(update.token_ids) >= shape[0]:
             found = f"{update.token_rows.shape[1]} wide, with ids up to {max(update.token_ids)}"
             yield f"the trainable tokens are {found}, and the model's matrix is {list(shape)}"
+
+
+def _difference(subject: str, adapters: object, models: object) -> str:
+    return f"{subject} {adapters} in the adapter and {models} in the model"

@@ -1,6 +1,8 @@
 """What an adapter does to one module, and the arithmetic of folding that into a matrix."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Callable
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,14 +47,20 @@ class Update:
         values = ((field.name, getattr(self, field.name)) for field in fields(self))
         return {name: value for name, value in values if isinstance(value, Tensor)}
 
+    def mapped(self, function: Callable[[str, Tensor], Tensor]) -> "Update":
+        """The same update with `function(field name, tensor)` in place of each tensor."""
+        changes: dict[str, Any] = {name: function(name, tensor) for name, tensor in self.tensors().items()}
+        return replace(self, **changes)
+
     def gain(self, matrix: Tensor) -> Tensor | None:
         """DoRA's float32 factor `[out]` on top of `matrix` `[out, in]`, or None without DoRA."""
         if self.magnitude is None:
             return None
-        return self.magnitude.to(matrix.device) / self._added_to(matrix).norm(dim=1)
+        lengths: Tensor = self._added_to(matrix).norm(dim=1)
+        return self.magnitude.to(matrix.device) / lengths
 
     def fold(self, matrix: Tensor) -> Tensor:
-        """A new matrix `[out, in]`, in float32 or wider, that does the work of `matrix`, `a`, `b` and DoRA."""
+        """A new `[out, in]`, in float32 or wider, that does the work of `matrix`, `a`, `b` and DoRA."""
         gain, folded = self.gain(matrix), self._added_to(matrix)
         return folded if gain is None else folded.mul_(gain[:, None])
 

@@ -66,7 +66,7 @@ def read(path: Path, base: BaseConfig) -> Draft:
         return base.size(names[0], f"Ordering the q and k rows of {path}")
 
     draft = Draft("gguf", str(path), lambda _, rank: alpha / rank if alpha else 1.0, None, interleaved_heads)
-    inner = _inner_names(architecture)
+    inner = _inner_names(str(architecture))
     for name, tensor in tensors.items():
         found = _NAME.fullmatch(name)
         if not found or found[2] not in (inner if found[1] else _OUTER) or tensor.ndim != 2:
@@ -131,8 +131,8 @@ def _gguf_names(adapter: Adapter, architecture: str, base: BaseConfig) -> dict[s
         known |= {bare(module): name for name, module in _OUTER.items()}
     if unknown := [module for module in adapter if bare(module) not in known]:
         raise AdapterError(
-            f"GGUF cannot express {listing(unknown)}: it takes the projections of the base model's layers, and "
-            "the embedding and head if tie_word_embeddings is false. Leave them out with filter(exclude=...)."
+            f"GGUF cannot express {listing(unknown)}: it takes the projections of the base model's layers, "
+            "and the embedding and head if tie_word_embeddings is false. Filter the rest out."
         )
     return {module: known[bare(module)] for module in adapter}
 

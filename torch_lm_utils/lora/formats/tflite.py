@@ -40,9 +40,9 @@ def read(path: Path) -> dict[str, Tensor]:
     tflite, data = import_extra("tflite"), map_bytes(path)
     try:
         model = tflite.Model.GetRootAs(data.data)
-        if model.SignatureDefsLength() or model.Subgraphs(0).OperatorsLength():
-            if not any(_stored(model, tensor, data).size for tensor in _lora_tensors(model)):
-                raise _model_error(model, path)
+        runnable = model.SignatureDefsLength() or model.Subgraphs(0).OperatorsLength()
+        if runnable and not any(_stored(model, tensor, data).size for tensor in _lora_tensors(model)):
+            raise _model_error(model, path)
         tensors: dict[str, Tensor] = {}
         for tensor in _all(model.Subgraphs(0), "Tensors"):
             name = tensor.Name().decode()

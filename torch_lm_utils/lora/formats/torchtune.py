@@ -1,4 +1,4 @@
-"""torchtune's `adapter_model.pt`: its own module names, no scale, and Meta's rotary order for some families."""
+"""torchtune's `adapter_model.pt`: its own module names, no scale, and often interleaved q and k rows."""
 
 import re
 from collections.abc import Mapping

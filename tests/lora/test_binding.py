@@ -1,0 +1,124 @@
+"""Adapters on our own `Model`: swapping, quantised weights and merging."""
+
+from copy import deepcopy
+
+import peft
+import pytest
+import torch
+import transformers
+
+import torch_lm_utils as tlu
+from support.adapters import peft_adapter
+from support.tiny import reference_logits, save_tiny, tiny_model
+from torch_lm_utils.decoder.binding import bind, fold
+from torch_lm_utils.decoder.weights import EMBEDDING, HEAD, widen
+
+IDS = list(range(0, 131, 7))
+Q, UP = "model.layers.0.self_attn.q_proj", "model.layers.0.mlp.up_proj"
+
+
+@pytest.fixture(scope="module")
+def checkpoint(llama, tmp_path_factory):
+    return save_tiny(llama, tmp_path_factory.mktemp("llama"))
+
+
+def weights_of(model):
+    return model._engine.weights
+
+
+def fed(model, adapter=None):
+    return model.session(adapter=adapter, cache_dtype=torch.float32).feed(IDS, all_logits=True)
+
+
+def assert_equal(logits, expected):
+    torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_swaps_on_one_session_equal_fresh_ones(backend, llama, checkpoint, trained, tmp_path):
+    other = peft_adapter(llama, tmp_path, seed=1, r=7, use_dora=True, modules_to_save=["embed_tokens"])
+    first, second = tlu.load_adapter(trained[0]), tlu.load_adapter(tmp_path)
+    session = tlu.load_model(checkpoint, backend=backend).session(cache_dtype=torch.float32)
+    for step, (adapter, oracle) in enumerate(
+        [(first, trained[1]), (second, other), (None, llama), (first, trained[1])]
+    ):
+        session.set_adapter(adapter)
+        logits = session.feed(IDS[4 * step : 4 * step + 4])
+        assert_equal(logits, reference_logits(oracle, IDS[: 4 * step + 4])[-1])
+
+
+def test_a_misfit_is_one_error_and_leaves_the_session_as_it_was(checkpoint, trained, tmp_path):
+    peft_adapter(tiny_model(intermediate_size=90), tmp_path, target_modules=["q_proj", "up_proj"])
+    adapter = tlu.load_adapter(trained[0])
+    session = tlu.load_model(checkpoint).session(adapter=adapter, cache_dtype=torch.float32)
+    session.feed(IDS[:5])
+    with pytest.raises(tlu.AdapterError, match=r"(?s)layers\.3.*no such module.*layers\.2.*54 -> 90"):
+        session.set_adapter(tlu.load_adapter(tmp_path))
+    assert_equal(session.feed(IDS[5:]), reference_logits(trained[1], IDS)[-1])
+
+
+def test_a_vision_tower_s_lora_is_named_or_filtered_out(tmp_path):
+    base = tiny_model("idefics3")
+    oracle = peft_adapter(base, tmp_path / "adapter", target_modules=["q_proj"])
+    model, adapter = (
+        tlu.load_model(save_tiny(base, tmp_path / "model")),
+        tlu.load_adapter(tmp_path / "adapter"),
+    )
+    with pytest.raises(tlu.AdapterError, match=r"(?s)vision_model.*exclude="):
+        fed(model, adapter)
+    assert_equal(fed(model, adapter.filter(exclude="vision")), reference_logits(oracle, IDS))
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+@pytest.mark.filterwarnings("ignore")
+def test_dora_on_quantised_weights(quantize, llama, checkpoint, tmp_path):
+    """The oracle is PEFT on the same rounded weights, so the row norms have to be theirs."""
+    peft_adapter(llama, tmp_path, use_dora=True)
+    model, rounded = tlu.load_model(checkpoint, quantize=quantize, backend="torch"), deepcopy(llama)
+    for path, linear in weights_of(model).linears.items():
+        rounded.get_submodule(path).weight.data = widen(linear.weight)
+    expected = reference_logits(peft.PeftModel.from_pretrained(rounded, tmp_path), IDS)
+    assert_equal(fed(model, tlu.load_adapter(tmp_path)), expected)
+
+
+def test_binding_copies_nothing_and_folding_only_what_changes(tmp_path):
+    base = tiny_model(tie_word_embeddings=True)
+    weights = weights_of(tlu.load_model(save_tiny(base, tmp_path / "model", dtype=torch.bfloat16)))
+    oracle = peft_adapter(base, tmp_path / "adapter", target_modules=["q_proj", "lm_head"])
+    adapter = tlu.load_adapter(tmp_path / "adapter")
+    bound = bind(weights, adapter)
+    assert all(bound.linears[path].weight is linear.weight for path, linear in weights.linears.items())
+    assert bound.linears[Q].a is adapter[Q].a
+
+    folded = fold(bound)
+    assert all(folded.linears[path].weight is weights.linears[path].weight for path in (UP, EMBEDDING))
+    assert not folded.config.tie_word_embeddings
+    for path in (Q, HEAD):
+        layer = oracle.base_model.model.get_submodule(path)
+        exact = layer.weight + layer.get_delta_weight("default")
+        assert folded.linears[path].weight.element_size() == 2
+        torch.testing.assert_close(folded.linears[path].weight.float(), exact, rtol=2**-11, atol=1e-6)
+
+
+def test_a_merged_lora_bias_gives_a_llama_biases(tmp_path):
+    base = tiny_model(attention_bias=False, mlp_bias=False)
+    oracle = peft_adapter(base, tmp_path / "adapter", target_modules=["v_proj"], lora_bias=True)
+    model, adapter = (
+        tlu.load_model(save_tiny(base, tmp_path / "model")),
+        tlu.load_adapter(tmp_path / "adapter"),
+    )
+    expected = reference_logits(oracle, IDS)
+    assert_equal(fed(model, adapter), expected)
+    model.merged(adapter).save(tmp_path / "merged")
+    assert_equal(fed(tlu.load_model(tmp_path / "merged")), expected)
+    assert_equal(
+        reference_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), IDS),
+        expected,
+    )
+
+
+def test_a_family_without_biases_refuses_to_merge_one(tmp_path):
+    base = tiny_model("mistral")
+    peft_adapter(base, tmp_path / "adapter", lora_bias=True)
+    with pytest.raises(tlu.AdapterError, match="mistral"):
+        tlu.load_model(save_tiny(base, tmp_path / "model")).merged(tlu.load_adapter(tmp_path / "adapter"))

@@ -1,0 +1,252 @@
+"""One adapter in each foreign layout, and the files that we write."""
+
+import random
+import sys
+import warnings
+
+import gguf
+import numpy as np
+import pytest
+import tflite
+from safetensors.torch import save_file
+
+import torch_lm_utils as tlu
+from support import adapters
+from support.adapters import ATTENTION, peft_adapter
+from support.tiny import save_tiny, tiny_model
+from torch_lm_utils.lora.litert_names import input_name, parse_input_name
+from torch_lm_utils.lora.loading import describe_adapter
+from torch_lm_utils.storage.source import Source
+
+
+@pytest.fixture(scope="module")
+def attention(llama, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("attention")
+    return folder, peft_adapter(llama, folder, target_modules=ATTENTION)
+
+
+@pytest.mark.parametrize("dora", [False, True])
+def test_mlx(dora, llama, tmp_path, assert_acts_like):
+    adapted = peft_adapter(llama, tmp_path, use_dora=dora)
+    folder = adapters.save_mlx(adapted, tmp_path / "mlx")
+    assert_acts_like(tlu.load_adapter(folder), llama, adapted)
+    (folder / "adapter_config.json").unlink()
+    with pytest.raises(tlu.AdapterError, match="lora_scaling="):
+        tlu.load_adapter(folder)
+    assert_acts_like(tlu.load_adapter(folder, lora_scaling=1.5), llama, adapted)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_mlx_on_an_embedding_reaches_a_tied_head(tied, tmp_path, assert_acts_like):
+    model = tiny_model(tie_word_embeddings=tied)
+    adapted = peft_adapter(model, tmp_path, target_modules=["embed_tokens"], ensure_weight_tying=tied)
+    layer = adapted.get_input_embeddings()
+    a, b = layer.lora_embedding_A["default"], layer.lora_embedding_B["default"]
+    state = {"model.embed_tokens.lora_a": a.T, "model.embed_tokens.lora_b": b.T}
+    assert_acts_like(tlu.load_adapter(state, lora_scaling=1.5, config=model.config), model, adapted)
+    with pytest.raises(tlu.AdapterError, match="config="):
+        tlu.load_adapter(state, lora_scaling=1.5)
+
+
+@pytest.mark.parametrize(("family", "dora"), [("llama", False), ("llama", True), ("qwen2", False)])
+def test_torchtune(family, dora, tmp_path, assert_acts_like):
+    model = tiny_model(family, tie_word_embeddings=False)
+    adapted = peft_adapter(model, tmp_path, use_dora=dora, target_modules=r".*(_proj|lm_head)")
+    file = adapters.save_torchtune(adapted, tmp_path / "adapter_model.pt")
+    assert_acts_like(tlu.load_adapter(file, lora_scaling=1.5, config=model.config), model, adapted)
+    with pytest.raises(tlu.AdapterError, match="lora_scaling="):
+        tlu.load_adapter(file, config=model.config)
+    with pytest.raises(tlu.AdapterError, match="config="):
+        tlu.load_adapter(file, lora_scaling=1.5)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "phi3"])
+@pytest.mark.parametrize("alpha", [None, 0])
+def test_gguf(family, alpha, tmp_path, assert_acts_like):
+    model = tiny_model(family)
+    adapted = peft_adapter(model, tmp_path)
+    file = adapters.save_gguf(adapted, tmp_path / "no-suffix", alpha=alpha)
+    assert_acts_like(
+        tlu.load_adapter(file, config=model.config if family == "llama" else None), model, adapted
+    )
+
+
+def test_gguf_in_float16(llama, trained, tmp_path, assert_acts_like):
+    adapters.save_gguf(trained[1], tmp_path / "a.gguf", dtype=np.float16)
+    assert_acts_like(tlu.load_adapter(tmp_path, config=llama.config), llama, trained[1], atol=2e-2)
+
+
+def test_gguf_asks_for_head_counts_only_when_it_needs_them(trained, tmp_path):
+    file = adapters.save_gguf(trained[1], tmp_path / "a.gguf")
+    with pytest.raises(tlu.AdapterError, match="config="):
+        tlu.load_adapter(file)
+    with pytest.raises(tlu.AdapterError, match="not 7 heads"):
+        tlu.load_adapter(file, config={"num_attention_heads": 7})
+    assert len(tlu.load_adapter(file, include="mlp")) == 9
+    assert describe_adapter(Source(file)).facts["scales"] == "1.5"
+
+
+def test_every_kind_of_config(llama, trained, tmp_path, assert_acts_like):
+    file, folder = adapters.save_gguf(trained[1], tmp_path / "a.gguf"), save_tiny(llama, tmp_path / "model")
+    fields = llama.config.to_dict()
+    for config in (
+        fields,
+        {"text_config": fields},
+        str(folder),
+        folder / "config.json",
+        tlu.load_model(folder).config,
+    ):
+        assert_acts_like(tlu.load_adapter(file, config=config), llama, trained[1])
+
+
+@pytest.mark.parametrize("family", ["torch", "mediapipe", "dotted"])
+def test_litert_in_every_container(family, llama, attention, tmp_path, assert_acts_like):
+    tensors = adapters.litert_tensors(attention[1], family)
+    save_file(tensors, tmp_path / "a.safetensors")
+    for source in (
+        tensors,
+        tmp_path / "a.safetensors",
+        adapters.save_tflite(tensors, tmp_path / "inline.bin"),
+        adapters.save_tflite(tensors, tmp_path / "unmarked.tflite", identifier=None),
+        adapters.save_tflite(tensors, tmp_path / "offsets.tflite", inline=False),
+    ):
+        assert_acts_like(tlu.load_adapter(source), llama, attention[1])
+    halves = {name: tensor.half() for name, tensor in tensors.items()}
+    file = adapters.save_tflite(halves, tmp_path / "half.tflite", inline=False)
+    assert_acts_like(tlu.load_adapter(file), llama, attention[1], atol=2e-2)
+
+
+def test_base_models_are_told_from_adapters(attention, tmp_path):
+    tensors = adapters.litert_tensors(attention[1], "mediapipe")
+    file = adapters.save_tflite(tensors, tmp_path / "base.tflite", signature=True)
+    with pytest.raises(tlu.AdapterError, match="base model with no adapter weights"):
+        tlu.load_adapter(file)
+    assert describe_adapter(Source(file)).facts["decode"] == "24 LoRA inputs of rank 4, in 3 layers"
+    with pytest.raises(tlu.AdapterError, match="is a model, not an adapter"):
+        tlu.load_adapter(adapters.save_gguf(attention[1], tmp_path / "base.gguf", kind="model"))
+
+
+@pytest.mark.parametrize(
+    ("name", "accepted"),
+    [
+        ("query_w_prime_left_0", True),
+        ("post_w_prime_right_034", True),
+        ("lora_atten_o_b_prime_weight_12", True),
+        ("query_w_prime_left_", False),
+        ("query_w_prime_left_0\n", False),
+        ("query_w_prime_left_\N{ARABIC-INDIC DIGIT ONE}", False),
+        ("Query_w_prime_left_0", False),
+        ("decode_query_w_prime_left_0", False),
+        ("lora_atten_x_a_prime_weight_0", False),
+        ("transformer.layer_0.attn.q.w_prime_left", False),
+        ("", False),
+    ],
+)
+def test_input_name_rule(name, accepted):
+    assert tlu.is_lora_input_name(name) is accepted
+
+
+def test_input_names_both_ways():
+    assert input_name(3, "o_proj", "a") == "lora_atten_o_a_prime_weight_3"
+    assert parse_input_name("post_w_prime_right_3") == ("model.layers.3.self_attn.o_proj", "a")
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "phi3"])
+def test_written_gguf_is_the_converter_s(family, tmp_path):
+    model = tiny_model(family)
+    theirs = gguf.GGUFReader(adapters.save_gguf(peft_adapter(model, tmp_path), tmp_path / "theirs.gguf"))
+    tlu.load_adapter(tmp_path).save(tmp_path / "ours.gguf", "gguf", model.config)
+    ours = gguf.GGUFReader(tmp_path / "ours.gguf")
+    assert {t.name: t.data.tolist() for t in ours.tensors} == {
+        t.name: t.data.tolist() for t in theirs.tensors
+    }
+    for name in theirs.fields.keys() - {"GGUF.kv_count"}:
+        assert ours.fields[name].contents() == theirs.fields[name].contents()
+
+
+def test_written_litert_serves_both_runtimes(attention, tmp_path):
+    tlu.load_adapter(attention[0]).save(tmp_path / "a.tflite", "litert")
+    data, expected = (tmp_path / "a.tflite").read_bytes(), adapters.litert_tensors(attention[1], "torch")
+    model = tflite.Model.GetRootAs(data)
+    assert data[4:8] == b"TFL3" and len(data) >= 2**20 and len(data) % 2**16 == 0
+    assert (model.Metadata(0).Name(), model.Metadata(0).Buffer()) == (b"lora_rank", 4)
+    assert model.Subgraphs(0).TensorsLength() == len(expected)
+    for tensor in map(model.Subgraphs(0).Tensors, range(len(expected))):
+        buffer, values = model.Buffers(tensor.Buffer()), expected[tensor.Name().decode()]
+        assert tuple(tensor.ShapeAsNumpy()) == values.shape
+        assert buffer.DataAsNumpy().tobytes() == values.numpy().tobytes()
+        assert data[buffer.Offset() :][: buffer.Size()] == values.numpy().tobytes()
+
+
+@pytest.mark.parametrize("format", ["gguf", "litert"])
+def test_mixed_ranks_and_missing_modules_round_trip(format, llama, tmp_path, assert_acts_like):
+    settings = {"rank_pattern": {"o_proj": 7}, "alpha_pattern": {"k_proj": 1}, "layers_to_transform": [0, 1]}
+    adapted = peft_adapter(llama, tmp_path, target_modules=["k_proj", "o_proj"], **settings)
+    with pytest.raises(tlu.AdapterError, match="config="):
+        tlu.load_adapter(tmp_path).save(tmp_path / "file", format)
+    tlu.load_adapter(tmp_path).save(tmp_path / "file", format, llama.config)
+    assert_acts_like(tlu.load_adapter(tmp_path / "file"), llama, adapted)
+
+
+@pytest.mark.parametrize("format", ["gguf", "litert"])
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"use_dora": True}, "DoRA"),
+        ({"lora_bias": True}, "LoRA bias"),
+        ({"modules_to_save": ["norm"]}, "replaced weight in model.norm"),
+        ({"trainable_token_indices": [3]}, "token rows"),
+        ({"target_modules": r"(lm_head|.*q_proj)"}, "lm_head"),
+    ],
+)
+def test_what_a_format_cannot_express_is_refused(format, settings, message, tmp_path):
+    model = tiny_model(tie_word_embeddings=True, num_hidden_layers=1)
+    peft_adapter(model, tmp_path / "peft", **{"target_modules": ATTENTION} | settings)
+    with pytest.raises(tlu.AdapterError, match=message):
+        tlu.load_adapter(tmp_path / "peft").save(tmp_path / "file", format, model.config)
+    assert [path.name for path in tmp_path.iterdir()] == ["peft"]
+
+
+def test_litert_has_no_mlp(llama, trained, tmp_path):
+    with pytest.raises(tlu.AdapterError, match=r"cannot express .*mlp\.down_proj"):
+        tlu.load_adapter(trained[0]).save(tmp_path / "a.tflite", "litert", llama.config)
+
+
+@pytest.mark.parametrize("extra", ["gguf", "tflite"])
+def test_a_missing_extra_gives_its_install_command(extra, llama, attention, tmp_path, monkeypatch):
+    tlu.load_adapter(attention[0]).save(tmp_path / "file", extra, llama.config)
+    monkeypatch.setitem(sys.modules, extra, None)
+    with pytest.raises(ImportError, match=rf'pip install "torch_lm_utils\[{extra}\]"'):
+        tlu.load_adapter(tmp_path / "file")
+
+
+WRITERS = {
+    "peft": lambda adapted, root: root / "adapter_model.safetensors",
+    "peft config": lambda adapted, root: root / "adapter_config.json",
+    "mlx": lambda adapted, root: adapters.save_mlx(adapted, root / "mlx") / "adapters.safetensors",
+    "mlx config": lambda adapted, root: adapters.save_mlx(adapted, root / "mlx") / "adapter_config.json",
+    "torchtune": lambda adapted, root: adapters.save_torchtune(adapted, root / "a.pt"),
+    "gguf": lambda adapted, root: adapters.save_gguf(adapted, root / "a.gguf"),
+    "tflite": lambda adapted, root: adapters.save_tflite(
+        adapters.litert_tensors(adapted, "dotted"), root / "a.tflite"
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_mutated_files_give_only_our_errors(kind, tmp_path):
+    model = tiny_model(num_hidden_layers=1, hidden_size=6, head_dim=2)
+    file = WRITERS[kind](peft_adapter(model, tmp_path, r=1, target_modules=["q_proj", "o_proj"]), tmp_path)
+    original, rng, refused = file.read_bytes(), random.Random(kind), 0
+    for _ in range(300):
+        data, at = bytearray(original), rng.randrange(len(original))
+        patch = rng.choice([rng.randbytes(1), bytes([rng.choice(b'019-."[{e')]), b"\xff" * 4, b"\0" * 4])
+        data[at : rng.choice([at + len(patch)] * 6 + [at, None])] = patch
+        file.write_bytes(data)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                scaling = 1.5 if kind == "torchtune" else None
+                repr(tlu.load_adapter(file, config=model.config, lora_scaling=scaling))
+        except tlu.Error:
+            refused += 1
+    assert refused > 50
