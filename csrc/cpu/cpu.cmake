@@ -1,4 +1,28 @@
+# The library tlu_cpu: the CPU kernels, with no dependence on Python or torch.
 find_package(Threads REQUIRED)
-add_library(tlu_cpu STATIC ${CMAKE_CURRENT_LIST_DIR}/platform.cpp ${CMAKE_CURRENT_LIST_DIR}/team.cpp)
-target_include_directories(tlu_cpu PUBLIC ${CMAKE_CURRENT_LIST_DIR}/..)
+set(cpu ${CMAKE_CURRENT_LIST_DIR})
+add_library(tlu_cpu STATIC ${cpu}/attention.cpp ${cpu}/decoder.cpp ${cpu}/instruction_sets.cpp
+                           ${cpu}/platform.cpp ${cpu}/projector.cpp ${cpu}/team.cpp)
+target_include_directories(tlu_cpu PUBLIC ${cpu}/..)
 target_link_libraries(tlu_cpu PUBLIC Threads::Threads)
+
+# Only these objects get flags for a wider instruction set. Contraction is off so that every tile rounds alike.
+function(add_instruction_set name header)
+  add_library(tlu_${name} OBJECT ${cpu}/kernels.cpp)
+  target_include_directories(tlu_${name} PRIVATE ${cpu}/..)
+  target_compile_definitions(tlu_${name} PRIVATE TLU_SET=${name} TLU_SIMD_HEADER="cpu/simd/${header}")
+  target_compile_options(tlu_${name} PRIVATE -ffp-contract=off -fno-math-errno ${ARGN})
+  target_sources(tlu_cpu PRIVATE $<TARGET_OBJECTS:tlu_${name}>)
+endfunction()
+
+add_instruction_set(portable portable.h)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_instruction_set(avx2 avx2.h ${avx2})
+  add_instruction_set(avx512 avx512.h ${avx512})
+  add_instruction_set(avx512_vnni avx512.h ${avx512} -mavx512vnni -DTLU_DOT_PRODUCT)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")
+  add_instruction_set(neon neon.h)
+  add_instruction_set(neon_dot neon.h -march=armv8.2-a+dotprod -DTLU_DOT_PRODUCT)
+endif()

@@ -1,0 +1,74 @@
+// Python's handles on weights. Each is checked once, when it is made, and keeps its memory alive.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <initializer_list>
+#include <vector>
+
+#include "binding/binding.h"
+#include "cpu/decoder.h"
+
+namespace tlu::binding {
+
+using Array = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
+using OutputArray = nb::ndarray<nb::c_contig, nb::device::cpu>;
+
+// A kernel's view of some arrays, and those arrays.
+template <class View>
+struct Handle {
+  View view;
+  std::vector<Array> arrays;
+
+  template <class Part>
+  const Part& adopt(const Handle<Part>& part) {
+    arrays.insert(arrays.end(), part.arrays.begin(), part.arrays.end());
+    return part.view;
+  }
+};
+
+// Layers or a head, with the architecture that they were checked against.
+template <class Part>
+struct Checked {
+  Part part;
+  Architecture architecture;
+};
+using LayerHandle = Handle<Checked<Layer>>;
+using StackHandle = Handle<Checked<std::vector<Layer>>>;
+using HeadHandle = Handle<Checked<Head>>;
+
+constexpr int64_t kMaxSize = 1 << 24;
+
+inline void require_same(const Architecture& a, const Architecture& b) {
+  require(std::memcmp(&a, &b, sizeof a) == 0, "the weights belong to different models");
+}
+
+template <class Any>
+void require_shape(const Any& array, std::initializer_list<int64_t> shape) {
+  require(array.ndim() == shape.size() && std::equal(shape.begin(), shape.end(), array.shape_ptr()),
+          "an array has the wrong shape");
+}
+
+template <class Any>
+Format float_format(const Any& array) {
+  const nb::dlpack::dtype type = array.dtype();
+  const bool ieee = type.code == uint8_t(nb::dlpack::dtype_code::Float);
+  const bool brain = type.code == uint8_t(nb::dlpack::dtype_code::Bfloat);
+  require(type.lanes == 1 && ((ieee && type.bits == 32) || ((ieee || brain) && type.bits == 16)),
+          "an array must be float32, float16 or bfloat16");
+  require(reinterpret_cast<uintptr_t>(array.data()) % array.itemsize() == 0, "an array is misaligned");
+  return type.bits == 32 ? Format::kFloat32 : ieee ? Format::kFloat16 : Format::kBFloat16;
+}
+
+template <class Any>
+void require_floats(const Any& array, std::initializer_list<int64_t> shape) {
+  require(float_format(array) == Format::kFloat32, "an array must be float32");
+  require_shape(array, shape);
+}
+
+// The quantised matrix of this size that the two arrays hold.
+Matrix quantized_matrix(const Array& codes, const Array& scales, int64_t rows, int64_t columns);
+
+void bind_weights(nb::module_& module);
+
+}  // namespace tlu::binding

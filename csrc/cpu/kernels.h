@@ -1,0 +1,107 @@
+// The single-threaded kernels, on plain pointers. kernels.cpp is compiled once per instruction set, and
+// everything else reaches it through the table at the end of this file.
+#pragma once
+
+#include <cstdint>
+
+namespace tlu {
+
+enum class Format { kFloat32, kFloat16, kBFloat16, kInt8, kInt4 };
+enum class Activation { kSilu, kGeluTanh };
+
+// The quantised layout, which torch_lm_utils/decoder/quantized.py describes.
+constexpr int kBlockRows = 16;
+constexpr int kGroupColumns = 32;
+constexpr int kRunBytes = 64;
+
+// A product is computed in strips of this many rows.
+constexpr int kStripRows = 64;
+// Up to this many tokens, a product is bound by reading the weights; past it, by arithmetic.
+constexpr int kFewTokens = 8;
+// The columns of a strip that are widened at once: 64 KiB, which stays in any second-level cache.
+constexpr int kPanelDepth = 256;
+constexpr int kPanelFloats = kPanelDepth * kStripRows;
+// The keys whose scores exist at once.
+constexpr int kKeyBlock = 128;
+
+// Row-major floats, or quantised codes with their float16 scales.
+struct Matrix {
+  const void* data = nullptr;
+  const void* scales = nullptr;
+  Format format = Format::kFloat32;
+  int64_t rows = 0;
+  int64_t columns = 0;
+};
+
+// 32 activations, each about scale * code.
+struct Group {
+  int8_t codes[kGroupColumns];
+  float scale;
+  // The codes' sum times -8 and -128, which cancels the offset in int4 and int8 weights' codes.
+  int32_t cancel4;
+  int32_t cancel8;
+};
+
+// out[token][row] = x[token] . matrix[first_row + row], for the rows of one strip.
+struct Product {
+  Matrix matrix;
+  int64_t first_row;
+  int rows;
+  int tokens;
+  const float* x;  // [tokens][x_stride]; read by float matrices
+  int64_t x_stride;
+  const Group* groups;  // [tokens][groups in a row]; read by quantised matrices
+  float* out;           // [tokens][out_stride]
+  int64_t out_stride;
+  bool add;      // adds to `out`; float matrices only
+  float* panel;  // scratch, kPanelFloats
+};
+
+// Attention of some tokens' queries, which share one KV head, over a range of cache slots. It leaves the
+// softmax unnormalised, so that the results of several ranges can be joined.
+struct Attention {
+  const float* queries;  // [tokens][heads][head_dim], already scaled
+  int tokens;
+  int heads;
+  int head_dim;
+  const void* keys;  // [slots][head_dim]
+  const void* values;
+  Format format;
+  int64_t first_slot;  // of the first token
+  int64_t window;      // a token sees this many slots, up to its own
+  int64_t begin;
+  int64_t end;
+  float softcap;  // 0: none
+  float* out;     // [tokens][heads][head_dim]: sum of exp(score - peak) * value
+  float* peaks;   // [tokens][heads]: the largest score
+  float* totals;  // [tokens][heads]: sum of exp(score - peak)
+  float* scores;  // scratch, [tokens][heads][kKeyBlock]
+  float* panel;   // scratch, kPanelFloats
+};
+
+struct Kernels {
+  const char* name;
+  void (*multiply)(const Product&);
+  void (*attend)(const Attention&);
+  // out = x / sqrt(mean(x^2) + epsilon) * gain. `out` may be `x`.
+  void (*normalize)(const float* x, const float* gain, float epsilon, int64_t size, float* out);
+  // gate = activation(gate) * up.
+  void (*activate)(Activation, float* gate, const float* up, int64_t size);
+  // x = cap * tanh(x / cap).
+  void (*soften)(float* x, float cap, int64_t size);
+  // Rounds floats to a float format.
+  void (*narrow)(const float* x, int64_t size, Format, void* out);
+  // One row of a matrix of any format, as floats.
+  void (*widen_row)(const Matrix&, int64_t row, float* out);
+  void (*quantize_activations)(const float* x, int64_t size, Group* out);
+  // Writes one block of a float matrix into the codes and scales of the whole.
+  void (*quantize_block)(const Matrix&, int64_t block, int bits, uint8_t* codes, void* scales);
+
+  // Loops that only read, or only multiply, to measure the machine's limits. Each returns how many bytes or
+  // multiply-adds it did.
+  int64_t (*probe_reading)(const uint8_t* data, int64_t size, int streams);
+  int64_t (*probe_floats)(int64_t rounds);
+  int64_t (*probe_integers)(int64_t rounds);
+};
+
+}  // namespace tlu

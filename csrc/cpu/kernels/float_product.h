@@ -1,0 +1,150 @@
+// Products with float32, float16 and bfloat16 matrices, read in place. All arithmetic is float32.
+#pragma once
+
+#include "cpu/simd/vector.h"
+
+namespace tlu {
+namespace {
+
+// One core does not fill the memory bus from one stream of addresses; it does from four.
+constexpr int kStreams = 4;
+constexpr int kPrefetchBytes = 1024;
+
+// Dot products of kTokens tokens with four rows at a time, each from another quarter of the strip.
+template <int kTokens, class Element>
+void stream_rows(const Element* strip, const Product& p, int first_token) {
+  const int64_t columns = p.matrix.columns;
+  const int quarter = divide_up(p.rows, kStreams);
+  const float* x = p.x + first_token * p.x_stride;
+  for (int first = 0; first < quarter; ++first) {
+    const Element* rows[kStreams];
+    TLU_UNROLL for (int s = 0; s < kStreams; ++s) rows[s] =
+        strip + least(first + s * quarter, p.rows - 1) * columns;
+
+    Float sums[kTokens][kStreams] = {};
+    const auto accumulate = [&](int64_t column, int64_t count) __attribute__((always_inline)) {
+      Float weights[kStreams];
+      TLU_UNROLL for (int s = 0; s < kStreams; ++s) {
+        prefetch(rows[s] + column, kPrefetchBytes);
+        weights[s] = load(rows[s] + column, count);
+      }
+      TLU_UNROLL for (int t = 0; t < kTokens; ++t) {
+        const Float input = load(x + t * p.x_stride + column, count);
+        TLU_UNROLL for (int s = 0; s < kStreams; ++s) sums[t][s] =
+            multiply_add(weights[s], input, sums[t][s]);
+      }
+    };
+    const int64_t whole = columns / kLanes * kLanes;
+    for (int64_t column = 0; column < whole; column += kLanes) accumulate(column, kLanes);
+    if (whole < columns) accumulate(whole, columns - whole);
+
+    TLU_UNROLL for (int t = 0; t < kTokens; ++t) {
+      const Quad dots = sum_each(sums[t][0], sums[t][1], sums[t][2], sums[t][3]);
+      float* out = p.out + (first_token + t) * p.out_stride;
+      TLU_UNROLL for (int s = 0; s < kStreams; ++s) {
+        const int row = first + s * quarter;
+        if (row < p.rows) out[row] = p.add ? out[row] + dots[s] : dots[s];
+      }
+    }
+  }
+}
+
+// out[token][0, width) (+)= sum over k of x[token][k] * right[k][0, width).
+template <class Element>
+struct Mix {
+  const float* x;
+  int64_t x_stride;
+  int tokens;
+  const Element* right;
+  int64_t right_stride;
+  int depth;
+  int width;
+  float* out;
+  int64_t out_stride;
+  bool add;
+};
+
+// Six tokens by this many vectors of sums fill three quarters of the registers.
+constexpr int kTileTokens = 6;
+constexpr int kTileVectors = kRegisters / 8;
+
+// Only a tile of one vector may reach past the width.
+template <int kTokens, int kVectors, class Element>
+void mix_tile(const Mix<Element>& m, int token, int column) {
+  const int count = kVectors == 1 ? m.width - column : kLanes;
+  const float* x = m.x + token * m.x_stride;
+  const Element* right = m.right + column;
+  Float sums[kTokens][kVectors] = {};
+  for (int k = 0; k < m.depth; ++k, right += m.right_stride) {
+    Float row[kVectors];
+    TLU_UNROLL for (int v = 0; v < kVectors; ++v) row[v] = load(right + v * kLanes, count);
+    TLU_UNROLL for (int t = 0; t < kTokens; ++t) {
+      const Float input = splat(x[t * m.x_stride + k]);
+      TLU_UNROLL for (int v = 0; v < kVectors; ++v) sums[t][v] = multiply_add(row[v], input, sums[t][v]);
+    }
+  }
+  const bool add = m.add;
+  const int64_t stride = m.out_stride;
+  float* out = m.out + token * stride + column;
+  TLU_UNROLL for (int t = 0; t < kTokens; ++t) {
+    TLU_UNROLL for (int v = 0; v < kVectors; ++v) {
+      float* to = out + t * stride + v * kLanes;
+      store(to, add ? sums[t][v] + load(to, count) : sums[t][v], count);
+    }
+  }
+}
+
+template <class Element>
+void mix(const Mix<Element>& m) {
+  for_tiles<kTileTokens>(m.tokens, [&](int token, auto size) {
+    constexpr int kTokens = decltype(size)::value, kWide = kTileVectors * kLanes;
+    int column = 0;
+    for (; column + kWide <= m.width; column += kWide) mix_tile<kTokens, kTileVectors>(m, token, column);
+    for (; column < m.width; column += kLanes) mix_tile<kTokens, 1>(m, token, column);
+  });
+}
+
+// Loads a square of a matrix, one column to a vector. What lies past `rows` or `columns` is zero.
+template <class Element>
+inline void load_columns(const Element* from, int64_t stride, int64_t rows, int64_t columns,
+                         Float (&out)[kLanes]) {
+  if (rows >= kLanes && columns >= kLanes) {
+    TLU_UNROLL for (int row = 0; row < kLanes; ++row) out[row] = load(from + row * stride);
+  } else {
+    TLU_UNROLL for (int row = 0; row < kLanes; ++row) {
+      out[row] = row < rows && columns > 0 ? load(from + row * stride, columns) : Float{};
+    }
+  }
+  transpose(out);
+}
+
+// Widens and transposes a panel of the strip once, and runs all tokens over it while it is in cache.
+template <class Element>
+void multiply_panels(const Element* strip, const Product& p) {
+  const int64_t columns = p.matrix.columns;
+  const int width = divide_up(p.rows, kLanes) * kLanes;
+  for (int64_t first = 0; first < columns; first += kPanelDepth) {
+    const int depth = least(kPanelDepth, columns - first);
+    for (int row = 0; row < p.rows; row += kLanes) {
+      for (int k = 0; k < depth; k += kLanes) {
+        Float square[kLanes];
+        load_columns(strip + row * columns + first + k, columns, p.rows - row, depth - k, square);
+        TLU_UNROLL for (int i = 0; i < kLanes; ++i) store(p.panel + (k + i) * width + row, square[i]);
+      }
+    }
+    mix<float>({p.x + first, p.x_stride, p.tokens, p.panel, width, depth, p.rows, p.out, p.out_stride,
+                p.add || first > 0});
+  }
+}
+
+void multiply_floats(const Product& p) {
+  with_elements(p.matrix.format, p.matrix.data, [&](auto* matrix) {
+    const auto* strip = matrix + p.first_row * p.matrix.columns;
+    if (p.tokens > kFewTokens) return multiply_panels(strip, p);
+    for_tiles<kRegisters * 3 / 4 / kStreams>(
+        p.tokens, [&](int token, auto size) { stream_rows<decltype(size)::value>(strip, p, token); });
+  });
+}
+
+}  // namespace
+}  // namespace tlu

@@ -1,0 +1,126 @@
+// To and from the quantised formats.
+#pragma once
+
+#include "cpu/kernels/integer_product.h"
+
+namespace tlu {
+namespace {
+
+constexpr int kGroupVectors = kGroupColumns / kLanes;
+
+void quantize_activations(const float* x, int64_t size, Group* out) {
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  for (int64_t first = 0; first < size; first += kGroupColumns, ++out) {
+    Float values[kGroupVectors];
+    Int magnitudes = {};  // Compared as integers, so that a NaN wins and reaches the scale.
+    TLU_UNROLL for (int v = 0; v < kGroupVectors; ++v) {
+      const int64_t column = least(first + v * kLanes, size);
+      values[v] = load(x + column, size - column);
+      magnitudes = larger(magnitudes, Int(values[v]) & 0x7fffffff);
+    }
+    const float peak = larger(1e-30f, Float(reduce(magnitudes, larger))[0]);
+    Int sums = {};
+    TLU_UNROLL for (int v = 0; v < kGroupVectors; ++v) {
+      const Int codes = Int(Unsigned(to_int(values[v] * (127 / peak))) << 24) >> 24;
+      write(out->codes + v * kLanes, __builtin_convertvector(codes, Bytes));
+      sums += codes;
+    }
+    const int32_t sum = reduce(sums, plus)[0];
+    out->scale = peak * (1.0f / 127);
+    out->cancel4 = -8 * sum;
+    out->cancel8 = -128 * sum;
+  }
+}
+
+inline Float round_to_half(Float value) {
+  Half halves[kLanes];
+  store(halves, value);
+  return load(halves);
+}
+
+inline Float nearest_codes(Float weights, Float inverse_scale, float offset) {
+  return rounded(smaller(splat(offset - 1), larger(splat(-offset), weights * inverse_scale)));
+}
+
+inline Float invert(Float value) { return value == 0 ? Float{} : 1 / value; }
+
+// The scale of each lane's group. decoder/quantize.py describes the search, and does the same one.
+inline Float search_scale(const Float (&weights)[kGroupColumns], int bits) {
+  const float offset = 1 << (bits - 1), spacing = bits == 8 ? 0.5f : 0.2f;
+  Float peak = {};
+  for (const Float weight : weights) peak = weight * weight > peak * peak ? weight : peak;
+
+  Float best = {}, least_error = splat(kInfinity);
+  for (int trial = -8; trial <= 4; ++trial) {
+    const Float guess = invert(peak) * -(offset + spacing * trial);
+    Float along = {}, squares = {}, error = {};
+    for (const Float weight : weights) {
+      const Float code = nearest_codes(weight, guess, offset);
+      along = multiply_add(code, weight, along);
+      squares = multiply_add(code, code, squares);
+    }
+    const Float scale = round_to_half(along * invert(squares)), inverse = invert(scale);
+    for (const Float weight : weights) {
+      const Float miss = weight - scale * nearest_codes(weight, inverse, offset);
+      error = multiply_add(miss, miss, error);
+    }
+    best = error >= least_error ? best : scale;  // A NaN gets through, for the caller to find.
+    least_error = smaller(error, least_error);
+  }
+  return best;
+}
+
+void quantize_block(const Matrix& matrix, int64_t block, int bits, uint8_t* codes, void* scales) {
+  const int64_t columns = matrix.columns, groups = divide_up(columns, kGroupColumns);
+  const float offset = 1 << (bits - 1);
+  for (int64_t row = block * kBlockRows; row < (block + 1) * kBlockRows; row += kLanes) {
+    const QuantizedRow at = locate(row, groups, bits);
+    for (int64_t g = 0; g < groups; ++g) {
+      Float weights[kGroupColumns];
+      with_elements(matrix.format, matrix.data, [&](auto* data) {
+        for (int first = 0; first < kGroupColumns; first += kLanes) {
+          const int64_t column = least(g * kGroupColumns + first, columns);
+          Float square[kLanes];
+          load_columns(data + least(row, matrix.rows - 1) * columns + column, columns, matrix.rows - row,
+                       columns - column, square);
+          __builtin_memcpy(weights + first, square, sizeof square);
+        }
+      });
+      const Float scale = search_scale(weights, bits), inverse = invert(scale);
+      store(static_cast<Half*>(scales) + at.scale + g * kBlockRows, scale);
+
+      Unsigned runs[8] = {};
+      for (int column = 0; column < kGroupColumns; ++column) {
+        const Unsigned code = Unsigned(to_int(nearest_codes(weights[column], inverse, offset) + offset));
+        runs[column / 4 % bits] |= code << (column % 4 * 8 + column / 4 / bits * 4);
+      }
+      for (int run = 0; run < bits; ++run) write(codes + at.code + (g * bits + run) * kRunBytes, runs[run]);
+    }
+  }
+}
+
+void widen_row(const Matrix& matrix, int64_t row, float* out) {
+  const int64_t columns = matrix.columns;
+  if (!matrix.scales) {
+    return with_elements(matrix.format, matrix.data, [&](auto* data) {
+      for (int64_t i = 0; i < columns; i += kLanes) {
+        store(out + i, load(data + row * columns + i, columns - i), columns - i);
+      }
+    });
+  }
+  const int bits = matrix.format == Format::kInt8 ? 8 : 4;
+  const int64_t groups = divide_up(columns, kGroupColumns);
+  const QuantizedRow at = locate(row, groups, bits);
+  for (int64_t g = 0; g < groups; ++g) {
+    const float scale = load(static_cast<const Half*>(matrix.scales) + at.scale + g * kBlockRows, 1)[0];
+    const uint8_t* group = static_cast<const uint8_t*>(matrix.data) + at.code + g * bits * kRunBytes;
+    for (int column = 0; column < least(kGroupColumns, columns - g * kGroupColumns); ++column) {
+      const int byte = group[(column / 4 & (bits - 1)) * kRunBytes + column % 4];
+      const int code = bits == 8 ? byte - 128 : (byte >> (column / 16 * 4) & 15) - 8;
+      out[g * kGroupColumns + column] = scale * code;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tlu

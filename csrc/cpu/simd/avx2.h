@@ -1,0 +1,51 @@
+// AVX2 with FMA and F16C. simd/portable.h explains the operations.
+#pragma once
+
+#include <immintrin.h>
+
+#include "cpu/simd/types.h"
+
+namespace tlu {
+namespace {
+
+constexpr int kLanes = 8;
+constexpr int kRegisters = 16;
+using Float = float __attribute__((vector_size(32)));
+using Int = int32_t __attribute__((vector_size(32)));
+
+inline Float multiply_add(Float a, Float b, Float c) { return _mm256_fmadd_ps(a, b, c); }
+inline Float load(const Half* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
+inline Float load(const BFloat* from) {
+  return Float(_mm256_slli_epi32(_mm256_cvtepu16_epi32(read<__m128i>(from)), 16));
+}
+inline void store(Half* to, Float value) { write(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
+
+inline Int add_pairs(__m256i pairs) { return Int(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))); }
+
+template <int kBits>
+struct Dot;
+
+// A whole group of 4-bit products fits in 16 bits: 16 * 15 * 127 < 2^15.
+template <>
+struct Dot<4> {
+  static Int start(int32_t) { return Int{}; }
+  static Int step(Int sum, Int codes, Int x) {
+    return Int(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(codes), __m256i(x))));
+  }
+  static Int finish(Int sum, int32_t cancel) { return add_pairs(__m256i(sum)) + cancel; }
+};
+
+// Two products of codes up to 255 would saturate, so take off the offset and move the sign to x.
+template <>
+struct Dot<8> {
+  static Int start(int32_t) { return Int{}; }
+  static Int step(Int sum, Int codes, Int x) {
+    const __m256i weights = _mm256_xor_si256(__m256i(codes), _mm256_set1_epi8(-128));
+    return sum +
+           add_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(__m256i(x), weights)));
+  }
+  static Int finish(Int sum, int32_t) { return sum; }
+};
+
+}  // namespace
+}  // namespace tlu

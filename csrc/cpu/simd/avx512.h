@@ -1,0 +1,62 @@
+// AVX-512, with VNNI if TLU_DOT_PRODUCT is set. simd/portable.h explains the operations.
+#pragma once
+
+#if defined(TLU_EMULATE)
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#include <simde/x86/f16c.h>
+#else
+#include <immintrin.h>
+#endif
+
+#include "cpu/simd/types.h"
+
+namespace tlu {
+namespace {
+
+constexpr int kLanes = 16;
+constexpr int kRegisters = 32;
+using Float = float __attribute__((vector_size(64)));
+using Int = int32_t __attribute__((vector_size(64)));
+
+inline Float multiply_add(Float a, Float b, Float c) { return _mm512_fmadd_ps(a, b, c); }
+inline Float load(const Half* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }
+inline Float load(const BFloat* from) {
+  return Float(_mm512_slli_epi32(_mm512_cvtepu16_epi32(read<__m256i>(from)), 16));
+}
+inline void store(Half* to, Float value) { write(to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
+
+#if defined(TLU_DOT_PRODUCT)
+
+template <int kBits>
+struct Dot {
+  static Int start(int32_t cancel) { return Int{} + cancel; }
+  static Int step(Int sum, Int codes, Int x) {
+    return Int(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(x)));
+  }
+  static Int finish(Int sum, int32_t) { return sum; }
+};
+
+#else
+
+inline Int add_pairs(__m512i pairs) { return Int(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1))); }
+
+// As in simd/avx2.h, except that a mask moves the sign.
+template <int kBits>
+struct Dot {
+  static Int start(int32_t) { return Int{}; }
+  static Int step(Int sum, Int codes, Int x) {
+    if (kBits == 4)
+      return Int(_mm512_add_epi16(__m512i(sum), _mm512_maddubs_epi16(__m512i(codes), __m512i(x))));
+    const __m512i weights = _mm512_xor_si512(__m512i(codes), _mm512_set1_epi8(-128));
+    const __m512i negated = _mm512_sub_epi8(_mm512_setzero_si512(), __m512i(x));
+    const __m512i signed_x = _mm512_mask_blend_epi8(_mm512_movepi8_mask(weights), __m512i(x), negated);
+    return sum + add_pairs(_mm512_maddubs_epi16(_mm512_abs_epi8(weights), signed_x));
+  }
+  static Int finish(Int sum, int32_t cancel) { return kBits == 4 ? add_pairs(__m512i(sum)) + cancel : sum; }
+};
+
+#endif
+
+}  // namespace
+}  // namespace tlu

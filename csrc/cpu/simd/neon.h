@@ -1,0 +1,40 @@
+// 64-bit Arm, with the dot product extension if TLU_DOT_PRODUCT is set. simd/portable.h explains the
+// operations.
+#pragma once
+
+#include <arm_neon.h>
+
+#include "cpu/simd/types.h"
+
+namespace tlu {
+namespace {
+
+constexpr int kLanes = 4;
+constexpr int kRegisters = 32;
+using Float = float __attribute__((vector_size(16)));
+using Int = int32_t __attribute__((vector_size(16)));
+
+inline Float multiply_add(Float a, Float b, Float c) { return vfmaq_f32(c, a, b); }
+inline Float load(const Half* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
+inline Float load(const BFloat* from) { return Float(vshll_n_u16(read<uint16x4_t>(from), 16)); }
+inline void store(Half* to, Float value) { write(to, vcvt_f16_f32(value)); }
+
+// Arm multiplies signed by signed bytes. int4 codes are such as they are; int8 codes lose their offset first.
+template <int kBits>
+struct Dot {
+  static Int start(int32_t cancel) { return Int{} + (kBits == 4 ? cancel : 0); }
+  static Int step(Int sum, Int codes, Int x) {
+    const int8x16_t weights = kBits == 4 ? int8x16_t(codes) : veorq_s8(int8x16_t(codes), vdupq_n_s8(-128));
+#if defined(TLU_DOT_PRODUCT)
+    return vdotq_s32(sum, weights, int8x16_t(x));
+#else
+    // A sum of two products fits in 16 bits, because activation codes stop at 127.
+    const int16x8_t low = vmull_s8(vget_low_s8(weights), vget_low_s8(int8x16_t(x)));
+    return vpadalq_s16(sum, vpaddq_s16(low, vmull_high_s8(weights, int8x16_t(x))));
+#endif
+  }
+  static Int finish(Int sum, int32_t) { return sum; }
+};
+
+}  // namespace
+}  // namespace tlu
