@@ -1,17 +1,23 @@
-"""Checks on the counts that callers pass."""
+"""Checks on the counts and tensors that callers pass."""
 
 import operator
+from collections.abc import Iterable
 from typing import SupportsIndex
 
+import torch
+from torch import Tensor
 
-def count_of(name: str, value: SupportsIndex, minimum: int = 0) -> int:
-    """`value` as an int of at least `minimum`. numpy's and torch's integers pass; floats do not."""
+
+def count_of(name: str, value: SupportsIndex, minimum: int = 0, maximum: int | None = None) -> int:
+    """`value` as an int within the bounds. numpy's and torch's integers pass; floats do not."""
     try:
         count = operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}.") from None
     if count < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {count}.")
+    if maximum is not None and count > maximum:
+        raise ValueError(f"{name} must be at most {maximum:,}, not {count:,}.")
     return count
 
 
@@ -21,3 +27,36 @@ def real_rows(rows: int, left_pad: int, right_pad: int) -> range:
     if left + right > rows:
         raise ValueError(f"left_pad ({left}) and right_pad ({right}) add up to more than the {rows} rows.")
     return range(left, rows - right)
+
+
+def hidden_rows(hidden: Tensor, size: int, device: torch.device) -> Tensor:
+    """`[n, size]` or `[1, n, size]` as a new contiguous float32 `[n, size]` on `device`."""
+    if not isinstance(hidden, Tensor) or not hidden.is_floating_point():
+        found = hidden.dtype if isinstance(hidden, Tensor) else type(hidden).__name__
+        raise TypeError(f"Hidden states must be a floating-point tensor, not {found}.")
+    if hidden.ndim < 2 or hidden.shape[:-2] not in ((), (1,)) or hidden.shape[-1] != size:
+        raise ValueError(
+            f"Hidden states must be [tokens, {size}] or [1, tokens, {size}], not {list(hidden.shape)}."
+        )
+    rows = hidden.detach().reshape(hidden.shape[-2:])
+    return rows.to(device, torch.float32, copy=True, memory_format=torch.contiguous_format)
+
+
+def token_ids(tokens: Iterable[SupportsIndex], vocab_size: int, placeholder: int | None = None) -> list[int]:
+    """A list, array or tensor of ids as a new list. All but `placeholder` must be in the vocabulary."""
+    if isinstance(tokens, str | bytes):
+        raise TypeError("Expected token ids, not text. Use model.tokenizer.encode(text).")
+    if isinstance(tokens, Tensor):
+        if tokens.ndim != 1:
+            raise ValueError(f"Token ids must be a 1-D tensor, not {list(tokens.shape)}.")
+        tokens = tokens.tolist()
+    try:
+        ids = list(map(operator.index, tokens))
+    except TypeError as error:
+        raise TypeError(f"Token ids must be a list or a 1-D tensor of integers: {error}.") from None
+    for index, token in enumerate(ids):
+        if not 0 <= token < vocab_size and token != placeholder:
+            raise ValueError(
+                f"Token id {token} at index {index} is out of range: the vocabulary has {vocab_size:,}."
+            )
+    return ids

@@ -19,6 +19,12 @@ BLOCK_ROWS = 16
 GROUP_COLUMNS = 32
 
 
+def layout(rows: int, columns: int, bits: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shapes of the codes and of the scales."""
+    blocks, groups = -(-rows // BLOCK_ROWS), -(-columns // GROUP_COLUMNS)
+    return (blocks, groups, bits, BLOCK_ROWS, 4), (blocks, groups, BLOCK_ROWS)
+
+
 @dataclass(frozen=True, eq=False)
 class Quantized:
     """A quantised matrix of `shape`, `(rows, columns)`."""
@@ -30,6 +36,10 @@ class Quantized:
     @property
     def bits(self) -> int:
         return self.codes.shape[2]
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.scales.nbytes
 
     def widen(self, start: int = 0, stop: int | None = None) -> Tensor:
         """Rows `start` to `stop` as float32. `start` is a multiple of 16."""

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_lm_utils.decoder.config import Rope
+from torch_lm_utils.decoder.config import DecoderConfig, Rope
 from torch_lm_utils.decoder.fields import Fields
 
 TRAINED_LENGTH = "original_max_position_embeddings"
@@ -138,3 +138,16 @@ def _yarn(periods: Tensor, base: float, scaling: Mapping[str, Any]) -> Tensor:
     kept = 1 - ((pairs - first) / (last - first or 0.001)).clamp(0, 1)
     blended: Tensor = (scaling["factor"] * periods).reciprocal() * (1 - kept) + periods.reciprocal() * kept
     return blended
+
+
+def length_limit(config: DecoderConfig) -> str | None:
+    """Why no position past `config.max_length` can be computed, if that is so."""
+    for rope in set(config.ropes):
+        if rope and rope.scaling and static_length(rope):
+            return f"past it, {rope.scaling['rope_type']} rope changes with the length of the sequence"
+    return None
+
+
+def describe_max_length(config: DecoderConfig) -> str:
+    reason = length_limit(config)
+    return f"the model's maximum length of {config.max_length:,}" + (f" ({reason})" if reason else "")

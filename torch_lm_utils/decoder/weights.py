@@ -1,13 +1,16 @@
 """A decoder's weights, with or without an adapter bound to them. All of it is immutable."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_lm_utils.decoder.config import DecoderConfig
 from torch_lm_utils.decoder.quantized import Quantized
+from torch_lm_utils.storage.transfer import to_device
 
 Matrix = Tensor | Quantized
 
@@ -108,3 +111,30 @@ def norm_paths(config: DecoderConfig) -> dict[str, str]:
 def widen(matrix: Matrix, start: int = 0, stop: int | None = None) -> Tensor:
     """Rows `start` (a multiple of 16) to `stop` as float32. The result may be a view: do not write to it."""
     return matrix.widen(start, stop) if isinstance(matrix, Quantized) else matrix[start:stop].float()
+
+
+def storage_kinds(weights: Weights) -> list[str]:
+    """How the matrices are stored, such as `["int4", "int8"]`, the commonest first."""
+    matrices = [linear.weight for linear in weights.linears.values()]
+    kinds = (
+        f"int{m.bits}" if isinstance(m, Quantized) else str(m.dtype).removeprefix("torch.") for m in matrices
+    )
+    return [kind for kind, _ in Counter(kinds).most_common()]
+
+
+def moved(weights: Weights, device: torch.device) -> Weights:
+    """The same weights on `device`. What was shared stays shared."""
+    done: dict[int, Any] = {}
+
+    def move(value: Any) -> Any:
+        if id(value) not in done:
+            if isinstance(value, Tensor):
+                done[id(value)] = to_device(value, device)
+            elif isinstance(value, Linear | Quantized):
+                done[id(value)] = type(value)(**{name: move(part) for name, part in vars(value).items()})
+            else:
+                return value
+        return done[id(value)]
+
+    linears = {path: move(linear) for path, linear in weights.linears.items()}
+    return Weights(weights.config, linears, {path: move(norm) for path, norm in weights.norms.items()})

@@ -1,0 +1,207 @@
+"""A range of layers with its KV cache, behind the fixed-shape interface of an on-device runtime."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_lm_utils.decoder.arguments import count_of, hidden_rows
+from torch_lm_utils.decoder.cache import KVCache
+from torch_lm_utils.decoder.engine import Engine, Segment
+from torch_lm_utils.decoder.export import export_layers
+from torch_lm_utils.decoder.fields import MAX_LENGTH
+from torch_lm_utils.decoder.lora_inputs import lora_slots, lora_values
+from torch_lm_utils.decoder.program import Program, ProgramSource
+from torch_lm_utils.decoder.rope import describe_max_length
+from torch_lm_utils.decoder.signature import Signature
+from torch_lm_utils.display import Summarized, Summary, format_bytes
+from torch_lm_utils.errors import ContextOverflowError
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+
+class DecoderChunk(Summarized):
+    """Layers that take exactly `token_batch` rows a run. Get one from `Model.chunk`.
+
+    Results do not depend on the token batch, on padding, or on how a model is cut into chunks. Each token
+    sees at most the `cache_length` tokens before it.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        layers: range,
+        token_batch: int,
+        cache_length: int,
+        cache_dtype: torch.dtype | None,
+        programs: Mapping[int, ProgramSource] | None,
+    ) -> None:
+        count = engine.config.num_hidden_layers
+        if not isinstance(layers, range):
+            raise TypeError(f"layers must be a range, not {type(layers).__name__}.")
+        if layers.step != 1 or not 0 <= layers.start < layers.stop <= count:
+            raise ValueError(f"layers must be consecutive and within range({count}), not {layers}.")
+        if programs is not None and not isinstance(programs, Mapping):
+            raise TypeError("programs must map each token batch to its exported program or file.")
+        length = count_of("cache_length", cache_length, 1, MAX_LENGTH)
+        self._engine = engine
+        self._programs = {
+            batch: Program(source, engine, layers, count_of("token_batch", batch, 1), length, cache_dtype)
+            for batch, source in (programs or {}).items()
+        }
+        dtypes = {program.signature.cache_dtype for program in self._programs.values()} or {cache_dtype}
+        if len(dtypes) > 1:
+            raise ValueError(f"The programs must share one cache, but their cache dtypes are {dtypes}.")
+        self._cache = KVCache(engine.config, layers, length, dtypes.pop(), engine.weights.device)
+        self._left = self._right = 0
+        self.set_token_batch(token_batch)
+
+    @property
+    def layers(self) -> range:
+        return self._cache.layers
+
+    @property
+    def token_batch(self) -> int:
+        return self._token_batch
+
+    @property
+    def cache_length(self) -> int:
+        return self._cache.length
+
+    @property
+    def token_index(self) -> int:
+        """How many real tokens have been run, which is the next one's position."""
+        return self._cache.end
+
+    def set_token_batch(self, count: int) -> None:
+        """Take `count` rows a run from now on, with the same cache."""
+        count = count_of("token_batch", count, 1, MAX_LENGTH)
+        if self._programs and count not in self._programs:
+            raise ValueError(
+                f"There is no program for a token batch of {count}, only for {sorted(self._programs)}."
+            )
+        _check_padding(self._left, self._right, count)
+        self._token_batch = count
+
+    def set_left_padding(self, count: int) -> None:
+        """Ignore the first `count` rows of the next run, which must start at token index 0."""
+        count = count_of("left padding", count)
+        if count and self.token_index:
+            raise ValueError(
+                f"Left padding is allowed only at token index 0, not {self.token_index}. Pad on the right."
+            )
+        _check_padding(count, self._right, self._token_batch)
+        self._left = count
+
+    def set_right_padding(self, count: int) -> None:
+        """Ignore the last `count` rows of the next run."""
+        count = count_of("right padding", count)
+        _check_padding(self._left, count, self._token_batch)
+        self._right = count
+
+    def run(self, hidden: Tensor) -> Tensor:
+        """Run `[token_batch, hidden]`, with or without a leading 1. Gives float32, zero in padded rows."""
+        rows = self._real_rows(hidden)
+        if len(rows) and self._programs:
+            rows = self._programs[self._token_batch].advance(self._cache, rows, self._left)
+        elif len(rows):
+            rows = self._engine.advance([Segment(self._engine, self._cache, len(rows))], rows)
+        padding, self._left, self._right = (0, 0, self._left, self._right), 0, 0
+        return F.pad(rows, padding).view(hidden.shape)
+
+    def rollback(self, count: int) -> None:
+        """Forget the last `count` real tokens, exactly."""
+        count = count_of("count", count)
+        if count > self.token_index:
+            raise ValueError(f"Cannot roll back {count} tokens: the chunk has run only {self.token_index}.")
+        if self._cache.undoable < count < self.token_index:
+            raise ValueError(
+                f"Cannot roll back {count} tokens: the cache has dropped entries, and can go back at most "
+                f"{self._cache.undoable}. Reset the chunk and run the tokens again."
+            )
+        self._cache.rollback(count)
+
+    def reset(self) -> None:
+        """Return to token index 0, with no padding set."""
+        self._cache.rollback(self.token_index)
+        self._left = self._right = 0
+
+    def cache(self) -> tuple[Tensor, Tensor]:
+        """Copies of the keys (after rope) and values that the next token sees, oldest first.
+
+        Each is `[layers, kv_heads, min(token_index, cache_length), head_dim]`.
+        """
+        keys, values = self._cache.visible().clone(memory_format=torch.contiguous_format)
+        return keys, values
+
+    def export(
+        self,
+        *,
+        lora_rank: int | None = None,
+        mask_dtype: torch.dtype = torch.float32,
+        split_rotary: bool = False,
+    ) -> "ExportedProgram":
+        """These layers as a program of ATen operators, for the present token batch.
+
+        With `lora_rank`, attention's LoRA weights are inputs. Without it, the chunk's adapter is built in.
+        """
+        lora = lora_slots(self._engine.config, self.layers, lora_rank)
+        return export_layers(self._engine, self._signature(mask_dtype, split_rotary), lora)
+
+    def export_inputs(
+        self,
+        hidden: Tensor,
+        *,
+        lora_rank: int | None = None,
+        mask_dtype: torch.dtype = torch.float32,
+        split_rotary: bool = False,
+    ) -> tuple[Tensor, ...]:
+        """The arguments for `run(hidden)` of the chunk's own program, or else of `export` with these options."""
+        engine, rows = self._engine, self._real_rows(hidden)
+        if self._programs:
+            return tuple(self._programs[self._token_batch].inputs(self._cache, rows, self._left))
+        step = self._signature(mask_dtype, split_rotary).values(engine, self._cache, rows, self._left)
+        return (*step, *lora_values(engine, self.layers, lora_slots(engine.config, self.layers, lora_rank)))
+
+    def _signature(self, mask_dtype: torch.dtype, split_rotary: bool) -> Signature:
+        shape = (self.layers, self._token_batch, self.cache_length, self._cache.data.dtype)
+        return Signature(self._engine.config, *shape, mask_dtype, split_rotary)
+
+    def _real_rows(self, hidden: Tensor) -> Tensor:
+        """A copy of the rows that are not padding, if they can be run now."""
+        config = self._engine.config
+        rows = hidden_rows(hidden, config.hidden_size, self._engine.weights.device)
+        if len(rows) != self._token_batch:
+            raise ValueError(
+                f"The chunk takes exactly token_batch = {self._token_batch} rows, not {len(rows)}. "
+                "Pad them, or call set_token_batch."
+            )
+        rows = rows[self._left : self._token_batch - self._right]
+        if self.token_index + len(rows) > config.max_length:
+            raise ContextOverflowError(
+                f"{len(rows):,} more tokens at token index {self.token_index:,} would pass "
+                f"{describe_max_length(config)}."
+            )
+        return rows
+
+    def _summary(self) -> Summary:
+        data, held = self._cache.data, min(self.token_index, self.cache_length)
+        facts = {
+            "layers": f"{self.layers.start} to {self.layers.stop - 1}",
+            "token batch": self._token_batch,
+            "token index": f"{self.token_index:,}",
+            "next padding": f"{self._left} left, {self._right} right",
+            "cache": f"{held:,} of {self.cache_length:,} tokens, {data.dtype}, {format_bytes(data.nbytes)}",
+            "runs on": f"programs for {sorted(self._programs)}" if self._programs else self._engine.backend,
+        }
+        return Summary("DecoderChunk", facts)
+
+
+def _check_padding(left: int, right: int, token_batch: int) -> None:
+    if left and right:
+        raise ValueError("A run cannot have both left and right padding. Set the other to 0 first.")
+    if left + right > token_batch:
+        raise ValueError(f"Padding of {left + right} rows is more than a token batch of {token_batch}.")

@@ -1,0 +1,127 @@
+"""Running an exported program in the place of a chunk's layers."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, TypeAlias
+
+import torch
+from torch import Tensor
+
+from torch_lm_utils.decoder.cache import KVCache
+from torch_lm_utils.decoder.constants import adapter_constants, flatten, layer_paths
+from torch_lm_utils.decoder.engine import Engine
+from torch_lm_utils.decoder.lora_inputs import lora_slots, lora_values
+from torch_lm_utils.decoder.signature import Signature, Slot
+from torch_lm_utils.errors import AdapterError, FormatError
+from torch_lm_utils.external.programs import _load_program as load_program
+from torch_lm_utils.lora import is_lora_input_name
+from torch_lm_utils.lora.names import listing
+from torch_lm_utils.storage.source import StrPath
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+ProgramSource: TypeAlias = "ExportedProgram | StrPath"
+
+
+class Program:
+    """A program that has been checked against a chunk, with its LoRA inputs filled."""
+
+    def __init__(
+        self,
+        source: ProgramSource,
+        engine: Engine,
+        layers: range,
+        token_batch: int,
+        cache_length: int,
+        cache_dtype: torch.dtype | None,
+    ) -> None:
+        is_loaded = isinstance(source, torch.export.ExportedProgram)
+        program = source if isinstance(source, torch.export.ExportedProgram) else load_program(source)
+        self._name = f"The program for token batch {token_batch}" if is_loaded else str(source)
+        self._engine = engine
+        inputs, outputs = _slots(program)
+        step = [slot for slot in inputs if not is_lora_input_name(slot.name)]
+        lora = [slot for slot in inputs if is_lora_input_name(slot.name)]
+
+        # The choices that export leaves open are read from the program, and all else is checked.
+        mask_dtype = step[1].dtype if len(step) > 1 else torch.float32
+        cache_dtype = cache_dtype or (step[-1].dtype if step else torch.float16)
+        joined = Signature(engine.config, layers, token_batch, cache_length, cache_dtype, mask_dtype, False)
+        split = replace(joined, split_rotary=True)
+        is_split = len(step) == len(split.inputs()) and step[len(joined.windows) + 1].shape[1:2] == (1,)
+        self.signature = split if is_split else joined
+        self._check("input", step, self.signature.inputs())
+        self._check("output", outputs, self.signature.outputs())
+        self.signature.check()
+        self._check_weights(program, lora)
+
+        filled = iter(lora_values(engine, layers, lora))
+        self._lora = [next(filled) if is_lora_input_name(slot.name) else None for slot in inputs]
+        self._module = program.module()
+
+    def inputs(self, cache: KVCache, rows: Tensor, left: int) -> list[Tensor]:
+        step = iter(self.signature.values(self._engine, cache, rows, left))
+        return [next(step) if value is None else value for value in self._lora]
+
+    def advance(self, cache: KVCache, rows: Tensor, left: int) -> Tensor:
+        """As `Engine.advance`.
+
+        The program's own caches lose an old entry for each padded row. So only the real rows' new entries are
+        taken from them, and the next step's are built afresh.
+        """
+        with torch.no_grad():
+            hidden, *caches = self._module(*self.inputs(cache, rows, left))
+        first = cache.length - self.signature.token_batch + left
+        entries = torch.cat([own[:, :, first : first + len(rows)] for own in caches])
+        cache.reserve(len(rows))
+        cache.data[..., cache.held : cache.held + len(rows), :] = entries.unflatten(0, (2, -1))
+        cache.end += len(rows)
+        return hidden[0, left : left + len(rows)]
+
+    def _check(self, kind: str, found: Sequence[Slot], expected: Sequence[Slot]) -> None:
+        advice = "Export it from a chunk with the same layers, token_batch and cache_length."
+        if len(found) != len(expected):
+            raise FormatError(
+                f"{self._name} has {len(found)} {kind}s, but the chunk needs {len(expected)}. {advice}"
+            )
+        for index, (slot, wanted) in enumerate(zip(found, expected, strict=True)):
+            if (slot.shape, slot.dtype) != (wanted.shape, wanted.dtype):
+                raise FormatError(
+                    f"{self._name}: {kind} {index} ({wanted.name}) has shape {list(slot.shape)} and {slot.dtype}, "
+                    f"but the chunk needs {list(wanted.shape)} and {wanted.dtype}. {advice}"
+                )
+
+    def _check_weights(self, program: "ExportedProgram", lora: Sequence[Slot]) -> None:
+        """Shapes alone would let through a program for other layers, or one that ignores the adapter."""
+        engine, layers, held = self._engine, self.signature.layers, program.state_dict
+        is_ours = any(name.startswith("model_layers_") for name in held)
+        if is_ours and not flatten(engine.base, layer_paths(engine.base, layers)).keys() <= held.keys():
+            raise FormatError(f"{self._name} holds other layers than {layers}.")
+        if lora:
+            rank = next((slot.shape[-1] for slot in lora if "_a_" in slot.name and slot.shape), 1)
+            expected = {slot.name: slot for slot in lora_slots(engine.config, layers, rank)}
+            if unknown := [slot.name for slot in lora if slot.name not in expected]:
+                raise FormatError(
+                    f"{self._name} has LoRA inputs that {layers} cannot fill: {listing(unknown)}."
+                )
+            self._check("LoRA input", lora, [expected[slot.name] for slot in lora])
+            return
+        for name, tensor in adapter_constants(engine, layers).items():
+            if name not in held or not tensor.equal(held[name]):
+                raise AdapterError(
+                    f"{self._name} has no LoRA inputs, and not this adapter's {name} built in. "
+                    "Export it with lora_rank=, or from a chunk with this adapter."
+                )
+
+
+def _slots(program: "ExportedProgram") -> tuple[list[Slot], list[Slot]]:
+    """The caller's inputs and outputs. One that is no tensor has the shape `()`."""
+    values = {node.name: node.meta.get("val") for node in program.graph.nodes}
+
+    def slot(name: object) -> Slot:
+        value = values.get(name)
+        return Slot(str(name), tuple(getattr(value, "shape", ())), getattr(value, "dtype", torch.int64))
+
+    signature = program.graph_signature
+    return list(map(slot, signature.user_inputs)), list(map(slot, signature.user_outputs))
