@@ -16,8 +16,8 @@ def small_blocks(monkeypatch):
 
 def test_blocks_are_bounded_and_join_to_the_whole():
     for name, tensor in awkward_tensors().items():
-        blocks = list(transfer.byte_blocks(tensor))
-        assert max(map(len, blocks)) <= 20
+        blocks = [bytes(block) for block in transfer.byte_blocks(tensor)]
+        assert all(len(block) <= 20 for block in blocks)
         assert b"".join(blocks) == bits(tensor)[2], name
 
 

@@ -75,7 +75,8 @@ def _weights_file(source: Source) -> Path:
 def _open_shards(source: Source, index: Path, weight_map: object) -> TensorMap:
     if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
         raise FormatError(f"{index}: weight_map must give a file name for each tensor name")
-    shards, metadata = {}, {}
+    shards = {}
+    metadata: dict[str, str] = {}
     for file in sorted(set(weight_map.values())):
         if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
             raise FormatError(f"{index} names the shard {file!r}, which is outside its folder")

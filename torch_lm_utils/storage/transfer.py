@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 
 BLOCK_BYTES = 10 * 2**20
@@ -24,9 +25,19 @@ def copy_blocks(source: torch.Tensor, out: torch.Tensor) -> None:
 
 
 def byte_blocks(tensor: torch.Tensor) -> Iterator[memoryview]:
-    """The bytes of a tensor in row-major order. Those of a contiguous CPU tensor are not copied."""
+    """The bytes of a tensor in row-major order. Each block is valid until the next is taken."""
+    if not tensor.numel():
+        return
+    if tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        for block in _blocks(tensor):
+            yield flat_bytes(block).numpy().data
+        return
+    # One buffer, from numpy: glibc does not reuse torch's aligned blocks, and they add up to a whole copy.
+    buffer = np.empty(min(tensor.nbytes, BLOCK_BYTES), np.uint8)
     for block in _blocks(tensor):
-        yield flat_bytes(block.resolve_conj().resolve_neg().contiguous().cpu()).numpy().data
+        filled = buffer[: block.nbytes].data
+        torch.frombuffer(filled, dtype=block.dtype).view(block.shape).copy_(block)
+        yield filled
 
 
 def flat_bytes(tensor: torch.Tensor) -> torch.Tensor:
