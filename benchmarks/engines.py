@@ -60,8 +60,8 @@ class Transformers(_WallClock):
     @torch.inference_mode()
     def feed(self, ids: Sequence[int], *, all_logits: bool = False) -> torch.Tensor:
         kept = 0 if all_logits else 1
-        output = self._model(torch.tensor([ids]), past_key_values=self._cache, logits_to_keep=kept)
-        self._cache = output.past_key_values
+        output = self._model(torch.tensor([ids]), cache=self._cache, logits_to_keep=kept)
+        self._cache = output.cache
         return output.logits[0] if all_logits else output.logits[0, -1]
 
 

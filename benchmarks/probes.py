@@ -1,5 +1,6 @@
 """Measurements that need a process in which nothing else has run. They read Linux's /proc."""
 
+import atexit
 import json
 import subprocess
 import sys
@@ -77,6 +78,7 @@ def time_outside_kernels(
         for name, value in list(vars(owner).items()):
             if type(value).__name__ in ("nb_func", "nb_method") and not name.startswith("__"):
                 setattr(owner, name, timed(value))
+                atexit.register(setattr, owner, name, value)  # Or nanobind reports a leak.
 
     session = load_model(folder, quantize="int8", backend="native").session()
     pieces = iter(session.generate(prompt, max_new_tokens=count, **options))

@@ -57,6 +57,8 @@ def main() -> int:
     options.out.mkdir(parents=True, exist_ok=True)
 
     report = _preamble(settings)
+    if options.smoke:
+        report += "\nThis is a smoke run: its figures and verdicts mean nothing.\n"
     print(report)
     for cell in options.cells:
         for table in CELLS[cell](settings):
@@ -65,7 +67,7 @@ def main() -> int:
             (options.out / "results.md").write_text(report, encoding="utf-8")
             if table.bars:
                 draw_chart(table, options.out / "speed.png")
-    return int(MISSED in report)
+    return int(MISSED in report and not options.smoke)
 
 
 def _preamble(settings: Settings) -> str:
