@@ -89,3 +89,15 @@ def test_a_sparse_tensor_is_refused():
         ops.copy_buffer(dense, sparse)
     with pytest.raises(ValueError, match="item 1 must be a dense"):
         ops.combine_embeddings([dense, sparse])
+
+
+def test_only_tensors_are_taken():
+    tensor = torch.ones(1, 1)
+    for call in (
+        lambda: ops.expand_buffer([[1.0]], [1, 2]),
+        lambda: ops.expand_buffer(tensor, [1, 2], out=[[0.0, 0.0]]),
+        lambda: ops.copy_buffer(tensor, [0.0]),
+        lambda: ops.combine_embeddings([tensor, [[1.0]]]),
+    ):
+        with pytest.raises(TypeError, match="expected a tensor, but got list"):
+            call()

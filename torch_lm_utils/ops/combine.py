@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_lm_utils.ops.join import check_dense, join_rows
-from torch_lm_utils.ops.library import define
+from torch_lm_utils.ops.library import call, define, require_tensors
 
 
 def combine_embeddings(tensors: Sequence[Tensor], packed: bool = False) -> Tensor:
@@ -17,8 +17,8 @@ def combine_embeddings(tensors: Sequence[Tensor], packed: bool = False) -> Tenso
     `packed` gives the same shape, but appends each item's bytes whole, as LiteRT-LM does. The two differ
     only when a leading dimension is over 1.
     """
-    result: Tensor = _COMBINE(tensors, packed)
-    return result
+    require_tensors(*tensors)
+    return call(_COMBINE, list(tensors), packed)
 
 
 def _fake(tensors: Sequence[Tensor], packed: bool = False) -> Tensor:
@@ -27,18 +27,18 @@ def _fake(tensors: Sequence[Tensor], packed: bool = False) -> Tensor:
     expected, total = None, 0
     for index, tensor in enumerate(tensors):
         check_dense(tensor, f"item {index}")
-        if tensor.ndim < 2:
-            raise ValueError(f"item {index} has shape {list(tensor.shape)}, but needs [..., tokens, hidden]")
-        *leading, tokens, hidden = tensor.shape
-        found = (leading, hidden, tensor.dtype, tensor.device)
+        shape = list(tensor.shape)
+        if len(shape) < 2:
+            raise ValueError(f"item {index} has shape {shape}, but needs [..., tokens, hidden]")
+        total += shape.pop(-2)
+        found = (shape, tensor.dtype, tensor.device)
         expected = expected or found
         if found != expected:
             raise ValueError(
                 f"item {index} is {_describe(tensor)}, but the first is {_describe(tensors[0])}: "
                 "only the token axis, the second from last, may differ"
             )
-        total += tokens
-    return tensor.new_empty([*leading, total, hidden])
+    return tensor.new_empty([*shape[:-1], total, shape[-1]])
 
 
 def _describe(tensor: Tensor) -> str:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_lm_utils.ops.join import check_dense, check_writable, materialize, overwrite
-from torch_lm_utils.ops.library import define
+from torch_lm_utils.ops.library import define, require_tensors
 
 
 def copy_buffer(src: Tensor, dst: Tensor, src_offset: int = 0, dst_offset: int = 0, size: int = -1) -> None:
@@ -12,6 +12,7 @@ def copy_buffer(src: Tensor, dst: Tensor, src_offset: int = 0, dst_offset: int =
 
     Offsets count bytes in row-major order. The two ranges may overlap.
     """
+    require_tensors(src, dst)
     _checked_size(src, dst, src_offset, dst_offset, size)  # The dispatcher cannot pass on over 64 bits.
     _COPY(src, dst, src_offset, dst_offset, size)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_lm_utils.ops.join import check_dense, check_writable, join_rows, materialize, overwrite
-from torch_lm_utils.ops.library import define
+from torch_lm_utils.ops.library import call, define, require_tensors
 
 
 def expand_buffer(src: Tensor, shape: Sequence[int], *, out: Tensor | None = None) -> Tensor:
@@ -17,8 +17,9 @@ def expand_buffer(src: Tensor, shape: Sequence[int], *, out: Tensor | None = Non
     `out` is contiguous, has `shape` and the dtype and device of `src`, and may overlap it.
     """
     if out is None:
-        result: Tensor = _EXPAND(src, shape)
-        return result
+        require_tensors(src)
+        return call(_EXPAND, src, shape)
+    require_tensors(src, out)
     _EXPAND_OUT(src, shape, out=out)
     return out
 

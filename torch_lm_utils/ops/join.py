@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, to_dlpack
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from torch_lm_utils import native
 from torch_lm_utils.ops import cuda
 
 # DLPack and torch's own kernels each lack some dtypes, but both know one of every size.
 _DTYPE_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+_KNOWN_DTYPES = {*_DTYPE_OF_SIZE.values(), torch.bfloat16, torch.float16, torch.float32}
 
 
 def join_rows(dst: Tensor, sources: Sequence[Tensor], rows: int) -> None:
@@ -19,10 +21,12 @@ def join_rows(dst: Tensor, sources: Sequence[Tensor], rows: int) -> None:
     """
     if dst.numel() == 0:
         return
-    dtype, device = _DTYPE_OF_SIZE[dst.itemsize], dst.device
-    dst, sources = dst.view(dtype), [source.view(dtype) for source in sources]
+    if dst.dtype not in _KNOWN_DTYPES:
+        dtype = _DTYPE_OF_SIZE[dst.itemsize]
+        dst, sources = dst.view(dtype), [source.view(dtype) for source in sources]
+    device = dst.device
     # Torch's copy gathers a strided source, or fetches one from another device, with no copy in between.
-    plain = all([source.is_contiguous() and source.device == device for source in sources])  # noqa: C419
+    plain = all(source.is_contiguous() and source.device == device for source in sources)
     if plain and dst.is_cpu and native.module is not None:
         native.module.join_rows(to_dlpack(dst), list(map(to_dlpack, sources)), rows, torch.get_num_threads())
     elif plain and cuda.has_kernels(device):
@@ -31,6 +35,7 @@ def join_rows(dst: Tensor, sources: Sequence[Tensor], rows: int) -> None:
         _join_rows_in_torch(dst, sources, rows)
 
 
+@torch.inference_mode()  # Like the kernels, it may then write to any tensor, whichever mode made it.
 def _join_rows_in_torch(dst: Tensor, sources: Sequence[Tensor], rows: int) -> None:
     table, start = dst.view(rows, -1), 0
     for source in sources:

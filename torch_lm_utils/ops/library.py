@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 _LIBRARY = torch.library.Library("torch_lm_utils", "DEF")
 
@@ -24,3 +25,18 @@ def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) ->
             _LIBRARY.impl(name, torch.library.fallthrough_kernel, key)
     packet, _, overload = name.partition(".")
     return getattr(getattr(torch.ops.torch_lm_utils, packet), overload or "default")
+
+
+def require_tensors(*values: object) -> None:
+    """Raises TypeError where the dispatcher would raise RuntimeError."""
+    for value in values:
+        if not isinstance(value, Tensor):
+            raise TypeError(f"expected a tensor, but got {type(value).__name__}")
+
+
+def call(op: Callable[..., Tensor], *arguments: object) -> Tensor:
+    """Calls an op that has a gradient. Its autograd layer is Python, and is skipped when it has no work."""
+    if torch.compiler.is_compiling() or (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
+        return op(*arguments)
+    with torch._C._AutoDispatchBelowAutograd():
+        return op(*arguments)

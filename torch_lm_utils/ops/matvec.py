@@ -1,7 +1,8 @@
 """The CUDA matrix-vector product of a decode step, over float, int8 and int4 matrices."""
 
 import torch
-from torch import Tensor, to_dlpack
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from torch_lm_utils import native
 from torch_lm_utils.ops import cuda
