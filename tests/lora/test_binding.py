@@ -10,6 +10,7 @@ import transformers
 import torch_lm_utils as tlu
 from support.adapters import peft_adapter
 from support.tiny import reference_logits, save_tiny, tiny_model
+from support.tokenizers import add_tokenizer
 from torch_lm_utils.decoder.binding import bind, fold
 from torch_lm_utils.decoder.weights import EMBEDDING, HEAD, widen
 
@@ -122,3 +123,18 @@ def test_a_family_without_biases_refuses_to_merge_one(tmp_path):
     peft_adapter(base, tmp_path / "adapter", lora_bias=True)
     with pytest.raises(tlu.AdapterError, match="mistral"):
         tlu.load_model(save_tiny(base, tmp_path / "model")).merged(tlu.load_adapter(tmp_path / "adapter"))
+
+
+def test_a_resized_vocabulary_comes_with_its_tokenizer(tmp_path):
+    base = tiny_model(vocab_size=280, tie_word_embeddings=True)
+    add_tokenizer(save_tiny(base, tmp_path / "model"))
+    oracle = peft_adapter(base, tmp_path / "adapter", vocab_size=281, trainable_token_indices=[280])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
+    tokenizer.add_tokens(["<tool>"])
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    model, adapter = tlu.load_model(tmp_path / "model"), tlu.load_adapter(tmp_path / "adapter")
+    ids = tokenizer.encode("the <tool>")
+    assert ids[-1] == 280 and 280 not in model.tokenizer.encode("the <tool>")
+    generation = model.generate("the <tool>", adapter=adapter, max_new_tokens=1, temperature=0)
+    assert generation.token_ids == [reference_logits(oracle, ids)[-1].argmax()]
+    assert model.merged(adapter).tokenizer.encode("the <tool>") == ids

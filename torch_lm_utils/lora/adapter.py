@@ -78,7 +78,7 @@ class Adapter(Summarized, Mapping[str, Update]):
         """The adapter with every scale multiplied by `strength`. DoRA's magnitudes stay, as in PEFT."""
         if not math.isfinite(strength):
             raise ValueError(f"strength must be a finite number, not {strength}.")
-        self.refuse_parts("be scaled", "weight", "bias", "token_rows")
+        refuse_parts(self, "be scaled", "weight", "bias", "token_rows")
         updates = {path: replace(u, scale=u.scale * float(strength)) for path, u in self.items()}
         return replace(self, _updates=updates)
 
@@ -87,7 +87,7 @@ class Adapter(Summarized, Mapping[str, Update]):
         if not isinstance(other, Adapter):
             return NotImplemented
         for term in (self, other):
-            term.refuse_parts("be added to another", "magnitude", "weight", "bias", "token_rows")
+            refuse_parts(term, "be added to another", "magnitude", "weight", "bias", "token_rows")
         updates = dict(self)
         own_paths = {bare(path): path for path in self}
         for path, update in other.items():
@@ -108,15 +108,6 @@ class Adapter(Summarized, Mapping[str, Update]):
             raise ValueError(f"format must be one of {', '.join(WRITERS)}, not {format!r}.")
         WRITERS[format](self, path, BaseConfig(config))
 
-    def refuse_parts(self, purpose: str, *parts: str) -> None:
-        """Raise "The adapter cannot `purpose`" if any module has one of these `Update` fields."""
-        for part in parts:
-            if paths := [path for path, update in self.items() if getattr(update, part) is not None]:
-                raise AdapterError(
-                    f"The adapter cannot {purpose}, because it has {_PARTS[part]} in {listing(paths)}. "
-                    "Leave those modules out with filter(exclude=...), or merge it into the model."
-                )
-
     def _summary(self) -> Summary:
         low_rank = {path: update for path, update in self.items() if update.b is not None}
         zero = [path for path, update in self.items() if update.b is not None and not update.b.any()]
@@ -135,6 +126,16 @@ class Adapter(Summarized, Mapping[str, Update]):
         rows = [_row(path, update, path in zero) for path, update in self.items()]
         columns = ("module", "in", "out", "rank", "scale", "notes")
         return Summary("Adapter", {name: fact for name, fact in facts.items() if fact}, columns, rows)
+
+
+def refuse_parts(adapter: Adapter, purpose: str, *parts: str) -> None:
+    """Raise "The adapter cannot `purpose`" if any module has one of these `Update` fields."""
+    for part in parts:
+        if paths := [path for path, update in adapter.items() if getattr(update, part) is not None]:
+            raise AdapterError(
+                f"The adapter cannot {purpose}, because it has {_PARTS[part]} in {listing(paths)}. "
+                "Leave those modules out with filter(exclude=...), or merge it into the model."
+            )
 
 
 def _scale(update: Update) -> str:

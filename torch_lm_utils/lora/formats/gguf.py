@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_lm_utils.errors import AdapterError, Error, FormatError, UnsupportedError
-from torch_lm_utils.lora.adapter import Adapter
+from torch_lm_utils.lora.adapter import Adapter, refuse_parts
 from torch_lm_utils.lora.base_config import BaseConfig
 from torch_lm_utils.lora.draft import Draft, interleave_rows
 from torch_lm_utils.lora.formats.extras import import_extra
@@ -80,8 +80,8 @@ def read(path: Path, base: BaseConfig) -> Draft:
 
 
 def write(adapter: Adapter, path: StrPath, base: BaseConfig) -> None:
-    adapter.refuse_parts(
-        "be written as GGUF", "magnitude", "b_bias", "weight", "base_weight", "bias", "token_rows"
+    refuse_parts(
+        adapter, "be written as GGUF", "magnitude", "b_bias", "weight", "base_weight", "bias", "token_rows"
     )
     model_type = base.need("model_type", "Writing GGUF")
     if model_type not in list(_ARCHITECTURES):

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torch_lm_utils.errors import AdapterError
-from torch_lm_utils.lora.adapter import Adapter
+from torch_lm_utils.lora.adapter import Adapter, refuse_parts
 from torch_lm_utils.lora.base_config import BaseConfig
 from torch_lm_utils.lora.draft import Draft
 from torch_lm_utils.lora.formats import tflite
@@ -43,8 +43,8 @@ def read(tensors: Mapping[str, Tensor], origin: str) -> Draft:
 
 def write(adapter: Adapter, path: StrPath, base: BaseConfig) -> None:
     """litert-torch's names and layout. It wants every projection of every layer, all of one rank."""
-    adapter.refuse_parts(
-        "be written for LiteRT", "magnitude", "b_bias", "weight", "base_weight", "bias", "token_rows"
+    refuse_parts(
+        adapter, "be written for LiteRT", "magnitude", "b_bias", "weight", "base_weight", "bias", "token_rows"
     )
     updates = {bare(module): update for module, update in adapter.items()}
     layers = base.size("num_hidden_layers", _PURPOSE) if base.given else len(updates) // len(_PROJECTIONS)

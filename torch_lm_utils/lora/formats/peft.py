@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_lm_utils.errors import AdapterError
-from torch_lm_utils.lora.adapter import Adapter
+from torch_lm_utils.lora.adapter import Adapter, refuse_parts
 from torch_lm_utils.lora.base_config import BaseConfig
 from torch_lm_utils.lora.draft import Draft
 from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE, PeftConfig
@@ -132,9 +132,9 @@ def _config(adapter: Adapter) -> dict[str, Any]:
     if not low_rank:
         raise AdapterError("PEFT cannot express an adapter that has no LoRA module.")
     if len(dora) > 1:
-        adapter.refuse_parts("be written for PEFT, where all modules have DoRA or none", "magnitude")
+        refuse_parts(adapter, "be written for PEFT, where all modules have DoRA or none", "magnitude")
     if any(update.embedding for update in low_rank.values()):
-        adapter.refuse_parts("be written for PEFT along with LoRA on an embedding", "b_bias")
+        refuse_parts(adapter, "be written for PEFT along with LoRA on an embedding", "b_bias")
     ranks = {path: update.rank for path, update in low_rank.items()}
     alphas = {path: update.scale * update.rank for path, update in low_rank.items()}
     rank, alpha = (Counter(values.values()).most_common(1)[0][0] for values in (ranks, alphas))
