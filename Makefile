@@ -1,0 +1,106 @@
+# Each target first sets up what it needs in $(VENV). docs/install.md describes them.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH_LM_CUDA ?= AUTO
+# Extra arguments for pytest, or for the benchmark.
+ARGS ?=
+
+BIN := $(VENV)/bin
+export PATH := $(abspath $(BIN)):$(PATH)
+
+.PHONY: demo test lint test-kernels test-emulated test-gpu bench release-check install clean
+.NOTPARALLEL:
+
+# Set-up. A stamp file stands for each finished step.
+
+PIP := $(BIN)/python -m pip install --constraint constraints.txt
+# A failed build must not pass for an install with no compiler.
+INSTALL := TORCH_LM_REQUIRE_NATIVE=1 TORCH_LM_CUDA=$(TORCH_LM_CUDA) \
+	$(PIP) --no-build-isolation --config-settings build-dir=build/module-$(TORCH_LM_CUDA) --editable
+TOOLS := $(VENV)/tools.stamp
+PACKAGE := $(VENV)/package-$(TORCH_LM_CUDA).stamp
+EXTRAS := $(VENV)/extras.stamp
+PEER := $(VENV)/peer.stamp
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Set PYTHON to Python 3.11 or newer.")'
+	$(PYTHON) -m venv $(VENV)
+
+$(TOOLS): constraints.txt | $(BIN)/pip
+	$(PIP) cmake nanobind ninja scikit-build-core
+	@touch $@
+
+$(PACKAGE): $(TOOLS) pyproject.toml CMakeLists.txt $(shell find csrc)
+	@rm -f $(VENV)/package-*.stamp
+	$(INSTALL) .
+	@touch $@
+
+$(EXTRAS): pyproject.toml constraints.txt | $(PACKAGE)
+	$(INSTALL) '.[dev]'
+	@touch $@
+
+# A ready-made or cached build of llama.cpp may be for an older processor, and no fair peer.
+$(PEER): constraints.txt | $(BIN)/pip
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(PIP) --no-cache-dir --no-binary llama-cpp-python llama-cpp-python
+	@touch $@
+
+# For a machine with no CUDA toolkit. nvcc looks for its libraries in lib64, where the wheels put none.
+build/nvcc/bin/nvcc: | $(BIN)/pip
+	$(PIP) --upgrade --target build/nvcc-wheels 'cuda-toolkit[cccl,crt,cudart,nvcc,nvvm]==13.0.*'
+	ln -sfn lib build/nvcc-wheels/nvidia/cu13/lib64
+	ln -sfn nvcc-wheels/nvidia/cu13 build/nvcc
+
+install: $(PACKAGE) $(EXTRAS)
+
+clean:
+	rm -rf build dist $(VENV)/*.stamp
+
+# Python
+
+.DEFAULT_GOAL := demo
+demo: $(PACKAGE)
+	$(BIN)/torch-lm chat HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
+
+test: install
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
+
+test-gpu: export HF_HUB_OFFLINE = 1
+test-gpu:
+	$(MAKE) install TORCH_LM_CUDA=ON
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA device.")'
+	$(BIN)/python -m pytest -m 'cuda and not hub'
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(BIN)/python -m pytest -m cuda tests/ops
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+bench: install $(PEER)
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+release-check: install test-emulated
+	$(call kernel-test,thread,-DSANITIZE=thread)
+	$(call kernel-test,clang,-DCMAKE_CXX_COMPILER=clang++)
+	$(BIN)/python -m pytest -m release $(ARGS)
+
+# The C++ kernels alone
+
+# $(call kernel-test,NAME,CMAKE OPTIONS)
+define kernel-test
+$(BIN)/cmake -S tests/kernels -B build/kernels-$(1) -G Ninja $(2)
+$(BIN)/cmake --build build/kernels-$(1)
+$(BIN)/ctest --test-dir build/kernels-$(1) --output-on-failure
+endef
+
+OTHER_ARCHITECTURE := $(if $(filter x86_64,$(shell uname -m)),aarch64,x86_64)
+
+test-kernels: $(TOOLS)
+	$(call kernel-test,address,-DSANITIZE=address)
+
+test-emulated: $(TOOLS)
+	$(call kernel-test,$(OTHER_ARCHITECTURE),-DCMAKE_SYSTEM_NAME=Linux \
+		-DCMAKE_SYSTEM_PROCESSOR=$(OTHER_ARCHITECTURE) -DCMAKE_CXX_COMPILER=$(OTHER_ARCHITECTURE)-linux-gnu-g++)
+	$(call kernel-test,simde,-DEMULATE_AVX512=ON)
