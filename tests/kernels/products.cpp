@@ -1,0 +1,203 @@
+// Matrix products, and the quantisers that feed them.
+#include <algorithm>
+#include <cmath>
+
+#include "cpu/scratch.h"
+#include "data.h"
+
+namespace tlu::test {
+namespace {
+
+// Multiplies the last strip of `matrix`. The floats between the rows of the output must stay as they are.
+void check_product(const Stored& matrix, const Floats& x, int tokens, bool add) {
+  const int64_t columns = matrix.columns, first_row = (matrix.rows - 1) / kStripRows * kStripRows;
+  const int rows = matrix.rows - first_row;
+  const int64_t x_stride = columns + 1, out_stride = rows + 2;
+  const Floats weights = matrix.values(), before = random_floats((tokens - 1) * out_stride + rows);
+  std::vector<Group> groups;
+  Expected expected;
+  for (int token = 0; token < tokens; ++token) {
+    const std::vector<Group> own = to_groups(&x[token * x_stride], columns);
+    groups.insert(groups.end(), own.begin(), own.end());
+    for (int row = 0; row < rows; ++row) {
+      double sum = add ? before[token * out_stride + row] : 0, bulk = std::abs(sum);
+      for (int64_t i = 0; i < columns; ++i) {
+        const double input = is_quantized(matrix.format)
+                                 ? double{own[i / 32].scale} * own[i / 32].codes[i % 32]
+                                 : x[token * x_stride + i];
+        const double term = input * weights[(first_row + row) * columns + i];
+        sum += term;
+        bulk += std::abs(term);
+      }
+      expected.add(sum, (columns + 4) * kRounding * bulk);
+    }
+    for (int gap = rows; gap < out_stride && token + 1 < tokens; ++gap) {
+      expected.add(before[token * out_stride + gap]);
+    }
+  }
+  groups.shrink_to_fit();
+  compare(text(matrix.format, matrix.rows, "x", columns, "tokens", tokens, "add", add), expected,
+          [&](const Kernels& kernels) {
+            Floats out = before;
+            Scratch<float> panel;
+            kernels.multiply({matrix.view(), first_row, rows, tokens, x.data(), x_stride, groups.data(),
+                              out.data(), out_stride, add, panel.reserve(kPanelFloats)});
+            return out;
+          });
+}
+
+void check_random_product(Format format, int64_t rows, int64_t columns, int tokens) {
+  const bool add = !is_quantized(format) && (rows + columns + tokens) % 3 == 0;
+  check_product(Stored::random(format, rows, columns), random_floats(tokens * (columns + 1) - 1), tokens,
+                add);
+}
+
+TEST(products_of_every_tile_size) {
+  for (Format format : kFormats) {
+    for (int tokens = 1; tokens <= 2 * kFewTokens + 3; ++tokens) {
+      for (int rows : {kStripRows - 3, kStripRows}) check_random_product(format, rows, 67, tokens);
+    }
+  }
+}
+
+TEST(products_of_every_height) {
+  for (Format format : kFormats) {
+    for (int rows = 1; rows <= kStripRows; ++rows) {
+      for (int tokens : {1, 2 + rows % (kFewTokens - 1), kFewTokens + 1}) {
+        check_random_product(format, rows + tokens % 2 * kStripRows, 35, tokens);
+      }
+    }
+  }
+}
+
+TEST(products_of_every_width) {
+  std::vector<int> widths = {kPanelDepth - 1, kPanelDepth, kPanelDepth + 1, 2 * kPanelDepth + 45};
+  for (int columns = 1; columns <= 65; ++columns) widths.push_back(columns);
+  for (Format format : kFormats) {
+    for (int columns : widths) {
+      for (int tokens : {1, 3, kFewTokens + 1}) check_random_product(format, 19, columns, tokens);
+    }
+  }
+}
+
+TEST(the_largest_codes_do_not_saturate) {
+  for (Format format : {Format::kInt8, Format::kInt4}) {
+    for (uint8_t byte : {0x00, 0xff}) {
+      Stored matrix = Stored::random(format, kStripRows, 96);
+      std::fill(matrix.bytes.begin(), matrix.bytes.end(), byte);
+      for (int tokens : {1, kFewTokens + 1}) {
+        for (float input : {-1.0f, 1.0f})
+          check_product(matrix, Floats(tokens * 97 - 1, input), tokens, false);
+      }
+    }
+  }
+}
+
+// As the values that the groups stand for, each followed by how far the group's `cancel` fields are off.
+TEST(activations_round_to_the_nearest_code) {
+  for (int size = 1; size <= 100; ++size) {
+    const Floats x = random_floats(size, size % 10 ? std::ldexp(1.0f, size - 50) : 0);
+    const std::vector<Group> wanted = to_groups(x.data(), size);
+    Expected expected;
+    for (size_t i = 0; i < wanted.size() * 32; ++i) {
+      const double step = wanted[i / 32].scale, value = i < x.size() ? x[i] : 0;
+      const bool tie = step > 0 && std::abs(std::remainder(value / step, 1)) > 0.5 - 512 * kRounding;
+      expected.add(step * wanted[i / 32].codes[i % 32], step * (tie + 512 * kRounding));
+      expected.add(0);
+    }
+    compare(text("size", size), expected, [&](const Kernels& kernels) {
+      std::vector<Group> groups(wanted.size());
+      kernels.quantize_activations(x.data(), size, groups.data());
+      Floats found;
+      for (const Group& group : groups) {
+        int sum = 0;
+        for (int code : group.codes) sum += code;
+        const float off = std::abs(group.cancel4 + 8 * sum) + std::abs(group.cancel8 + 128 * sum);
+        for (int code : group.codes) found.insert(found.end(), {group.scale * code, off});
+      }
+      return found;
+    });
+  }
+}
+
+TEST(a_nan_activation_reaches_its_scale) {
+  for (int place = 0; place < 32; ++place) {
+    Floats x = random_floats(32);
+    x[place] = NAN;
+    compare(text("place", place), {{NAN}, {0}}, [&](const Kernels& kernels) {
+      Group group;
+      kernels.quantize_activations(x.data(), 32, &group);
+      return Floats{group.scale};
+    });
+  }
+}
+
+double miss(double weight, double scale, int bits) {
+  const double offset = 1 << (bits - 1);
+  return scale == 0 ? weight : weight - scale * std::clamp(std::round(weight / scale), -offset, offset - 1);
+}
+
+// The squared error of the scale that decoder/quantize.py's search finds for a group.
+double searched_error(const Floats& group, int bits) {
+  const double offset = 1 << (bits - 1);
+  const double peak =
+      *std::max_element(group.begin(), group.end(), [](float a, float b) { return a * a < b * b; });
+  double least = peak == 0 ? 0 : INFINITY;
+  for (int trial = -8; trial <= 4 && peak != 0; ++trial) {
+    const double guess = -peak / (offset + (bits == 8 ? 0.5 : 0.2) * trial);
+    double along = 0, squares = 0, error = 0;
+    for (double weight : group) {
+      const double code = (weight - miss(weight, guess, bits)) / guess;
+      along += code * weight;
+      squares += code * code;
+    }
+    const double scale = round_to(Format::kFloat16, along / squares);
+    for (double weight : group) error += std::pow(miss(weight, scale, bits), 2);
+    least = std::min(least, error);
+  }
+  return least;
+}
+
+// A near tie may go either way, so this compares the whole matrix's squared error, padding included.
+void check_quantizer(const Stored& source, Format format) {
+  const int bits = format == Format::kInt8 ? 8 : 4;
+  const int64_t blocks = (source.rows + 15) / 16, width = (source.columns + 31) / 32 * 32;
+  const auto weight = [&](int64_t i) {
+    return i / width < source.rows && i % width < source.columns ? source.at(i / width, i % width) : 0.0f;
+  };
+  double error = 0, energy = 0;
+  Floats group(32);
+  for (int64_t i = 0; i < blocks * 16 * width; ++i) {
+    group[i % 32] = weight(i);
+    energy += std::pow(weight(i), 2);
+    if (i % 32 == 31) error += searched_error(group, bits);
+  }
+  // A scale that rounds to the next float16 instead moves each of its weights by 2^-10 of itself at most.
+  const Expected expected{{error}, {0.01 * error + 0x1p-20 * energy}};
+  compare(text(source.format, "to", format, source.rows, "x", source.columns), expected,
+          [&](const Kernels& kernels) {
+            Stored out = Stored::random(format, source.rows, source.columns);
+            for (int64_t block = 0; block < blocks; ++block) {
+              kernels.quantize_block(source.view(), block, bits, out.bytes.data(), out.scales.data());
+            }
+            double found = 0;
+            for (int64_t i = 0; i < blocks * 16 * width; ++i) {
+              found += std::pow(out.at(i / width, i % width) - weight(i), 2);
+            }
+            return Floats{float(found)};
+          });
+}
+
+TEST(weights_get_the_scale_of_the_scalar_search) {
+  for (Format format : {Format::kInt8, Format::kInt4}) {
+    for (Format from : kFloatFormats) {
+      for (auto [rows, columns] : {std::pair{1, 1}, {3, 31}, {16, 32}, {17, 33}, {31, 7}, {37, 77}}) {
+        check_quantizer(Stored::random(from, rows, columns), format);
+      }
+      check_quantizer(Stored(from, 5, 40), format);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tlu::test
