@@ -1,0 +1,130 @@
+import json
+import re
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+
+import torch_lm_utils as tlu
+from support import adapters
+from support.tiny import reference_logits
+
+IDS = list(range(5, 40))
+
+
+def logits(model, adapter=None):
+    return model.session(adapter=adapter, cache_dtype=torch.float32).feed(IDS, all_logits=True)
+
+
+@pytest.mark.parametrize("name", ["", "model.safetensors", "config.json"])
+def test_inspect_shows_a_model_and_all_its_tensors(run, saved, name):
+    out, _ = run("inspect", saved.model / name)
+    assert re.search(r"family: +llama", out)
+    for tensor, value in safetensors.torch.load_file(saved.model / "model.safetensors").items():
+        assert re.search(rf"{tensor} +float32 +{re.escape(str(list(value.shape)))}", out)
+
+
+def test_inspect_filters_tensors_and_modules(run, saved):
+    out, _ = run("inspect", saved.model, "--include", "q_proj.weight")
+    assert re.search(r"tensors: +4\n", out)
+    out, _ = run("inspect", saved.adapter, "--exclude", "mlp")
+    assert re.search(r"filtered out: +12 ", out)
+
+
+def test_inspect_lists_the_tensors_of_a_model_that_cannot_be_loaded(run, saved, tmp_path):
+    shutil.copy(saved.model / "model.safetensors", tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mamba"}))
+    out, _ = run("inspect", tmp_path)
+    assert re.search("cannot be loaded: .*mamba", out)
+    assert "model.norm.weight" in out
+
+
+@pytest.mark.parametrize(
+    ("name", "save", "expected"),
+    [
+        ("peft", lambda adapted, path: adapted.save_pretrained(path), "format: +peft"),
+        ("mlx", adapters.save_mlx, "format: +mlx"),
+        ("a.gguf", adapters.save_gguf, "format: +gguf"),
+        ("a.pt", adapters.save_torchtune, "scales: +unknown"),
+    ],
+)
+def test_inspect_tells_an_adapter_of_any_format(run, saved, tmp_path, name, save, expected):
+    save(saved.adapted, tmp_path / name)
+    out, _ = run("inspect", tmp_path / name)
+    assert re.search(expected, out)
+    assert re.search(rf"ranks: +{saved.adapted.peft_config['default'].r}\n", out)
+
+
+def test_inspect_shows_an_adapter_that_lacks_its_scale(run, saved, tmp_path):
+    file = shutil.copy(saved.adapter / "adapter_model.safetensors", tmp_path / "loose.safetensors")
+    assert re.search("scales: +unknown", run("inspect", file).out)
+    assert re.search("scales: +1.25", run("inspect", file, "--lora-scaling", 1.25).out)
+
+
+def test_inspect_tells_a_litert_model_from_an_adapter(run, saved, tmp_path):
+    adapted = adapters.peft_adapter(saved.base, tmp_path / "peft", target_modules=["q_proj", "v_proj"])
+    inputs = adapters.litert_tensors(adapted, "mediapipe")
+    adapters.save_tflite(inputs, tmp_path / "adapter.tflite")
+    assert re.search(r"format: +litert\n +modules: +8 ", run("inspect", tmp_path / "adapter.tflite").out)
+    adapters.save_tflite(inputs, tmp_path / "model.tflite", signature=True)
+    assert f"{len(inputs)} LoRA inputs" in run("inspect", tmp_path / "model.tflite").out
+
+
+def test_convert_there_and_back_keeps_pefts_logits(run, saved, tmp_path):
+    run("convert", saved.adapter, tmp_path / "a.gguf", "--config", saved.model)
+    assert (tmp_path / "a.gguf").read_bytes().startswith(b"GGUF")
+    run("convert", tmp_path / "a.gguf", tmp_path / "back", "--config", saved.model)
+    found = logits(tlu.load_model(saved.model), tlu.load_adapter(tmp_path / "back"))
+    torch.testing.assert_close(found, reference_logits(saved.adapted, IDS), atol=1e-3, rtol=0)
+
+
+def test_convert_refuses_what_litert_cannot_hold_until_it_is_filtered(run, saved, tmp_path):
+    command = ("convert", saved.adapter, tmp_path / "a.bin", "--format", "litert", "--config", saved.model)
+    assert "mlp" in run(*command, status=2).err
+    assert not (tmp_path / "a.bin").exists()
+    run(*command, "--include", "self_attn")
+    assert (tmp_path / "a.bin").read_bytes()[4:8] == b"TFL3"
+
+
+@pytest.mark.parametrize("adapted", [False, True])
+def test_quantize_writes_a_model_close_to_the_original(run, saved, tmp_path, adapted):
+    run("quantize", saved.model, tmp_path / "small", *(["--adapter", saved.adapter] if adapted else []))
+    expected = reference_logits(saved.adapted if adapted else saved.base, IDS)
+    assert (logits(tlu.load_model(tmp_path / "small")) - expected).norm() < 0.1 * expected.norm()
+    assert re.search(r"weights: +int8", run("inspect", tmp_path / "small").out)
+
+
+@pytest.mark.parametrize(
+    ("command", "kind", "name"),
+    [("quantize", "model", ""), ("quantize", "model", "model.safetensors"), ("convert", "adapter", "")],
+)
+def test_the_input_is_never_replaced(run, saved, tmp_path, command, kind, name):
+    folder = shutil.copytree(getattr(saved, kind), tmp_path / kind)
+    before = {file: file.read_bytes() for file in folder.iterdir()}
+    assert "replace the input" in run(command, folder / name, folder, status=2).err
+    assert {file: file.read_bytes() for file in folder.iterdir()} == before
+
+
+@pytest.mark.parametrize("mode", ["separate", "combined", "embedded"])
+def test_weights_are_saved_moved_and_inlined_unchanged(run, saved, tmp_path, mode):
+    old, new = tmp_path / "old/model.weights.json", tmp_path / "new/model.weights.json"
+    expected = safetensors.torch.load_file(saved.model / "model.safetensors")
+    assert f"{len(expected)} tensors" in run("weights", "save", saved.model, old, "--mode", mode).out
+    run("weights", "move", old, new)
+    assert not old.exists()
+    assert f"{len(expected)} hashes match" in run("weights", "verify", new).out
+    assert "model.norm.weight" in run("inspect", new).out
+    run("weights", "inline", new, tmp_path / "whole.safetensors")
+    found = safetensors.torch.load_file(tmp_path / "whole.safetensors")
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+def test_verify_finds_a_changed_weight_in_another_folder(run, saved, tmp_path):
+    manifest, shared = tmp_path / "model/a.json", ("--weight-dir", tmp_path / "shared")
+    run("weights", "save", saved.model, manifest, *shared)
+    assert "--weight-dir" in run("weights", "verify", manifest, status=2).err
+    run("weights", "verify", manifest, *shared)
+    file = next((tmp_path / "shared").glob("weight_*"))
+    file.write_bytes(bytes(file.stat().st_size))
+    assert "sha256" in run("weights", "verify", manifest, *shared, status=2).err

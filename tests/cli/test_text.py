@@ -1,0 +1,101 @@
+import pytest
+import torch
+import transformers
+
+import torch_lm_utils as tlu
+from support.adapters import save_torchtune
+
+GREEDY = ("--temperature", 0, "--max-new-tokens", 8)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(saved):
+    return transformers.AutoTokenizer.from_pretrained(saved.model)
+
+
+def continuation(oracle, tokenizer, ids):
+    tokens = oracle.generate(input_ids=torch.tensor([ids]), max_new_tokens=8, do_sample=False)[0, len(ids) :]
+    return tokenizer.decode([token for token in tokens.tolist() if token != tokenizer.eos_token_id])
+
+
+def answer(oracle, tokenizer, messages):
+    ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    return continuation(oracle, tokenizer, ids)
+
+
+@pytest.mark.parametrize("flags", [(), ("--backend", "torch"), ("--chunks", 2, "--token-batch", 3)])
+def test_generate_puts_text_on_stdout_and_speed_on_stderr(run, saved, tokenizer, flags):
+    out, err = run("generate", saved.model, "the café", *GREEDY, *flags)
+    assert out == continuation(saved.base, tokenizer, tokenizer.encode("the café")) + "\n"
+    assert "tokens/s" in err
+
+
+def test_a_dash_reads_the_prompt_from_stdin(run, saved, tokenizer):
+    out, _ = run("generate", saved.model, "-", *GREEDY, stdin="one\ntwo\n")
+    assert out == continuation(saved.base, tokenizer, tokenizer.encode("one\ntwo\n")) + "\n"
+
+
+def test_an_adapter_is_applied(run, saved, tokenizer):
+    out, _ = run("generate", saved.model, "the", "--adapter", saved.adapter, *GREEDY)
+    assert out == continuation(saved.adapted, tokenizer, tokenizer.encode("the")) + "\n"
+    assert out != run("generate", saved.model, "the", *GREEDY).out
+
+
+def test_an_adapter_that_needs_a_config_gets_the_models(run, saved, tokenizer, tmp_path):
+    save_torchtune(saved.adapted, file := tmp_path / "adapter_model.pt")
+    settings = saved.adapted.peft_config["default"]
+    flags = ("--adapter", file, "--lora-scaling", settings.lora_alpha / settings.r)
+    out, _ = run("generate", saved.model, "the", *flags, *GREEDY)
+    assert out == continuation(saved.adapted, tokenizer, tokenizer.encode("the")) + "\n"
+
+
+def test_flags_do_what_their_python_arguments_do(run, saved):
+    model = tlu.load_model(saved.model, quantize="int4")
+    adapter = tlu.load_adapter(saved.adapter, include=["q_proj", "mlp"], exclude="down", layers=[0, 1, 3])
+    options = {"temperature": 1.5, "seed": 7, "top_k": 50, "top_p": 0.95, "repetition_penalty": 1.2}
+    text = model.generate("the", adapter=adapter, max_new_tokens=40, **options).text
+    stop = next(character for character in text[5:] if character.isalpha())
+
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    flags += ["--include", "q_proj", "--include", "mlp", "--exclude", "down", "--layers", "0-1,3"]
+    flags += ["--quantize", "int4", "--stop", "absent", "--stop", stop, "--threads", 1]
+    out, err = run("generate", saved.model, "the", "--adapter", saved.adapter, *flags)
+    assert out == text.partition(stop)[0] + "\n"
+    assert "ended by stop" in err
+    assert torch.get_num_threads() == 1
+
+
+def test_chat_answers_one_message_that_follows_the_flags(run, saved, tokenizer):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
+    out, _ = run("chat", saved.model, "--system", "Be brief.", *GREEDY, "Hello")
+    assert out == answer(saved.base, tokenizer, messages) + "\n"
+
+
+def test_chat_holds_a_conversation_over_stdin(run, saved, tokenizer):
+    messages, expected = [], ""
+    for line in ("Hello", "And then?"):
+        messages.append({"role": "user", "content": line})
+        messages.append({"role": "assistant", "content": answer(saved.base, tokenizer, messages)})
+        expected += messages[-1]["content"] + "\n"
+    assert run("chat", saved.model, *GREEDY, stdin="Hello\n\nAnd then?\n").out == expected
+
+
+def test_an_interrupt_ends_a_reply_but_not_the_chat(run, saved, monkeypatch):
+    real, generations = tlu.Generation.__next__, []
+
+    def interrupted_at_the_second_piece(generation):
+        generations.append(generation)
+        if len(generations) == 2:
+            raise KeyboardInterrupt
+        return real(generation)
+
+    monkeypatch.setattr(tlu.Generation, "__next__", interrupted_at_the_second_piece)
+    _, err = run("chat", saved.model, *GREEDY, stdin="one\ntwo\n")
+    assert len(set(generations)) == 2
+    assert err.count("tokens/s") == 1
+
+
+def test_a_message_that_is_too_long_does_not_end_the_chat(run, saved):
+    out, err = run("chat", saved.model, *GREEDY, stdin="x" * 300 + "\nHello\n", status=2)
+    assert "would pass" in err
+    assert out == run("chat", saved.model, "Hello", *GREEDY).out

@@ -1,0 +1,44 @@
+"""The `torch-lm` command. It is a package of its own, so that `--help` does not wait for torch."""
+
+import os
+import re
+import sys
+import warnings
+from argparse import Namespace
+from collections.abc import Sequence
+
+from torch_lm_cli.arguments import parse
+from torch_lm_cli.messages import MISTAKE, complain
+
+__all__ = ["main"]
+
+# What a shell reports for a program that these signals end.
+_INTERRUPTED, _CLOSED_PIPE = 130, 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, by default the process's own, and give its exit status."""
+    args = parse(argv)
+    try:
+        from torch_lm_cli import commands
+
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: complain("warning", message)
+            status: int | None = getattr(commands, args.command)(args)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits.
+        return _CLOSED_PIPE
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except (ValueError, OSError) as error:
+        complain("error", f"{error}{_flags_for(str(error), args)}")
+        return MISTAKE
+    return status or 0
+
+
+def _flags_for(message: str, args: Namespace) -> str:
+    """The library's advice names Python arguments, such as `lora_scaling=`. This names their flags."""
+    named = re.findall(r"(\w+)=", message)
+    flags = [f"--{name.replace('_', '-')}" for name in vars(args) if name.removeprefix("adapter_") in named]
+    return f" (see {', '.join(flags)})" if flags else ""

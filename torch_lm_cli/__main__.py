@@ -1,0 +1,5 @@
+import sys
+
+from torch_lm_cli import main
+
+sys.exit(main())

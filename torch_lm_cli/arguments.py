@@ -1,0 +1,181 @@
+"""The subcommands and their flags. A flag has the name of the Python argument that it sets."""
+
+import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from torch_lm_cli.messages import MISTAKE, complain
+
+_KINDS = ("int8", "int4")
+_MAX_THREADS = 1024
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        complain("error", f"{message} (see {self.prog} --help)")
+        self.exit(MISTAKE)
+
+
+def parse(argv: Sequence[str] | None) -> Namespace:
+    parser = _Parser(prog="torch-lm", description="Run Hugging Face checkpoints with any LoRA adapter.")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    _text_commands(commands)
+    _file_commands(commands)
+    _weights_commands(commands)
+    _diagnostic_commands(commands)
+    args, rest = parser.parse_known_args(argv)
+    # Before Python 3.12.7, argparse gives up on an optional positional as soon as it meets a flag.
+    if args.command == "chat" and args.message is None and rest and not rest[0].startswith("--"):
+        args.message = rest.pop(0)
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return args
+
+
+def _command(
+    commands: Any, name: str, summary: str, *groups: Callable[[ArgumentParser], None]
+) -> ArgumentParser:
+    parser: ArgumentParser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    for group in groups:
+        group(parser)
+    return parser
+
+
+def _text_commands(commands: Any) -> None:
+    groups = (_model, _running, _adapter, _generation)
+    generate = _command(commands, "generate", "Continue a text, with no chat template.", *groups)
+    generate.add_argument("prompt", help="the text, or - to read it from stdin")
+    chat = _command(commands, "chat", "Answer one message, or each line of stdin.", *groups)
+    chat.add_argument("message", nargs="?", help="the message, or - for all of stdin as one")
+    chat.add_argument("--system", metavar="TEXT", help="the system prompt")
+
+
+def _file_commands(commands: Any) -> None:
+    inspect = _command(commands, "inspect", "Show what a checkpoint or an adapter holds.", _source, _filters)
+    inspect.add_argument("--weight-dir", metavar="FOLDER", help="where a manifest's weights are")
+    inspect.add_argument("--all", action="store_true", help="list every row in a terminal too")
+
+    convert = _command(commands, "convert", "Write an adapter in another format.", _source, _filters)
+    convert.add_argument("out", help="the folder or file to write")
+    convert.add_argument("--format", choices=("peft", "gguf", "litert"), help="default: by out's suffix")
+    for parser in (inspect, convert):
+        parser.add_argument("--config", metavar="MODEL", help="the base model, for formats that need it")
+
+    summary = "Write a quantised model, with an adapter merged in if one is given."
+    quantize = _command(commands, "quantize", summary, _model, _threads, _adapter)
+    quantize.add_argument("out", help="the folder to write")
+    quantize.add_argument("--quantize", choices=_KINDS, default="int8", help="default: %(default)s")
+
+
+def _weights_commands(commands: Any) -> None:
+    weights = _command(commands, "weights", "Store weights once, and share them between models.")
+    actions = weights.add_subparsers(dest="action", metavar="ACTION", required=True)
+
+    save = _command(actions, "save", "Write a checkpoint as a manifest and weight files.", _source)
+    save.add_argument("path", help="the manifest to write, such as model.weights.json")
+    modes = ("separate", "combined", "embedded")
+    save.add_argument("--mode", choices=modes, default=modes[0], help="default: %(default)s")
+    save.add_argument("--weight-dir", metavar="FOLDER", help="default: weight/ beside the manifest")
+
+    move = _command(actions, "move", "Move a manifest and its weights.", _manifest)
+    move.add_argument("new_path", help="the manifest's new path")
+    move.add_argument("--new-weight-dir", metavar="FOLDER", help="default: weight/ beside the new path")
+
+    inline = _command(actions, "inline", "Write a manifest's tensors to one safetensors file.", _manifest)
+    inline.add_argument("out", help="the file to write")
+
+    _command(actions, "verify", "Check that every weight is there and matches its hash.", _manifest)
+
+
+def _diagnostic_commands(commands: Any) -> None:
+    _command(commands, "info", "Show the backend, instruction set and thread count in use.", _threads)
+
+    groups = (_model, _running, _adapter)
+    bench = _command(commands, "bench", "Measure speed, beside the limits of this machine.", *groups)
+    bench.add_argument("--prompt-tokens", type=int, metavar="N", help="tokens to prefill (default: 512)")
+    bench.add_argument("--new-tokens", type=int, metavar="N", help="tokens to decode (default: 64)")
+    bench.add_argument("--repeats", type=int, metavar="N", help="runs to take the median of (default: 3)")
+
+    check = _command(commands, "check", "Compare results with transformers and PEFT.", *groups)
+    check.add_argument("--text", help="the text to compare on, or - to read it from stdin")
+    check.add_argument("--max-kl", type=float, metavar="X", help="the mean KL that still counts as agreeing")
+
+
+def _source(parser: ArgumentParser, name: str = "source") -> None:
+    parser.add_argument(name, help="a folder, a file or a hub id")
+    parser.add_argument("--revision", metavar="NAME", help="a branch, tag or commit on the hub")
+    parser.add_argument("--subfolder", metavar="NAME", help=f"a folder inside the {name}")
+
+
+def _model(parser: ArgumentParser) -> None:
+    _source(parser, "model")
+    parser.add_argument("--weight-dir", metavar="FOLDER", help="where a manifest's weights are")
+
+
+def _manifest(parser: ArgumentParser) -> None:
+    parser.add_argument("path", help="a manifest, or a folder that has model.weights.json")
+    parser.add_argument("--weight-dir", metavar="FOLDER", help="where its weights are")
+    parser.add_argument("--file-ids", metavar="JSON", help="a value_bins file that resolves its file ids")
+    parser.add_argument("--allow-outside", action="store_true", help="let it read outside its own folder")
+
+
+def _threads(parser: ArgumentParser) -> None:
+    parser.add_argument("--threads", type=_thread_count, metavar="N", help="default: as torch chooses")
+
+
+def _running(parser: ArgumentParser) -> None:
+    parser.add_argument("--quantize", choices=_KINDS, help="quantise the weights while loading")
+    parser.add_argument("--device", help="cpu (the default), cuda or mps")
+    parser.add_argument("--backend", choices=("auto", "native", "torch"), help="default: auto")
+    _threads(parser)
+
+
+def _adapter(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("adapter").add_argument
+    add("--adapter", metavar="SOURCE", help="a LoRA adapter in any format: a folder, a file or a hub id")
+    add("--adapter-revision", metavar="NAME", help="its branch, tag or commit on the hub")
+    add("--adapter-subfolder", metavar="NAME", help="a folder inside it")
+    _filters(parser)
+
+
+def _filters(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("reading an adapter").add_argument
+    add("--include", action="append", metavar="REGEX", help="keep the names that match; may be repeated")
+    add("--exclude", action="append", metavar="REGEX", help="drop the names that match; may be repeated")
+    add("--layers", type=_layers, metavar="LIST", help="keep these layers, such as 0-3,7")
+    add("--lora-scaling", type=float, metavar="X", help="alpha / rank, for a file that has no scale")
+
+
+def _generation(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("generation (the model's own settings by default)").add_argument
+    add("--max-new-tokens", type=int, metavar="N", help="the longest reply")
+    add("--temperature", type=float, metavar="X", help="0 is greedy")
+    add("--top-k", type=int, metavar="N", help="sample from the N likeliest tokens")
+    add("--top-p", type=float, metavar="X", help="sample from the likeliest tokens that sum to X")
+    add("--min-p", type=float, metavar="X", help="drop tokens under X times the likeliest")
+    add("--repetition-penalty", type=float, metavar="X", help="above 1 discourages tokens already seen")
+    add("--seed", type=int, metavar="N", help="makes sampling repeatable")
+    add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+
+    add = parser.add_argument_group("session").add_argument
+    add("--max-length", type=int, metavar="N", help="the most tokens to hold")
+    add("--slide", action="store_true", help="past that length, forget the oldest tokens and go on")
+    add("--token-batch", type=int, metavar="N", help="tokens in each step of a prompt")
+    add("--chunks", type=int, metavar="N", help="how many ranges of layers to run")
+
+
+def _thread_count(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= _MAX_THREADS:
+        raise ArgumentTypeError(f"expected a number from 1 to {_MAX_THREADS}, not {text!r}")
+    return int(text)
+
+
+def _layers(text: str) -> list[int]:
+    layers: list[int] = []
+    for part in text.split(","):
+        found = re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", part.strip())
+        if not found or not (span := range(int(found[1]), int(found[2] or found[1]) + 1)):
+            raise ArgumentTypeError(f"expected layer numbers and rising ranges, such as 0-3,7, not {text!r}")
+        layers += span
+    return layers

@@ -1,0 +1,189 @@
+"""One function for each subcommand: it hands its flags to the library, and prints what comes back."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torch_lm_cli.messages import MISTAKE, complain
+from torch_lm_utils import diagnostics, external
+from torch_lm_utils.errors import ContextOverflowError
+from torch_lm_utils.lora import Adapter, load_adapter
+from torch_lm_utils.runtime.generation import Generation
+from torch_lm_utils.runtime.info import info as library_info
+from torch_lm_utils.runtime.loading import load_model
+from torch_lm_utils.runtime.model import Model
+from torch_lm_utils.runtime.session import Session
+from torch_lm_utils.storage import open_tensors
+from torch_lm_utils.storage.source import local_path
+
+_SOURCE = ("revision", "subfolder")
+_LOADING = (*_SOURCE, "weight_dir", "device", "backend")
+_FILTERS = ("include", "exclude", "layers", "lora_scaling")
+_GENERATION = (
+    "max_new_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "seed",
+    "stop",
+)
+_FORMATS = {".gguf": "gguf", ".tflite": "litert"}
+_TERMINAL_ROWS = 16
+
+
+def generate(args: Namespace) -> None:
+    _stream(_session(args).generate(_text(args.prompt), **_given(args, *_GENERATION)))
+
+
+def chat(args: Namespace) -> int:
+    session, options, status = _session(args), _given(args, "system", *_GENERATION), 0
+    if args.message is not None:
+        _stream(session.chat(_text(args.message), **options))
+        return status
+    for line in _lines():
+        try:
+            _stream(session.chat(line, **options))
+        except KeyboardInterrupt:
+            print(flush=True)
+        except ContextOverflowError as error:  # The session is as it was, and a shorter message may fit.
+            complain("error", error)
+            status = MISTAKE
+    return status
+
+
+def inspect(args: Namespace) -> None:
+    folded = sys.stdout.isatty() and not args.all
+    for summary in diagnostics.describe(args.source, **_given(args, *_LOADING, *_FILTERS, "config")):
+        print(summary.text(_TERMINAL_ROWS if folded else None))
+
+
+def convert(args: Namespace) -> None:
+    _refuse_overwriting(args.source, args)
+    adapter = load_adapter(args.source, **_given(args, *_SOURCE, *_FILTERS, "config"))
+    format = args.format or _FORMATS.get(Path(args.out).suffix.lower(), "peft")
+    adapter.save(args.out, format, args.config)
+    print(f"Wrote {len(adapter):,} modules to {args.out} as {format}.")
+
+
+def quantize(args: Namespace) -> None:
+    _refuse_overwriting(args.model, args)
+    if args.adapter is None:
+        model, _ = _load(args, args.quantize)
+    else:
+        base, adapter = _load(args, None)
+        assert adapter is not None
+        model = base.merged(adapter, quantize=args.quantize)
+    model.save(args.out)
+    print(f"Wrote {args.out} as {args.quantize}.")
+
+
+def weights(args: Namespace) -> None:
+    options = _given(args, "mode", "weight_dir", "new_weight_dir", "file_ids", "allow_outside")
+    match args.action:
+        case "save":
+            print(external.save(open_tensors(args.source, **_given(args, *_SOURCE)), args.path, **options))
+        case "move":
+            print(external.move(args.path, args.new_path, **options))
+        case "inline":
+            external.inline(args.path, args.out, **options)
+            print(f"Wrote {args.out}.")
+        case "verify":
+            print(f"Every weight is there, and {external.verify(args.path, **options):,} hashes match.")
+
+
+def info(args: Namespace) -> None:
+    _set_threads(args)
+    print(library_info())
+
+
+def bench(args: Namespace) -> None:
+    model, adapter = _load(args, args.quantize)
+    print(diagnostics.bench(model, adapter, **_given(args, "prompt_tokens", "new_tokens", "repeats")))
+
+
+def check(args: Namespace) -> int:
+    _set_threads(args)
+    result = diagnostics.check(
+        args.model,
+        adapter=args.adapter,
+        adapter_options=_adapter_options(args),
+        text=args.text and _text(args.text),
+        **_given(args, *_LOADING, "quantize", "max_kl"),
+    )
+    print(result)
+    return 0 if result.agrees else 1
+
+
+def _given(args: Namespace, *names: str) -> dict[str, Any]:
+    """Those of these flags that were given, so that the defaults stay the library's."""
+    return {name: value for name in names if (value := getattr(args, name, None)) is not None}
+
+
+def _set_threads(args: Namespace) -> None:
+    if args.threads:
+        torch.set_num_threads(args.threads)
+
+
+def _adapter_options(args: Namespace) -> dict[str, Any]:
+    given = _given(args, *_FILTERS, "adapter_revision", "adapter_subfolder")
+    if given and args.adapter is None:
+        raise ValueError(f"--{next(iter(given)).replace('_', '-')} needs an --adapter.")
+    return {name.removeprefix("adapter_"): value for name, value in given.items()}
+
+
+def _load(args: Namespace, quantize: str | None) -> tuple[Model, Adapter | None]:
+    _set_threads(args)
+    options = _adapter_options(args)
+    model = load_model(args.model, quantize=quantize, **_given(args, *_LOADING))
+    if args.adapter is None:
+        return model, None
+    return model, load_adapter(args.adapter, config=model.config.fields, **options)
+
+
+def _session(args: Namespace) -> Session:
+    model, adapter = _load(args, args.quantize)
+    return model.session(adapter=adapter, **_given(args, "token_batch", "chunks", "max_length", "slide"))
+
+
+def _refuse_overwriting(source: str, args: Namespace) -> None:
+    """Quantising and filtering lose information, so their output must not take the input's place."""
+    out, path = local_path(args.out), local_path(source) / (args.subfolder or "")
+    if (
+        out.exists()
+        and path.exists()
+        and out.samefile(path.parent if path.is_file() and out.is_dir() else path)
+    ):
+        raise FileExistsError(f"Writing to {out} could replace the input. Choose another place.")
+
+
+def _text(argument: str) -> str:
+    return sys.stdin.read() if argument == "-" else argument
+
+
+def _lines() -> Iterator[str]:
+    """The lines of stdin that are not blank, each asked for if a person is typing them."""
+    typing = sys.stdin.isatty()
+    if typing:
+        print("Ctrl-C ends a reply, and Ctrl-D leaves.", file=sys.stderr)
+    while True:
+        if typing:
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            break
+        if line.strip():
+            yield line.strip()
+    if typing:
+        print(file=sys.stderr)
+
+
+def _stream(generation: Generation) -> None:
+    for piece in generation:
+        print(piece, end="", flush=True)
+    print(flush=True)
+    print(f"[{generation.stats}; ended by {generation.stop_reason}]", file=sys.stderr)

@@ -1,0 +1,191 @@
+"""How far our results are from those of transformers and PEFT, on a user's own files."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from torch_lm_utils.decoder.quantize import check_kind
+from torch_lm_utils.decoder.weights import storage_kinds
+from torch_lm_utils.diagnostics.reference import Outputs, reference_outputs
+from torch_lm_utils.display import Summarized, Summary
+from torch_lm_utils.errors import UnsupportedError
+from torch_lm_utils.lora import Adapter, load_adapter
+from torch_lm_utils.runtime.loading import load_model
+from torch_lm_utils.runtime.model import Model
+from torch_lm_utils.storage.source import Source, StrPath
+
+# Float32 rounding alone gives under 1e-8. The quantised limits tell a broken model from a merely lossy one.
+_MAX_KL = {None: 1e-6, "int8": 0.02, "int4": 0.5}
+_LAYER_TOLERANCE = 1e-3
+_MAX_TOKENS = 1024
+_RANDOM_TOKENS = 128
+_DECODED_TOKENS = 16
+_PEFT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_TEXT = (
+    "The ferry left the harbour at 6:45, a little before sunrise, with eleven passengers and a crate of "
+    "oranges on board. For the first hour the sea was calm, and most people slept. Then the wind turned to "
+    "the north, and the captain, who had made the crossing more than four thousand times, slowed the engines "
+    'and asked for a cup of coffee. "We will be late," she said, "but we will be dry." A boy near the window '
+    "counted the waves, and wrote each hundred in a notebook. His grandfather explained that tides are "
+    "caused by the pull of the moon, and that they come about fifty minutes later every day. By noon the "
+    "island was in sight: a church, a lighthouse, and a row of white houses along the quay."
+)
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One of our runs, against the reference."""
+
+    weights: str
+    kl: float
+    """The mean KL divergence of the next token's distribution, in nats."""
+    max_kl: float
+    top1: float
+    """The share of positions that have the same likeliest token."""
+    logit_error: float
+    layer_errors: list[float]
+    """For each layer, the largest distance of a token's output, relative to its length."""
+
+    @property
+    def agrees(self) -> bool:
+        return self.kl <= self.max_kl
+
+    @property
+    def first_layer(self) -> int | None:
+        """The first layer whose output differs by more than rounding. NaN differs."""
+        return next((i for i, error in enumerate(self.layer_errors) if not error <= _LAYER_TOLERANCE), None)
+
+
+@dataclass(frozen=True, repr=False)
+class Agreement(Summarized):
+    facts: Mapping[str, object]
+    differences: list[Difference]
+    """With the weights as they are stored, and then quantised if that was asked for."""
+
+    @property
+    def agrees(self) -> bool:
+        return all(difference.agrees for difference in self.differences)
+
+    def _summary(self) -> Summary:
+        columns = ("weights", "mean KL", "limit", "top-1", "max logit error", "first layer that differs")
+        rows = [
+            (
+                each.weights,
+                f"{each.kl:.1e}",
+                f"{each.max_kl:.1e}",
+                f"{each.top1:.1%}",
+                f"{each.logit_error:.1e}",
+                "none" if (i := each.first_layer) is None else f"{i} (by {each.layer_errors[i]:.1%})",
+            )
+            for each in self.differences
+        ]
+        verdict = "Agrees with" if self.agrees else "DIFFERS from"
+        peft = " + PEFT" if "adapter" in self.facts else ""
+        lossy = "".join(
+            f", within the limit for {each.weights}" for each in self.differences[1:] if self.agrees
+        )
+        return Summary(f"{verdict} transformers{peft}{lossy}", self.facts, columns, rows)
+
+
+def check(
+    source: StrPath,
+    *,
+    adapter: StrPath | None = None,
+    adapter_options: Mapping[str, Any] | None = None,
+    quantize: str | None = None,
+    text: str | None = None,
+    max_kl: float | None = None,
+    **loading: Any,
+) -> Agreement:
+    """Run the same token ids here and in transformers. `loading` goes to `load_model`.
+
+    With `quantize`, the stored weights must still agree exactly, and `max_kl` is for the quantised ones.
+    """
+    check_kind(quantize)
+    if max_kl is not None and not max_kl >= 0:
+        raise ValueError(f"max_kl must be 0 or more, not {max_kl}.")
+    model, options = load_model(source, **loading), adapter_options or {}
+    stored = storage_kinds(model._engine.weights)[0]
+    if stored.startswith("int"):
+        raise UnsupportedError(
+            f"{source} is quantised, so transformers cannot read it. "
+            f"Check the original with quantize={stored!r}."
+        )
+    ours = None if adapter is None else load_adapter(adapter, config=model.config.fields, **options)
+    ids = _token_ids(model, ours, text)
+    found = _outputs(model, ours, ids)
+
+    facts: dict[str, object] = {"model": source, "backend": f"{model.backend} on {model.device}"}
+    config = _source(source, loading).find("config.json")
+    assert config is not None
+    with TemporaryDirectory() as scratch:
+        peft_folder = None
+        if adapter is not None and ours is not None:
+            facts["adapter"], peft_folder = adapter, _peft_folder(_source(adapter, options), ours)
+            if peft_folder is None:
+                facts["adapter"] = f"{adapter} (converted for PEFT, so how it was read is not checked)"
+                ours.save(peft_folder := Path(scratch), "peft", model.config.fields)
+        expected = reference_outputs(config.parent, peft_folder, ids, found.logits.shape[1])
+
+    limits = _MAX_KL if max_kl is None else _MAX_KL | {quantize: max_kl}
+    differences = [_difference(stored, found, expected, limits[None])]
+    if quantize:
+        found = _outputs(load_model(source, quantize=quantize, **loading), ours, ids)
+        differences.append(_difference(quantize, found, expected, limits[quantize]))
+    return Agreement(facts | {"tokens": f"{len(ids):,}"}, differences)
+
+
+def _source(source: StrPath, options: Mapping[str, Any]) -> Source:
+    return Source(source, revision=options.get("revision"), subfolder=options.get("subfolder"))
+
+
+def _peft_folder(files: Source, adapter: Adapter) -> Path | None:
+    """The folder from which PEFT would load this very adapter, if there is one."""
+    config = files.find("adapter_config.json")
+    weights = next(filter(None, map(files.find, _PEFT_FILES)), None)
+    usable = adapter.format == "peft" and not adapter.filtered_out and files.file in (None, config, weights)
+    return config.parent if usable and config and weights else None
+
+
+def _token_ids(model: Model, adapter: Adapter | None, text: str | None) -> list[int]:
+    session = model.session(adapter=adapter)
+    if text is None and not session._assets.has_tokenizer:
+        generator = torch.Generator().manual_seed(0)
+        ids = torch.randint(model.config.vocab_size, (_RANDOM_TOKENS,), generator=generator).tolist()
+    elif text == "":
+        raise ValueError("The text to compare on is empty.")
+    else:
+        ids = session.tokenizer.encode(text or _TEXT)
+    return ids[: min(_MAX_TOKENS, model.config.max_length)]
+
+
+def _outputs(model: Model, adapter: Adapter | None, ids: list[int]) -> Outputs:
+    """Prefill and decode have kernels of their own, so the last tokens go one at a time."""
+    session, split = (
+        model.session(adapter=adapter, cache_dtype=torch.float32),
+        max(1, len(ids) - _DECODED_TOKENS),
+    )
+    steps = [session.hidden_states(step) for step in [ids[:split], *([token] for token in ids[split:])]]
+    logits = [model.head(step[-1], adapter=adapter) for step in steps]
+    return Outputs(torch.cat(steps, dim=1).cpu(), torch.cat(logits).cpu())
+
+
+def _difference(weights: str, found: Outputs, expected: Outputs, max_kl: float) -> Difference:
+    kl = 0.0
+    for ours, theirs in zip(found.logits, expected.logits, strict=True):
+        # In float32, the rounding of this sum would be larger than the divergence.
+        log_q, log_p = ours.double().log_softmax(0), theirs.double().log_softmax(0)
+        kl += float((log_p.exp() * (log_p - log_q)).sum())
+    lengths = expected.hidden.norm(dim=-1).clamp_min(torch.finfo(torch.float32).tiny)
+    return Difference(
+        weights,
+        kl / len(found.logits),
+        max_kl,
+        top1=float((found.logits.argmax(1) == expected.logits.argmax(1)).float().mean()),
+        logit_error=float((found.logits - expected.logits).abs().max()),
+        layer_errors=((found.hidden - expected.hidden).norm(dim=-1) / lengths).amax(1).tolist(),
+    )
