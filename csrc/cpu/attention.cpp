@@ -61,10 +61,10 @@ void AttentionStage::plan(int layer) {
     const int64_t keys = segment.slot + segment.tokens - begin;
     const int64_t range_keys = segment.tokens <= kFewTokens ? kRangeKeys : keys;
     const int64_t ranges = ceiling_divide(keys, range_keys);
-    // The last tokens see the most keys, so they go first and the short tasks fill the gaps.
-    for (int end = segment.tokens; end > 0; end -= task_tokens) {
-      const int first = std::max(0, end - task_tokens);
-      for (int kv_head = 0; kv_head < architecture_.kv_heads; ++kv_head) {
+    for (int kv_head = 0; kv_head < architecture_.kv_heads; ++kv_head) {
+      // The last tokens see the most keys, so they go first and the short tasks fill the gaps.
+      for (int end = segment.tokens; end > 0; end -= task_tokens) {
+        const int first = std::max(0, end - task_tokens);
         for (int64_t range = 0; range < ranges; ++range) {
           tasks_.push_back({int(splits_.size()), kv_head, first, end - first, range});
         }

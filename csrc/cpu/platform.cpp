@@ -3,7 +3,8 @@
 #if !defined(_WIN32)
 #include <pthread.h>
 #endif
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__linux__)
+#include <sched.h>
 #include <sys/auxv.h>
 #endif
 
@@ -22,6 +23,21 @@ void relax() {
   __asm__ volatile("yield");
 #endif
 }
+
+#if defined(__linux__)
+int current_core() { return sched_getcpu(); }
+
+void leave_core(int core) {
+  cpu_set_t allowed;
+  if (core < 0 || sched_getcpu() != core || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
+}
+#else
+int current_core() { return -1; }
+void leave_core(int) {}
+#endif
 
 #if defined(__x86_64__)
 // Every processor with AVX2 and FMA has F16C, which not every compiler can ask about.

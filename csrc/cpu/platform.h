@@ -9,6 +9,12 @@ void after_fork(void (*handler)());
 // Tells the processor that this thread is in a spin loop.
 void relax();
 
+// The core that this thread is on, or -1 where that cannot be known.
+int current_core();
+
+// If this thread is on `core`, moves it to another that it may use. It stays free to run on any of them.
+void leave_core(int core);
+
 bool has_avx2();
 bool has_avx512();
 bool has_avx512_vnni();

@@ -28,23 +28,48 @@ bool spin_briefly(const Condition& ready) {
   return false;
 }
 
+// Consecutive tasks. Their owner takes them from the front, so that it reads memory in order, and a thread
+// that has run out of its own takes them from the back.
+class alignas(64) Share {
+ public:
+  void assign(uint64_t begin, uint64_t end) { bounds_.store(begin << 32 | end); }
+
+  bool empty() const {
+    const uint64_t bounds = bounds_.load();
+    return bounds >> 32 == uint32_t(bounds);
+  }
+
+  // -1 if there is none left.
+  int64_t claim(bool front) {
+    for (uint64_t bounds = bounds_.load(); bounds >> 32 != uint32_t(bounds);) {
+      const uint64_t rest = front ? bounds + (uint64_t{1} << 32) : bounds - 1;
+      if (bounds_.compare_exchange_weak(bounds, rest)) return front ? bounds >> 32 : uint32_t(rest);
+    }
+    return -1;
+  }
+
+ private:
+  std::atomic<uint64_t> bounds_{0};
+};
+
 // A job ends when its tasks are done, not when every thread has checked in. So a worker that is asleep or
 // has lost its core delays nobody, unless it holds a task.
 class Team {
  public:
   bool try_run(int threads, int64_t count, TaskFunction function, const void* context) {
     if (busy_.exchange(true, std::memory_order_acquire)) return false;
-    hire(threads - 1);
+    const int size = resize(std::min(threads, kMaxThreads));
     function_ = function;
     context_ = context;
-    count_ = count;
+    leader_core_.store(platform::current_core(), std::memory_order_relaxed);
     unfinished_.store(count, std::memory_order_relaxed);
-    unclaimed_.store(count);
-    if (sleeping_.load() > hired_ - wanted_.load(std::memory_order_relaxed)) {
+    for (int rank = size - 1; rank >= 0; --rank)
+      shares_[rank].assign(count * rank / size, count * (rank + 1) / size);
+    if (sleeping_.load() > hired_ - size) {
       std::lock_guard lock(sleep_mutex_);
       wake_.notify_all();
     }
-    work();
+    work(0);
     while (!spin_briefly([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
     }
     busy_.store(false, std::memory_order_release);
@@ -52,32 +77,35 @@ class Team {
   }
 
  private:
-  void hire(int workers) {
+  static constexpr int kMaxThreads = 256;
+
+  int resize(int size) {
     try {
-      for (; hired_ < workers; ++hired_) std::thread([this, rank = hired_] { serve(rank); }).detach();
+      for (; hired_ < size; ++hired_) std::thread([this, rank = hired_] { serve(rank); }).detach();
     } catch (const std::system_error&) {
-      workers = hired_;  // The system has no more threads to give, and fewer do the same job.
+      size = hired_;  // The system has no more threads to give, and fewer do the same job.
     }
-    if (wanted_.load(std::memory_order_relaxed) != workers) {
+    if (size_.load() != size) {
       std::lock_guard lock(sleep_mutex_);
-      wanted_.store(workers);
+      size_.store(size);
       wake_.notify_all();
     }
+    return size;
   }
 
   // The job's fields are read only after a claim, which keeps the job from ending.
-  void work() {
-    int64_t left = unclaimed_.load(std::memory_order_relaxed);
-    while (left > 0) {
-      if (!unclaimed_.compare_exchange_weak(left, left - 1, std::memory_order_acquire)) continue;
-      function_(context_, count_ - left);
-      unfinished_.fetch_sub(1, std::memory_order_release);
-      left = unclaimed_.load(std::memory_order_relaxed);
+  void work(int rank) {
+    const int size = size_.load();
+    int64_t done = 0;
+    for (int offset = 0; offset < size; ++offset) {
+      Share& share = shares_[(rank + offset) % size];
+      for (int64_t task; (task = share.claim(offset == 0)) >= 0; ++done) function_(context_, task);
     }
+    if (done) unfinished_.fetch_sub(done, std::memory_order_release);
   }
 
   [[noreturn]] void serve(int rank) {
-    const auto needed = [&] { return rank < wanted_.load() && unclaimed_.load() > 0; };
+    const auto needed = [&] { return !shares_[rank].empty(); };
     while (true) {
       const auto bedtime = std::chrono::steady_clock::now() + kAwakeTime;
       while (!spin_briefly(needed)) {
@@ -88,21 +116,24 @@ class Team {
         --sleeping_;
         break;
       }
-      work();
+      // A scheduler that saves power may wake a worker on the core of its waker, and leave it there.
+      platform::leave_core(leader_core_.load(std::memory_order_relaxed));
+      work(rank);
     }
   }
 
-  alignas(64) std::atomic<int64_t> unclaimed_{0};
-  std::atomic<int64_t> unfinished_{0};
+  Share shares_[kMaxThreads];
+
+  alignas(64) std::atomic<int64_t> unfinished_{0};
   TaskFunction function_ = nullptr;
   const void* context_ = nullptr;
-  int64_t count_ = 0;
+  std::atomic<int> leader_core_{-1};
 
-  alignas(64) std::atomic<int> wanted_{0};
+  alignas(64) std::atomic<int> size_{1};
   std::atomic<int> sleeping_{0};
 
   alignas(64) std::atomic<bool> busy_{false};
-  int hired_ = 0;
+  int hired_ = 1;
   std::mutex sleep_mutex_;
   std::condition_variable wake_;
 };
@@ -120,7 +151,8 @@ Team& team() {
 }  // namespace
 
 void run_tasks(int threads, int64_t count, TaskFunction function, const void* context) {
-  if (threads > 1 && count > 1 && team().try_run(threads, count, function, context)) return;
+  if (threads > 1 && count > 1 && count <= INT32_MAX && team().try_run(threads, count, function, context))
+    return;
   for (int64_t index = 0; index < count; ++index) function(context, index);
 }
 

@@ -8,7 +8,13 @@ namespace {
 
 // One core does not fill the memory bus from one stream of addresses; it does from four.
 constexpr int kStreams = 4;
-constexpr int kPrefetchBytes = 1024;
+constexpr int kPrefetchBytes = 2048;
+
+// How far ahead to prefetch, `done` bytes into one of a strip's streams. A thread usually takes the next
+// strip next, so near its end a stream runs on into its counterpart there.
+inline int64_t lookahead(int64_t done, int64_t stream_bytes, int64_t distance = kPrefetchBytes) {
+  return done + distance < stream_bytes ? distance : distance + (kStreams - 1) * stream_bytes;
+}
 
 // Dot products of kTokens tokens with four rows at a time, each from another quarter of the strip.
 template <int kTokens, class Element>
@@ -18,30 +24,31 @@ void stream_rows(const Element* strip, const Product& p, int first_token) {
   const float* x = p.x + first_token * p.x_stride;
   for (int first = 0; first < quarter; ++first) {
     const Element* rows[kStreams];
-    TLU_UNROLL for (int s = 0; s < kStreams; ++s) rows[s] =
-        strip + least(first + s * quarter, p.rows - 1) * columns;
+    UNROLLED_FOR (int s = 0; s < kStreams; ++s)
+      rows[s] = strip + least(first + s * quarter, p.rows - 1) * columns;
 
     Float sums[kTokens][kStreams] = {};
     const auto accumulate = [&](int64_t column, int64_t count) __attribute__((always_inline)) {
+      const int64_t ahead =
+          lookahead((first * columns + column) * sizeof(Element), quarter * columns * sizeof(Element));
       Float weights[kStreams];
-      TLU_UNROLL for (int s = 0; s < kStreams; ++s) {
-        prefetch(rows[s] + column, kPrefetchBytes);
+      UNROLLED_FOR (int s = 0; s < kStreams; ++s) {
+        prefetch(rows[s] + column, ahead);
         weights[s] = load(rows[s] + column, count);
       }
-      TLU_UNROLL for (int t = 0; t < kTokens; ++t) {
+      UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
         const Float input = load(x + t * p.x_stride + column, count);
-        TLU_UNROLL for (int s = 0; s < kStreams; ++s) sums[t][s] =
-            multiply_add(weights[s], input, sums[t][s]);
+        UNROLLED_FOR (int s = 0; s < kStreams; ++s) sums[t][s] = multiply_add(weights[s], input, sums[t][s]);
       }
     };
     const int64_t whole = columns / kLanes * kLanes;
     for (int64_t column = 0; column < whole; column += kLanes) accumulate(column, kLanes);
     if (whole < columns) accumulate(whole, columns - whole);
 
-    TLU_UNROLL for (int t = 0; t < kTokens; ++t) {
+    UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
       const Quad dots = sum_each(sums[t][0], sums[t][1], sums[t][2], sums[t][3]);
       float* out = p.out + (first_token + t) * p.out_stride;
-      TLU_UNROLL for (int s = 0; s < kStreams; ++s) {
+      UNROLLED_FOR (int s = 0; s < kStreams; ++s) {
         const int row = first + s * quarter;
         if (row < p.rows) out[row] = p.add ? out[row] + dots[s] : dots[s];
       }
@@ -77,17 +84,17 @@ void mix_tile(const Mix<Element>& m, int token, int column) {
   Float sums[kTokens][kVectors] = {};
   for (int k = 0; k < m.depth; ++k, right += m.right_stride) {
     Float row[kVectors];
-    TLU_UNROLL for (int v = 0; v < kVectors; ++v) row[v] = load(right + v * kLanes, count);
-    TLU_UNROLL for (int t = 0; t < kTokens; ++t) {
+    UNROLLED_FOR (int v = 0; v < kVectors; ++v) row[v] = load(right + v * kLanes, count);
+    UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
       const Float input = splat(x[t * m.x_stride + k]);
-      TLU_UNROLL for (int v = 0; v < kVectors; ++v) sums[t][v] = multiply_add(row[v], input, sums[t][v]);
+      UNROLLED_FOR (int v = 0; v < kVectors; ++v) sums[t][v] = multiply_add(row[v], input, sums[t][v]);
     }
   }
   const bool add = m.add;
   const int64_t stride = m.out_stride;
   float* out = m.out + token * stride + column;
-  TLU_UNROLL for (int t = 0; t < kTokens; ++t) {
-    TLU_UNROLL for (int v = 0; v < kVectors; ++v) {
+  UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
+    UNROLLED_FOR (int v = 0; v < kVectors; ++v) {
       float* to = out + t * stride + v * kLanes;
       store(to, add ? sums[t][v] + load(to, count) : sums[t][v], count);
     }
@@ -109,9 +116,9 @@ template <class Element>
 inline void load_columns(const Element* from, int64_t stride, int64_t rows, int64_t columns,
                          Float (&out)[kLanes]) {
   if (rows >= kLanes && columns >= kLanes) {
-    TLU_UNROLL for (int row = 0; row < kLanes; ++row) out[row] = load(from + row * stride);
+    UNROLLED_FOR (int row = 0; row < kLanes; ++row) out[row] = load(from + row * stride);
   } else {
-    TLU_UNROLL for (int row = 0; row < kLanes; ++row) {
+    UNROLLED_FOR (int row = 0; row < kLanes; ++row) {
       out[row] = row < rows && columns > 0 ? load(from + row * stride, columns) : Float{};
     }
   }
@@ -129,7 +136,7 @@ void multiply_panels(const Element* strip, const Product& p) {
       for (int k = 0; k < depth; k += kLanes) {
         Float square[kLanes];
         load_columns(strip + row * columns + first + k, columns, p.rows - row, depth - k, square);
-        TLU_UNROLL for (int i = 0; i < kLanes; ++i) store(p.panel + (k + i) * width + row, square[i]);
+        UNROLLED_FOR (int i = 0; i < kLanes; ++i) store(p.panel + (k + i) * width + row, square[i]);
       }
     }
     mix<float>({p.x + first, p.x_stride, p.tokens, p.panel, width, depth, p.rows, p.out, p.out_stride,

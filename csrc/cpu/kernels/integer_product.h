@@ -32,7 +32,7 @@ void integer_tile(const Product& p, int token, int row) {
   const int64_t groups = divide_up(p.matrix.columns, kGroupColumns);
   const uint8_t* codes[kVectors];
   const Half* scales[kVectors];
-  TLU_UNROLL for (int v = 0; v < kVectors; ++v) {
+  UNROLLED_FOR (int v = 0; v < kVectors; ++v) {
     const QuantizedRow at = locate(p.first_row + row + v * kLanes, groups, kBits);
     codes[v] = static_cast<const uint8_t*>(p.matrix.data) + at.code;
     scales[v] = static_cast<const Half*>(p.matrix.scales) + at.scale;
@@ -42,35 +42,36 @@ void integer_tile(const Product& p, int token, int row) {
   const Group* x = p.groups + token * groups;
   for (int64_t g = 0; g < groups; ++g, ++x) {
     const auto cancel = [&](int t) { return kBits == 4 ? x[t * groups].cancel4 : x[t * groups].cancel8; };
+    const int64_t ahead = lookahead(g * kGroupBytes, groups * kGroupBytes);
     Int sums[kTokens][kVectors];
-    TLU_UNROLL for (int t = 0; t < kTokens; ++t) {
-      TLU_UNROLL for (int v = 0; v < kVectors; ++v) sums[t][v] = Sum::start(cancel(t));
+    UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
+      UNROLLED_FOR (int v = 0; v < kVectors; ++v) sums[t][v] = Sum::start(cancel(t));
     }
-    TLU_UNROLL for (int step = 0; step < kGroupColumns / 4; ++step) {
+    UNROLLED_FOR (int step = 0; step < kGroupColumns / 4; ++step) {
       Int weights[kVectors];
-      TLU_UNROLL for (int v = 0; v < kVectors; ++v) {
+      UNROLLED_FOR (int v = 0; v < kVectors; ++v) {
         const uint8_t* group = codes[v] + g * kGroupBytes;
         if (kPrefetch && step < kBits && v * kLanes % kBlockRows == 0)
-          prefetch(group + step * kRunBytes, kPrefetchBytes);
+          prefetch(group + step * kRunBytes, ahead);
         weights[v] = load_codes<kBits>(group, step);
       }
-      TLU_UNROLL for (int t = 0; t < kTokens; ++t) {
+      UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
         const Int input = Int{} + read<int32_t>(x[t * groups].codes + 4 * step);
-        TLU_UNROLL for (int v = 0; v < kVectors; ++v) sums[t][v] = Sum::step(sums[t][v], weights[v], input);
+        UNROLLED_FOR (int v = 0; v < kVectors; ++v) sums[t][v] = Sum::step(sums[t][v], weights[v], input);
       }
     }
-    TLU_UNROLL for (int v = 0; v < kVectors; ++v) {
-      if (kPrefetch) prefetch(scales[v] + g * kBlockRows, 256);
+    UNROLLED_FOR (int v = 0; v < kVectors; ++v) {
+      if (kPrefetch) prefetch(scales[v] + g * kBlockRows, ahead / kGroupBytes * kBlockRows * sizeof(Half));
       const Float scale = load(scales[v] + g * kBlockRows);
-      TLU_UNROLL for (int t = 0; t < kTokens; ++t) {
+      UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
         const Float sum = to_float(Sum::finish(sums[t][v], cancel(t)));
         totals[t][v] = multiply_add(sum, scale * x[t * groups].scale, totals[t][v]);
       }
     }
   }
 
-  TLU_UNROLL for (int t = 0; t < kTokens; ++t) {
-    TLU_UNROLL for (int v = 0; v < kVectors; ++v) {
+  UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
+    UNROLLED_FOR (int v = 0; v < kVectors; ++v) {
       const int first = row + v * kLanes;
       store(p.out + (token + t) * p.out_stride + first, totals[t][v],
             kVectors == 1 ? p.rows - first : kLanes);

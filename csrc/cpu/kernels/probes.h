@@ -19,7 +19,7 @@ int64_t probe_reading(const uint8_t* data, int64_t size, int streams) {
   for (int64_t at = 0; at < length; at += kStride) {
     for (int stream = 0; stream < streams; ++stream) {
       const uint8_t* from = data + stream * length + at;
-      TLU_UNROLL for (int line = 0; line < kStride; line += 64) {
+      UNROLLED_FOR (int line = 0; line < kStride; line += 64) {
         prefetch(from + line, kPrefetchBytes);
         seen ^= read<Int>(from + line);
       }
@@ -37,11 +37,11 @@ inline void run_chains(int64_t rounds, const Step& step) {
   Vector start[kChains] = {}, sums[kChains], operand = Vector{} + 1;
   keep(start);
   keep(operand);
-  TLU_UNROLL for (int i = 0; i < kChains; ++i) sums[i] = start[i];
+  UNROLLED_FOR (int i = 0; i < kChains; ++i) sums[i] = start[i];
   for (int64_t round = 0; round < rounds; ++round) {
-    TLU_UNROLL for (int i = 0; i < kChains; ++i) sums[i] = step(sums[i], operand);
+    UNROLLED_FOR (int i = 0; i < kChains; ++i) sums[i] = step(sums[i], operand);
   }
-  TLU_UNROLL for (int i = 0; i < kChains; ++i) start[i] = sums[i];
+  UNROLLED_FOR (int i = 0; i < kChains; ++i) start[i] = sums[i];
   keep(start);
 }
 

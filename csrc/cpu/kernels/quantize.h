@@ -13,14 +13,14 @@ void quantize_activations(const float* x, int64_t size, Group* out) {
   for (int64_t first = 0; first < size; first += kGroupColumns, ++out) {
     Float values[kGroupVectors];
     Int magnitudes = {};  // Compared as integers, so that a NaN wins and reaches the scale.
-    TLU_UNROLL for (int v = 0; v < kGroupVectors; ++v) {
+    UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v) {
       const int64_t column = least(first + v * kLanes, size);
       values[v] = load(x + column, size - column);
       magnitudes = larger(magnitudes, Int(values[v]) & 0x7fffffff);
     }
     const float peak = larger(1e-30f, Float(reduce(magnitudes, larger))[0]);
     Int sums = {};
-    TLU_UNROLL for (int v = 0; v < kGroupVectors; ++v) {
+    UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v) {
       const Int codes = Int(Unsigned(to_int(values[v] * (127 / peak))) << 24) >> 24;
       write(out->codes + v * kLanes, __builtin_convertvector(codes, Bytes));
       sums += codes;

@@ -6,7 +6,8 @@
 
 #include <cstdint>
 
-#define TLU_UNROLL _Pragma("GCC unroll 32")
+// Arrays of vectors stay in registers only if every loop over them is unrolled.
+#define UNROLLED_FOR _Pragma("GCC unroll 32") for
 
 namespace tlu {
 namespace {
@@ -34,9 +35,10 @@ constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// The address may lie past the data, so it is computed as an integer.
+// Into the second-level cache, which can wait for many more lines at once than the first. The address may lie
+// past the data, so it is computed as an integer.
 inline void prefetch(const void* from, int64_t ahead) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + ahead));
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + ahead), 0, 2);
 }
 
 template <int kValue>

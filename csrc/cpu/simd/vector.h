@@ -117,13 +117,13 @@ inline Quad sum_each(Float a, Float b, Float c, Float d) {
 }
 
 inline void transpose(Float (&rows)[kLanes]) {
-  TLU_UNROLL for (int round = 1; round < kLanes; round *= 2) {
+  UNROLLED_FOR (int round = 1; round < kLanes; round *= 2) {
     Float zipped[kLanes];
-    TLU_UNROLL for (int i = 0; i < kLanes / 2; ++i) {
+    UNROLLED_FOR (int i = 0; i < kLanes / 2; ++i) {
       zipped[2 * i] = shuffle<Zip<0>>(rows[i], rows[i + kLanes / 2]);
       zipped[2 * i + 1] = shuffle<Zip<1>>(rows[i], rows[i + kLanes / 2]);
     }
-    TLU_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
+    UNROLLED_FOR (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
   }
 }
 
@@ -143,7 +143,7 @@ inline Float exponential(Float x) {
       multiply_add(power, splat(2.12194440e-4f), multiply_add(power, splat(-0.693359375f), bounded));
   Float series = splat(1.0f / 720);
   constexpr float kTerms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
-  TLU_UNROLL for (float term : kTerms) series = multiply_add(series, rest, splat(term));
+  UNROLLED_FOR (float term : kTerms) series = multiply_add(series, rest, splat(term));
   return x < -80 ? Float{} : series * Float(Unsigned(to_int(twos) + 127) << 23);
 }
 
