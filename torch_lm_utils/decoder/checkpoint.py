@@ -1,11 +1,12 @@
 """Between a checkpoint's named tensors and `Weights`.
 
-A quantised checkpoint is an ordinary safetensors file whose metadata has `QUANTIZED_VERSION`. In it, a
+A quantised checkpoint is an ordinary safetensors file with our version in its metadata. In it, a
 matrix's `<module>.weight` is replaced by `<module>.codes` and `<module>.scales`, and nothing is fused.
 """
 
 import hashlib
 import json
+import re
 from pathlib import Path
 
 import torch
@@ -28,18 +29,21 @@ from torch_lm_utils.errors import FormatError, UnsupportedError
 from torch_lm_utils.external.hashing import in_threads, tensor_digest
 from torch_lm_utils.lora.names import listing
 from torch_lm_utils.storage import TensorMap, save_tensors
+from torch_lm_utils.storage.json_file import check_version
 
-QUANTIZED_VERSION = ("torch_lm_utils.quantized", "1")
+_FORMAT, _VERSION = "torch_lm_utils.quantized", 1
+_SIZES = "torch_lm_utils.sizes"
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def read_weights(config: DecoderConfig, tensors: TensorMap, origin: str) -> Weights:
     """Views of the decoder's tensors, checked against `config`. No data is read."""
-    key, version = QUANTIZED_VERSION
-    if (found := tensors.metadata.get(key, version)) != version:
+    check_stored_version(tensors.metadata.get(_FORMAT, "1"), _VERSION, f"The quantised checkpoint {origin}")
+    if (sizes := tensors.metadata.get(_SIZES, _sizes(config))) != _sizes(config):
         raise FormatError(
-            f"{origin} has quantised format version {found!r}, and this release reads {version}."
+            f"{origin}: config.json disagrees with the weights, which are for {sizes[:200]!r}, "
+            f"not {_sizes(config)!r}."
         )
     reader = _Reader(tensors, origin)
     vocabulary = (config.vocab_size, config.hidden_size)
@@ -88,7 +92,7 @@ def write_weights(weights: Weights, path: Path) -> None:
     """Write a quantised checkpoint, or a float one in the family's own layout."""
     tensors, metadata = named_tensors(weights), {"format": "pt"}
     if any(isinstance(linear.weight, Quantized) for linear in weights.linears.values()):
-        metadata |= [QUANTIZED_VERSION]
+        metadata |= {_FORMAT: str(_VERSION), _SIZES: _sizes(weights.config)}
     elif weights.config.fused:
         for prefix in (f"model.layers.{index}." for index in range(weights.config.num_hidden_layers)):
             for fused, members in FUSED.items():
@@ -98,13 +102,24 @@ def write_weights(weights: Weights, path: Path) -> None:
 
 
 def fingerprint(weights: Weights) -> str:
-    """A SHA-256 of all that decides a model's keys and values. Saved sessions hold it, so it must not change."""
+    """A SHA-256 of all that decides a model's keys and values. It must not change: session files hold it."""
     config, tensors = weights.config, named_tensors(weights)
     ropes = [rope and (rope.dim, rope.base, sorted((rope.scaling or {}).items())) for rope in config.ropes]
     scales = (config.attention_scale, config.attention_softcap, config.embedding_scale, config.norm_offset)
     settings = [config.head_dim, config.rms_norm_eps, config.activation, config.windows, ropes, scales]
     digests = in_threads(lambda name: tensor_digest(tensors[name]), sorted(tensors), "Hashing")
     return hashlib.sha256(json.dumps([settings, digests]).encode()).hexdigest()
+
+
+def check_stored_version(text: str, newest: int, where: str) -> None:
+    """`check_version` for safetensors metadata, where every value is a string."""
+    check_version(int(text) if re.fullmatch("[0-9]{1,9}", text) else text, newest, where)
+
+
+def _sizes(config: DecoderConfig) -> str:
+    """The sizes that padding to whole blocks and groups would hide."""
+    names = ("vocab_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+    return " ".join(f"{name}={getattr(config, name)}" for name in names)
 
 
 class _Reader:

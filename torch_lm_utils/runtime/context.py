@@ -1,22 +1,23 @@
 """What a sequence has been fed, and the chunks of layers that cache it.
 
-The log of inputs is the truth, and the caches follow it when a result is asked for. So a rollback, an adapter
-swap or an interrupted call only edits the log and says how much of the caches is still right.
+The log of inputs is the truth, and the caches follow it when a result is asked for. So a rollback, an
+adapter swap or an interrupted call only edits the log and says how much of the caches is still right.
 """
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Self
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from torch_lm_utils.decoder.cache import KVCache
 from torch_lm_utils.decoder.engine import Engine, Segment
-from torch_lm_utils.errors import ContextOverflowError
+from torch_lm_utils.errors import AdapterError, ContextOverflowError
+
+Result = TypeVar("Result")
 
 NO_TOKEN = -1
 """Stands in the log for an embedding that was fed as such."""
@@ -34,6 +35,8 @@ class Inputs:
 
 
 class Context:
+    """The log, as `tokens` and the `rows` that replace some of them, and a cache for each chunk."""
+
     def __init__(self, engine: Engine, caches: list[KVCache], token_batch: int, limit: int, why: str) -> None:
         """`why` names the `limit` on the number of tokens, for the error past it."""
         self.caches, self.token_batch, self.limit, self._why = caches, token_batch, limit, why
@@ -44,8 +47,11 @@ class Context:
         self.version = 0
         """Moves with every change."""
         self.engine = engine
-        self._earlier: list[tuple[int, Engine]] = []
-        """`(end, engine)`: the tokens before `end` were fed under an earlier adapter, and stay so."""
+        self.earlier: list[tuple[int, Engine | None]] = []
+        """`(end, engine)`: the tokens before `end` were fed under an earlier adapter, and stay so.
+
+        The engine is None if those tokens came from a file, and only their cache is left.
+        """
 
     def check_room(self, start: int, count: int) -> None:
         if start + count > self.limit:
@@ -57,26 +63,14 @@ class Context:
 
     def replace(self, start: int, inputs: Inputs) -> None:
         """Cut the log at `start`, and continue it with `inputs`."""
-        self.cached = min(self.cached, start)
-        self.version += 1
-        self._earlier = [(min(end, start), engine) for end, engine in self._earlier]
-        if self.rows or inputs.rows:
-            kept = {i: row for i, row in self.rows.items() if i < start}
-            self.rows = kept | {start + i: row for i, row in inputs.rows.items()}
-        self.tokens[start:] = inputs.ids
-
-    @contextmanager
-    def replacing(self, start: int, inputs: Inputs) -> Iterator[None]:
-        """`replace`, undone if the block fails or is interrupted."""
-        self.check_room(start, len(inputs.ids))
-        before = Inputs(self.tokens, self.rows).after(start), self._earlier, self.version
-        try:
-            self.replace(start, inputs)
-            yield
-        except BaseException:
-            self.replace(start, before[0])
-            _, self._earlier, self.version = before
-            raise
+        rows, earlier = self.rows, self.earlier
+        if rows or inputs.rows:
+            kept = {i: row for i, row in rows.items() if i < start}
+            rows = kept | {start + i: row for i, row in inputs.rows.items()}
+        if earlier:
+            begins = [0, *(end for end, _ in earlier)]
+            earlier = [(min(end, start), old) for i, (end, old) in enumerate(earlier) if begins[i] < start]
+        self._set(start, inputs.ids, rows, earlier, self.version + 1)
 
     def shared_prefix(self, inputs: Inputs) -> int:
         """How many inputs from the start are the same as the log's."""
@@ -90,12 +84,11 @@ class Context:
         return min(len(inputs.ids), len(self.tokens))
 
     def set_engine(self, engine: Engine, keep_cache: bool) -> None:
-        if keep_cache:
-            ends = {end for end, _ in self._earlier} | {0}
-            if len(self.tokens) not in ends:
-                self._earlier = [*self._earlier, (len(self.tokens), self.engine)]
-        elif engine is not self.engine or self._earlier:
-            self.cached, self._earlier = 0, []
+        changed, fixed = engine is not self.engine, self.earlier[-1][0] if self.earlier else 0
+        if keep_cache and changed and fixed < len(self.tokens):
+            self.earlier = [*self.earlier, (len(self.tokens), self.engine)]
+        elif not keep_cache and (changed or fixed):
+            self.cached, self.earlier = 0, []
         self.engine = engine
         self.version += 1
 
@@ -124,19 +117,37 @@ class Context:
         for _ in self.outputs(len(self.tokens)):
             pass
 
+    def _set(
+        self,
+        start: int,
+        ids: Sequence[int],
+        rows: dict[int, Tensor],
+        earlier: list[tuple[int, Engine | None]],
+        version: int,
+    ) -> None:
+        self.cached = min(self.cached, start)
+        # Python raises KeyboardInterrupt only at calls and loops, so these change together.
+        self.tokens[start:], self.rows, self.earlier, self.version = ids, rows, earlier, version
+
     def _rewind(self, position: int) -> None:
         """Make the caches end at `position` or before, and give them room for the rest of the log."""
-        self.cached = min(self.cached, position)
-        if any(not 0 <= cache.end - self.cached <= cache.undoable for cache in self.caches):
-            self.cached = 0
+        cached = min(self.cached, position)
+        if any(not 0 <= cache.end - cached <= cache.undoable for cache in self.caches):
+            cached = 0
+        if self.earlier and self.earlier[0][1] is None and cached < self.earlier[0][0]:
+            raise AdapterError(
+                "This needs tokens computed again that were fed under an earlier adapter (keep_cache=True), "
+                "which the session's file did not hold. set_adapter(session.adapter) uses the present one."
+            )
+        self.cached = cached
         for cache in self.caches:
             cache.rollback(cache.end - self.cached)
             cache.reserve(min(len(self.tokens) - self.cached, cache.length))
 
     def _next_inputs(self) -> tuple[Engine, Tensor]:
         start, stop, engine = self.cached, min(self.cached + self.token_batch, len(self.tokens)), self.engine
-        for end, earlier in reversed(self._earlier):
-            if start < end:
+        for end, earlier in reversed(self.earlier):
+            if start < end and earlier:
                 stop, engine = min(stop, end), earlier
         ids = self.tokens[start:stop]
         replaced = [i for i in range(start, stop) if i in self.rows] if self.rows else []
@@ -146,6 +157,25 @@ class Context:
         if replaced:
             hidden[[i - start for i in replaced]] = torch.stack([self.rows[i] for i in replaced])
         return engine, hidden
+
+
+def edited(edits: Sequence[tuple[Context, int, Inputs]], work: Callable[[], Result]) -> Result:
+    """`replace` in each context, then `work`. All is undone if that fails or is interrupted.
+
+    This is no context manager, because an interrupt can land in one's `__enter__` or `__exit__`.
+    """
+    before = []
+    for context, start, inputs in edits:
+        context.check_room(start, len(inputs.ids))
+        before.append((start, context.tokens[start:], context.rows, context.earlier, context.version))
+    try:
+        for context, start, inputs in edits:
+            context.replace(start, inputs)
+        return work()
+    except BaseException:
+        for (context, _, _), state in zip(edits, before, strict=True):
+            context._set(*state)
+        raise
 
 
 def next_logits(contexts: Sequence[Context]) -> Tensor:

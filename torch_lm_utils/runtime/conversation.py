@@ -1,7 +1,7 @@
 """The messages of a chat, tied to the token positions that hold them."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch_lm_utils.runtime.chat_template import Message
@@ -25,7 +25,7 @@ def next_messages(
     if isinstance(message, str):
         messages = [*(turn.message for turn in turns), {"role": "user", "content": message}]
     elif isinstance(message, Sequence) and all(isinstance(item, Mapping) for item in message):
-        messages = [copy.deepcopy(dict(item)) for item in message]
+        messages = [copy.deepcopy({**item}) for item in message]
     else:
         raise TypeError("message must be a string, or a list of dicts with a role and a content.")
     if not message:
@@ -47,6 +47,15 @@ def prompted(turns: Sequence[Turn], messages: Sequence[dict[str, Any]], kept: in
         # Past `kept`, the template has rewritten the turn, and its old end is only a bound.
         same.append(turn if turn.end <= kept else Turn(message, min(turn.end, end)))
     return same + [Turn(message, end) for message in messages[len(same) :]]
+
+
+def rolled_back(turns: Sequence[Turn], position: int, text_from: Callable[[int], str]) -> list[Turn]:
+    """The turns in the first `position` tokens. A reply that is cut short keeps `text_from` its start."""
+    kept = [turn for turn in turns if turn.end <= position]
+    start = turns[len(kept)].start if len(kept) < len(turns) else None
+    if start is not None and start < position:
+        kept.append(reply(text_from(start), start, position))
+    return kept
 
 
 def reply(text: str, start: int, end: int) -> Turn:

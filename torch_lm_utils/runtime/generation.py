@@ -1,21 +1,16 @@
 """Text as it is generated."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from time import perf_counter
 from typing import Any, Literal, TypeAlias, TypedDict
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from torch_lm_utils.decoder.arguments import count_of
-from torch_lm_utils.runtime.context import Context, Inputs, next_logits
-from torch_lm_utils.runtime.sampling import Sampler
-from torch_lm_utils.runtime.stop_strings import StopStrings
+from torch_lm_utils.runtime.context import Context, Inputs, edited, next_logits
+from torch_lm_utils.runtime.rules import Rules
+from torch_lm_utils.runtime.stats import Stats
 from torch_lm_utils.runtime.text_assets import TextAssets
 from torch_lm_utils.runtime.text_stream import TextStream
 
@@ -38,34 +33,6 @@ class Options(TypedDict, total=False):
     """Maps the ids so far `[n]` and the logits `[vocab]` to the logits to sample from."""
 
 
-@dataclass
-class Stats:
-    """Counts and times so far. The first new token comes with the prompt, and `decode_steps` are the rest."""
-
-    prompt_tokens: int = 0
-    prompt_seconds: float = 0.0
-    new_tokens: int = 0
-    decode_steps: int = 0
-    decode_seconds: float = 0.0
-
-    def count_step(self, seconds: float, *, first: bool) -> None:
-        if first:
-            self.prompt_seconds += seconds
-        else:
-            self.decode_steps += 1
-            self.decode_seconds += seconds
-
-    @property
-    def tokens_per_second(self) -> float:
-        return self.decode_steps / self.decode_seconds if self.decode_steps else 0.0
-
-    def __str__(self) -> str:
-        return (
-            f"{self.prompt_tokens:,} prompt tokens in {self.prompt_seconds:.2f} s, "
-            f"{self.new_tokens:,} new at {self.tokens_per_second:.1f} tokens/s"
-        )
-
-
 class Generation:
     """A continuation that is computed as it is read. Iterate for pieces of text.
 
@@ -85,35 +52,25 @@ class Generation:
 
         In a chat, `on_reply` gets all the text, and the position where it starts, each time it grows.
         """
-        if unknown := options.keys() - Options.__optional_keys__:
-            raise TypeError(
-                f"Unknown option {unknown.pop()!r}. The options are {', '.join(Options.__annotations__)}."
-            )
-        settings = assets.defaults | {name: value for name, value in options.items() if value is not None}
-        self._max_new_tokens = count_of("max_new_tokens", settings.pop("max_new_tokens"))
-        self._stop = StopStrings(settings.pop("stop", None))
-        self._process = settings.pop("logits_processor", None)
-        if self._process is not None and not callable(self._process):
-            raise TypeError("logits_processor must be a function of (ids, logits).")
-        self._sample = Sampler(**settings)
-        self._tokenizer = assets.tokenizer if assets.has_tokenizer or self._stop else None
+        if unknown := sorted(options.keys() - Options.__optional_keys__):
+            known = ", ".join(Options.__annotations__)
+            raise TypeError(f"Unknown option {unknown[0]!r}. The options are {known}.")
+        self._rules = Rules(options, assets.defaults)
+        self._tokenizer = assets.tokenizer if assets.has_tokenizer or self._rules.stop else None
         context.check_room(start, len(prompt.ids))
 
         self.stats = Stats(prompt_tokens=len(prompt.ids))
-        self._context, self._assets, self._version, self._on_reply = (
-            context,
-            assets,
-            context.version,
-            on_reply,
-        )
-        self._eos = assets.eos_token_ids
+        self._context, self._version = context, context.version
+        self._assets, self._eos, self._on_reply = assets, assets.eos_token_ids, on_reply
         self._prompt: tuple[int, Inputs] | None = (start, prompt)
+        """None once it is in the context."""
         self._first = start + len(prompt.ids)
         """The position of the first new token."""
         self._stream: TextStream | None = None
         self._batch: list[Generation] | None = None
         self._reason: StopReason | None = None
         self._ids: list[int] = []
+        self._text = ""
         self._pieces: list[str] = []
         self._read = 0
         self._held: list[str] = []
@@ -123,7 +80,7 @@ class Generation:
     def text(self) -> str:
         """All the new text. This runs the generation to its end, as do `token_ids` and `stop_reason`."""
         _ = self._assets.tokenizer, self.stop_reason
-        return "".join(self._pieces)
+        return self._text
 
     @property
     def token_ids(self) -> list[int]:
@@ -134,7 +91,7 @@ class Generation:
     @property
     def stop_reason(self) -> StopReason:
         while self._reason is None:
-            _advance(self._batch or [self])
+            self._advance(to_end=True)
         return self._reason
 
     def __iter__(self) -> Iterator[str]:
@@ -142,10 +99,10 @@ class Generation:
         return self
 
     def __next__(self) -> str:
-        while self._read == len(self._pieces):
-            if self._reason:
-                raise StopIteration
-            _advance(self._batch or [self])
+        if self._reason is None:
+            self._advance(to_end=False)
+        if self._read == len(self._pieces):
+            raise StopIteration
         self._read += 1
         return self._pieces[self._read - 1]
 
@@ -158,81 +115,84 @@ class Generation:
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(self.text if self._tokenizer else str(self.token_ids))
 
-    def _begin(self) -> None:
-        self._prompt = None
-        self._resume()
-        self._show([], "")
-        self._check_limits()
+    def _advance(self, *, to_end: bool) -> None:
+        """Step the whole batch until this generation ends or, unless `to_end`, has a piece to read."""
+        batch = [generation for generation in self._batch or [self] if generation._reason is None]
+        for generation in batch:
+            if generation._version != generation._context.version:
+                raise RuntimeError("The session has changed since this generation began, so it cannot go on.")
+        try:
+            while self._reason is None and (to_end or self._read == len(self._pieces)):
+                _step(batch)
+        except BaseException:
+            for generation in batch:
+                # A first step that failed has been undone, version and all.
+                if generation._prompt is None or generation._version != generation._context.version:
+                    generation._resume()
+            raise
 
-    def _accept(self, logits: NDArray[np.float32]) -> None:
-        context = self._context
-        if self._process:
-            logits = self._processed(logits)
-        token = self._sample(logits, context.tokens)
+    def _resume(self) -> None:
+        """With the prompt in the context: drop what has not been shown, and go on from what has."""
+        self._prompt = None
+        self._context.replace(self._first + len(self._ids), Inputs([]))
+        self._version = self._context.version
+        if self._tokenizer:
+            # A continuation keeps the space after its prompt, but a reply is a text of its own.
+            self._stream = self._tokenizer.stream(self._ids if self._on_reply else self._context.tokens)
+        self._show([], "", self._reason)
+        if self._reason is None:
+            self._check_limits()
+
+    def _accept(self, token: int) -> None:
         if token in self._eos:
             return self._finish("eos")
+        context, stop = self._context, self._rules.stop
         context.append(token)
+        self._version = context.version
         self._held.append(self._stream.step(token) if self._stream else "")
         text = "".join(self._held)
-        if self._stop and (cut := self._stop.find(text)) is not None:
+        if stop and (cut := stop.find(text)) is not None:
             return self._stop_at(text[:cut])
-        if not self._stream or (text and not self._stop.could_start(text)):
+        if not self._stream or (text and not stop.could_start(text)):
             self._show(context.tokens[-len(self._held) :], text)
         return self._check_limits()
 
-    def _processed(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
-        result = self._process(torch.tensor(self._context.tokens), torch.from_numpy(logits))
-        if not isinstance(result, Tensor) or result.shape != logits.shape:
-            raise TypeError(f"logits_processor must return a tensor of shape {list(logits.shape)}.")
-        return result.detach().float().cpu().numpy()
-
     def _check_limits(self) -> None:
         length = len(self._context.tokens)
-        if length - self._first >= self._max_new_tokens:
+        if length - self._first >= self._rules.max_new_tokens:
             self._finish("length")
         elif length >= self._context.limit:
             self._finish("context")
 
     def _finish(self, reason: StopReason) -> None:
         text = "".join(self._held) + (self._stream.flush() if self._stream else "")
-        self._show(self._context.tokens[self._first + len(self._ids) :], text)
-        self._reason = reason
+        self._show(self._context.tokens[self._first + len(self._ids) :], text, reason)
 
     def _stop_at(self, text: str) -> None:
         """Finish with `text`, the part of the held text that is before a stop string."""
+        context, tokenizer = self._context, self._assets.tokenizer
         whole = sum(length <= len(text) for length in accumulate(map(len, self._held)))
         while whole and not self._held[whole - 1]:  # The first bytes of a character that is cut off.
             whole -= 1
         shown = self._first + len(self._ids)
-        ids, rest = self._context.tokens[shown : shown + whole], text[sum(map(len, self._held[:whole])) :]
+        end, rest = shown + whole, text[sum(map(len, self._held[:whole])) :]
         # The stop string may begin inside a token. Other tokens then spell that token's first part.
-        spelling = self._assets.tokenizer.encode(rest, add_special_tokens=False)
-        stream = self._assets.tokenizer.stream(self._context.tokens[: shown + whole])
-        if (
-            "".join(map(stream.step, spelling)) == rest
-            and shown + whole + len(spelling) <= self._context.limit
-        ):
-            ids += spelling
-        self._context.replace(shown + whole, Inputs(ids[whole:]))
-        self._show(ids, text)
-        self._reason = "stop"
+        spelling = tokenizer.encode(rest, add_special_tokens=False)
+        spelt = "".join(map(tokenizer.stream(context.tokens[:end]).step, spelling))
+        fits = spelt == rest and end + len(spelling) <= context.limit
+        context.replace(end, Inputs(spelling if fits else []))
+        self._show(context.tokens[shown:], text, "stop")
 
-    def _show(self, ids: list[int], text: str) -> None:
-        self._held = []
+    def _show(self, ids: list[int], text: str, reason: StopReason | None = None) -> None:
+        # No call comes between these, so an interrupt finds all of them done or none.
+        self._held, self._reason = [], reason
         self._ids += ids
-        self.stats.new_tokens = len(self._ids)
+        self._text += text
         if text:
             self._pieces.append(text)
+        self.stats.new_tokens = len(self._ids)
         if self._on_reply:
-            self._on_reply("".join(self._pieces), self._first)
-
-    def _resume(self) -> None:
-        """Drop what has not been shown, and go on from what has."""
-        self._held = []
-        self._context.replace(self._first + len(self._ids), Inputs([]))
-        if self._tokenizer:
-            # A continuation keeps the space after its prompt, but a reply is a text of its own.
-            self._stream = self._tokenizer.stream(self._ids if self._on_reply else self._context.tokens)
+            self._on_reply(self._text, self._first)
 
 
 def join_batch(generations: list[Generation]) -> None:
@@ -241,35 +201,22 @@ def join_batch(generations: list[Generation]) -> None:
         generation._batch = generations
 
 
-def _advance(batch: Sequence[Generation]) -> None:
+def _step(batch: Sequence[Generation]) -> None:
     """One pass over the weights, and one new token for each unfinished generation."""
     started = perf_counter()
     running = [generation for generation in batch if generation._reason is None]
-    contexts = [generation._context for generation in running]
+    prompts = [(generation._context, *generation._prompt) for generation in running if generation._prompt]
+    tokens = edited(prompts, partial(_choose, running)) if prompts else _choose(running)
+    for generation, token in zip(running, tokens, strict=True):
+        if generation._prompt:
+            generation._resume()
+        if generation._reason is None:
+            generation._accept(token)
+    seconds = perf_counter() - started
     for generation in running:
-        if generation._version != generation._context.version:
-            raise RuntimeError("The session has changed since this generation began, so it cannot go on.")
-    prompts = [(generation, generation._prompt) for generation in running if generation._prompt]
-    try:
-        if prompts:
-            with ExitStack() as undo:
-                for generation, prompt in prompts:
-                    undo.enter_context(generation._context.replacing(*prompt))
-                logits = next_logits(contexts)
-            for generation in running:
-                generation._begin()
-        else:
-            logits = next_logits(contexts)
-        for generation, row in zip(running, logits.numpy(force=True), strict=True):
-            if generation._reason is None:
-                generation._accept(row)
-    except BaseException:
-        for generation in running:
-            if generation._prompt is None:
-                generation._resume()
-        raise
-    finally:
-        seconds = perf_counter() - started
-        for generation in running:
-            generation._version = generation._context.version
-            generation.stats.count_step(seconds, first=bool(prompts))
+        generation.stats.count_step(seconds, first=bool(prompts))
+
+
+def _choose(running: Sequence[Generation]) -> list[int]:
+    logits = next_logits([generation._context for generation in running]).numpy(force=True)
+    return [each._rules.choose(logits[i], each._context.tokens) for i, each in enumerate(running)]

@@ -11,20 +11,21 @@ from torch_lm_utils import native
 from torch_lm_utils.decoder.checkpoint import read_weights
 from torch_lm_utils.decoder.engine import Engine
 from torch_lm_utils.decoder.families import parse_config
+from torch_lm_utils.decoder.graph_engine import GraphEngine
 from torch_lm_utils.decoder.native_engine import NativeEngine
 from torch_lm_utils.decoder.quantize import check_kind, quantize_weights
 from torch_lm_utils.decoder.weights import moved
 from torch_lm_utils.errors import FormatError, UnsupportedError
 from torch_lm_utils.runtime.model import Model
-from torch_lm_utils.runtime.text_assets import TextAssets
+from torch_lm_utils.runtime.text_assets import TextAssets, TextFile
 from torch_lm_utils.runtime.tokenizer import TOKENIZER_FILES
 from torch_lm_utils.storage import open_tensors
 from torch_lm_utils.storage.json_file import read_json
 from torch_lm_utils.storage.source import Source, StrPath
 
-_WHOLE_CHECKPOINT = re.compile(
-    r"(?!.*-of-\d+\.).*\.safetensors|(?!.*(config|tokenizer|tokens|vocab|template)).*\.json"
-)
+# Any of these may be given in place of its folder. Any other file is taken to hold all the weights.
+_SIDE_FILES = ("config.json", "vocab.json", "added_tokens.json", "tokenizer.model", *TOKENIZER_FILES)
+_SHARD_OR_TEXT = re.compile(r".*(-\d+-of-\d+\.safetensors|\.md|\.txt)")
 
 
 def load_model(
@@ -33,6 +34,7 @@ def load_model(
     quantize: str | None = None,
     device: str | torch.device = "cpu",
     backend: str = "auto",
+    cuda_graphs: bool = False,
     revision: str | None = None,
     subfolder: str | None = None,
     weight_dir: StrPath | None = None,
@@ -40,20 +42,22 @@ def load_model(
     """Map a Hugging Face checkpoint as it is. No weight is read until it is used, quantised or moved.
 
     `quantize` is `"int8"` or `"int4"`. `backend` is `"native"`, `"torch"`, or `"auto"` for the first that
-    can run on `device`.
+    can run on `device`. `cuda_graphs` replays each decode step as a CUDA graph.
     """
     check_kind(quantize)
     device = _checked_device(device)
-    engine = _engine_type(backend, device)
+    engine = _engine_type(backend, device, cuda_graphs)
     files = Source(source, revision=revision, subfolder=subfolder)
     config_path = _find_config(files)
     config = parse_config(read_json(config_path), str(config_path))
-    # Any of a folder's files may be given in its place. Only one that holds all the weights picks them.
-    if files.file and not _WHOLE_CHECKPOINT.fullmatch(files.file.name):
+    if files.file and (files.file.name in _SIDE_FILES or _SHARD_OR_TEXT.fullmatch(files.file.name)):
         files = Source(files.file.parent)
-    weights = read_weights(config, open_tensors(files, weight_dir=weight_dir), str(files))
+    tensors = open_tensors(files, weight_dir=weight_dir)
+    if any(".lora_" in name for name in tensors):
+        raise _not_a_model(files)
+    weights = read_weights(config, tensors, str(files))
     weights = moved(quantize_weights(weights, quantize), device)
-    text_files = {name: path for name in TOKENIZER_FILES if (path := files.find(name))}
+    text_files = {name: TextFile.read(path) for name in TOKENIZER_FILES if (path := files.find(name))}
     return Model(str(source), engine(weights), TextAssets(config, text_files))
 
 
@@ -65,14 +69,18 @@ def _find_config(files: Source) -> Path:
         )
     path = files.find("config.json")
     if given.startswith("adapter") or (path is None and files.find("adapter_config.json")):
-        raise FormatError(
-            f"{files} is an adapter, not a model. Load its base model, and pass adapter=load_adapter(...)."
-        )
+        raise _not_a_model(files)
     if path is None:
         raise FileNotFoundError(
             f"{files} has no config.json{' beside it' if given else ''}, so it is not a model."
         )
     return path
+
+
+def _not_a_model(files: Source) -> FormatError:
+    return FormatError(
+        f"{files} is an adapter, not a model. Load its base model, and pass adapter=load_adapter(...)."
+    )
 
 
 def _checked_device(name: str | torch.device) -> torch.device:
@@ -91,11 +99,15 @@ def _checked_device(name: str | torch.device) -> torch.device:
     return device
 
 
-def _engine_type(backend: str, device: torch.device) -> type[Engine]:
+def _engine_type(backend: str, device: torch.device, cuda_graphs: bool) -> type[Engine]:
     if backend not in ("auto", "native", "torch"):
         raise ValueError(f"backend must be 'auto', 'native' or 'torch', not {backend!r}.")
     if backend == "native" and device.type != "cpu":
         raise UnsupportedError(f"backend='native' runs on the CPU. Leave backend out for {device}.")
+    if cuda_graphs and device.type != "cuda":
+        raise UnsupportedError(f"cuda_graphs=True needs device='cuda'. Leave it out for {device}.")
+    if cuda_graphs:
+        return GraphEngine
     if backend == "torch" or device.type != "cpu":
         return Engine
     if native.module:

@@ -1,9 +1,6 @@
 """A loaded model: immutable weights, and the ways to run them."""
 
-import json
-import shutil
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Unpack
 from weakref import WeakKeyDictionary
@@ -13,24 +10,24 @@ from torch import Tensor
 
 from torch_lm_utils.decoder.arguments import count_of, hidden_rows, token_ids
 from torch_lm_utils.decoder.binding import bind, fold
-from torch_lm_utils.decoder.checkpoint import fingerprint, named_tensors, write_weights
+from torch_lm_utils.decoder.checkpoint import fingerprint, named_tensors
 from torch_lm_utils.decoder.chunk import DecoderChunk
 from torch_lm_utils.decoder.config import DecoderConfig
 from torch_lm_utils.decoder.engine import Engine
-from torch_lm_utils.decoder.export import export_head
-from torch_lm_utils.decoder.program import ProgramSource
+from torch_lm_utils.decoder.export import ProgramSource, export_head
 from torch_lm_utils.decoder.quantize import quantize_weights
 from torch_lm_utils.decoder.weights import storage_kinds
 from torch_lm_utils.display import Summarized, Summary, format_bytes
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.runtime.chat_template import Message
-from torch_lm_utils.runtime.context import next_logits
+from torch_lm_utils.runtime.context import edited, next_logits
 from torch_lm_utils.runtime.generation import Generation, Options, join_batch
+from torch_lm_utils.runtime.saving import save_model
 from torch_lm_utils.runtime.session import Session, Tokens
 from torch_lm_utils.runtime.session_file import restore_session
+from torch_lm_utils.runtime.settings import Settings
 from torch_lm_utils.runtime.text_assets import TextAssets
 from torch_lm_utils.runtime.tokenizer import Tokenizer
-from torch_lm_utils.storage.atomic import atomic_folder
 from torch_lm_utils.storage.source import StrPath
 
 if TYPE_CHECKING:
@@ -75,7 +72,7 @@ class Model(Summarized):
 
         Past `max_length` tokens it overflows or, with `slide`, each token sees the last `max_length`.
         """
-        return Session(self, adapter, token_batch, chunks, max_length, cache_dtype, slide)
+        return Session(self, adapter, Settings(token_batch, chunks, max_length, cache_dtype, bool(slide)))
 
     def restore(self, path: StrPath, *, adapter: Adapter | None = None) -> Session:
         """The session that `Session.save` wrote, with this model and this adapter."""
@@ -92,12 +89,10 @@ class Model(Summarized):
         return self.session(adapter=adapter).chat(message, **options)
 
     def feed_batch(self, sessions: Sequence[Session], tokens: Sequence[Tokens]) -> Tensor:
-        """Feed `tokens[i]` to `sessions[i]`, in one pass over the weights. Gives `[len(sessions), vocab]`."""
+        """Feed `tokens[i]` to `sessions[i]` in one pass over the weights: `[len(sessions), vocab]`."""
         self._check_batch(sessions, tokens)
-        with ExitStack() as undo:
-            for session, own in zip(sessions, tokens, strict=True):
-                undo.enter_context(session._context.replacing(session.position, session._inputs(own)))
-            return next_logits([session._context for session in sessions])
+        edits = [(each._context, each.position, each._inputs(tokens[i])) for i, each in enumerate(sessions)]
+        return edited(edits, lambda: next_logits([session._context for session in sessions]))
 
     def generate_batch(
         self, sessions: Sequence[Session], prompts: Sequence[str | Tokens], **options: Unpack[Options]
@@ -138,7 +133,7 @@ class Model(Summarized):
         return logits.view(*hidden.shape[:-1], engine.weights.vocab_size)
 
     def export_head(self, *, token_batch: int = 1, adapter: Adapter | None = None) -> "ExportedProgram":
-        """`head` as a program of ATen operators, from `[1, token_batch, hidden]` to `[1, token_batch, vocab]`."""
+        """`head` as a program of ATen operators: `[1, token_batch, hidden]` to `[1, token_batch, vocab]`."""
         return export_head(self._bound(adapter)[0], count_of("token_batch", token_batch, 1))
 
     def merged(self, adapter: Adapter, *, quantize: str | None = None) -> "Model":
@@ -150,12 +145,8 @@ class Model(Summarized):
         return Model(f"{self._name}, merged", type(engine)(weights), assets)
 
     def save(self, folder: StrPath) -> None:
-        """Write a self-contained folder for `load_model`. transformers reads it too, unless it is quantised."""
-        with atomic_folder(folder) as staging:
-            (staging / "config.json").write_text(json.dumps(dict(self.config.fields), indent=2))
-            for name, path in self._assets.files.items():
-                shutil.copyfile(path, staging / name)
-            write_weights(self._engine.weights, staging / "model.safetensors")
+        """Write a self-contained folder for `load_model`. transformers reads it too, if not quantised."""
+        save_model(self._engine.weights, self._assets, folder)
 
     def _bound(self, adapter: Adapter | None) -> tuple[Engine, TextAssets]:
         """The engine and the tokenizer for an adapter. They are made once, and live as long as it does."""
@@ -192,7 +183,8 @@ class Model(Summarized):
             "family": config.model_type,
             "layers": config.num_hidden_layers,
             "hidden size": f"{config.hidden_size:,}",
-            "heads": f"{config.num_attention_heads} query, {config.num_key_value_heads} KV, of {config.head_dim}",
+            "heads": f"{config.num_attention_heads} query, {config.num_key_value_heads} KV",
+            "head size": config.head_dim,
             "vocabulary": f"{config.vocab_size:,}",
             "max length": f"{config.max_length:,}",
             "weights": f"{' + '.join(storage_kinds(weights))}, {format_bytes(size)}",

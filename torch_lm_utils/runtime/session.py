@@ -1,26 +1,23 @@
 """One sequence being decoded: its tokens, its cache, its adapter and its conversation."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias, Unpack
 
 import torch
 from torch import Tensor
 
 from torch_lm_utils.decoder.arguments import count_of, hidden_rows, token_ids
-from torch_lm_utils.decoder.cache import KVCache
-from torch_lm_utils.decoder.fields import MAX_LENGTH
-from torch_lm_utils.decoder.rope import describe_max_length, length_limit
 from torch_lm_utils.display import Summarized, Summary, format_bytes
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.runtime.chat_template import Message
-from torch_lm_utils.runtime.context import NO_TOKEN, Context, Inputs, next_logits
-from torch_lm_utils.runtime.conversation import Turn, next_messages, prompted, reply
+from torch_lm_utils.runtime.context import NO_TOKEN, Inputs, edited, next_logits
+from torch_lm_utils.runtime.conversation import Turn, next_messages, prompted, reply, rolled_back
 from torch_lm_utils.runtime.generation import Generation, Options
 from torch_lm_utils.runtime.prompt import Media, media_rows, place_rows
 from torch_lm_utils.runtime.session_file import save_session
+from torch_lm_utils.runtime.settings import Settings
 from torch_lm_utils.runtime.tokenizer import Tokenizer
 from torch_lm_utils.storage.source import StrPath
 
@@ -29,7 +26,6 @@ if TYPE_CHECKING:
 
 Tokens: TypeAlias = Sequence[int] | Tensor
 
-_TOKEN_BATCH = 512
 # `score` holds the logits of this many tokens at once.
 _SCORED_ROWS = 128
 
@@ -40,34 +36,10 @@ class Session(Summarized):
     A call that fails or is interrupted leaves the session as it was.
     """
 
-    def __init__(
-        self,
-        model: "Model",
-        adapter: Adapter | None,
-        token_batch: int | None,
-        chunks: int,
-        max_length: int | None,
-        cache_dtype: torch.dtype | None,
-        slide: bool,
-    ) -> None:
-        config, layers = model.config, model.config.num_hidden_layers
-        chunks = count_of("chunks", chunks, 1, layers)
-        token_batch = count_of("token_batch", _TOKEN_BATCH if token_batch is None else token_batch, 1)
-        length = count_of("max_length", config.max_length if max_length is None else max_length, 1)
-        if length > config.max_length:
-            raise ValueError(f"max_length is {length:,}, which is past {describe_max_length(config)}.")
-        if slide and not length_limit(config):
-            limit, why = MAX_LENGTH, f"{MAX_LENGTH:,}, the last position that float32 holds exactly"
-        elif slide or length == config.max_length:
-            limit, why = config.max_length, describe_max_length(config)
-        else:
-            limit, why = length, f"the session's max_length of {length:,}"
-
-        self._model, self._adapter, self._slide = model, adapter, bool(slide)
+    def __init__(self, model: "Model", adapter: Adapter | None, settings: Settings) -> None:
+        self._model, self._adapter, self._settings = model, adapter, settings
         engine, self._assets = model._bound(adapter)
-        bounds = pairwise(layers * index // chunks for index in range(chunks + 1))
-        caches = [KVCache(config, range(*pair), length - 1, cache_dtype, model.device) for pair in bounds]
-        self._context = Context(engine, caches, token_batch, limit, why)
+        self._context = settings.new_context(engine)
         self._turns: list[Turn] = []
 
     @property
@@ -95,47 +67,43 @@ class Session(Summarized):
         return self._assets.tokenizer
 
     def feed(self, tokens: Tokens, *, all_logits: bool = False) -> Tensor:
-        """Append ids, or embeddings `[n, hidden]`. Gives the next token's logits `[vocab]`, or `[n, vocab]`."""
+        """Append ids or embeddings `[n, hidden]`. Gives the next logits `[vocab]`, or all `[n, vocab]`."""
         context, start = self._context, self.position
-        with context.replacing(start, self._inputs(tokens)):
-            if all_logits:
-                return torch.cat([context.head(hidden) for hidden in context.outputs(start)])
-            return next_logits([context])[0]
+        if all_logits:
+            return self._fed(tokens, lambda: torch.cat(list(map(context.head, context.outputs(start)))))
+        return self._fed(tokens, lambda: next_logits([context])[0])
 
     def score(self, tokens: Tokens) -> Tensor:
         """Append ids, and give each one's log-probability `[n]`. The first in an empty session gets NaN."""
         context, start = self._context, self.position
         ids = token_ids(tokens, context.engine.weights.vocab_size)
-        with context.replacing(start, self._inputs(ids)):
-            scores = torch.full((len(ids) + 1,), torch.nan, dtype=torch.float32, device=self._model.device)
-            targets, done = torch.tensor([*ids, 0], device=scores.device), 0 if start else 1
+
+        def scores() -> Tensor:
+            # The last token's output has nothing to predict, and fills a place that is then cut off.
+            targets = torch.tensor([*ids, 0], device=self._model.device)
+            found, done = torch.full_like(targets, torch.nan, dtype=torch.float32), 0 if start else 1
             for output in context.outputs(max(start - 1, 0)):
                 for hidden in output.split(_SCORED_ROWS):
                     rows = slice(done, done := done + len(hidden))
-                    scores[rows] = context.head(hidden).log_softmax(-1).gather(1, targets[rows, None])[:, 0]
-            return scores[:-1]
+                    found[rows] = context.head(hidden).log_softmax(-1).gather(1, targets[rows, None])[:, 0]
+            return found[:-1]
+
+        return self._fed(ids, scores)
 
     def hidden_states(self, tokens: Tokens, *, layers: Iterable[int] | None = None) -> Tensor:
         """Append tokens, and give these layers' outputs (all by default): `[len(layers), n, hidden]`."""
         count = self._model.config.num_hidden_layers
-        chosen = [
-            count_of("a layer", i, -count, count - 1) for i in (range(count) if layers is None else layers)
-        ]
-        context, start = self._context, self.position
-        with context.replacing(start, self._inputs(tokens)):
-            return torch.cat([trace[chosen] for trace in context.outputs(start, trace=True)], dim=1)
+        layers = range(count) if layers is None else layers
+        chosen = [count_of("a layer", layer, -count, count - 1) for layer in layers]
+        steps = self._context.outputs(self.position, trace=True)
+        return self._fed(tokens, lambda: torch.cat([trace[chosen] for trace in steps], dim=1))
 
     def rollback(self, count: int) -> None:
         """Forget the last `count` tokens, exactly. What a sliding cache has dropped is computed again."""
-        position = self.position - count_of("count", count)
+        position, tokens = self.position - count_of("count", count), self._context.tokens
         if position < 0:
             raise ValueError(f"Cannot roll back {count} tokens: the session holds only {self.position}.")
-        turns = [turn for turn in self._turns if turn.end <= position]
-        for _, _, start in self._turns[len(turns) : len(turns) + 1]:
-            if start is not None and start < position:
-                turns.append(
-                    reply(self.tokenizer.decode(self._context.tokens[start:position]), start, position)
-                )
+        turns = rolled_back(self._turns, position, lambda i: self.tokenizer.decode(tokens[i:position]))
         self._context.replace(position, Inputs([]))
         self._turns = turns
 
@@ -151,6 +119,9 @@ class Session(Summarized):
 
     __copy__ = fork
 
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.fork()
+
     def set_adapter(self, adapter: Adapter | None, *, keep_cache: bool = False) -> None:
         """Go on as a session that always had `adapter`: the cache is rebuilt when next needed.
 
@@ -158,7 +129,7 @@ class Session(Summarized):
         """
         context, (engine, assets) = self._context, self._model._bound(adapter)
         size = engine.weights.vocab_size
-        if size < context.engine.weights.vocab_size and max(context.tokens, default=0) >= size:
+        if any(token >= size and i not in context.rows for i, token in enumerate(context.tokens)):
             raise AdapterError("The session holds tokens that only its present adapter has. Reset it first.")
         context.set_engine(engine, keep_cache)
         self._adapter, self._assets = adapter, assets
@@ -176,11 +147,10 @@ class Session(Summarized):
         **options: Unpack[Options],
     ) -> Generation:
         """Append `prompt`, with no template, and continue it. `media` fills its placeholder tokens."""
-        given = prompt
         if isinstance(prompt, str):
-            given = self.tokenizer.encode(prompt, add_special_tokens=not self.position) if prompt else []
+            prompt = self.tokenizer.encode(prompt, add_special_tokens=not self.position) if prompt else []
         placeholder = self._placeholder(placeholder_id)
-        ids = token_ids(given, self._context.engine.weights.vocab_size, placeholder)
+        ids = token_ids(prompt, self._context.engine.weights.vocab_size, placeholder)
         if not ids and not self.position:
             raise ValueError("The prompt is empty, and the session holds nothing to continue.")
         inputs = place_rows(ids, placeholder, media_rows(media, self._context.engine.weights))
@@ -221,6 +191,9 @@ class Session(Summarized):
 
         return Generation(context, self._assets, kept, inputs.after(kept), options, on_reply)
 
+    def _fed(self, tokens: Tokens, result: Callable[[], Tensor]) -> Tensor:
+        return edited([(self._context, self.position, self._inputs(tokens))], result)
+
     def _inputs(self, tokens: Tokens) -> Inputs:
         weights = self._context.engine.weights
         if isinstance(tokens, Tensor) and tokens.is_floating_point() and tokens.numel():
@@ -239,8 +212,9 @@ class Session(Summarized):
 
     def _summary(self) -> Summary:
         caches = self._context.caches
+        bound = "a sliding window of" if self._settings.slide else "at most"
         facts = {
-            "tokens": f"{self.position:,} ({'a sliding window of' if self._slide else 'at most'} {caches[0].length + 1:,})",
+            "tokens": f"{self.position:,} ({bound} {caches[0].length + 1:,})",
             "adapter": "none" if self._adapter is None else f"{len(self._adapter):,} modules",
             "chunks": len(caches),
             "cache": f"{caches[0].data.dtype}, {format_bytes(sum(cache.data.nbytes for cache in caches))}",

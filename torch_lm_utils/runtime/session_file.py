@@ -1,9 +1,6 @@
 """A session as a safetensors file.
 
-The metadata has the format's version, and a JSON `state`: fingerprints of the model and the adapter, the
-session's options, and its turns. The tensors are `tokens` `[n]`; `row_positions` `[m]` and `rows`
-`[m, hidden]`, the embeddings that were fed; and for each chunk `cache.<i>`, its last entries, as
-`[2, layers, kv_heads, entries, head_dim]`.
+docs/sessions.md describes the format.
 """
 
 import json
@@ -12,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torch_lm_utils.decoder.arguments import token_ids
+from torch_lm_utils.decoder.checkpoint import check_stored_version
 from torch_lm_utils.errors import AdapterError, FormatError
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.runtime.context import Inputs
@@ -23,7 +21,7 @@ if TYPE_CHECKING:
     from torch_lm_utils.runtime.model import Model
     from torch_lm_utils.runtime.session import Session
 
-_FORMAT, _VERSION = "torch_lm_utils.session", "1"
+_FORMAT, _VERSION = "torch_lm_utils.session", 1
 
 
 def save_session(session: "Session", path: StrPath) -> None:
@@ -35,11 +33,12 @@ def save_session(session: "Session", path: StrPath) -> None:
         "token_batch": context.token_batch,
         "chunks": len(context.caches),
         "max_length": context.caches[0].length + 1,
-        "slide": session._slide,
+        "slide": session._settings.slide,
+        "kept": max((end for end, engine in context.earlier if engine is not context.engine), default=0),
         "turns": session._turns,
     }
     try:
-        metadata = {_FORMAT: _VERSION, "state": json.dumps(state)}
+        metadata = {_FORMAT: str(_VERSION), "state": json.dumps(state)}
     except TypeError as error:
         raise TypeError(f"A session's messages are saved as JSON, but: {error}.") from None
     rows = (
@@ -56,26 +55,17 @@ def save_session(session: "Session", path: StrPath) -> None:
 
 def restore_session(model: "Model", path: StrPath, adapter: Adapter | None) -> "Session":
     tensors = open_tensors(local_path(path))
-    version = tensors.metadata.get(_FORMAT)
-    if version is None:
+    if _FORMAT not in tensors.metadata:
         raise FormatError(f"{path} is not a saved session.")
-    if version != _VERSION:
-        raise FormatError(
-            f"{path} has session format version {version!r}, and this release reads {_VERSION}."
-        )
+    check_stored_version(tensors.metadata[_FORMAT], _VERSION, f"The session file {path}")
     model._bound(adapter)
     try:
         state = json.loads(tensors.metadata["state"])
         if state["model"] != model._fingerprint:
             raise FormatError(f"{path} was saved with another model, or another quantisation of this one.")
         if state["adapter"] != _fingerprint(adapter):
-            saved_with = (
-                "no adapter"
-                if state["adapter"] is None
-                else "an adapter"
-                if adapter is None
-                else "another adapter"
-            )
+            wanted = "an adapter" if adapter is None else "another adapter"
+            saved_with = "no adapter" if state["adapter"] is None else wanted
             raise AdapterError(f"{path} was saved with {saved_with}. Restore it with the same adapter=.")
         return _rebuild(model, adapter, state, tensors)
     except (FormatError, AdapterError):
@@ -89,15 +79,16 @@ def _rebuild(model: "Model", adapter: Adapter | None, state: dict[str, Any], ten
     session = model.session(adapter=adapter, cache_dtype=tensors["cache.0"].dtype, **options)
     context = session._context
 
-    _require(tensors["tokens"].ndim == 1 and tensors["tokens"].dtype == torch.int64, "tokens")
+    for name, dtype in {"tokens": torch.int64, "row_positions": torch.int64, "rows": torch.float32}.items():
+        _require(tensors[name].dtype == dtype, f"dtype of {name}")
+    _require(tensors["tokens"].ndim == 1, "shape of tokens")
+    context.check_room(0, len(tensors["tokens"]))
     tokens, rows = tensors["tokens"].tolist(), tensors["rows"]
-    context.check_room(0, len(tokens))
     positions = token_ids(tensors["row_positions"], len(tokens))
-    _require(rows.shape == (len(positions), model.config.hidden_size) and rows.dtype == torch.float32, "rows")
+    _require(rows.shape == (len(positions), model.config.hidden_size), "shape of rows")
     inputs = Inputs(tokens, dict(zip(positions, rows.to(model.device, copy=True), strict=True)))
-    token_ids(
-        (token for i, token in enumerate(tokens) if i not in inputs.rows), context.engine.weights.vocab_size
-    )
+    ids = [token for i, token in enumerate(tokens) if i not in inputs.rows]
+    token_ids(ids, context.engine.weights.vocab_size)
     context.replace(0, inputs)
 
     for index, cache in enumerate(context.caches):
@@ -107,11 +98,13 @@ def _rebuild(model: "Model", adapter: Adapter | None, state: dict[str, Any], ten
         _require(min(len(tokens), cache.length) <= entries.shape[3] <= len(tokens), "cache length")
         cache.hold(entries, len(tokens))
     context.cached = len(tokens)
+    _require(type(state["kept"]) is int and 0 <= state["kept"] <= len(tokens), "kept")
+    context.earlier = [(state["kept"], None)] if state["kept"] else []
 
     session._turns = [Turn(*turn) for turn in state["turns"]]
     for message, end, start in session._turns:
-        _require(isinstance(message, dict) and end in range(len(tokens) + 1), "turn")
-        _require(type(end) is int and (start is None or (type(start) is int and 0 <= start <= end)), "turn")
+        _require(isinstance(message, dict) and type(end) is int and 0 <= end <= len(tokens), "turn")
+        _require(start is None or (type(start) is int and 0 <= start <= end), "turn")
     return session
 
 

@@ -1,0 +1,30 @@
+"""From a `Model` to a folder."""
+
+import json
+
+from torch_lm_utils.decoder.checkpoint import write_weights
+from torch_lm_utils.decoder.weights import Weights
+from torch_lm_utils.lora.names import listing
+from torch_lm_utils.runtime.text_assets import TextAssets
+from torch_lm_utils.runtime.tokenizer import TOKENIZER_FILES
+from torch_lm_utils.storage.atomic import atomic_folder
+from torch_lm_utils.storage.manifest import USUAL_NAME
+from torch_lm_utils.storage.source import StrPath, local_path
+
+# What a loader would take for a part of the new checkpoint, or for a rival to it.
+_CHECKPOINT_FILES = (*TOKENIZER_FILES, "adapter_config.json", "model.safetensors.index.json", USUAL_NAME)
+
+
+def save_model(weights: Weights, assets: TextAssets, folder: StrPath) -> None:
+    """Files of the same names are replaced, even if they are mapped. No other file is deleted."""
+    path = local_path(folder)
+    if foreign := [name for name in _CHECKPOINT_FILES if name not in assets.files and (path / name).exists()]:
+        raise FileExistsError(
+            f"{path} holds {listing(foreign)}, which this model would not replace, so two checkpoints would "
+            "be mixed. Save to another folder, or delete the old checkpoint first."
+        )
+    with atomic_folder(path) as staging:
+        (staging / "config.json").write_text(json.dumps(dict(weights.config.fields), indent=2))
+        for name, file in assets.files.items():
+            (staging / name).write_bytes(file.content)
+        write_weights(weights, staging / "model.safetensors")

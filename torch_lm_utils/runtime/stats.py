@@ -1,0 +1,31 @@
+"""How fast a generation ran."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Stats:
+    """Counts and times so far. The first new token comes with the prompt, and `decode_steps` are the rest."""
+
+    prompt_tokens: int = 0
+    prompt_seconds: float = 0.0
+    new_tokens: int = 0
+    decode_steps: int = 0
+    decode_seconds: float = 0.0
+
+    def count_step(self, seconds: float, *, first: bool) -> None:
+        if first:
+            self.prompt_seconds += seconds
+        else:
+            self.decode_steps += 1
+            self.decode_seconds += seconds
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.decode_steps / self.decode_seconds if self.decode_steps else 0.0
+
+    def __str__(self) -> str:
+        return (
+            f"{self.prompt_tokens:,} prompt tokens in {self.prompt_seconds:.2f} s, "
+            f"{self.new_tokens:,} new at {self.tokens_per_second:.1f} tokens/s"
+        )
