@@ -1,13 +1,7 @@
 // AVX-512, with VNNI if TLU_DOT_PRODUCT is set. simd/portable.h explains the operations.
 #pragma once
 
-#if defined(TLU_EMULATE)
-#define SIMDE_ENABLE_NATIVE_ALIASES
-#include <simde/x86/avx512.h>
-#include <simde/x86/f16c.h>
-#else
 #include <immintrin.h>
-#endif
 
 #include "cpu/simd/types.h"
 
