@@ -1,0 +1,284 @@
+"""The native module: each instruction set against transformers, and bad arguments into each entry point."""
+
+import gc
+from copy import deepcopy
+
+import pytest
+import torch
+
+import torch_lm_utils as tlu
+from support.adapters import peft_adapter
+from support.instruction_sets import SUPPORTED, forced
+from support.parity import EXACT, assert_close, dequantized, mean_kl, random_ids
+from support.tiny import reference_logits, save_tiny, tiny_model
+from torch_lm_utils import native
+
+IDS = random_ids(60)
+# A prompt, the few-token tiles, and single tokens.
+STEPS = (37, 8, 5, 3, 2, 1, 1, 1, 1, 1)
+
+
+def test_the_native_module_is_installed():
+    assert tlu.info()["backend"] == "native", native.why_missing
+    assert SUPPORTED[-1] == "portable"
+
+
+def stepwise_logits(model, adapter=None):
+    session = model.session(adapter=adapter, **EXACT)
+    return torch.cat([session.feed(ids, all_logits=True) for ids in torch.tensor(IDS).split(STEPS)])
+
+
+@pytest.fixture(
+    scope="module",
+    params=[("llama", torch.bfloat16), ("gemma2", torch.float16), ("qwen3", torch.float32)],
+    ids=lambda case: case[0],
+)
+def saved(request, tmp_path_factory):
+    family, dtype = request.param
+    oracle = tiny_model(family)
+    return oracle, save_tiny(oracle, tmp_path_factory.mktemp(family), dtype=dtype)
+
+
+@pytest.mark.parametrize("name", SUPPORTED)
+def test_each_instruction_set_equals_transformers_and_peft(name, saved, tmp_path):
+    oracle, folder = saved
+    adapted = peft_adapter(oracle, tmp_path, use_dora=True)
+    with forced(name):
+        assert tlu.info()["instruction_set"] == name
+        model = tlu.load_model(folder, backend="native")
+        assert_close(stepwise_logits(model), reference_logits(oracle, IDS))
+        assert_close(stepwise_logits(model, tlu.load_adapter(tmp_path)), reference_logits(adapted, IDS))
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+@pytest.mark.parametrize("name", SUPPORTED)
+def test_each_instruction_set_runs_a_file_that_the_portable_one_quantized(name, kind, saved, tmp_path):
+    oracle, folder = saved
+    with forced("portable"):
+        tlu.load_model(folder, quantize=kind).save(tmp_path)
+    with forced(name):
+        logits = stepwise_logits(tlu.load_model(tmp_path, backend="native"))
+    expected = reference_logits(dequantized(oracle, tmp_path), IDS)
+    # What is left is the rounding of activations, which must cost less than that of the weights.
+    assert mean_kl(logits, expected) < mean_kl(expected, reference_logits(oracle, IDS))
+
+
+def test_an_instruction_set_that_the_processor_lacks_is_refused(saved):
+    with forced("altivec"), pytest.raises(tlu.UnsupportedError, match=r"TORCH_LM_ISA is 'altivec'.*portable"):
+        tlu.load_model(saved[1])
+
+
+HIDDEN, INNER, HEADS, HEAD_DIM, VOCAB = 6, 10, 2, 4, 20
+
+
+def sound_calls():
+    """Each entry point, with arguments that it takes."""
+    module = native.module
+    kernels = module.supported_kernels()[0]
+
+    def matrix(rows, columns):
+        return module.float_matrix(torch.randn(rows, columns))
+
+    def linear(rows, columns):
+        return module.linear(matrix(rows, columns), None, None, 1.0, None, None)
+
+    def packed():
+        return [torch.zeros(2, 1, 8, 16, 4, dtype=torch.uint8), torch.zeros(2, 1, 16, dtype=torch.float16)]
+
+    def ones(*sizes):
+        return [torch.ones(size) for size in sizes]
+
+    settings = [HIDDEN, INNER, HEADS, 1, HEAD_DIM, 1e-5, module.Activation.silu, 0.5, 0.0, 0.0]
+    model = module.architecture(*settings)
+    queries = HEADS * HEAD_DIM
+    attention = [(queries, HIDDEN), (HEAD_DIM, HIDDEN), (HEAD_DIM, HIDDEN), (HIDDEN, queries)]
+    linears = [linear(*shape) for shape in [*attention, (INNER, HIDDEN), (INNER, HIDDEN), (HIDDEN, INNER)]]
+    layer = [model, linears, ones(*[HIDDEN] * 4, HEAD_DIM, HEAD_DIM), torch.ones(HEAD_DIM // 2), 1.0, 9]
+    layers = [module.layer(*layer), module.layer(*layer)]
+    head = [model, torch.ones(HIDDEN), linear(VOCAB, HIDDEN)]
+    segments = [[module.stack(layers), torch.zeros(2, 2, 1, 5, HEAD_DIM), 3, 3, 9, 2] for _ in range(2)]
+    heads = [[module.head(*head), 2] for _ in range(2)]
+    table = matrix(VOCAB, HIDDEN)
+    return {
+        "architecture": (module.architecture, settings),
+        "float_matrix": (module.float_matrix, ones((VOCAB, HIDDEN))),
+        "quantized_matrix": (module.quantized_matrix, [*packed(), VOCAB, HIDDEN]),
+        "linear": (module.linear, [table, *ones((3, HIDDEN), (VOCAB, 3)), 1.0, *ones(VOCAB, VOCAB)]),
+        "layer": (module.layer, layer),
+        "stack": (module.stack, [layers]),
+        "head": (module.head, head),
+        "run_layers": (kernels.run_layers, [2, segments, *ones((4, HIDDEN), (2, 4, HIDDEN))]),
+        "run_head": (kernels.run_head, [2, heads, *ones((4, HIDDEN), (4, VOCAB))]),
+        "take_rows": (kernels.take_rows, [table, [0, VOCAB - 1], torch.ones(2, HIDDEN)]),
+        "quantize": (kernels.quantize, [2, table, *packed()]),
+        "probe_reading": (kernels.probe_reading, [2, torch.ones(64, 256), 4]),
+        "probe_arithmetic": (kernels.probe_arithmetic, [1, True]),
+    }
+
+
+def call(name, path=(), change=None):
+    """Call an entry point, after changing the argument at a path of indices."""
+    function, arguments = sound_calls()[name]
+    if path:
+        parent = arguments
+        for index in path[:-1]:
+            parent = parent[index]
+        parent[path[-1]] = change(parent[path[-1]]) if callable(change) else change
+    return function(*arguments)
+
+
+def leaves(value, path=()):
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from leaves(item, (*path, index))
+    else:
+        yield path, value
+
+
+NAMES = list(sound_calls()) if native.module else []
+
+
+def test_every_entry_point_is_listed_and_takes_its_sound_arguments():
+    members = vars(native.module) | vars(native.module.Kernels)
+    functions = {name for name, value in members.items() if type(value).__name__ in ("nb_func", "nb_method")}
+    buffers = {name for name in functions if name.startswith("cuda") or name == "join_rows"}
+    assert functions - buffers - {"supported_kernels"} == set(NAMES)
+    for name in NAMES:
+        call(name)
+
+
+def misaligned(tensor):
+    memory = bytearray(tensor.nbytes + 1)
+    return torch.frombuffer(memory, dtype=tensor.dtype, offset=1).view(tensor.shape)
+
+
+def shortened(tensor, axis):
+    return tensor.narrow(axis, 0, tensor.shape[axis] - 1).contiguous()
+
+
+def spoiled_tensors(name, path, tensor):
+    """Ways to change a tensor argument that must each be refused."""
+    yield "a string", "tensor"
+    yield "on another device", tensor.to("meta")
+    yield "sparse", tensor.to_sparse()
+    # The others are read once, from a contiguous copy if need be.
+    if name not in ("linear", "layer", "head"):
+        yield "strided", torch.stack([tensor, tensor], dim=-1)[..., 0]
+        yield "expanded", tensor.flatten()[:1].clone().expand(tensor.shape)
+    if name == "probe_reading":  # It reads any bytes.
+        return
+    for dtype in (torch.float64, torch.int32, torch.int8, torch.bool, torch.complex64):
+        yield str(dtype), tensor.to(dtype)
+    if tensor.itemsize > 1:
+        yield "misaligned", misaligned(tensor)
+    yield "with another axis", tensor[None]
+    yield "without an axis", tensor[0].clone()
+    # A new matrix may have any size, and a rope fewer pairs. `a` may have fewer rows than `b` has columns.
+    free = {("float_matrix", (0,)): (0, 1), ("layer", (3,)): (0,), ("linear", (1,)): (0,)}
+    for axis in set(range(tensor.ndim)) - set(free.get((name, path), ())):
+        yield f"short on axis {axis}", shortened(tensor, axis)
+
+
+def is_refused(name, path, change):
+    try:
+        call(name, path, change)
+    except (TypeError, ValueError):
+        return True
+    return False
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_wrong_shapes_dtypes_strides_and_types_are_refused(name):
+    accepted = []
+    for path, value in leaves(sound_calls()[name][1]):
+        if torch.is_tensor(value):
+            changes = list(spoiled_tensors(name, path, value))
+        else:
+            changes = [("None", None), ("a string", "1"), ("a list", [value])]
+        if type(value) is int:
+            changes += [("huge", 2**70), ("a fraction", 1.5)]
+        accepted += [(path, what) for what, change in changes if not is_refused(name, path, change)]
+    assert not accepted
+
+
+def sibling(kind):
+    """A well-formed handle of a model with another epsilon."""
+    calls = sound_calls()
+    settings = calls["architecture"][1]
+    model = native.module.architecture(*settings[:5], 0.5, *settings[6:])
+    layer = native.module.layer(model, *calls["layer"][1][1:])
+    head = native.module.head(model, *calls["head"][1][1:])
+    return {"layer": layer, "stack": native.module.stack([layer, layer]), "head": head}[kind]
+
+
+BIG = 2**31 - 1
+OUT_OF_RANGE = [
+    *[("architecture", (index,), size, "out of range") for index in range(5) for size in (0, -1, BIG)],
+    ("architecture", (3,), 3, "query heads"),
+    ("architecture", (2,), 257, "query heads"),
+    ("float_matrix", (0,), torch.ones(0, 4), "a matrix"),
+    ("float_matrix", (0,), torch.ones(4, 0), "a matrix"),
+    *[("quantized_matrix", (index,), size, "out of range") for index in (2, 3) for size in (0, -1, 2**62)],
+    *[("quantized_matrix", (index,), 33, "wrong shape") for index in (2, 3)],
+    ("quantized_matrix", (1,), torch.Tensor.bfloat16, "float16"),
+    ("linear", (1,), None, "go together"),
+    ("linear", (2,), None, "go together"),
+    ("linear", (1,), torch.ones(4, HIDDEN), "do not fit"),
+    ("linear", (4,), torch.Tensor.half, "float32"),
+    ("layer", (1,), lambda linears: linears[::-1], "does not fit"),
+    ("layer", (2, 0), None, "need a norm"),
+    ("layer", (2, 2), None, "need a norm"),
+    ("layer", (3,), torch.ones(HEAD_DIM // 2 + 1), "out of range"),
+    *[("layer", (5,), window, "out of range") for window in (0, -1, 2**62)],
+    ("stack", (0,), [], "needs a layer"),
+    ("stack", (0, 1), lambda _: sibling("layer"), "different models"),
+    ("head", (2,), lambda _: sound_calls()["layer"][1][1][-1], "does not fit"),
+    ("run_layers", (1,), [], "no layers"),
+    ("run_layers", (1, 1, 0), lambda _: sibling("stack"), "different models"),
+    ("run_layers", (1, 1, 0), lambda _: call("stack", (0,), lambda layers: layers[:1]), "different layers"),
+    *[("run_layers", (1, 1, 2), slot, "do not fit") for slot in (-1, 4, 2**63 - 1)],
+    *[("run_layers", (1, 1, 3), position, "out of range") for position in (-1, 2**63 - 1)],
+    *[("run_layers", (1, 1, 4), window, "out of range") for window in (0, -(2**63))],
+    *[("run_layers", (1, 1, 5), tokens, "do not fit") for tokens in (0, -1, 3, BIG)],
+    ("run_layers", (1, 1, 5), 1, "wrong shape"),
+    ("run_layers", (2,), torch.Tensor.half, "float32"),
+    ("run_head", (1,), [], "no head"),
+    ("run_head", (1, 1, 0), lambda _: sibling("head"), "different models"),
+    *[("run_head", (1, 1, 1), tokens, "a token") for tokens in (0, -1)],
+    ("run_head", (1, 1, 1), BIG, "too many"),
+    *[("take_rows", (1, 1), row, "out of range") for row in (-1, VOCAB, 2**63 - 1)],
+    ("quantize", (1,), lambda _: call("quantized_matrix"), "already"),
+    *[("probe_reading", (2,), streams, "a stream") for streams in (0, -1)],
+    *[
+        (name, (0,), count, "thread count")
+        for name in ("probe_reading", "probe_arithmetic")
+        for count in (0, BIG)
+    ],
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "change", "message"), OUT_OF_RANGE, ids=[case[0] for case in OUT_OF_RANGE]
+)
+def test_values_out_of_range_are_refused(name, path, change, message):
+    with pytest.raises(ValueError, match=message):
+        call(name, path, change)
+
+
+def test_a_refused_step_writes_nothing():
+    function, arguments = sound_calls()["run_layers"]
+    arguments[1][1][2] = 4
+    tensors = [value for _, value in leaves(arguments) if torch.is_tensor(value)]
+    before = deepcopy(tensors)
+    with pytest.raises(ValueError, match="do not fit"):
+        function(*arguments)
+    assert all(map(torch.equal, tensors, before))
+
+
+def test_a_handle_keeps_its_tensor_alive():
+    # Large enough for the allocator to unmap it when it is freed.
+    matrix = native.module.float_matrix(torch.full((4096, 4096), 3.0))
+    gc.collect()
+    out = torch.zeros(1, 4096)
+    native.module.supported_kernels()[0].take_rows(matrix, [4095], out)
+    assert (out == 3).all()

@@ -1,0 +1,37 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = {
+    path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+}
+EXAMPLE = re.compile(r"^ *```python\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
+
+
+def pages_with_examples():
+    for page, text in PAGES.items():
+        if code := "".join(EXAMPLE.findall(text)):
+            yield pytest.param(
+                page, id=page.name, marks=[pytest.mark.hub] if "HuggingFaceTB/" in code else []
+            )
+
+
+@pytest.mark.parametrize("page", list(pages_with_examples()))
+def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "__main__"}
+    for example in EXAMPLE.finditer(PAGES[page]):
+        blank_lines = "\n" * PAGES[page].count("\n", 0, example.start(1))  # A traceback then shows the page.
+        exec(compile(blank_lines + textwrap.dedent(example[1]), page, "exec"), namespace)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_of_a_page_lead_to_files(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", PAGES[page], flags=re.DOTALL)
+    targets = re.findall(r"\]\(([^):#]+)[#)]", prose)
+    assert not [target for target in targets if not (page.parent / target).exists()]
