@@ -1,7 +1,7 @@
 """A range of layers with its KV cache, behind the fixed-shape interface of an on-device runtime."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,17 +10,29 @@ from torch import Tensor
 from torch_lm_utils.decoder.arguments import count_of, hidden_rows
 from torch_lm_utils.decoder.cache import KVCache
 from torch_lm_utils.decoder.engine import Engine, Segment
-from torch_lm_utils.decoder.export import export_layers
+from torch_lm_utils.decoder.export import (
+    Program,
+    ProgramSource,
+    Signature,
+    export_layers,
+    lora_slots,
+    lora_values,
+)
 from torch_lm_utils.decoder.fields import MAX_LENGTH
-from torch_lm_utils.decoder.lora_inputs import lora_slots, lora_values
-from torch_lm_utils.decoder.program import Program, ProgramSource
 from torch_lm_utils.decoder.rope import describe_max_length
-from torch_lm_utils.decoder.signature import Signature
 from torch_lm_utils.display import Summarized, Summary, format_bytes
 from torch_lm_utils.errors import ContextOverflowError
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
+
+
+class _Form(NamedTuple):
+    """The options of an export."""
+
+    lora_rank: int | None = None
+    mask_dtype: torch.dtype = torch.float32
+    split_rotary: bool = False
 
 
 class DecoderChunk(Summarized):
@@ -46,6 +58,10 @@ class DecoderChunk(Summarized):
             raise ValueError(f"layers must be consecutive and within range({count}), not {layers}.")
         if programs is not None and not isinstance(programs, Mapping):
             raise TypeError("programs must map each token batch to its exported program or file.")
+        if programs is not None and not programs:
+            raise ValueError(
+                "programs is empty. Give one for each token batch, or None for the backend."
+            )
         length = count_of("cache_length", cache_length, 1, MAX_LENGTH)
         self._engine = engine
         self._programs = {
@@ -57,6 +73,7 @@ class DecoderChunk(Summarized):
             raise ValueError(f"The programs must share one cache, but their cache dtypes are {dtypes}.")
         self._cache = KVCache(engine.config, layers, length, dtypes.pop(), engine.weights.device)
         self._left = self._right = 0
+        self._exported = _Form()
         self.set_token_batch(token_batch)
 
     @property
@@ -148,27 +165,24 @@ class DecoderChunk(Summarized):
 
         With `lora_rank`, attention's LoRA weights are inputs. Without it, the chunk's adapter is built in.
         """
-        lora = lora_slots(self._engine.config, self.layers, lora_rank)
-        return export_layers(self._engine, self._signature(mask_dtype, split_rotary), lora)
+        form = _Form(lora_rank, mask_dtype, split_rotary)
+        program = export_layers(self._engine, self._signature(form), lora_rank)
+        self._exported = form
+        return program
 
-    def export_inputs(
-        self,
-        hidden: Tensor,
-        *,
-        lora_rank: int | None = None,
-        mask_dtype: torch.dtype = torch.float32,
-        split_rotary: bool = False,
-    ) -> tuple[Tensor, ...]:
-        """The arguments for `run(hidden)` of the chunk's own program, or else of `export` with these options."""
-        engine, rows = self._engine, self._real_rows(hidden)
+    def export_inputs(self, hidden: Tensor) -> tuple[Tensor, ...]:
+        """What `run(hidden)` would give a program now: the chunk's own, or else the one last exported."""
+        rows, form = self._real_rows(hidden), self._exported
         if self._programs:
-            return tuple(self._programs[self._token_batch].inputs(self._cache, rows, self._left))
-        step = self._signature(mask_dtype, split_rotary).values(engine, self._cache, rows, self._left)
-        return (*step, *lora_values(engine, self.layers, lora_slots(engine.config, self.layers, lora_rank)))
+            inputs = self._programs[self._token_batch].inputs(self._cache, rows, self._left)
+            return tuple(value.clone() for value in inputs)
+        step = self._signature(form).values(self._engine, self._cache, rows, self._left)
+        lora = lora_slots(self._engine.config, self.layers, form.lora_rank)
+        return (*step, *lora_values(self._engine, self.layers, lora))
 
-    def _signature(self, mask_dtype: torch.dtype, split_rotary: bool) -> Signature:
+    def _signature(self, form: _Form) -> Signature:
         shape = (self.layers, self._token_batch, self.cache_length, self._cache.data.dtype)
-        return Signature(self._engine.config, *shape, mask_dtype, split_rotary)
+        return Signature(self._engine.config, *shape, form.mask_dtype, form.split_rotary)
 
     def _real_rows(self, hidden: Tensor) -> Tensor:
         """A copy of the rows that are not padding, if they can be run now."""

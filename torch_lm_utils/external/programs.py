@@ -21,6 +21,7 @@ from torch_lm_utils.external.mutation import written_constants
 from torch_lm_utils.external.saving import Mode, SaveReport, save_with_program
 from torch_lm_utils.storage.locator import Locator
 from torch_lm_utils.storage.manifest import Reference, is_program, read_manifest
+from torch_lm_utils.storage.program_file import load_program
 from torch_lm_utils.storage.region import Region
 from torch_lm_utils.storage.source import StrPath, local_path
 from torch_lm_utils.storage.tensor_map import StoredTensor
@@ -72,7 +73,7 @@ def internalize(
 
     Programs share the memory of a weight that they have in common, unless their graph writes to it.
     With `names`, other references stay empty until a later call fills them `into` the same program.
-    The graph is read by `torch.export.load`, so load only programs that you would run.
+    An archive that holds anything which could run code is refused.
     """
     path = local_path(path)
     references = read_manifest(path)
@@ -82,7 +83,7 @@ def internalize(
     references = {name: reference for name, reference in references.items() if name in chosen}
     locator = Locator(path.parent, weight_dir, allow_outside=allow_outside)
     stored = locator.map(references, path)
-    program = _load_program(path) if into is None else into
+    program = load_program(path) if into is None else into
 
     traced = _traced_values(program)
     for name, (spec, _) in stored.items():
@@ -96,16 +97,6 @@ def internalize(
     for name, tensor in tensors.items():
         _set_constant(program, name, tensor)
     return program
-
-
-def _load_program(path: Path) -> ExportedProgram:
-    with path.open("rb") as file:  # Given a path, torch insists on a suffix.
-        try:
-            return torch.export.load(file)
-        except Exception as error:
-            raise FormatError(
-                f"{path} holds no program that torch {torch.__version__} reads: {error}"
-            ) from error
 
 
 def _share(

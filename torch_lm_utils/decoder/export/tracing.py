@@ -1,19 +1,19 @@
 """The torch layer and head, traced into `torch.export` programs."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from torch_lm_utils.decoder.constants import flatten, layer_paths, unflatten
 from torch_lm_utils.decoder.engine import Engine
+from torch_lm_utils.decoder.export.constants import flatten, layer_paths, unflatten
+from torch_lm_utils.decoder.export.lora_inputs import lora_slots, lora_values, replaced_constant
+from torch_lm_utils.decoder.export.signature import Signature, Slot
 from torch_lm_utils.decoder.layer import Part, run_head, run_layer
-from torch_lm_utils.decoder.lora_inputs import constant_name, lora_values
 from torch_lm_utils.decoder.quantized import Quantized
-from torch_lm_utils.decoder.signature import Signature, Slot
 from torch_lm_utils.decoder.weights import FINAL_NORM, HEAD, Weights
 from torch_lm_utils.errors import UnsupportedError
 
@@ -21,16 +21,18 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
 
-def export_layers(engine: Engine, signature: Signature, lora: Sequence[Slot]) -> "ExportedProgram":
+def export_layers(engine: Engine, signature: Signature, lora_rank: int | None) -> "ExportedProgram":
+    """With `lora_rank`, the base weights and LoRA inputs. Without it, the adapter is built in."""
     config, layers, length = engine.config, signature.layers, signature.cache_length
     signature.check()
+    lora = lora_slots(config, layers, lora_rank)
     lora_values(engine, layers, lora)  # Refuses an adapter that the inputs cannot hold.
     source = engine.base if lora else engine.weights
     paths, slots = layer_paths(source, layers), signature.inputs()
 
     def forward(constants: Mapping[str, Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
         factors = {
-            constant_name(slot): value.T for slot, value in zip(lora, inputs[len(slots) :], strict=True)
+            replaced_constant(slot): value.T for slot, value in zip(lora, inputs[len(slots) :], strict=True)
         }
         weights = unflatten(source, paths, {**constants, **factors})
         values = (value[0] for value in inputs[: len(slots)])
@@ -78,7 +80,8 @@ def _export(
     module = torch.nn.Module()
     constants = flatten(weights, paths)
     for name, tensor in constants.items():
-        module.register_buffer(name, tensor)
+        # The same memory as a storage of its own: torch cannot reliably save a slice, such as a fused q_proj.
+        module.register_buffer(name, torch.from_dlpack(tensor.contiguous()))
 
     def forward(*inputs: Tensor) -> Any:
         return function({name: getattr(module, name) for name in constants}, *inputs)

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from torch_lm_utils.decoder.arguments import count_of
 from torch_lm_utils.decoder.config import DecoderConfig
-from torch_lm_utils.decoder.constants import adapter_constants
 from torch_lm_utils.decoder.engine import Engine
-from torch_lm_utils.decoder.signature import Slot
+from torch_lm_utils.decoder.export.constants import adapter_constants, constant_name
+from torch_lm_utils.decoder.export.signature import Slot
 from torch_lm_utils.decoder.weights import projection_shapes
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.adapter import MAX_RANK
@@ -19,7 +19,7 @@ from torch_lm_utils.lora.names import listing
 
 
 def lora_slots(config: DecoderConfig, layers: range, rank: int | None) -> list[Slot]:
-    """For each attention projection, `scale * a.T` `[in, rank]` and `b.T` `[rank, out]`. None has no slots."""
+    """For each attention projection, `scale * a.T` `[in, rank]` and `b.T` `[rank, out]`."""
     if rank is None:
         return []
     rank = count_of("lora_rank", rank, 1, MAX_RANK)
@@ -37,33 +37,33 @@ def lora_slots(config: DecoderConfig, layers: range, rank: int | None) -> list[S
     ]
 
 
-def constant_name(slot: Slot) -> str:
+def replaced_constant(slot: Slot) -> str:
     """The name of the constant that a LoRA input stands in for."""
     path, side = parse_input_name(slot.name) or ("", "")
-    return f"{path}.{side}".replace(".", "_")
+    return constant_name(path, side)
 
 
 def lora_values(engine: Engine, layers: range, slots: Sequence[Slot]) -> list[Tensor]:
-    """The engine's adapter in these slots: zero where it has nothing, and padded where its rank is smaller."""
+    """The engine's adapter in these slots: zero where it has nothing, padded where its rank is smaller."""
     if not slots:
         return []
     factors = adapter_constants(engine, layers)
-    if others := sorted(factors.keys() - set(map(constant_name, slots))):
+    if others := sorted(factors.keys() - set(map(replaced_constant, slots))):
         raise AdapterError(
             f"LoRA inputs hold only plain LoRA on attention, and the adapter also has {listing(others)}. "
             "Use adapter.filter('self_attn'), or export without lora_rank to build the adapter in."
         )
     values = []
     for slot in slots:
-        factor = factors.get(name := constant_name(slot))
+        factor = factors.get(name := replaced_constant(slot))
         if factor is None:
             values.append(torch.zeros(slot.shape, dtype=slot.dtype, device=engine.weights.device))
             continue
         rank_axis = 1 if name.endswith("_a") else 0
         if factor.T.shape[rank_axis] > slot.shape[rank_axis]:
             raise AdapterError(
-                f"The adapter has rank {factor.T.shape[rank_axis]} in {slot.name}, but the program takes at most "
-                f"{slot.shape[rank_axis]}. Export it with a larger lora_rank."
+                f"The adapter has rank {factor.T.shape[rank_axis]} in {slot.name}, but the program takes "
+                f"at most {slot.shape[rank_axis]}. Export it with a larger lora_rank."
             )
         padding = (0, slot.shape[1] - factor.shape[0], 0, slot.shape[0] - factor.shape[1])
         values.append(F.pad(factor.T.to(slot.dtype), padding).contiguous())

@@ -24,10 +24,10 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True)
 class Signature:
-    """In order: hidden states, masks, rotary rows, all key caches and all value caches. LoRA inputs are apart.
+    """In order: hidden states, masks, rotary rows, all key caches, all value caches. LoRA is apart.
 
-    There is a mask for each window and rotary rows for each table of the whole model, those of the layers that
-    see everything first. So all chunks of a model take the same ones.
+    There is a mask for each window and rotary rows for each table of the whole model, those of the layers
+    that see everything first. So all chunks of a model take the same ones.
     """
 
     config: DecoderConfig
@@ -78,7 +78,7 @@ class Signature:
         return [Slot("hidden", (1, self.token_batch, config.hidden_size), torch.float32), *caches]
 
     def values(self, engine: Engine, cache: KVCache, rows: Tensor, left: int) -> list[Tensor]:
-        """The inputs that run the real `rows` after `cache`, padded by `left` rows before and the rest after."""
+        """The inputs for the real `rows` after `cache`, with `left` padded rows first and the rest last."""
         tokens, right = self.token_batch, self.token_batch - left - len(rows)
         builders = [
             MaskBuilder(cache.length, dtype=self.mask_dtype, window=cache.window(w)) for w in self.windows

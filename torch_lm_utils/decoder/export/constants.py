@@ -24,7 +24,7 @@ def flatten(weights: Weights, paths: Iterable[str]) -> dict[str, Tensor]:
             scaled = None if linear.a is None else linear.a.float() * linear.scale
             parts = (linear.weight, linear.bias, scaled, linear.b, linear.gain, *(linear.token_rows or ()))
         named |= {
-            _name(path, name): part
+            constant_name(path, name): part
             for name, part in zip(_PARTS, parts, strict=False)
             if isinstance(part, Tensor)
         }
@@ -35,8 +35,8 @@ def unflatten(like: Weights, paths: Iterable[str], named: Mapping[str, Tensor]) 
     """The modules that `flatten` took apart, from tensors with its names."""
     linears, norms = {}, {}
     for path in paths:
-        weight = named[_name(path, "weight")]
-        bias, a, b, gain, ids, rows = (named.get(_name(path, name)) for name in _PARTS[1:])
+        weight = named[constant_name(path, "weight")]
+        bias, a, b, gain, ids, rows = (named.get(constant_name(path, name)) for name in _PARTS[1:])
         if path in like.norms:
             norms[path] = weight
         else:
@@ -56,5 +56,10 @@ def adapter_constants(engine: Engine, layers: range) -> dict[str, Tensor]:
     }
 
 
-def _name(path: str, part: str) -> str:
+def is_layer_constant(name: str) -> bool:
+    """Whether `flatten` could have given this name. A program from elsewhere has its own."""
+    return name.startswith("model_layers_")
+
+
+def constant_name(path: str, part: str) -> str:
     return f"{path}.{part}".replace(".", "_")

@@ -1,6 +1,7 @@
 """Running an exported program in the place of a chunk's layers."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -8,15 +9,16 @@ import torch
 from torch import Tensor
 
 from torch_lm_utils.decoder.cache import KVCache
-from torch_lm_utils.decoder.constants import adapter_constants, flatten, layer_paths
 from torch_lm_utils.decoder.engine import Engine
-from torch_lm_utils.decoder.lora_inputs import lora_slots, lora_values
-from torch_lm_utils.decoder.signature import Signature, Slot
+from torch_lm_utils.decoder.export.constants import adapter_constants, flatten, is_layer_constant, layer_paths
+from torch_lm_utils.decoder.export.lora_inputs import lora_slots, lora_values
+from torch_lm_utils.decoder.export.signature import Signature, Slot
 from torch_lm_utils.errors import AdapterError, FormatError
-from torch_lm_utils.external.programs import _load_program as load_program
+from torch_lm_utils.external import internalize
 from torch_lm_utils.lora import is_lora_input_name
 from torch_lm_utils.lora.names import listing
-from torch_lm_utils.storage.source import StrPath
+from torch_lm_utils.storage.program_file import load_program
+from torch_lm_utils.storage.source import StrPath, local_path
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -36,9 +38,8 @@ class Program:
         cache_length: int,
         cache_dtype: torch.dtype | None,
     ) -> None:
-        is_loaded = isinstance(source, torch.export.ExportedProgram)
-        program = source if isinstance(source, torch.export.ExportedProgram) else load_program(source)
-        self._name = f"The program for token batch {token_batch}" if is_loaded else str(source)
+        program = _loaded(source)
+        self._name = f"The program for token batch {token_batch}" if program is source else str(source)
         self._engine = engine
         inputs, outputs = _slots(program)
         step = [slot for slot in inputs if not is_lora_input_name(slot.name)]
@@ -54,13 +55,18 @@ class Program:
         self._check("input", step, self.signature.inputs())
         self._check("output", outputs, self.signature.outputs())
         self.signature.check()
-        self._check_weights(program, lora)
+        self._check_weights(program.state_dict, layers)
+        if lora:
+            self._check_lora_inputs(lora, layers)
+        elif engine.weights is not engine.base:
+            self._check_built_in_adapter(program.state_dict, layers)
 
         filled = iter(lora_values(engine, layers, lora))
         self._lora = [next(filled) if is_lora_input_name(slot.name) else None for slot in inputs]
         self._module = program.module()
 
     def inputs(self, cache: KVCache, rows: Tensor, left: int) -> list[Tensor]:
+        """As `Signature.values`, with the LoRA inputs in their places."""
         step = iter(self.signature.values(self._engine, cache, rows, left))
         return [next(step) if value is None else value for value in self._lora]
 
@@ -88,31 +94,55 @@ class Program:
         for index, (slot, wanted) in enumerate(zip(found, expected, strict=True)):
             if (slot.shape, slot.dtype) != (wanted.shape, wanted.dtype):
                 raise FormatError(
-                    f"{self._name}: {kind} {index} ({wanted.name}) has shape {list(slot.shape)} and {slot.dtype}, "
-                    f"but the chunk needs {list(wanted.shape)} and {wanted.dtype}. {advice}"
+                    f"{self._name}: {kind} {index} ({wanted.name}) has shape {list(slot.shape)} and "
+                    f"{slot.dtype}, but the chunk needs {list(wanted.shape)} and {wanted.dtype}. {advice}"
                 )
 
-    def _check_weights(self, program: "ExportedProgram", lora: Sequence[Slot]) -> None:
-        """Shapes alone would let through a program for other layers, or one that ignores the adapter."""
-        engine, layers, held = self._engine, self.signature.layers, program.state_dict
-        is_ours = any(name.startswith("model_layers_") for name in held)
-        if is_ours and not flatten(engine.base, layer_paths(engine.base, layers)).keys() <= held.keys():
+    def _check_weights(self, held: Mapping[str, Tensor], layers: range) -> None:
+        """Names are enough to tell other layers. Comparing values would read the model's own weights too."""
+        base = self._engine.base
+        is_ours = any(map(is_layer_constant, held))
+        if is_ours and not flatten(base, layer_paths(base, layers)).keys() <= held.keys():
             raise FormatError(f"{self._name} holds other layers than {layers}.")
-        if lora:
-            rank = next((slot.shape[-1] for slot in lora if "_a_" in slot.name and slot.shape), 1)
-            expected = {slot.name: slot for slot in lora_slots(engine.config, layers, rank)}
-            if unknown := [slot.name for slot in lora if slot.name not in expected]:
+        for name, tensor in held.items():
+            if is_layer_constant(name) and not tensor.numel():
+                raise FormatError(f"{self._name} has no values for {name}. Internalize all its weights.")
+            if tensor.device != base.device:
                 raise FormatError(
-                    f"{self._name} has LoRA inputs that {layers} cannot fill: {listing(unknown)}."
+                    f"{self._name} was exported on {tensor.device}, but the model is on {base.device}."
                 )
-            self._check("LoRA input", lora, [expected[slot.name] for slot in lora])
-            return
-        for name, tensor in adapter_constants(engine, layers).items():
-            if name not in held or not tensor.equal(held[name]):
-                raise AdapterError(
-                    f"{self._name} has no LoRA inputs, and not this adapter's {name} built in. "
-                    "Export it with lora_rank=, or from a chunk with this adapter."
-                )
+
+    def _check_lora_inputs(self, lora: Sequence[Slot], layers: range) -> None:
+        rank = next((slot.shape[-1] for slot in lora if "_a_" in slot.name and slot.shape), 1)
+        expected = {slot.name: slot for slot in lora_slots(self._engine.config, layers, rank)}
+        if unknown := [slot.name for slot in lora if slot.name not in expected]:
+            raise FormatError(f"{self._name} has LoRA inputs that {layers} cannot fill: {listing(unknown)}.")
+        self._check("LoRA input", lora, [expected[slot.name] for slot in lora])
+
+    def _check_built_in_adapter(self, held: Mapping[str, Tensor], layers: range) -> None:
+        base, wanted = self._engine.base, adapter_constants(self._engine, layers)
+        known = wanted.keys() | flatten(base, layer_paths(base, layers)).keys()
+        different = [name for name in wanted if name not in held or not wanted[name].equal(held[name])]
+        different += [name for name in held if is_layer_constant(name) and name not in known]
+        if different:
+            raise AdapterError(
+                f"{self._name} has no LoRA inputs, and differs from this adapter in {listing(different)}. "
+                "Export it with lora_rank=, or from a chunk with this adapter."
+            )
+
+
+def _loaded(source: ProgramSource) -> "ExportedProgram":
+    if isinstance(source, torch.export.ExportedProgram):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"A program must be an ExportedProgram or its file, not {type(source).__name__}.")
+    path = local_path(source)
+    program = load_program(path)
+    # `externalize` leaves an empty tensor in the place of each weight.
+    is_hollow = any(
+        is_layer_constant(name) and not value.numel() for name, value in program.state_dict.items()
+    )
+    return internalize(path, into=program) if is_hollow else program
 
 
 def _slots(program: "ExportedProgram") -> tuple[list[Slot], list[Slot]]:
