@@ -46,7 +46,11 @@ class Engine:
 
     def embed(self, ids: Sequence[int]) -> Tensor:
         """Float32 `[n, hidden]` for ids that are in range."""
-        indices = torch.tensor(ids, dtype=torch.int64, device=self.weights.device)
+        device = self.weights.device
+        if len(ids) == 1:  # A decode step must not wait for the device, and a copy to it would.
+            indices = torch.full((1,), ids[0], dtype=torch.int64, device=device)
+        else:
+            indices = torch.tensor(ids, dtype=torch.int64, device=device)
         return look_up(self.weights.linears[EMBEDDING], indices) * self.config.embedding_scale
 
     def advance(self, segments: Sequence[Segment], hidden: Tensor, trace: Tensor | None = None) -> Tensor:
