@@ -1,0 +1,45 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+
+FOLDER = Path(__file__).parents[1] / "notebooks"
+
+# What each notebook must print, for its prose to be true.
+EXPECTED = {
+    "tour": [r"released +[+-]\d{1,2} MB", r"int8 +\d+ +\d+\.\d"],
+    "adapters": [r" pirate: Arr.*matey", r" butler: If I may, madam", r" none: (?!Arr|If I may)"],
+    "chunks": [r"(?s)' March'.*same memory: True\nnext: ' March'", r"in a logit: (\de-0[4-9]|0e\+00)"],
+    "images": [r"house", r"[Rr]ed", r"(?i)stop"],
+}
+
+
+def check_outputs(folder, name):
+    (path,) = folder.glob(f"*-{name}.ipynb")
+    cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    outputs = [output for cell in cells for output in cell.outputs]
+    assert not [
+        output for output in outputs if output.output_type == "error" or output.get("name") == "stderr"
+    ]
+    text = "\n".join(output.get("text") or output.data["text/plain"] for output in outputs)
+    assert not re.search(r"\r|/(home|root|tmp|Users)/", text)
+    for pattern in EXPECTED[name]:
+        assert re.search(pattern, text), pattern
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_notebook_is_committed_with_clean_outputs(name):
+    check_outputs(FOLDER, name)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "name", [name if name == "tour" else pytest.param(name, marks=pytest.mark.release) for name in EXPECTED]
+)
+def test_a_notebook_runs_from_top_to_bottom(name, tmp_path):
+    subprocess.run([sys.executable, FOLDER / "run.py", name, "--out", tmp_path], check=True)
+    check_outputs(tmp_path, name)
