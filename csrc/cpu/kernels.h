@@ -16,8 +16,8 @@ constexpr int kRunBytes = 64;
 
 // A product is computed in strips of this many rows.
 constexpr int kStripRows = 64;
-// Up to this many tokens, a product is bound by reading the weights; past it, by arithmetic.
-constexpr int kFewTokens = 8;
+// Up to this many tokens, float weights are used as they stream by. For more, it pays to widen them into a panel.
+constexpr int kFewTokens = 16;
 // The columns of a strip that are widened at once: 64 KiB, which stays in any second-level cache.
 constexpr int kPanelDepth = 256;
 constexpr int kPanelFloats = kPanelDepth * kStripRows;

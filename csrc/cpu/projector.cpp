@@ -3,10 +3,8 @@
 namespace tlu {
 namespace {
 
-// Tokens in one task. A float strip is widened once per task, so it wants many. A quantised one is not, and
-// gains from activations that stay in cache.
-constexpr int kFloatTaskTokens = 264;
-constexpr int kIntegerTaskTokens = 132;
+// The most tokens in one task: enough to pay for widening a strip, and few enough to share 512 between threads.
+constexpr int kTaskTokens = 256;
 
 }  // namespace
 
@@ -17,7 +15,7 @@ Projector::Projector(Processor processor, const std::vector<Span>& spans, const 
       input_(input),
       first_(first),
       tokens_(spans.back().first + spans.back().tokens),
-      token_blocks_(ceiling_divide(tokens_, input.groups ? kIntegerTaskTokens : kFloatTaskTokens)) {
+      token_blocks_(ceiling_divide(tokens_, kTaskTokens)) {
   for (const Span& span : spans) {
     for (int linear = first; linear < first + count; ++linear)
       rank_ = std::max(rank_, span.linears[linear].b.columns);

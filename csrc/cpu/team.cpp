@@ -15,9 +15,9 @@ namespace {
 
 // Long enough to stay awake while Python picks the next token, short enough to cost nothing when idle.
 constexpr std::chrono::microseconds kAwakeTime{1000};
-constexpr int kSpinsPerYield = 64;
+constexpr int kSpinsPerYield = 256;
 
-// Spins for about a microsecond, then offers the core to a thread that may hold a task.
+// Spins for a few microseconds, then offers the core to a thread that may hold a task.
 template <class Condition>
 bool spin_briefly(const Condition& ready) {
   for (int spin = 0; spin < kSpinsPerYield; ++spin) {

@@ -69,6 +69,9 @@ struct Mix {
   float* out;
   int64_t out_stride;
   bool add;
+  // Memory that will be needed next. It is prefetched a little at a time, behind the arithmetic.
+  const void* upcoming;
+  int64_t upcoming_bytes;
 };
 
 // Six tokens by this many vectors of sums fill three quarters of the registers.
@@ -77,12 +80,14 @@ constexpr int kTileVectors = kRegisters / 8;
 
 // Only a tile of one vector may reach past the width.
 template <int kTokens, int kVectors, class Element>
-void mix_tile(const Mix<Element>& m, int token, int column) {
+void mix_tile(const Mix<Element>& m, int token, int column, int64_t ahead, int64_t pace) {
   const int count = kVectors == 1 ? m.width - column : kLanes;
   const float* x = m.x + token * m.x_stride;
   const Element* right = m.right + column;
   Float sums[kTokens][kVectors] = {};
-  for (int k = 0; k < m.depth; ++k, right += m.right_stride) {
+  for (int k = 0; k < m.depth; ++k, right += m.right_stride, ahead += pace) {
+    prefetch(m.upcoming, ahead);
+    if (kTokens < kTileTokens) prefetch(m.upcoming, ahead + pace / 2);
     Float row[kVectors];
     UNROLLED_FOR (int v = 0; v < kVectors; ++v) row[v] = load(right + v * kLanes, count);
     UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
@@ -103,11 +108,17 @@ void mix_tile(const Mix<Element>& m, int token, int column) {
 
 template <class Element>
 void mix(const Mix<Element>& m) {
+  constexpr int kWide = kTileVectors * kLanes;
+  const int64_t tiles = divide_up(m.tokens, kTileTokens) * (m.width / kWide + divide_up(m.width % kWide, kLanes));
+  const int64_t pace = divide_up(m.upcoming_bytes, tiles * m.depth);
+  int64_t ahead = 0;
   for_tiles<kTileTokens>(m.tokens, [&](int token, auto size) {
-    constexpr int kTokens = decltype(size)::value, kWide = kTileVectors * kLanes;
-    int column = 0;
-    for (; column + kWide <= m.width; column += kWide) mix_tile<kTokens, kTileVectors>(m, token, column);
-    for (; column < m.width; column += kLanes) mix_tile<kTokens, 1>(m, token, column);
+    constexpr int kTokens = decltype(size)::value;
+    for (int column = 0; column < m.width; ahead += pace * m.depth) {
+      const bool wide = column + kWide <= m.width;
+      (wide ? mix_tile<kTokens, kTileVectors, Element> : mix_tile<kTokens, 1, Element>)(m, token, column, ahead, pace);
+      column += wide ? kWide : kLanes;
+    }
   });
 }
 
@@ -140,7 +151,7 @@ void multiply_panels(const Element* strip, const Product& p) {
       }
     }
     mix<float>({p.x + first, p.x_stride, p.tokens, p.panel, width, depth, p.rows, p.out, p.out_stride,
-                p.add || first > 0});
+                p.add || first > 0, strip + p.rows * columns + first * p.rows, int64_t{sizeof(Element)} * depth * p.rows});
   }
 }
 
