@@ -24,8 +24,8 @@ def next_messages(
     """The whole conversation that a call to `chat` asks for."""
     if isinstance(message, str):
         messages = [*(turn.message for turn in turns), {"role": "user", "content": message}]
-    elif isinstance(message, Sequence) and all(isinstance(item, Mapping) for item in message):
-        messages = [copy.deepcopy({**item}) for item in message]
+    elif isinstance(message, list | tuple) and all(isinstance(item, Mapping) for item in message):
+        messages = [copy.deepcopy(dict(item)) for item in message]
     else:
         raise TypeError("message must be a string, or a list of dicts with a role and a content.")
     if not message:

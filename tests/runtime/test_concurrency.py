@@ -1,0 +1,151 @@
+"""Ctrl-C, threads and forked processes."""
+
+import itertools
+import multiprocessing
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+
+import torch_lm_utils as tlu
+from support.parity import EXACT, assert_close, random_ids, scripted
+from support.tiny import reference_logits
+
+IDS = random_ids(30)
+
+
+def interrupted(work, point):
+    """Whether `work` reached its `point`-th place where Python handles signals, and got Ctrl-C there.
+
+    Those are the start of a function and the end of a native call. Only code that holds state counts.
+    """
+    places = itertools.count()
+
+    def profile(frame, event, argument):
+        code = frame.f_code
+        stateful = "runtime" in code.co_filename or code.co_filename.endswith(("cache.py", "/engine.py"))
+        is_place = event == "c_return" or (event == "call" and code.co_name != "<genexpr>")
+        if stateful and is_place and code.co_filename != __file__ and next(places) == point:
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(profile)
+        work()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+def points(model):
+    """The state is the same code's on every backend, so the slower ones try fewer places."""
+    return itertools.count(0, 1 if model.backend == "native" else 11)
+
+
+CALLS = {
+    "feed": lambda model, session, other: session.feed(IDS[:7]),
+    "rows": lambda model, session, other: session.feed(torch.ones(7, 54), all_logits=True),
+    "score": lambda model, session, other: session.score(IDS[:7]),
+    "batch": lambda model, session, other: model.feed_batch([other, session], [[5], IDS[:7]]),
+    "rollback": lambda model, session, other: session.rollback(9),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_call_interrupted_anywhere_is_undone(model, call):
+    start = model.session(token_batch=4, chunks=2, max_length=6, slide=True, **EXACT)
+    start.feed(random_ids(122))  # The next tokens make the cache drop entries.
+    start.feed(model.embed([5, 6]))
+    expected = start.fork().feed([9])
+    for point in points(model):
+        session, other = start.fork(), start.fork()
+        if not interrupted(partial(CALLS[call], model, session, other), point):
+            break
+        assert session.tokens == other.tokens == start.tokens
+        assert_close(session.feed([9]), expected)
+    assert point > 10
+
+
+def test_chat_interrupted_anywhere_keeps_its_pieces_and_can_go_on(model, llama):
+    start = model.session(chunks=2, **EXACT)
+    str(start.chat("hi", max_new_tokens=2))
+    script = model.tokenizer.encode("é日 the sea", add_special_tokens=False)
+
+    def reply(session):
+        return session.chat(
+            [{"role": "user", "content": "ho"}], stop="he s", logits_processor=scripted(script)
+        )
+
+    whole = start.fork()
+    all_pieces = list(reply(whole))
+    assert all_pieces == ["é", "日", " t"]
+    expected = reference_logits(llama, [*whole.tokens, 9])[-1]
+    for point in points(model):
+        session, pieces = start.fork(), []
+        generation = reply(session)
+        if not interrupted(partial(pieces.extend, generation), point):
+            break
+        if (session.tokens, session.messages) != (start.tokens, start.messages):
+            # A piece may be complete, and not yet handed over.
+            text = session.messages[-1]["content"]
+            assert text in ("".join(pieces), "".join(all_pieces[: len(pieces) + 1]))
+            assert model.tokenizer.decode(session.tokens).endswith(
+                f"ho<|im_end|>\n<|im_start|>assistant\n{text}"
+            )
+        assert [*pieces, *generation] == all_pieces
+        assert (session.tokens, session.messages) == (whole.tokens, whole.messages)
+        assert_close(session.feed([9]), expected)
+    assert point > 100
+
+
+def test_real_signal_stops_a_long_feed(model, llama):
+    session = model.session(token_batch=1, slide=True, **EXACT)
+    session.feed(IDS[:20])
+    ids, previous = [5] * 200_000, signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.3)
+            session.feed(ids)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+    assert_close(session.feed(IDS[20:]), reference_logits(llama, IDS)[-1])
+
+
+def test_threads_share_a_model(model, tunes):
+    def decode(index):
+        session = model.session(adapter=tunes[index % 4][0], chunks=1 + index % 3, **EXACT)
+        return torch.stack([session.feed([token]) for token in IDS])
+
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(decode, range(8)))
+    for index, logits in enumerate(results):
+        assert_close(logits, reference_logits(tunes[index % 4][1], IDS))
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_session_goes_on_in_a_forked_process(folder, llama, backend):
+    session = tlu.load_model(folder, backend=backend).session(**EXACT)
+    session.feed(IDS[:20])
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe()
+
+    def child():
+        if backend == "torch":  # torch's own thread pool does not survive a fork.
+            torch.set_num_threads(1)
+        sender.send(session.feed(IDS[20:]).tolist())
+
+    process = context.Process(target=child)
+    process.start()
+    try:
+        assert receiver.poll(60)
+        logits = torch.tensor(receiver.recv())
+    finally:
+        process.kill()
+        process.join()
+    assert_close(logits, reference_logits(llama, IDS)[-1])
+    assert_close(session.feed(IDS[20:]), logits)

@@ -1,0 +1,157 @@
+import json
+import random
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors import safe_open
+
+import torch_lm_utils as tlu
+from support.parity import (
+    EXACT,
+    assert_close,
+    dequantized,
+    edit_json,
+    edit_safetensors,
+    mutated,
+    random_ids,
+    windowed_logits,
+)
+from support.tiny import reference_logits
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.fixture
+def saved(model, tmp_path):
+    session = model.session(chunks=2, max_length=100, **EXACT)
+    str(session.chat("é <b>", system="Be brief.", max_new_tokens=5))
+    session.feed(model.embed([7, 8]))
+    session.save(tmp_path / "a session")
+    return session, tmp_path / "a session"
+
+
+def test_restored_session_goes_on_with_either_backend(saved, folder, llama):
+    session, path = saved
+    expected = reference_logits(llama, [*session.tokens[:-2], 7, 8, 9])[-1]
+    for backend in ("native", "torch"):
+        restored = tlu.load_model(folder, backend=backend).restore(path)
+        assert (restored.tokens, restored.messages) == (session.tokens, session.messages)
+        assert_close(restored.feed([9]), expected)
+        with pytest.raises(tlu.ContextOverflowError, match="max_length of 100"):
+            restored.feed([9] * 100)
+
+
+def test_restore_uses_the_saved_cache(model, saved):
+    session, path = saved
+    with safe_open(path, "pt") as file:
+        emptied = torch.zeros_like(file.get_tensor("cache.1"))
+    edit_safetensors(path, {"cache.1": emptied})
+    assert (model.restore(path).feed([9]) - session.feed([9])).abs().max() > 0.05
+
+
+def test_empty_session_and_saving_over_the_file_it_came_from(model, llama, tmp_path):
+    ids, path = random_ids(20), tmp_path / "session"
+    model.session(**EXACT).save(path)
+    for part in (ids[:10], ids[10:]):
+        session = model.restore(path)
+        logits = session.feed(part)
+        session.save(path)
+    assert_close(logits, reference_logits(llama, ids)[-1])
+
+
+def test_another_model_is_refused(saved, own_folder):
+    _, path = saved
+    assert tlu.load_model(own_folder).restore(path).position == saved[0].position
+    others = [tlu.load_model(own_folder, quantize="int8")]
+    edit_json(own_folder / "config.json", rms_norm_eps=0.5)
+    others.append(tlu.load_model(own_folder))
+    edit_json(own_folder / "config.json", rms_norm_eps=1e-3)
+    edit_safetensors(own_folder / "model.safetensors", {"model.layers.1.mlp.up_proj.bias": torch.ones(86)})
+    for other in [*others, tlu.load_model(own_folder)]:
+        with pytest.raises(tlu.FormatError, match="saved with another model"):
+            other.restore(path)
+
+
+def test_another_adapter_is_refused(model, tunes, saved):
+    (session, path), (adapter, _) = saved, tunes[1]
+    with pytest.raises(tlu.AdapterError, match="saved with no adapter"):
+        model.restore(path, adapter=adapter)
+    session.set_adapter(adapter)
+    session.save(path)
+    for other, message in [(None, "an"), (tunes[2][0], "another"), (adapter.scaled(2), "another")]:
+        with pytest.raises(tlu.AdapterError, match=f"saved with {message} adapter"):
+            model.restore(path, adapter=other)
+
+
+def test_other_files_and_versions_are_refused(model, folder, saved):
+    _, path = saved
+    with pytest.raises(tlu.FormatError, match="not a saved session"):
+        model.restore(folder / "model.safetensors")
+    with pytest.raises(FileNotFoundError):
+        model.restore(path.with_name("missing"))
+    edit_safetensors(path, metadata={"torch_lm_utils.session": "2"})
+    with pytest.raises(tlu.FormatError, match=r"version 2, .* upgrade"):
+        model.restore(path)
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(tlu.FormatError, match="incomplete"):
+        model.restore(path)
+
+
+def test_message_that_is_not_json_keeps_the_old_file(model, saved):
+    session, path = saved
+    before = path.read_bytes()
+    str(session.chat([{"role": "user", "content": "a", "extra": {1}}], max_new_tokens=1))
+    with pytest.raises(TypeError, match="saved as JSON"):
+        session.save(path)
+    assert path.read_bytes() == before
+
+
+def test_wrong_fields_and_tensors_are_damage(model, saved):
+    _, path = saved
+    data = path.read_bytes()
+    with safe_open(path, "pt") as file:
+        state = json.loads(file.metadata()["state"])
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+    turns = [[[{}, 1000, None]], [["text", 1, None]], [[{}, 1, 2]], [[{}]], 5]
+    fields = [("chunks", 3), ("token_batch", 0), ("max_length", 5), ("max_length", 10**9), ("kept", 1000)]
+    fields += [("turns", value) for value in turns]
+    edits = [({}, {"state": json.dumps(state | {name: value})}) for name, value in fields]
+    edits += [({}, {"state": text}) for text in ("", "[]", "{}", "[" * 100_000)]
+    for name, tensor in tensors.items():
+        edits += [({name: wrong}, {}) for wrong in (None, tensor[None], tensor[1:], tensor.to(torch.int8))]
+    edits += [({name: tensors[name] + 280}, {}) for name in ("tokens", "row_positions")]
+    for changed, metadata in edits:
+        path.write_bytes(data)
+        edit_safetensors(path, changed, metadata)
+        with pytest.raises(tlu.FormatError, match="damaged session file"):
+            model.restore(path)
+
+
+def test_mutated_files_give_our_errors_or_a_session_that_runs(model, saved):
+    _, path = saved
+    data, rng, refused = path.read_bytes(), random.Random(0), 0
+    for _ in range(300):
+        path.write_bytes(mutated(data, rng))
+        try:
+            session = model.restore(path)
+            session.rollback(4)
+            assert session.feed([9]).shape == (280,)
+            assert "Session" in repr(session)
+        except tlu.Error:
+            refused += 1
+    assert 100 < refused < 300
+
+
+def test_version_1_file_opens_whole(target):
+    """The file holds a chat of two turns, then the embeddings of tokens 9 and 10, in a window of 8."""
+    checkpoint = FIXTURES / "quantized_v1"
+    config = transformers.AutoConfig.from_pretrained(checkpoint)
+    reference = dequantized(transformers.AutoModelForCausalLM.from_config(config).eval(), checkpoint)
+    session = tlu.load_model(checkpoint, **target).restore(FIXTURES / "session_v1.safetensors")
+    assert session.tokens == [3, 5, 6, 7, 4, 8, 11, -1, -1]
+    assert session.messages == [{"role": "user", "content": "a b c"}, {"role": "assistant", "content": "d g"}]
+    expected = windowed_logits(reference, [*session.tokens[:-2], 9, 10, 12], 8)[-1]
+    # The native kernels round activations to 8 bits.
+    assert_close(session.feed([12]), expected, atol=0.1 if target.get("backend") == "native" else 1e-3)

@@ -1,0 +1,119 @@
+"""Comparing our decoder with transformers, on the CPU whatever device ours ran on."""
+
+import json
+import random
+from copy import deepcopy
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+EXACT = {"cache_dtype": torch.float32}
+
+
+def random_ids(count, seed=0, vocab_size=131):
+    """Ids past the tiny tokenizer's special ones."""
+    return random.Random(seed).choices(range(5, vocab_size), k=count)
+
+
+def assert_close(actual, expected, atol=1e-3):
+    torch.testing.assert_close(actual.cpu(), expected.cpu(), atol=atol, rtol=0)
+
+
+def mean_kl(logits, expected):
+    ours, theirs = (each.cpu().double().log_softmax(-1) for each in (logits, expected))
+    return (theirs.exp() * (theirs - ours)).sum(-1).mean().item()
+
+
+def reference_greedy(model, ids, count, **options):
+    """The new tokens of transformers' greedy search, without the end-of-text token."""
+    prompt = torch.tensor([ids])
+    arguments = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": count, "pad_token_id": 0}
+    new = model.generate(input_ids=prompt, do_sample=False, **arguments, **options)[0, len(ids) :].tolist()
+    return new[:-1] if new[-1] in torch.tensor(model.generation_config.eos_token_id).view(-1) else new
+
+
+def windowed_logits(model, inputs, window):
+    """One pass over ids or embeddings, in which each token sees the last `window`, itself included."""
+    distance = torch.arange(len(inputs))[:, None] - torch.arange(len(inputs))
+    mask = torch.where((distance >= 0) & (distance < window), 0.0, torch.finfo(torch.float32).min)
+    with torch.no_grad():
+        rows = inputs if torch.is_tensor(inputs) else model.get_input_embeddings()(torch.tensor(inputs))
+        return model(inputs_embeds=rows[None], attention_mask=mask[None, None], use_cache=False).logits[0]
+
+
+def scripted(ids):
+    """A logits processor that makes a generation say `ids`. It goes by position, so a step may repeat."""
+    lengths = []
+
+    def process(so_far, logits):
+        lengths.append(len(so_far))
+        forced = torch.full_like(logits, -torch.inf)
+        forced[ids[len(so_far) - lengths[0]]] = 0
+        return forced
+
+    return process
+
+
+def dequantized(model, folder):
+    """A copy of a text-only transformers model with a quantised folder's weights, by docs/quantization.md."""
+    model, stored = deepcopy(model), load_file(folder / "model.safetensors")
+
+    def matrix(path):
+        if f"{path}.codes" not in stored:  # A fused module is stored as its parts.
+            layer, fused = path.rsplit(".", 1)
+            queries = model.config.num_attention_heads * model.config.head_dim
+            keys, inner = (
+                model.config.num_key_value_heads * model.config.head_dim,
+                model.config.intermediate_size,
+            )
+            parts = (
+                {"q": queries, "k": keys, "v": keys} if fused == "qkv_proj" else {"gate": inner, "up": inner}
+            )
+            return torch.cat([matrix(f"{layer}.{part}_proj")[:rows] for part, rows in parts.items()])
+        codes = stored[f"{path}.codes"].int()
+        bits = codes.shape[2]
+        if bits == 4:
+            codes = torch.cat([codes % 16, codes // 16], dim=2)
+        values = (codes - 2 ** (bits - 1)) * stored[f"{path}.scales"].float()[:, :, None, :, None]
+        return torch.einsum("bgjrc->brgjc", values).flatten(2).flatten(0, 1)
+
+    for name, parameter in model.named_parameters():
+        path = name.removesuffix(".weight")
+        if name in stored:
+            parameter.data = stored[name].float()
+        else:
+            parameter.data = matrix(path)[: parameter.shape[0], : parameter.shape[1]].clone()
+    return model
+
+
+def edit_json(path, **fields):
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def edit_safetensors(path, tensors=None, metadata=None):
+    """Replace tensors and metadata entries. A tensor of None is removed."""
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata() | (metadata or {})
+    tensors = load_file(path) | (tensors or {})
+    kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
+    path.unlink()
+    save_file(kept, path, metadata=metadata)
+
+
+def mutated(data, rng):
+    """A safetensors file with a few bytes changed, mostly in its header's text, or cut short."""
+    data = bytearray(data)
+    text_end = len(data[: 8 + int.from_bytes(data[:8], "little")].rstrip())
+    digits = [i for i in range(8, text_end) if chr(data[i]).isdigit()]
+    kind = rng.randrange(8)
+    if kind == 0:
+        return data[: rng.randrange(len(data))]
+    for _ in range(rng.randint(1, 3)):
+        if kind <= 2:
+            data[rng.randrange(len(data))] = rng.randrange(256)
+        elif kind <= 4:
+            data[rng.randrange(text_end)] = rng.randrange(32, 127)
+        else:
+            data[rng.choice(digits)] = rng.choice(b"0123456789-")
+    return data
