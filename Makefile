@@ -18,7 +18,9 @@ PIP := $(BIN)/python -m pip install --constraint constraints.txt
 INSTALL := TORCH_LM_REQUIRE_NATIVE=1 TORCH_LM_CUDA=$(TORCH_LM_CUDA) \
 	$(PIP) --no-build-isolation --config-settings build-dir=build/module-$(TORCH_LM_CUDA) --editable
 TOOLS := $(VENV)/tools.stamp
-PACKAGE := $(VENV)/package-$(TORCH_LM_CUDA).stamp
+# An editable install remembers where each module is, so a different list of modules needs a new one.
+MODULES := $(firstword $(shell find torch_lm_cli torch_lm_utils -name '*.py' | sort | cksum))
+PACKAGE := $(VENV)/package-$(TORCH_LM_CUDA)-$(MODULES).stamp
 EXTRAS := $(VENV)/extras.stamp
 PEER := $(VENV)/peer.stamp
 

@@ -59,8 +59,9 @@ def test_each_instruction_set_runs_a_file_that_the_portable_one_quantized(name, 
     with forced(name):
         logits = stepwise_logits(tlu.load_model(tmp_path, backend="native"))
     expected = reference_logits(dequantized(oracle, tmp_path), IDS)
-    # What is left is the rounding of activations, which must cost less than that of the weights.
-    assert mean_kl(logits, expected) < mean_kl(expected, reference_logits(oracle, IDS))
+    # What is left is the rounding of activations to 8 bits, which costs about as much as int8 weights do.
+    share = {"int8": 2, "int4": 0.1}[kind]
+    assert mean_kl(logits, expected) < share * mean_kl(expected, reference_logits(oracle, IDS))
 
 
 def test_an_instruction_set_that_the_processor_lacks_is_refused(saved):

@@ -123,14 +123,13 @@ def test_the_archives_hold_the_package_and_no_build_products(wheel):
 
 def test_a_wheel_built_from_the_sdist(wheel, pinned, expected, tmp_path):
     pinned.install(wheel)
-    assert f"torch=={pinned.check_main_job(expected, tmp_path)['torch'].partition('+')[0]}\n" in (
-        pinned.constraints.read_text()
-    )
+    version = pinned.check_main_job(expected, tmp_path)["torch"].partition("+")[0]
+    assert f"torch=={version}" in pinned.constraints.read_text().splitlines()
 
 
 def test_the_same_wheel_on_the_oldest_torch_and_other_dependencies(wheel, expected, tmp_path):
     requirements = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    floors = dict(requirement.split(">=") for requirement in requirements if ">=" in requirement)
+    floors = dict(re.findall(r"(\w+)>=([\d.]+)", " ".join(requirements)))
     constraints = tmp_path / "oldest.txt"
     constraints.write_text("".join(f"{name}=={floor}.*\n" for name, floor in floors.items()))
     oldest = Environment("oldest", constraints)
