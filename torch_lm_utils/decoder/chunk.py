@@ -59,19 +59,18 @@ class DecoderChunk(Summarized):
         if programs is not None and not isinstance(programs, Mapping):
             raise TypeError("programs must map each token batch to its exported program or file.")
         if programs is not None and not programs:
-            raise ValueError(
-                "programs is empty. Give one for each token batch, or None for the backend."
-            )
+            raise ValueError("programs is empty. Give one for each token batch, or None for the backend.")
         length = count_of("cache_length", cache_length, 1, MAX_LENGTH)
         self._engine = engine
         self._programs = {
             batch: Program(source, engine, layers, count_of("token_batch", batch, 1), length, cache_dtype)
             for batch, source in (programs or {}).items()
         }
-        dtypes = {program.signature.cache_dtype for program in self._programs.values()} or {cache_dtype}
+        dtypes = {program.signature.cache_dtype for program in self._programs.values()}
         if len(dtypes) > 1:
             raise ValueError(f"The programs must share one cache, but their cache dtypes are {dtypes}.")
-        self._cache = KVCache(engine.config, layers, length, dtypes.pop(), engine.weights.device)
+        dtype = dtypes.pop() if dtypes else cache_dtype
+        self._cache = KVCache(engine.config, layers, length, dtype, engine.weights.device)
         self._left = self._right = 0
         self._exported = _Form()
         self.set_token_batch(token_batch)

@@ -67,7 +67,7 @@ def run_head(weights: Sequence[Weights], counts: Sequence[int], hidden: Tensor) 
 
 def _attend(config: DecoderConfig, part: Part, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     def heads(x: Tensor) -> Tensor:
-        return x.unflatten(1, (-1, config.head_dim)).transpose(0, 1)
+        return torch.unflatten(x, 1, (-1, config.head_dim)).transpose(0, 1)
 
     query = _rotate(_normalize(config, heads(query), part.weights.norms.get("query")), part.rotary)
     key = _rotate(_normalize(config, heads(key), part.weights.norms.get("key")), part.rotary)

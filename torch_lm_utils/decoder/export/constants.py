@@ -17,7 +17,7 @@ def layer_paths(weights: Weights, layers: range) -> list[str]:
 
 def flatten(weights: Weights, paths: Iterable[str]) -> dict[str, Tensor]:
     """The float tensors of these modules, with names like `model_layers_3_mlp_up_proj_weight`."""
-    named = {}
+    named: dict[str, Tensor] = {}
     for path in paths:
         parts: tuple[object, ...] = (weights.norms.get(path),)
         if linear := weights.linears.get(path):

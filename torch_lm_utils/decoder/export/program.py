@@ -77,7 +77,8 @@ class Program:
         taken from them, and the next step's are built afresh.
         """
         with torch.no_grad():
-            hidden, *caches = self._module(*self.inputs(cache, rows, left))
+            outputs: Sequence[Tensor] = self._module(*self.inputs(cache, rows, left))
+        hidden, *caches = outputs
         first = cache.length - self.signature.token_batch + left
         entries = torch.cat([own[:, :, first : first + len(rows)] for own in caches])
         cache.reserve(len(rows))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from torch_lm_utils.decoder.engine import Engine
 from torch_lm_utils.decoder.export.constants import flatten, layer_paths, unflatten
@@ -81,7 +82,7 @@ def _export(
     constants = flatten(weights, paths)
     for name, tensor in constants.items():
         # The same memory as a storage of its own: torch cannot reliably save a slice, such as a fused q_proj.
-        module.register_buffer(name, torch.from_dlpack(tensor.contiguous()))
+        module.register_buffer(name, from_dlpack(tensor.contiguous()))
 
     def forward(*inputs: Tensor) -> Any:
         return function({name: getattr(module, name) for name in constants}, *inputs)
