@@ -12,7 +12,7 @@ from benchmarks.checkpoints import LARGE, SMALL, checkpoint, prose_ids
 from benchmarks.engines import Ours, Transformers, interleaved_medians, llama_cpp_variants, rates_trial
 from benchmarks.report import OURS, PEER, TRANSFORMERS, Table, verdict
 from benchmarks.settings import FORMATS, Format, Settings
-from torch_lm_utils.runtime.limits import measure_limits, step_cost
+from torch_lm_utils.runtime.limits import Limits, measure_limits, step_cost
 
 PASSING_SHARE = 0.8
 """Being ahead of llama.cpp at this share of the limit meets a target too."""
@@ -103,9 +103,9 @@ def _race(
         for variants in engines.values()
         for engine in variants
     }
-    medians = interleaved_medians({"limits": _limits_trial, **trials}, settings.repeats)
+    medians = interleaved_medians({"limits": lambda: measure_limits()._asdict(), **trials}, settings.repeats)
 
-    results, limits = [], medians["limits"]
+    results, limits = [], Limits(**medians["limits"])
     for form, model in models.items():
         for phase, tokens, seen in (("decode", 1, context + decode // 2), ("prefill", prefill, 0)):
             rates = {
@@ -113,22 +113,11 @@ def _race(
                 for (owner, name), variants in engines.items()
                 if owner == form
             }
-            fastest = tokens / _least_seconds(step_cost(model, tokens, seen), form, limits)
+            fastest = tokens / limits.least_seconds(step_cost(model, tokens, seen))[0]
             results.append(_Result(form, phase, rates, rates[OURS] / fastest))
     note = (
         f"Tokens/s: prefill of {prefill:,} tokens, and decode of {decode} after {context:,}. "
-        f"The limits in this run were {limits['bytes'] / 1e9:.1f} GB/s read, "
-        f"{limits['float'] / 1e9:,.0f} GFLOP/s in float32 and {limits['int8'] / 1e9:,.0f} GOP/s in int8."
+        f"The limits in this run were {limits.bytes_per_second / 1e9:.1f} GB/s read, "
+        f"{limits.float_flops / 1e9:,.0f} GFLOP/s in float32 and {limits.int8_ops / 1e9:,.0f} GOP/s in int8."
     )
     return results, note
-
-
-def _limits_trial() -> dict[str, float]:
-    limits = measure_limits()
-    return {"bytes": limits.bytes_per_second, "float": limits.float_flops, "int8": limits.int8_ops}
-
-
-def _least_seconds(cost: Any, form: Format, limits: dict[str, float]) -> float:
-    """A step can be no faster than its reading, nor than its arithmetic."""
-    matrices = cost.matrix_ops / limits["int8" if form.quantize else "float"]
-    return max(cost.bytes / limits["bytes"], matrices + cost.attention_ops / limits["float"])

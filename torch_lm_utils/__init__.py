@@ -1,28 +1,47 @@
 """Map a Hugging Face checkpoint, put any LoRA adapter on it, and decode it on native kernels."""
 
-from importlib import import_module
-from typing import Any
+from torch_lm_utils import external, ops, plot
+from torch_lm_utils.decoder.chunk import DecoderChunk
+from torch_lm_utils.decoder.mask import MaskBuilder
+from torch_lm_utils.decoder.rotary import RotaryTable
+from torch_lm_utils.errors import AdapterError, ContextOverflowError, Error, FormatError, UnsupportedError
+from torch_lm_utils.lora import Adapter, attach, is_lora_input_name, load_adapter, merge
+from torch_lm_utils.runtime.generation import Generation
+from torch_lm_utils.runtime.info import info
+from torch_lm_utils.runtime.loading import load_model
+from torch_lm_utils.runtime.media import AudioData, VisionData, combine_audio, combine_vision
+from torch_lm_utils.runtime.model import Model
+from torch_lm_utils.runtime.session import Session
+from torch_lm_utils.storage import TensorMap, map_region, open_tensors, save_tensors
 
-_HOMES = {
-    "errors": "Error FormatError UnsupportedError AdapterError ContextOverflowError",
-    "storage": "map_region open_tensors TensorMap save_tensors",
-    "lora": "load_adapter Adapter is_lora_input_name attach merge",
-    "decoder.rotary": "RotaryTable",
-    "decoder.mask": "MaskBuilder",
-    "decoder.chunk": "DecoderChunk",
-    "runtime.media": "VisionData AudioData combine_vision combine_audio",
-    "runtime.model": "Model",
-    "runtime.loading": "load_model",
-    "runtime.session": "Session",
-    "runtime.generation": "Generation",
-    "runtime.info": "info",
-}
-
-
-def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names.split():
-            return getattr(import_module(f"{__name__}.{home}"), name)
-    if name in ("ops", "external", "plot"):
-        return import_module(f"{__name__}.{name}")
-    raise AttributeError(name)
+__all__ = [
+    "Adapter",
+    "AdapterError",
+    "AudioData",
+    "ContextOverflowError",
+    "DecoderChunk",
+    "Error",
+    "FormatError",
+    "Generation",
+    "MaskBuilder",
+    "Model",
+    "RotaryTable",
+    "Session",
+    "TensorMap",
+    "UnsupportedError",
+    "VisionData",
+    "attach",
+    "combine_audio",
+    "combine_vision",
+    "external",
+    "info",
+    "is_lora_input_name",
+    "load_adapter",
+    "load_model",
+    "map_region",
+    "merge",
+    "open_tensors",
+    "ops",
+    "plot",
+    "save_tensors",
+]

@@ -1,6 +1,6 @@
 """Compact summaries of objects, as text for a terminal and as HTML for a notebook."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
 
@@ -50,6 +50,13 @@ class Summarized:
 
     def _repr_html_(self) -> str:
         return self._summary().html()
+
+
+def listing(items: Collection[str], separator: str = ", ", limit: int = 4) -> str:
+    """The first few `items`, and how many more there are."""
+    shown = list(items)[:limit]
+    rest = [f"and {len(items) - limit:,} more"] if len(items) > limit else []
+    return separator.join(shown + rest)
 
 
 def format_bytes(count: float) -> str:

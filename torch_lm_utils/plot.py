@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from torch_lm_utils.decoder.chunk import DecoderChunk
+from torch_lm_utils.extras import import_extra
 from torch_lm_utils.lora import Adapter
-from torch_lm_utils.lora.formats.extras import MissingExtraError
 from torch_lm_utils.lora.names import bare, layer_of
 from torch_lm_utils.lora.update import Update
 from torch_lm_utils.runtime.session import Session
@@ -117,10 +117,8 @@ def _strength(update: Update) -> float:
 
 
 def _canvas(ax: "Axes | None", height: float) -> "tuple[Figure, Axes]":
-    try:
-        from matplotlib.figure import Figure
-    except ImportError as error:
-        raise MissingExtraError('Plots need matplotlib: pip install "torch_lm_utils[plot]"') from error
+    import_extra("matplotlib")
+    from matplotlib.figure import Figure
 
     if ax is None:
         new = Figure(figsize=(8, height), layout="constrained")

@@ -8,6 +8,7 @@
 
 #include "binding/weights.h"
 #include "cpu/instruction_sets.h"
+#include "cpu/platform.h"
 #include "cpu/scratch.h"
 #include "cpu/team.h"
 
@@ -38,7 +39,7 @@ Segment check_segment(const SegmentArguments& arguments, const StackHandle& firs
 }
 
 void call_layers(const Kernels& kernels, int threads, const std::vector<SegmentArguments>& arguments,
-                 const OutputArray& hidden, const std::optional<OutputArray>& trace) {
+                 const OutputArray& hidden, const std::optional<OutputArray>& trace, bool last_only) {
   require(!arguments.empty() && std::get<0>(arguments[0]), "there are no layers to run");
   const StackHandle& first = *std::get<0>(arguments[0]);
   std::vector<Segment> segments;
@@ -51,9 +52,11 @@ void call_layers(const Kernels& kernels, int threads, const std::vector<SegmentA
   require(tokens <= kMaxSize, "there are too many tokens");
   require_floats(hidden, {tokens, model.hidden});
   if (trace) require_floats(*trace, {segments[0].cache.layers, tokens, model.hidden});
+  require(!(trace && last_only), "a trace needs every token");
+  float* rows = static_cast<float*>(hidden.data());
   nb::gil_scoped_release release;
-  run_layers({kernels, threads}, model, segments, static_cast<float*>(hidden.data()),
-             trace ? static_cast<float*>(trace->data()) : nullptr);
+  if (last_only) return run_layers_for_last({kernels, threads}, model, segments, rows);
+  run_layers({kernels, threads}, model, segments, rows, trace ? static_cast<float*>(trace->data()) : nullptr);
 }
 
 void call_head(const Kernels& kernels, int threads,
@@ -132,12 +135,16 @@ void bind_decoder(nb::module_& module) {
   nb::class_<Kernels>(module, "Kernels")
       .def_prop_ro("name", [](const Kernels& kernels) { return kernels.name; })
       .def("run_layers", call_layers, "threads"_a, "segments"_a.noconvert(), "hidden"_a.noconvert(),
-           "trace"_a.noconvert().none())
+           "trace"_a.noconvert().none(), "last_only"_a = false)
       .def("run_head", call_head, "threads"_a, "heads"_a, "hidden"_a.noconvert(), "logits"_a.noconvert())
       .def("take_rows", take_rows, "matrix"_a, "rows"_a, "out"_a.noconvert())
       .def("quantize", quantize, "threads"_a, "matrix"_a, "codes"_a.noconvert(), "scales"_a.noconvert())
       .def("probe_reading", probe_reading, "threads"_a, "data"_a.noconvert(), "streams"_a)
       .def("probe_arithmetic", probe_arithmetic, "threads"_a, "integers"_a);
+  module.def(
+      "prefer_huge_pages",
+      [](const OutputArray& data) { platform::prefer_huge_pages(data.data(), data.nbytes()); },
+      "data"_a.noconvert());
   module.def("supported_kernels", supported_kernels, nb::rv_policy::reference);
 }
 

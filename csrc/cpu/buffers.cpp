@@ -3,28 +3,14 @@
 #include <algorithm>
 #include <cstring>
 
+#include "cpu/platform.h"
 #include "cpu/team.h"
-
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
 
 namespace tlu {
 namespace {
 
 // A smaller task is over before a sleeping thread wakes.
 constexpr int64_t kSmallestTask = 128 << 10;
-
-// Faulting in fresh memory 4 kB at a time costs several times more than filling it. Only pages that lie
-// wholly inside the range are named, so a range that is about to be written takes no more memory.
-void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
-#ifdef __linux__
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const auto address = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t begin = (address + kHugePage - 1) & -kHugePage, end = (address + bytes) & -kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-}
 
 // Writes the bytes [begin, end) of the destination.
 void write_range(const RowJoin& join, int64_t begin, int64_t end) {
@@ -44,7 +30,8 @@ void write_range(const RowJoin& join, int64_t begin, int64_t end) {
 
 void join_rows(const RowJoin& join, int threads) {
   const int64_t bytes = join.rows * join.width;
-  prefer_huge_pages(join.dst, bytes);
+  // Faulting in fresh memory 4 kB at a time costs several times more than filling it.
+  platform::prefer_huge_pages(join.dst, bytes);
   const int64_t task = std::max((bytes + threads - 1) / threads, kSmallestTask);
   parallel_for(threads, (bytes + task - 1) / task,
                [&](int64_t index) { write_range(join, index * task, std::min(bytes, (index + 1) * task)); });

@@ -12,6 +12,8 @@ function(add_instruction_set name header)
   target_include_directories(tlu_${name} PRIVATE ${cpu}/..)
   target_compile_definitions(tlu_${name} PRIVATE TLU_SET=${name} TLU_SIMD_HEADER="cpu/simd/${header}")
   target_compile_options(tlu_${name} PRIVATE -ffp-contract=off -fno-math-errno ${ARGN})
+  # GCC would compute all of a group's integer products before it adds any, and spill them to the stack.
+  target_compile_options(tlu_${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-reassoc -fno-tree-ter>)
   target_sources(tlu_cpu PRIVATE $<TARGET_OBJECTS:tlu_${name}>)
 endfunction()
 

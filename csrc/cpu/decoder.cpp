@@ -1,6 +1,7 @@
 #include "cpu/decoder.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "cpu/attention.h"
 #include "cpu/projector.h"
@@ -53,19 +54,26 @@ class Step {
         hidden_{hidden, nullptr, architecture.hidden},
         attention_(processor, architecture, segments, places_) {}
 
-  void run(float* trace) {
-    for (layer_ = 0; layer_ < segments_[0].cache.layers; ++layer_) {
-      spans_.clear();
-      int first = 0;
-      for (const Segment& segment : segments_) {
-        spans_.push_back({segment.layers[layer_].linears, first, segment.tokens});
-        first += segment.tokens;
-      }
-      add(kOutput, attend(normalize(kBeforeAttention, kQuery, 3)), kAfterAttention);
-      add(kDown, expand(normalize(kBeforeMlp, kGate, 2)), kAfterMlp);
-      if (trace) trace = std::copy(hidden_.row(0), hidden_.row(tokens_), trace);
+  // Puts a layer's keys and values in the caches.
+  void begin(int layer) {
+    layer_ = layer;
+    spans_.clear();
+    int first = 0;
+    for (const Segment& segment : segments_) {
+      spans_.push_back({segment.layers[layer].linears, first, segment.tokens});
+      first += segment.tokens;
     }
+    remember(normalize(kBeforeAttention, kQuery, 3));
   }
+
+  // Runs the rest of that layer.
+  void finish() {
+    add(kOutput, attend(), kAfterAttention);
+    add(kDown, expand(normalize(kBeforeMlp, kGate, 2)), kAfterMlp);
+  }
+
+  int tokens() const { return tokens_; }
+  float* copy_hidden(float* to) const { return std::copy(hidden_.row(0), hidden_.row(tokens_), to); }
 
  private:
   static std::vector<Place> list_places(const std::vector<Segment>& segments) {
@@ -104,15 +112,18 @@ class Step {
     return x;
   }
 
-  Input attend(const Input& x) {
+  void remember(const Input& x) {
     const Input queries = output_of(buffers_.queries, kQuery), keys = output_of(buffers_.keys, kKey),
-                values = output_of(buffers_.values, kValue),
-                attended = input_of(buffers_.attended, kOutput, 1);
+                values = output_of(buffers_.values, kValue);
     Projector(processor_, spans_, x, kQuery, 3).compute_all({queries.values, keys.values, values.values});
     attention_.plan(layer_);
     for_each_token(processor_, tokens_, [&](int token) {
       attention_.prepare(token, queries.row(token), keys.row(token), values.row(token));
     });
+  }
+
+  Input attend() const {
+    const Input attended = input_of(buffers_.attended, kOutput, 1);
     attention_.run();
     for_each_token(processor_, tokens_, [&](int token) {
       attention_.gather(token, attended.row(token));
@@ -166,7 +177,37 @@ class Step {
 
 void run_layers(Processor processor, const Architecture& architecture, const std::vector<Segment>& segments,
                 float* hidden, float* trace) {
-  Step(processor, architecture, segments, hidden).run(trace);
+  Step step(processor, architecture, segments, hidden);
+  for (int layer = 0; layer < segments[0].cache.layers; ++layer) {
+    step.begin(layer);
+    step.finish();
+    if (trace) trace = step.copy_hidden(trace);
+  }
+}
+
+void run_layers_for_last(Processor processor, const Architecture& architecture,
+                         const std::vector<Segment>& segments, float* hidden) {
+  const int last_layer = segments[0].cache.layers - 1;
+  Step step(processor, architecture, segments, hidden);
+  for (int layer = 0; layer < last_layer; ++layer) {
+    step.begin(layer);
+    step.finish();
+  }
+  if (step.tokens() > int(segments.size())) step.begin(last_layer);
+
+  std::vector<Segment> ends = segments;
+  int64_t row = -1;
+  for (size_t i = 0; i < ends.size(); ++i) {
+    row += ends[i].tokens;
+    std::memmove(hidden + i * architecture.hidden, hidden + row * architecture.hidden,
+                 architecture.hidden * sizeof(float));
+    ends[i].slot += ends[i].tokens - 1;
+    ends[i].position += ends[i].tokens - 1;
+    ends[i].tokens = 1;
+  }
+  Step end(processor, architecture, ends, hidden);
+  end.begin(last_layer);
+  end.finish();
 }
 
 void run_head(Processor processor, const Architecture& architecture, const std::vector<HeadSegment>& segments,
@@ -180,10 +221,21 @@ void run_head(Processor processor, const Architecture& architecture, const std::
     quantized |= bool(head->linear.weight.scales);
   }
   const Kernels& kernels = processor.kernels;
-  const Input x = workspace().normed.reserve(gains.size(), architecture.hidden, quantized);
+  // Rounding here reaches the logits whole, and would be a quarter of int8's error. So a second pass over
+  // each strip, which is in cache by then, adds what the first one lost.
+  Input x = workspace().normed.reserve(gains.size(), architecture.hidden, quantized);
+  const Input lost = workspace().update.reserve(gains.size(), architecture.hidden, quantized);
+  x.remainders = lost.groups;
   for_each_token(processor, gains.size(), [&](int token) {
     kernels.normalize(hidden + token * x.width, gains[token], architecture.epsilon, x.width, x.row(token));
+    if (!quantized) return;
     x.quantize(kernels, token, 0, x.width);
+    const Group* groups = x.groups + token * ceiling_divide(x.width, kGroupColumns);
+    for (int64_t i = 0; i < x.width; ++i) {
+      const Group& group = groups[i / kGroupColumns];
+      lost.row(token)[i] = x.row(token)[i] - group.scale * group.codes[i % kGroupColumns];
+    }
+    lost.quantize(kernels, token, 0, x.width);
   });
   const Projector projector(processor, spans, x, 0, 1);
   projector.compute_all({logits});

@@ -84,6 +84,10 @@ struct Segment {
 // `trace` is not null, it gets a copy of `hidden` after each layer.
 void run_layers(Processor, const Architecture&, const std::vector<Segment>&, float* hidden, float* trace);
 
+// The same for a caller that wants only each segment's last token, which ends up in hidden[segment]. The
+// other tokens leave their keys and values in the last layer, and skip the rest of it.
+void run_layers_for_last(Processor, const Architecture&, const std::vector<Segment>&, float* hidden);
+
 struct HeadSegment {
   const Head* head;
   int tokens;

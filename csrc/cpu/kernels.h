@@ -16,7 +16,8 @@ constexpr int kRunBytes = 64;
 
 // A product is computed in strips of this many rows.
 constexpr int kStripRows = 64;
-// Up to this many tokens, float weights are used as they stream by. For more, it pays to widen them into a panel.
+// Up to this many tokens, float weights are used as they stream by. For more, it pays to widen them into a
+// panel.
 constexpr int kFewTokens = 16;
 // The columns of a strip that are widened at once: 64 KiB, which stays in any second-level cache.
 constexpr int kPanelDepth = 256;
@@ -53,7 +54,7 @@ struct Product {
   const Group* groups;  // [tokens][groups in a row]; read by quantised matrices
   float* out;           // [tokens][out_stride]
   int64_t out_stride;
-  bool add;      // adds to `out`; float matrices only
+  bool add;      // adds to `out`
   float* panel;  // scratch, kPanelFloats
 };
 

@@ -6,6 +6,7 @@
 #if defined(__linux__)
 #include <sched.h>
 #include <sys/auxv.h>
+#include <sys/mman.h>
 #endif
 
 namespace tlu::platform {
@@ -34,9 +35,17 @@ void leave_core(int core) {
   CPU_CLR(core, &others);
   if (sched_setaffinity(0, sizeof others, &others) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
 }
+
+void prefer_huge_pages(void* data, int64_t bytes) {
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const auto address = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t begin = (address + kHugePage - 1) & -kHugePage, end = (address + bytes) & -kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+}
 #else
 int current_core() { return -1; }
 void leave_core(int) {}
+void prefer_huge_pages(void*, int64_t) {}
 #endif
 
 #if defined(__x86_64__)

@@ -1,6 +1,8 @@
 // All that the kernels ask of the operating system and the processor.
 #pragma once
 
+#include <cstdint>
+
 namespace tlu::platform {
 
 // Has `handler` called in the child of every later fork, where there are forks.
@@ -14,6 +16,10 @@ int current_core();
 
 // If this thread is on `core`, moves it to another that it may use. It stays free to run on any of them.
 void leave_core(int core);
+
+// Asks for huge pages where they fit wholly inside the range, so a range that is all used takes no more
+// memory.
+void prefer_huge_pages(void* data, int64_t bytes);
 
 bool has_avx2();
 bool has_avx512();

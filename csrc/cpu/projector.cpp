@@ -3,7 +3,8 @@
 namespace tlu {
 namespace {
 
-// The most tokens in one task: enough to pay for widening a strip, and few enough to share 512 between threads.
+// The most tokens in one task: enough to pay for widening a strip, and few enough to share 512 between
+// threads.
 constexpr int kTaskTokens = 256;
 
 }  // namespace
@@ -73,11 +74,14 @@ void Projector::compute(int linear, const Patch& patch, float* out) const {
 
 void Projector::multiply(const Matrix& weight, const Patch& patch, int first_token, int tokens,
                          float* out) const {
-  const Group* groups =
-      weight.scales ? input_.groups + first_token * ceiling_divide(input_.width, kGroupColumns) : nullptr;
-  processor_.kernels.multiply({weight, patch.first_row, patch.rows, tokens, input_.row(first_token),
-                               input_.width, groups, out + first_token * weight.rows + patch.first_row,
-                               weight.rows, false, task_scratch().panel});
+  const auto run = [&](const Group* groups, bool add) {
+    if (groups) groups += first_token * ceiling_divide(input_.width, kGroupColumns);
+    processor_.kernels.multiply({weight, patch.first_row, patch.rows, tokens, input_.row(first_token),
+                                 input_.width, groups, out + first_token * weight.rows + patch.first_row,
+                                 weight.rows, add, task_scratch().panel});
+  };
+  run(input_.groups, false);
+  if (weight.scales && input_.remainders) run(input_.remainders, true);
 }
 
 void Projector::finish(int linear, const Span& span, const Patch& patch, int first_token, int tokens,

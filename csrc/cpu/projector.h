@@ -23,6 +23,7 @@ struct Input {
   float* values;
   Group* groups;
   int64_t width;
+  const Group* remainders = nullptr;  // if not null, what `groups` rounded away, quantised in its turn
 
   float* row(int64_t token) const { return values + token * width; }
 

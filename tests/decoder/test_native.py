@@ -111,6 +111,7 @@ def sound_calls():
         "run_layers": (kernels.run_layers, [2, segments, *ones((4, HIDDEN), (2, 4, HIDDEN))]),
         "run_head": (kernels.run_head, [2, heads, *ones((4, HIDDEN), (4, VOCAB))]),
         "take_rows": (kernels.take_rows, [table, [0, VOCAB - 1], torch.ones(2, HIDDEN)]),
+        "prefer_huge_pages": (native.module.prefer_huge_pages, [torch.ones(8)]),
         "quantize": (kernels.quantize, [2, table, *packed()]),
         "probe_reading": (kernels.probe_reading, [2, torch.ones(64, 256), 4]),
         "probe_arithmetic": (kernels.probe_arithmetic, [1, True]),
@@ -166,7 +167,7 @@ def spoiled_tensors(name, path, tensor):
     if name not in ("linear", "layer", "head"):
         yield "strided", torch.stack([tensor, tensor], dim=-1)[..., 0]
         yield "expanded", tensor.flatten()[:1].clone().expand(tensor.shape)
-    if name == "probe_reading":  # It reads any bytes.
+    if name in ("probe_reading", "prefer_huge_pages"):  # They take any bytes.
         return
     for dtype in (torch.float64, torch.int32, torch.int8, torch.bool, torch.complex64):
         yield str(dtype), tensor.to(dtype)

@@ -47,7 +47,7 @@ void check_product(const Stored& matrix, const Floats& x, int tokens, bool add) 
 }
 
 void check_random_product(Format format, int64_t rows, int64_t columns, int tokens) {
-  const bool add = !is_quantized(format) && (rows + columns + tokens) % 3 == 0;
+  const bool add = (rows + columns + tokens) % 3 == 0;
   check_product(Stored::random(format, rows, columns), random_floats(tokens * (columns + 1) - 1), tokens,
                 add);
 }

@@ -53,15 +53,25 @@ class Engine:
             indices = torch.tensor(ids, dtype=torch.int64, device=device)
         return look_up(self.weights.linears[EMBEDDING], indices) * self.config.embedding_scale
 
-    def advance(self, segments: Sequence[Segment], hidden: Tensor, trace: Tensor | None = None) -> Tensor:
+    def advance(
+        self,
+        segments: Sequence[Segment],
+        hidden: Tensor,
+        trace: Tensor | None = None,
+        *,
+        last_only: bool = False,
+    ) -> Tensor:
         """Run a batch through the layers of its caches, which are the same for all, and extend the caches.
 
         `hidden` is contiguous float32 `[tokens, hidden]`, and may be overwritten. `trace`,
-        `[layers, tokens, hidden]`, gets each layer's output.
+        `[layers, tokens, hidden]`, gets each layer's output. `last_only` gives each segment's last row alone.
         """
         for _, cache, tokens in segments:
             cache.reserve(tokens)
-        hidden = self._run(segments, hidden, trace)
+        if last_only and hidden.shape[0] > len(segments):
+            hidden = self._run_for_last(segments, hidden)
+        else:
+            hidden = self._run(segments, hidden, trace)
         for _, cache, tokens in segments:
             cache.end += tokens
         return hidden
@@ -77,6 +87,10 @@ class Engine:
             for engine, cache, tokens in segments
         ]
         return self.run_placed(placements, hidden, trace)
+
+    def _run_for_last(self, segments: Sequence[Segment], hidden: Tensor) -> Tensor:
+        outputs = self._run(segments, hidden, None).split([segment.tokens for segment in segments])
+        return torch.stack([rows[-1] for rows in outputs])
 
     def run_placed(
         self, placements: Sequence[Placement], hidden: Tensor, trace: Tensor | None = None

@@ -3,11 +3,12 @@
 import os
 from collections.abc import Sequence
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from torch_lm_utils import native
 from torch_lm_utils.decoder.engine import Engine, Segment
@@ -39,13 +40,17 @@ def native_matrix(matrix: Matrix) -> Any:
 
 
 class NativeEngine(Engine):
-    """Hands each weight to the kernels when it is first used, so unused layers are never touched."""
+    """Hands each weight to the kernels when it is first used, so unused layers are never touched.
+
+    Each step passes its tensors through `to_dlpack`, which is several times quicker than their `__dlpack__`.
+    """
 
     backend = "native"
 
     def __init__(self, weights: Weights, plain: Engine | None = None) -> None:
         super().__init__(weights, plain)
         self._kernels = kernels()
+        self._vocab_size = weights.vocab_size
         self._stacks: dict[range, Any] = {}
         config = self.config
         self._architecture = native.module.architecture(
@@ -65,29 +70,32 @@ class NativeEngine(Engine):
         if self._embedding is None:
             return super().embed(ids)
         rows = torch.empty(len(ids), self.config.hidden_size, dtype=torch.float32, device="cpu")
-        self._kernels.take_rows(self._embedding, ids, rows)
+        self._kernels.take_rows(self._embedding, ids, to_dlpack(rows))
         return rows if self.config.embedding_scale == 1 else rows.mul_(self.config.embedding_scale)
 
     def _run(self, segments: Sequence[Segment], hidden: Tensor, trace: Tensor | None) -> Tensor:
-        arguments = [
-            (engine._stack(cache.layers), cache.data, cache.held, cache.end, cache.window(), tokens)
-            for engine, cache, tokens in segments
-        ]
-        self._kernels.run_layers(torch.get_num_threads(), arguments, hidden, trace)
+        self._kernels.run_layers(
+            torch.get_num_threads(), _native_segments(segments), to_dlpack(hidden), trace
+        )
         return hidden
 
+    def _run_for_last(self, segments: Sequence[Segment], hidden: Tensor) -> Tensor:
+        self._kernels.run_layers(
+            torch.get_num_threads(), _native_segments(segments), hidden, None, last_only=True
+        )
+        return hidden[: len(segments)]
+
     def head(self, engines: Sequence[Engine], counts: Sequence[int], hidden: Tensor) -> Tensor:
-        heads = [(engine._head, count) for engine, count in zip(engines, counts, strict=True)]
-        logits = torch.empty(len(hidden), self.weights.vocab_size, dtype=torch.float32, device="cpu")
-        self._kernels.run_head(torch.get_num_threads(), heads, hidden, logits)
-        first = 0
-        for engine, count in zip(engines, counts, strict=True):
-            if (rows := engine._token_head) is not None:
-                ids, weights = rows
-                logits[first : first + count, ids] = run_head(
-                    [weights], [count], hidden[first : first + count]
-                )
-            first += count
+        shares = list(zip(cast("Sequence[NativeEngine]", engines), counts, strict=True))
+        heads = [(engine._head, count) for engine, count in shares]
+        logits = hidden.new_empty((hidden.shape[0], self._vocab_size))
+        self._kernels.run_head(torch.get_num_threads(), heads, to_dlpack(hidden), to_dlpack(logits))
+        end = 0
+        for engine, count in shares:
+            end += count
+            if engine._token_head:
+                rows, (ids, weights) = slice(end - count, end), engine._token_head
+                logits[rows, ids] = run_head([weights], [count], hidden[rows])
         return logits
 
     @cached_property
@@ -131,6 +139,20 @@ class NativeEngine(Engine):
 
     def _gain(self, weight: Tensor) -> Tensor:
         return weight.float() + self.config.norm_offset
+
+
+def _native_segments(segments: Sequence[Segment]) -> list[tuple[object, ...]]:
+    return [
+        (
+            cast("NativeEngine", engine)._stack(cache.layers),
+            to_dlpack(cache.data),
+            cache.held,
+            cache.end,
+            cache.window(),
+            tokens,
+        )
+        for engine, cache, tokens in segments
+    ]
 
 
 def _native_linear(linear: Linear) -> Any:

@@ -5,6 +5,7 @@ negative code (so the scale has a sign, and the extra negative code is not waste
 refits the scale to those codes by least squares. The trial with the least squared error wins.
 """
 
+import math
 from dataclasses import replace
 
 import torch
@@ -30,30 +31,48 @@ def check_kind(kind: str | None) -> None:
 
 
 def quantize_weights(weights: Weights, kind: str | None) -> Weights:
-    """Every matrix quantised, one at a time. The head keeps 8 bits, since its errors reach the logits whole."""
+    """Every matrix quantised, one at a time. The head keeps 8 bits: its errors reach the logits whole."""
     check_kind(kind)
     if kind is None:
         return weights
     head = weights.linears[HEAD].weight
-    done: dict[int, Quantized] = {}
-    linears = {}
-    for path, linear in progress(weights.linears.items(), f"Quantising to {kind}"):
+    jobs: dict[int, tuple[Tensor, int, str]] = {}
+    for path, linear in weights.linears.items():
         matrix, bits = linear.weight, 8 if linear.weight is head else _BITS[kind]
-        if id(matrix) not in done:
-            if isinstance(matrix, Quantized) and matrix.bits != bits:
-                raise UnsupportedError(
-                    f"{path} is already int{matrix.bits}. Quantise the original checkpoint to {kind} instead."
-                )
-            done[id(matrix)] = matrix if isinstance(matrix, Quantized) else quantize(matrix, bits, path)
-        linears[path] = replace(linear, weight=done[id(matrix)])
+        if isinstance(matrix, Tensor):
+            jobs[id(matrix)] = matrix, bits, path
+        elif matrix.bits != bits:
+            raise UnsupportedError(
+                f"{path} is already int{matrix.bits}. Quantise the original checkpoint to {kind} instead."
+            )
+    targets = dict(zip(jobs, _allocate(list(jobs.values()), weights.device), strict=True))
+    for key, (matrix, bits, path) in progress(jobs.items(), f"Quantising to {kind}"):
+        quantize(matrix, bits, path, targets[key])
+    linears = {
+        path: replace(old, weight=targets.get(id(old.weight), old.weight))
+        for path, old in weights.linears.items()
+    }
     return replace(weights, linears=linears)
 
 
-def quantize(matrix: Tensor, bits: int, name: str) -> Quantized:
-    rows, columns = matrix.shape
-    codes_shape, scales_shape = layout(rows, columns, bits)
-    codes = matrix.new_empty(codes_shape, dtype=torch.uint8)
-    scales = matrix.new_empty(scales_shape, dtype=torch.float16)
+def _allocate(jobs: list[tuple[Tensor, int, str]], device: torch.device) -> list[Quantized]:
+    """Empty results in one block of memory, which can have huge pages. Those are read a tenth faster."""
+    shapes = [(matrix.shape[0], matrix.shape[1]) for matrix, _, _ in jobs]
+    layouts = [layout(*shape, bits) for shape, (_, bits, _) in zip(shapes, jobs, strict=True)]
+    sizes = [math.prod(codes) for codes, _ in layouts] + [2 * math.prod(scales) for _, scales in layouts]
+    memory = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
+    if native.module and memory.is_cpu:
+        native.module.prefer_huge_pages(memory)
+    parts = memory.split(sizes)
+    return [
+        Quantized(parts[i].view(codes), parts[len(jobs) + i].view(torch.float16).view(scales), shapes[i])
+        for i, (codes, scales) in enumerate(layouts)
+    ]
+
+
+def quantize(matrix: Tensor, bits: int, name: str, out: Quantized | None = None) -> Quantized:
+    out = out or _allocate([(matrix, bits, name)], matrix.device)[0]
+    codes, scales, columns = out.codes, out.scales, matrix.shape[1]
     if native.module and matrix.is_cpu:
         kernels().quantize(torch.get_num_threads(), native_matrix(matrix), codes, scales)
     else:
@@ -62,7 +81,7 @@ def quantize(matrix: Tensor, bits: int, name: str) -> Quantized:
             _quantize_blocks(*part)
     if not scales.isfinite().all():
         raise UnsupportedError(f"{name} cannot be quantised: it holds NaN, infinite or enormous weights.")
-    return Quantized(codes, scales, (rows, columns))
+    return out
 
 
 def _quantize_blocks(matrix: Tensor, codes: Tensor, scales: Tensor) -> None:
@@ -72,7 +91,7 @@ def _quantize_blocks(matrix: Tensor, codes: Tensor, scales: Tensor) -> None:
     offset = 2 ** (bits - 1)
 
     def invert(x: Tensor) -> Tensor:
-        return torch.where(x == 0, 0, 1 / x)
+        return torch.where(x.abs() < 1e-18, 0, 1 / x)
 
     def nearest(inverse_scale: Tensor) -> Tensor:
         return (weights * inverse_scale).clamp_(-offset, offset - 1).round_()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_lm_utils.decoder.family_table import WRAPPERS
 from torch_lm_utils.errors import UnsupportedError
-from torch_lm_utils.lora.formats.extras import MissingExtraError
+from torch_lm_utils.extras import import_extra
 from torch_lm_utils.storage.json_file import read_json
 
 
@@ -34,14 +34,7 @@ def reference_outputs(folder: Path, adapter: Path | None, ids: list[int], vocab_
 
 
 def _load(folder: Path, adapter: Path | None, vocab_size: int) -> Any:
-    try:
-        import peft
-        import transformers
-    except ImportError as error:
-        raise MissingExtraError(
-            'Checking needs transformers and peft: pip install "torch_lm_utils[check]"'
-        ) from error
-
+    peft, transformers = import_extra("peft"), import_extra("transformers")
     wrapped = read_json(folder / "config.json")["model_type"] in WRAPPERS
     auto = transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
     try:

@@ -8,7 +8,6 @@ import torch
 
 from torch_lm_utils import native
 from torch_lm_utils.decoder.arguments import count_of
-from torch_lm_utils.decoder.weights import storage_kinds
 from torch_lm_utils.display import Summarized, Summary
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.runtime.limits import Limits, StepCost, measure_limits, step_cost
@@ -48,17 +47,11 @@ class Speed(Summarized):
 
     def _rates(self, step: Step) -> list[str]:
         cost = step.cost
-        amounts = (step.tokens, cost.bytes / 1e9, (cost.matrix_ops + cost.attention_ops) / 1e9)
+        amounts = (step.tokens, cost.bytes / 1e9, (cost.float_ops + cost.int8_ops) / 1e9)
         rates = [f"{amount / step.seconds:,.1f}" for amount in amounts]
         if not self.limits:
             return [*rates, "unknown"]
-        # A step can be no faster than its reading, nor than its arithmetic.
-        quantized = storage_kinds(self.model._engine.weights)[0].startswith("int")
-        matrices = cost.matrix_ops / (self.limits.int8_ops if quantized else self.limits.float_flops)
-        least, bound = max(
-            (cost.bytes / self.limits.bytes_per_second, "memory"),
-            (matrices + cost.attention_ops / self.limits.float_flops, "arithmetic"),
-        )
+        least, bound = self.limits.least_seconds(cost)
         return [*rates, f"{least / step.seconds:.0%} ({bound})"]
 
 

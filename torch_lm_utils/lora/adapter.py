@@ -9,10 +9,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from torch_lm_utils.display import Summarized, Summary, format_bytes
+from torch_lm_utils.display import Summarized, Summary, format_bytes, listing
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.base_config import BaseConfig
-from torch_lm_utils.lora.names import Layers, bare, listing, select
+from torch_lm_utils.lora.names import Layers, bare, select
 from torch_lm_utils.lora.update import Update
 from torch_lm_utils.storage.patterns import Patterns
 from torch_lm_utils.storage.source import StrPath

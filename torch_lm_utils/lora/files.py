@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError, FormatError
 from torch_lm_utils.lora.base_config import BaseConfig
 from torch_lm_utils.lora.draft import Draft
 from torch_lm_utils.lora.formats import gguf, litert, mlx, peft, tflite, torchtune
 from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE
-from torch_lm_utils.lora.names import listing
 from torch_lm_utils.storage import open_tensors
 from torch_lm_utils.storage.json_file import check_not_lfs_pointer, read_json
 from torch_lm_utils.storage.source import Source

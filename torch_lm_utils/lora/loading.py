@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from torch_lm_utils.display import Summary
+from torch_lm_utils.display import Summary, listing
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.adapter import Adapter
 from torch_lm_utils.lora.base_config import BaseConfig
 from torch_lm_utils.lora.draft import Draft
 from torch_lm_utils.lora.files import read_source, read_tensors, read_tokenizer
 from torch_lm_utils.lora.formats.tflite import NoWeightsError
-from torch_lm_utils.lora.names import Layers, listing, select
+from torch_lm_utils.lora.names import Layers, select
 from torch_lm_utils.storage.patterns import Patterns
 from torch_lm_utils.storage.source import Source, StrPath
 

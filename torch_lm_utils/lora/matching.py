@@ -8,9 +8,10 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.adapter import Adapter
-from torch_lm_utils.lora.names import bare, listing
+from torch_lm_utils.lora.names import bare
 from torch_lm_utils.lora.update import Update
 
 Kind = Literal["linear", "conv1d", "embedding", "other"]

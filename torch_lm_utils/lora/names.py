@@ -4,6 +4,7 @@ import operator
 import re
 from collections.abc import Collection, Iterable
 
+from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.storage.patterns import Patterns, compile_patterns
 
@@ -22,13 +23,6 @@ def layer_of(path: str) -> int | None:
     """The first number in `path`, or None for a module outside the layers."""
     found = _LAYER.search(path)
     return int(found[1]) if found else None
-
-
-def listing(items: Collection[str], separator: str = ", ", limit: int = 4) -> str:
-    """The first few `items`, and how many more there are."""
-    shown = list(items)[:limit]
-    rest = [f"and {len(items) - limit:,} more"] if len(items) > limit else []
-    return separator.join(shown + rest)
 
 
 def select(paths: Collection[str], include: Patterns, exclude: Patterns, layers: Layers) -> list[str]:

@@ -7,7 +7,6 @@ adapter swap or an interrupted call only edits the log and says how much of the 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 from typing import Self, TypeVar
 
 import torch
@@ -105,7 +104,7 @@ class Context:
         self._rewind(start)
         while self.cached < len(self.tokens):
             skipped = max(0, start - self.cached)
-            output, _ = _step([self], trace)
+            output = _step([self], trace=trace)
             if self.cached > start:
                 yield output[..., skipped:, :]
 
@@ -180,28 +179,30 @@ def edited(edits: Sequence[tuple[Context, int, Inputs]], work: Callable[[], Resu
 
 def next_logits(contexts: Sequence[Context]) -> Tensor:
     """The logits `[len(contexts), vocab]` after each context's last token, in one pass where possible."""
-    last: dict[Context, Tensor] = {}
     for context in contexts:
         context._rewind(len(context.tokens) - 1)
-    while waiting := [context for context in contexts if context not in last]:
+    last: dict[Context, tuple[Tensor, int]] = {}
+    while waiting := [context for context in contexts if context.cached < len(context.tokens)]:
         batch = [context for context in waiting if len(context.caches) == len(waiting[0].caches)]
-        hidden, counts = _step(batch, False)
-        for context, end in zip(batch, accumulate(counts), strict=True):
-            if context.cached == len(context.tokens):
-                last[context] = hidden if len(hidden) == 1 else hidden[end - 1 : end]
-    hidden = last[contexts[0]] if len(contexts) == 1 else torch.cat([last[context] for context in contexts])
+        hidden = _step(batch, last_only=True)
+        last |= {context: (hidden, row) for row, context in enumerate(batch)}
+    if len(batch) < len(contexts):
+        hidden = torch.stack([outputs[row] for outputs, row in map(last.__getitem__, contexts)])
     return contexts[0].engine.head([context.engine for context in contexts], [1] * len(contexts), hidden)
 
 
-def _step(contexts: Sequence[Context], trace: bool) -> tuple[Tensor, list[int]]:
-    """Run each context's next token batch through all chunks. Gives the output, and each one's row count."""
+def _step(contexts: Sequence[Context], *, trace: bool = False, last_only: bool = False) -> Tensor:
+    """Run each context's next token batch through all chunks. The options are `Engine.advance`'s."""
     engines, inputs = zip(*[context._next_inputs() for context in contexts], strict=True)
     counts = [rows.shape[0] for rows in inputs]
     hidden = inputs[0] if len(inputs) == 1 else torch.cat(inputs)
     layers = hidden.new_empty(engines[0].config.num_hidden_layers, *hidden.shape) if trace else None
     for caches in zip(*[context.caches for context in contexts], strict=True):
         own = None if layers is None else layers[caches[0].layers.start : caches[0].layers.stop]
-        hidden = engines[0].advance(list(map(Segment, engines, caches, counts)), hidden, own)
+        is_last = caches[0] is contexts[0].caches[-1]
+        hidden = engines[0].advance(
+            list(map(Segment, engines, caches, counts)), hidden, own, last_only=last_only and is_last
+        )
     for context, count in zip(contexts, counts, strict=True):
         context.cached += count
-    return hidden if layers is None else layers, counts
+    return hidden if layers is None else layers

@@ -4,7 +4,7 @@ import json
 
 from torch_lm_utils.decoder.checkpoint import write_weights
 from torch_lm_utils.decoder.weights import Weights
-from torch_lm_utils.lora.names import listing
+from torch_lm_utils.display import listing
 from torch_lm_utils.runtime.text_assets import TextAssets
 from torch_lm_utils.runtime.tokenizer import TOKENIZER_FILES
 from torch_lm_utils.storage.atomic import atomic_folder

@@ -58,7 +58,8 @@ void attend(const Attention& a) {
     with_elements(a.format, a.values, [&](auto* values) {
       using Element = std::remove_const_t<std::remove_pointer_t<decltype(values)>>;
       mix<Element>({a.scores, kKeyBlock, rows, values + first * a.head_dim, a.head_dim, keys, a.head_dim,
-                    a.out, a.head_dim, true, values + (first + keys) * a.head_dim, int64_t{sizeof(Element)} * keys * a.head_dim});
+                    a.out, a.head_dim, true, values + (first + keys) * a.head_dim,
+                    int64_t{sizeof(Element)} * keys * a.head_dim});
     });
   }
 }

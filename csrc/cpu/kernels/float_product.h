@@ -78,6 +78,18 @@ struct Mix {
 constexpr int kTileTokens = 6;
 constexpr int kTileVectors = kRegisters / 8;
 
+// Writes or adds the first `count` lanes of each vector to out[token][...].
+template <int kTokens, int kVectors>
+__attribute__((always_inline)) inline void store_tile(const Float (&tile)[kTokens][kVectors], float* out,
+                                                      int64_t stride, int count, bool add) {
+  UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
+    UNROLLED_FOR (int v = 0; v < kVectors; ++v) {
+      float* to = out + t * stride + v * kLanes;
+      store(to, add ? tile[t][v] + load(to, count) : tile[t][v], count);
+    }
+  }
+}
+
 // Only a tile of one vector may reach past the width.
 template <int kTokens, int kVectors, class Element>
 void mix_tile(const Mix<Element>& m, int token, int column, int64_t ahead, int64_t pace) {
@@ -95,28 +107,22 @@ void mix_tile(const Mix<Element>& m, int token, int column, int64_t ahead, int64
       UNROLLED_FOR (int v = 0; v < kVectors; ++v) sums[t][v] = multiply_add(row[v], input, sums[t][v]);
     }
   }
-  const bool add = m.add;
-  const int64_t stride = m.out_stride;
-  float* out = m.out + token * stride + column;
-  UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
-    UNROLLED_FOR (int v = 0; v < kVectors; ++v) {
-      float* to = out + t * stride + v * kLanes;
-      store(to, add ? sums[t][v] + load(to, count) : sums[t][v], count);
-    }
-  }
+  store_tile(sums, m.out + token * m.out_stride + column, m.out_stride, count, m.add);
 }
 
 template <class Element>
 void mix(const Mix<Element>& m) {
   constexpr int kWide = kTileVectors * kLanes;
-  const int64_t tiles = divide_up(m.tokens, kTileTokens) * (m.width / kWide + divide_up(m.width % kWide, kLanes));
+  const int64_t tiles =
+      divide_up(m.tokens, kTileTokens) * (m.width / kWide + divide_up(m.width % kWide, kLanes));
   const int64_t pace = divide_up(m.upcoming_bytes, tiles * m.depth);
   int64_t ahead = 0;
   for_tiles<kTileTokens>(m.tokens, [&](int token, auto size) {
     constexpr int kTokens = decltype(size)::value;
     for (int column = 0; column < m.width; ahead += pace * m.depth) {
       const bool wide = column + kWide <= m.width;
-      (wide ? mix_tile<kTokens, kTileVectors, Element> : mix_tile<kTokens, 1, Element>)(m, token, column, ahead, pace);
+      (wide ? mix_tile<kTokens, kTileVectors, Element> : mix_tile<kTokens, 1, Element>)(m, token, column,
+                                                                                        ahead, pace);
       column += wide ? kWide : kLanes;
     }
   });
@@ -151,7 +157,8 @@ void multiply_panels(const Element* strip, const Product& p) {
       }
     }
     mix<float>({p.x + first, p.x_stride, p.tokens, p.panel, width, depth, p.rows, p.out, p.out_stride,
-                p.add || first > 0, strip + p.rows * columns + first * p.rows, int64_t{sizeof(Element)} * depth * p.rows});
+                p.add || first > 0, strip + p.rows * columns + first * p.rows,
+                int64_t{sizeof(Element)} * depth * p.rows});
   }
 }
 

@@ -70,13 +70,8 @@ void integer_tile(const Product& p, int token, int row) {
     }
   }
 
-  UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
-    UNROLLED_FOR (int v = 0; v < kVectors; ++v) {
-      const int first = row + v * kLanes;
-      store(p.out + (token + t) * p.out_stride + first, totals[t][v],
-            kVectors == 1 ? p.rows - first : kLanes);
-    }
-  }
+  store_tile(totals, p.out + token * p.out_stride + row, p.out_stride, kVectors == 1 ? p.rows - row : kLanes,
+             p.add);
 }
 
 // A tile has two registers for each result: the group's sum and the row's total. Fewer tokens leave room for

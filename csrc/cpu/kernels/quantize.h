@@ -42,7 +42,7 @@ inline Float nearest_codes(Float weights, Float inverse_scale, float offset) {
   return rounded(smaller(splat(offset - 1), larger(splat(-offset), weights * inverse_scale)));
 }
 
-inline Float invert(Float value) { return value == 0 ? Float{} : 1 / value; }
+inline Float invert(Float value) { return value * value < 1e-36f ? Float{} : 1 / value; }
 
 // The scale of each lane's group. decoder/quantize.py describes the search, and does the same one.
 inline Float search_scale(const Float (&weights)[kGroupColumns], int bits) {

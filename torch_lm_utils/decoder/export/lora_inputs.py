@@ -12,10 +12,10 @@ from torch_lm_utils.decoder.engine import Engine
 from torch_lm_utils.decoder.export.constants import adapter_constants, constant_name
 from torch_lm_utils.decoder.export.signature import Slot
 from torch_lm_utils.decoder.weights import projection_shapes
+from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.adapter import MAX_RANK
 from torch_lm_utils.lora.litert_names import input_name, parse_input_name
-from torch_lm_utils.lora.names import listing
 
 
 def lora_slots(config: DecoderConfig, layers: range, rank: int | None) -> list[Slot]:

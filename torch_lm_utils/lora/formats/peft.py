@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.adapter import Adapter, refuse_parts
 from torch_lm_utils.lora.base_config import BaseConfig
 from torch_lm_utils.lora.draft import Draft
 from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE, PeftConfig
-from torch_lm_utils.lora.names import listing
 from torch_lm_utils.lora.update import Update
 from torch_lm_utils.storage.atomic import atomic_folder
 from torch_lm_utils.storage.safetensors_file import write_safetensors
