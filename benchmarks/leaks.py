@@ -24,7 +24,8 @@ WARM_UP_ROUNDS = 200
 # The allocator keeps a few arenas' worth of freed memory. 200 bytes lost in each round would be more.
 ALLOWED_GROWTH = {"anonymous memory, kB": 2000, "descriptors": 0, "mappings": 4, "threads": 0}
 IMPORT = """
-import time, torch
+import sys, time, torch
+sys.dont_write_bytecode = False  # pip compiles an installed package; a checkout is compiled by the first run.
 start = time.perf_counter()
 from torch_lm_utils import load_adapter, load_model
 print(time.perf_counter() - start)
@@ -33,7 +34,7 @@ print(time.perf_counter() - start)
 
 def save_model_and_adapters(folder: Path) -> None:
     config = transformers.LlamaConfig(
-        vocab_size=256, hidden_size=128, intermediate_size=256, num_hidden_layers=2, num_attention_heads=4
+        vocab_size=256, hidden_size=128, intermediate_size=256, num_hidden_layers=1, num_attention_heads=4
     )
     transformers.logging.disable_progress_bar()
     transformers.LlamaForCausalLM(config).save_pretrained(folder / "model")

@@ -108,13 +108,14 @@ def sound_calls():
         "layer": (module.layer, layer),
         "stack": (module.stack, [layers]),
         "head": (module.head, head),
-        "run_layers": (kernels.run_layers, [2, segments, *ones((4, HIDDEN), (2, 4, HIDDEN))]),
+        "run_layers": (kernels.run_layers, [2, segments, *ones((4, HIDDEN), (2, 4, HIDDEN)), False]),
         "run_head": (kernels.run_head, [2, heads, *ones((4, HIDDEN), (4, VOCAB))]),
         "take_rows": (kernels.take_rows, [table, [0, VOCAB - 1], torch.ones(2, HIDDEN)]),
         "prefer_huge_pages": (native.module.prefer_huge_pages, [torch.ones(8)]),
         "quantize": (kernels.quantize, [2, table, *packed()]),
         "probe_reading": (kernels.probe_reading, [2, torch.ones(64, 256), 4]),
         "probe_arithmetic": (kernels.probe_arithmetic, [1, True]),
+        "prefer_huge_pages": (module.prefer_huge_pages, ones((3, 5))),
     }
 
 
@@ -244,6 +245,7 @@ OUT_OF_RANGE = [
     *[("run_layers", (1, 1, 5), tokens, "do not fit") for tokens in (0, -1, 3, BIG)],
     ("run_layers", (1, 1, 5), 1, "wrong shape"),
     ("run_layers", (2,), torch.Tensor.half, "float32"),
+    ("run_layers", (4,), True, "every token"),
     ("run_head", (1,), [], "no head"),
     ("run_head", (1, 1, 0), lambda _: sibling("head"), "different models"),
     *[("run_head", (1, 1, 1), tokens, "a token") for tokens in (0, -1)],

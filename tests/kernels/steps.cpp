@@ -1,4 +1,4 @@
-// Whole calls of run_layers and run_head, for batches whose sequences have their own adapters.
+// Whole steps of the layers and the head, for batches whose sequences have their own adapters.
 #include <deque>
 #include <thread>
 
@@ -44,24 +44,25 @@ class Batch {
     hidden_ = random_floats(tokens_ * model.hidden, 2);
   }
 
-  // Each layer's output, the last one's again, the logits, and the caches.
+  // Each layer's output, the last one's again, the logits and the caches. Then the same step for the last
+  // tokens alone: their outputs, and the caches.
   Floats run(Processor processor) const {
-    std::vector<Stored> caches = caches_;
-    std::vector<Segment> segments = segments_;
+    std::vector<Stored> caches = caches_, other_caches = caches_;
     std::vector<HeadSegment> heads;
-    for (size_t i = 0; i < segments.size(); ++i) {
-      segments[i].cache.data = caches[i].bytes.data();
-      heads.push_back({&heads_[i], segments[i].tokens});
-    }
-    Floats hidden = hidden_, found(kLayers * hidden.size()), logits(tokens_ * kVocabulary);
+    for (size_t i = 0; i < segments_.size(); ++i) heads.push_back({&heads_[i], segments_[i].tokens});
+    Floats hidden = hidden_, lasts = hidden_, found(kLayers * hidden.size()), logits(tokens_ * kVocabulary);
     // A new thread has no scratch memory left over from larger steps, in which an overrun could hide.
     std::thread([&] {
-      run_layers(processor, model_, segments, hidden.data(), found.data());
+      run_layers(processor, model_, segments_on(caches), hidden.data(), found.data());
       run_head(processor, model_, heads, hidden.data(), logits.data());
+      run_layers_for_last(processor, model_, segments_on(other_caches), lasts.data());
     }).join();
+    lasts.resize(segments_.size() * model_.hidden);
     append(found, hidden);
     append(found, logits);
     for (const Stored& cache : caches) append(found, cache.values());
+    append(found, lasts);
+    for (const Stored& cache : other_caches) append(found, cache.values());
     return found;
   }
 
@@ -69,7 +70,7 @@ class Batch {
   template <class Real>
   std::vector<Real> run_scalar() const {
     const ScalarModel<Real> scalar(model_, weights_);
-    std::vector<Real> outputs[kLayers], logits, caches, found;
+    std::vector<Real> outputs[kLayers], logits, caches, lasts, found;
     auto input = hidden_.begin();
     for (size_t i = 0; i < segments_.size(); ++i) {
       std::vector<Real> cache;
@@ -83,9 +84,10 @@ class Batch {
         append(logits, scalar.run_head(heads_[i], hidden));
       }
       append(caches, cache);
+      lasts.insert(lasts.end(), outputs[kLayers - 1].end() - model_.hidden, outputs[kLayers - 1].end());
     }
     for (const auto& output : outputs) append(found, output);
-    for (const auto& part : {outputs[kLayers - 1], logits, caches}) append(found, part);
+    for (const auto& part : {outputs[kLayers - 1], logits, caches, lasts, caches}) append(found, part);
     return found;
   }
 
@@ -93,6 +95,12 @@ class Batch {
   template <class To, class From>
   static void append(To& to, const From& from) {
     to.insert(to.end(), from.begin(), from.end());
+  }
+
+  std::vector<Segment> segments_on(std::vector<Stored>& caches) const {
+    std::vector<Segment> segments = segments_;
+    for (size_t i = 0; i < segments.size(); ++i) segments[i].cache.data = caches[i].bytes.data();
+    return segments;
   }
 
   const float* values(int64_t size, float peak) {

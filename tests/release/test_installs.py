@@ -55,8 +55,10 @@ class Environment:
             venv.create(self.folder, with_pip=True, symlinks=True)
 
     def install(self, target, **variables):
+        """Returns the build's log."""
         run(self.python, "-m", "pip", "uninstall", "--yes", "torch_lm_utils")
-        run(self.python, "-m", "pip", "install", "--constraint", self.constraints, target, **variables)
+        arguments = ("install", "--verbose", "--constraint", self.constraints, target)
+        return run(self.python, "-m", "pip", *arguments, **variables).stderr
 
     def check_main_job(self, expected, folder, backend="native"):
         """Returns what `info()` says there."""
@@ -144,9 +146,8 @@ def test_an_install_from_git(pinned, expected, tmp_path):
 
 
 def test_a_clang_build_without_openmp(pinned, expected, tmp_path):
-    pinned.install(ROOT, CXX="clang++", TORCH_LM_CUDA="OFF")
+    assert "compiler identification is Clang" in pinned.install(ROOT, CXX="clang++", TORCH_LM_CUDA="OFF")
     module = next(pinned.folder.glob("lib/*/site-packages/torch_lm_utils/_native*.so")).read_bytes()
-    assert b"clang version" in module
     assert not re.search(rb"lib[gi]?omp|libtorch", module)
     pinned.check_main_job(expected, tmp_path)
 
