@@ -114,7 +114,7 @@ int64_t run_probe(int threads, const Probe& probe) {
 }
 
 int64_t probe_reading(const Kernels& kernels, int threads, const Array& data, int streams) {
-  require(streams > 0, "there must be a stream");
+  require(streams > 0 && data.data(), "there must be a stream, and memory to read");
   return run_probe(threads, [&](int64_t task, int tasks) {
     const int64_t share = data.nbytes() / tasks / 64 * 64;
     return kernels.probe_reading(static_cast<const uint8_t*>(data.data()) + task * share, share, streams);

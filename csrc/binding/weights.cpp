@@ -111,6 +111,7 @@ Matrix quantized_matrix(const Array& codes, const Array& scales, int64_t rows, i
   const int64_t blocks = ceiling_divide(rows, kBlockRows), groups = ceiling_divide(columns, kGroupColumns);
   const int bits = codes.ndim() == 5 && codes.shape(2) == 4 ? 4 : 8;
   require_shape(codes, {blocks, groups, bits, kBlockRows, 4});
+  require(codes.data(), "the codes have no memory");
   require_shape(scales, {blocks, groups, kBlockRows});
   return {codes.data(), scales.data(), bits == 4 ? Format::kInt4 : Format::kInt8, rows, columns};
 }

@@ -56,6 +56,7 @@ Format float_format(const Any& array) {
   const bool brain = type.code == uint8_t(nb::dlpack::dtype_code::Bfloat);
   require(type.lanes == 1 && ((ieee && type.bits == 32) || ((ieee || brain) && type.bits == 16)),
           "an array must be float32, float16 or bfloat16");
+  require(array.data() || array.size() == 0, "an array has no memory");
   require(reinterpret_cast<uintptr_t>(array.data()) % array.itemsize() == 0, "an array is misaligned");
   return type.bits == 32 ? Format::kFloat32 : ieee ? Format::kFloat16 : Format::kBFloat16;
 }

@@ -129,7 +129,7 @@ void AttentionStage::run() const {
          size, cached(segment.cache, 0, task.kv_head, 0), cached(segment.cache, 1, task.kv_head, 0),
          segment.cache.format, slot, split.window, std::max(begin, slot + 1 - split.window),
          std::min(begin + split.range_keys, slot + task.tokens), architecture_.attention_softcap,
-         outputs_ + row * size, peaks_ + row, totals_ + row, scratch.scores, scratch.panel});
+         outputs_ + row * size, peaks_ + row, totals_ + row, scratch.results, scratch.panel});
   });
 }
 

@@ -22,9 +22,9 @@ void for_each_token(Processor processor, int tokens, const Body& body) {
 // Room for one batch of activations.
 class Buffer {
  public:
-  Input reserve(int64_t tokens, int64_t width, bool quantized = false) {
-    return {values_.reserve(tokens * width),
-            quantized ? groups_.reserve(tokens * ceiling_divide(width, kGroupColumns)) : nullptr, width};
+  Input reserve(int64_t tokens, int64_t width, bool quantized = false, int terms = 1) {
+    const int64_t groups = tokens * terms * ceiling_divide(width, kGroupColumns);
+    return {values_.reserve(tokens * width), quantized ? groups_.reserve(groups) : nullptr, width, terms};
   }
 
  private:
@@ -221,21 +221,11 @@ void run_head(Processor processor, const Architecture& architecture, const std::
     quantized |= bool(head->linear.weight.scales);
   }
   const Kernels& kernels = processor.kernels;
-  // Rounding here reaches the logits whole, and would be a quarter of int8's error. So a second pass over
-  // each strip, which is in cache by then, adds what the first one lost.
-  Input x = workspace().normed.reserve(gains.size(), architecture.hidden, quantized);
-  const Input lost = workspace().update.reserve(gains.size(), architecture.hidden, quantized);
-  x.remainders = lost.groups;
+  // Rounding here reaches the logits whole, and with one term would be a quarter of int8's error.
+  const Input x = workspace().normed.reserve(gains.size(), architecture.hidden, quantized, 2);
   for_each_token(processor, gains.size(), [&](int token) {
     kernels.normalize(hidden + token * x.width, gains[token], architecture.epsilon, x.width, x.row(token));
-    if (!quantized) return;
     x.quantize(kernels, token, 0, x.width);
-    const Group* groups = x.groups + token * ceiling_divide(x.width, kGroupColumns);
-    for (int64_t i = 0; i < x.width; ++i) {
-      const Group& group = groups[i / kGroupColumns];
-      lost.row(token)[i] = x.row(token)[i] - group.scale * group.codes[i % kGroupColumns];
-    }
-    lost.quantize(kernels, token, 0, x.width);
   });
   const Projector projector(processor, spans, x, 0, 1);
   projector.compute_all({logits});

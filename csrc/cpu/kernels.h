@@ -19,8 +19,8 @@ constexpr int kStripRows = 64;
 // Up to this many tokens, float weights are used as they stream by. For more, it pays to widen them into a
 // panel.
 constexpr int kFewTokens = 16;
-// The columns of a strip that are widened at once: 64 KiB, which stays in any second-level cache.
-constexpr int kPanelDepth = 256;
+// The columns of a strip that are widened at once: 128 KiB, which stays in any second-level cache.
+constexpr int kPanelDepth = 512;
 constexpr int kPanelFloats = kPanelDepth * kStripRows;
 // The keys whose scores exist at once.
 constexpr int kKeyBlock = 128;

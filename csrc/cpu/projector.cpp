@@ -6,8 +6,21 @@ namespace {
 // The most tokens in one task: enough to pay for widening a strip, and few enough to share 512 between
 // threads.
 constexpr int kTaskTokens = 256;
+static_assert(2 * kTaskTokens * kStripRows * sizeof(float) <= sizeof(TaskScratch::results));
 
 }  // namespace
+
+void Input::quantize(const Kernels& kernels, int64_t token, int64_t first, int64_t count) const {
+  if (!groups) return;
+  kernels.quantize_activations(row(token) + first, count, groups_of(token) + first / kGroupColumns);
+  for (int64_t column = first; terms == 2 && column < first + count; column += kGroupColumns) {
+    const Group& rounded = groups_of(token)[column / kGroupColumns];
+    const int size = std::min<int64_t>(kGroupColumns, first + count - column);
+    float lost[kGroupColumns];
+    for (int i = 0; i < size; ++i) lost[i] = row(token)[column + i] - rounded.scale * rounded.codes[i];
+    kernels.quantize_activations(lost, size, groups_of(token, 1) + column / kGroupColumns);
+  }
+}
 
 Projector::Projector(Processor processor, const std::vector<Span>& spans, const Input& input, int first,
                      int count)
@@ -74,14 +87,20 @@ void Projector::compute(int linear, const Patch& patch, float* out) const {
 
 void Projector::multiply(const Matrix& weight, const Patch& patch, int first_token, int tokens,
                          float* out) const {
-  const auto run = [&](const Group* groups, bool add) {
-    if (groups) groups += first_token * ceiling_divide(input_.width, kGroupColumns);
-    processor_.kernels.multiply({weight, patch.first_row, patch.rows, tokens, input_.row(first_token),
-                                 input_.width, groups, out + first_token * weight.rows + patch.first_row,
-                                 weight.rows, add, task_scratch().panel});
-  };
-  run(input_.groups, false);
-  if (weight.scales && input_.remainders) run(input_.remainders, true);
+  TaskScratch& scratch = task_scratch();
+  const Group* groups = weight.scales ? input_.groups_of(first_token) : nullptr;
+  out += first_token * weight.rows + patch.first_row;
+  if (!groups || input_.terms == 1) {
+    return processor_.kernels.multiply({weight, patch.first_row, patch.rows, tokens, input_.row(first_token),
+                                        input_.width, groups, out, weight.rows, false, scratch.panel});
+  }
+  // A token's two terms go through as two tokens, so the weights are still read once.
+  const float* terms = scratch.results;
+  processor_.kernels.multiply({weight, patch.first_row, patch.rows, 2 * tokens, nullptr, 0, groups,
+                               scratch.results, kStripRows, false, nullptr});
+  for (int token = 0; token < tokens; ++token, terms += 2 * kStripRows, out += weight.rows) {
+    for (int row = 0; row < patch.rows; ++row) out[row] = terms[row] + terms[kStripRows + row];
+  }
 }
 
 void Projector::finish(int linear, const Span& span, const Patch& patch, int first_token, int tokens,

@@ -21,18 +21,17 @@ struct Span {
 // A batch's activations, as floats and, if a quantised matrix will read them, as groups too.
 struct Input {
   float* values;
-  Group* groups;
+  Group* groups;  // [tokens][terms][groups in a row]
   int64_t width;
-  const Group* remainders = nullptr;  // if not null, what `groups` rounded away, quantised in its turn
+  int terms = 1;  // A second term holds what the first one rounded away.
 
   float* row(int64_t token) const { return values + token * width; }
-
-  // `first` is a multiple of the group size.
-  void quantize(const Kernels& kernels, int64_t token, int64_t first, int64_t count) const {
-    if (!groups) return;
-    Group* to = groups + token * ceiling_divide(width, kGroupColumns) + first / kGroupColumns;
-    kernels.quantize_activations(row(token) + first, count, to);
+  Group* groups_of(int64_t token, int term = 0) const {
+    return groups + (token * terms + term) * ceiling_divide(width, kGroupColumns);
   }
+
+  // Fills the groups of `count` columns from `first`, which is a multiple of the group size.
+  void quantize(const Kernels& kernels, int64_t token, int64_t first, int64_t count) const;
 };
 
 // One task's share of an output.

@@ -40,7 +40,7 @@ constexpr int kQueryRows = 256;
 // What one task needs, whichever thread it lands on.
 struct alignas(64) TaskScratch {
   float panel[kPanelFloats];
-  float scores[kQueryRows * kKeyBlock];
+  float results[kQueryRows * kKeyBlock];
 };
 
 inline TaskScratch& task_scratch() {

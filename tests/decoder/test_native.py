@@ -170,6 +170,9 @@ def spoiled_tensors(name, path, tensor):
         yield "expanded", tensor.flatten()[:1].clone().expand(tensor.shape)
     if name in ("probe_reading", "prefer_huge_pages"):  # They take any bytes.
         return
+    hollow = tensor.clone()
+    hollow.untyped_storage().resize_(0)
+    yield "without memory", hollow
     for dtype in (torch.float64, torch.int32, torch.int8, torch.bool, torch.complex64):
         yield str(dtype), tensor.to(dtype)
     if tensor.itemsize > 1:

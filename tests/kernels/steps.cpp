@@ -66,6 +66,22 @@ class Batch {
     return found;
   }
 
+  // Each segment's last output, from a run that wants only those or from one that wants all.
+  Floats last_rows(Processor processor, bool last_only) const {
+    std::vector<Stored> caches = caches_;
+    std::vector<Segment> segments = segments_;
+    for (size_t i = 0; i < segments.size(); ++i) segments[i].cache.data = caches[i].bytes.data();
+    Floats hidden = hidden_, found;
+    last_only ? run_layers_for_last(processor, model_, segments, hidden.data())
+              : run_layers(processor, model_, segments, hidden.data(), nullptr);
+    auto end = hidden.begin();
+    for (const Segment& segment : segments) {
+      end += (last_only ? 1 : segment.tokens) * model_.hidden;
+      found.insert(found.end(), end - model_.hidden, end);
+    }
+    return found;
+  }
+
   // The same list, as the scalar model gives it.
   template <class Real>
   std::vector<Real> run_scalar() const {
@@ -201,9 +217,16 @@ TEST(steps_of_sequences_with_different_adapters) {
   }
 }
 
+TEST(steps_that_want_only_the_last_tokens) {
+  const Batch batch(kOrnate, Format::kBFloat16, Format::kFloat32, {{20, 3, 2}, {1, 300, 0}, {3, 0, 1, 2}});
+  const Floats whole = batch.last_rows({*supported_kernels().back(), 1}, false);
+  compare("last tokens", {{whole.begin(), whole.end()}, std::vector<double>(whole.size(), 1e-4)},
+          [&](const Kernels& kernels) { return batch.last_rows({kernels, 2}, true); });
+}
+
 TEST(steps_that_are_split_between_tasks_by_token) {
   check_step(kPlain, Format::kFloat16, Format::kFloat32, {{270, 0, 2}, {2, 9, 5}});
-  check_step(kPlain, Format::kInt4, Format::kFloat16, {{2, 9, 0}, {140, 3, 3}});
+  check_step(kPlain, Format::kInt4, Format::kFloat16, {{2, 9, 0}, {270, 3, 3}});
 }
 
 }  // namespace

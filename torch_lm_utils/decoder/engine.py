@@ -76,6 +76,13 @@ class Engine:
             cache.end += tokens
         return hidden
 
+    def decode(self, token: int, caches: Sequence[KVCache]) -> Tensor:
+        """One token through the embedding, all layers and the head: logits `[1, vocab]`."""
+        hidden = self.embed([token])
+        for cache in caches:
+            hidden = self.advance([Segment(self, cache, 1)], hidden)
+        return self.head([self], [1], hidden)
+
     def _run(self, segments: Sequence[Segment], hidden: Tensor, trace: Tensor | None) -> Tensor:
         placements = [
             Placement(

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from functools import cache, cached_property
 from typing import Any, cast
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from torch_lm_utils import native
+from torch_lm_utils.decoder.cache import KVCache
 from torch_lm_utils.decoder.engine import Engine, Segment
 from torch_lm_utils.decoder.fields import MAX_LENGTH
 from torch_lm_utils.decoder.layer import run_head
@@ -73,6 +75,24 @@ class NativeEngine(Engine):
         self._kernels.take_rows(self._embedding, ids, to_dlpack(rows))
         return rows if self.config.embedding_scale == 1 else rows.mul_(self.config.embedding_scale)
 
+    def decode(self, token: int, caches: Sequence[KVCache]) -> Tensor:
+        # Each step sweeps Python and torch out of the processor's caches, and every call into them then costs
+        # tens of times its usual price. So this, the commonest step, makes as few as it can.
+        if self._embedding is None or self._token_head:
+            return super().decode(token, caches)
+        kernels, threads = self._kernels, torch.get_num_threads()
+        hidden = np.empty((1, self.config.hidden_size), np.float32)
+        logits = np.empty((1, self._vocab_size), np.float32)
+        kernels.take_rows(self._embedding, (token,), hidden)
+        if self.config.embedding_scale != 1:
+            hidden *= self.config.embedding_scale
+        for cache in caches:
+            cache.reserve(1)
+            kernels.run_layers(threads, (self._segment(cache, 1),), hidden, None)
+            cache.end += 1
+        kernels.run_head(threads, ((self._head, 1),), hidden, logits)
+        return torch.from_numpy(logits)
+
     def _run(self, segments: Sequence[Segment], hidden: Tensor, trace: Tensor | None) -> Tensor:
         self._kernels.run_layers(
             torch.get_num_threads(), _native_segments(segments), to_dlpack(hidden), trace
@@ -121,10 +141,11 @@ class NativeEngine(Engine):
         small = Linear(rows, bias=bias, a=head.a, b=b, scale=head.scale, gain=gain)
         return ids, Weights(self.config, {HEAD: small}, self.weights.norms)
 
-    def _stack(self, layers: range) -> Any:
+    def _segment(self, cache: KVCache, tokens: int) -> tuple[object, ...]:
+        layers = cache.layers
         if layers not in self._stacks:
             self._stacks[layers] = native.module.stack([self._layer(index) for index in layers])
-        return self._stacks[layers]
+        return self._stacks[layers], to_dlpack(cache.data), cache.held, cache.end, cache.window(), tokens
 
     def _layer(self, index: int) -> Any:
         weights, rope = self.weights.layer(index), self.config.ropes[index]
@@ -142,17 +163,7 @@ class NativeEngine(Engine):
 
 
 def _native_segments(segments: Sequence[Segment]) -> list[tuple[object, ...]]:
-    return [
-        (
-            cast("NativeEngine", engine)._stack(cache.layers),
-            to_dlpack(cache.data),
-            cache.held,
-            cache.end,
-            cache.window(),
-            tokens,
-        )
-        for engine, cache, tokens in segments
-    ]
+    return [cast("NativeEngine", engine)._segment(cache, tokens) for engine, cache, tokens in segments]
 
 
 def _native_linear(linear: Linear) -> Any:

@@ -128,6 +128,15 @@ class Context:
         # Python raises KeyboardInterrupt only at calls and loops, so these change together.
         self.tokens[start:], self.rows, self.earlier, self.version = ids, rows, earlier, version
 
+    def _is_one_behind(self) -> bool:
+        """Whether the caches lack just the last input, and that is a token for the present adapter."""
+        cached = self.cached
+        for cache in self.caches:
+            if cache.end != cached:
+                return False
+        is_plain = cached not in self.rows and not (self.earlier and cached < self.earlier[-1][0])
+        return is_plain and cached + 1 == len(self.tokens)
+
     def _rewind(self, position: int) -> None:
         """Make the caches end at `position` or before, and give them room for the rest of the log."""
         cached = min(self.cached, position)
@@ -179,6 +188,10 @@ def edited(edits: Sequence[tuple[Context, int, Inputs]], work: Callable[[], Resu
 
 def next_logits(contexts: Sequence[Context]) -> Tensor:
     """The logits `[len(contexts), vocab]` after each context's last token, in one pass where possible."""
+    if len(contexts) == 1 and (context := contexts[0])._is_one_behind():
+        logits = context.engine.decode(context.tokens[-1], context.caches)
+        context.cached += 1
+        return logits
     for context in contexts:
         context._rewind(len(context.tokens) - 1)
     last: dict[Context, tuple[Tensor, int]] = {}

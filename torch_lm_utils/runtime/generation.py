@@ -201,22 +201,34 @@ def join_batch(generations: list[Generation]) -> None:
         generation._batch = generations
 
 
-def _step(batch: Sequence[Generation]) -> None:
-    """One pass over the weights, and one new token for each unfinished generation."""
+def _step(running: list[Generation]) -> None:
+    """One pass over the weights, and one new token for each generation. Those that end leave the list.
+
+    This has loops where comprehensions would do, because those are calls, and it runs from cold caches.
+    """
     started = perf_counter()
-    running = [generation for generation in batch if generation._reason is None]
-    prompts = [(generation._context, *generation._prompt) for generation in running if generation._prompt]
+    prompts = []
+    for generation in running:
+        if generation._prompt:
+            prompts.append((generation._context, *generation._prompt))
     tokens = edited(prompts, partial(_choose, running)) if prompts else _choose(running)
-    for generation, token in zip(running, tokens, strict=True):
+    seconds = perf_counter() - started
+    for generation in running.copy():
+        generation.stats.count_step(seconds, first=bool(prompts))
         if generation._prompt:
             generation._resume()
         if generation._reason is None:
-            generation._accept(token)
-    seconds = perf_counter() - started
+            generation._accept(tokens[generation])
+        if generation._reason:
+            running.remove(generation)
+
+
+def _choose(running: Sequence[Generation]) -> dict[Generation, int]:
+    contexts, tokens = [], {}
     for generation in running:
-        generation.stats.count_step(seconds, first=bool(prompts))
-
-
-def _choose(running: Sequence[Generation]) -> list[int]:
-    logits = next_logits([generation._context for generation in running]).numpy(force=True)
-    return [each._rules.choose(logits[i], each._context.tokens) for i, each in enumerate(running)]
+        contexts.append(generation._context)
+    logits = next_logits(contexts)
+    rows = logits.numpy() if logits.is_cpu else logits.cpu().numpy()
+    for row, generation in enumerate(running):
+        tokens[generation] = generation._rules.choose(rows[row], generation._context.tokens)
+    return tokens
