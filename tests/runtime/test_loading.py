@@ -112,6 +112,15 @@ def test_bad_tokenizer_is_named_when_text_is_first_used(own_folder, llama):
         model.chat("hi")
 
 
+def test_errors_name_the_original_file_though_it_is_gone(own_folder):
+    (own_folder / "chat_template.jinja").write_text("{% if %}")
+    model = tlu.load_model(own_folder)
+    shutil.rmtree(own_folder)
+    with pytest.raises(tlu.FormatError, match="not valid Jinja") as caught:
+        model.chat("Hello")
+    assert str(own_folder / "chat_template.jinja") in str(caught.value)
+
+
 def test_oversized_text_file_is_refused_unread(own_folder):
     with (own_folder / "tokenizer.json").open("wb") as file:
         file.truncate(10**11)

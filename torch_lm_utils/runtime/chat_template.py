@@ -1,28 +1,27 @@
 """A model's chat template: where it is stored, and how a conversation becomes text through it."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from torch_lm_utils.errors import Error, FormatError, UnsupportedError
-from torch_lm_utils.storage.json_file import read_json
+from torch_lm_utils.runtime.text_file import TextFile
 
 Message = Mapping[str, Any]
 
-MAX_TEMPLATE_BYTES = 2**20
+_MAX_CHARACTERS = 2**20
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 
 class ChatTemplate:
     """The template in chat_template.jinja, or else tokenizer_config.json, or else chat_template.json.
 
-    `files` maps those names to paths, and `config` is the content of tokenizer_config.json.
+    `config` is the content of tokenizer_config.json.
     """
 
     def __init__(
-        self, files: Mapping[str, Path], config: Mapping[str, Any], special_tokens: Mapping[str, str]
+        self, files: Mapping[str, TextFile], config: Mapping[str, Any], special_tokens: Mapping[str, str]
     ) -> None:
-        self._path, self._sources = _find_templates(files, config)
+        self._origin, self._sources = _find_templates(files, config)
         self._special_tokens = special_tokens
         self._compiled: dict[str, tuple[Any, bool]] = {}
 
@@ -43,14 +42,16 @@ class ChatTemplate:
 
         if name not in self._sources:
             raise UnsupportedError(
-                f"{self._path}: no chat template is named {name!r}, only {sorted(self._sources)}; "
+                f"{self._origin}: no chat template is named {name!r}, only {sorted(self._sources)}; "
                 "save the one to use as chat_template.jinja"
             )
         try:
             return compile_template(self._sources[name])
         except Exception as error:
             line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
-            raise FormatError(f"{self._path}: the chat template is not valid Jinja{line}: {error}") from error
+            raise FormatError(
+                f"{self._origin}: the chat template is not valid Jinja{line}: {error}"
+            ) from error
 
     def _run(self, template: Any, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
         from torch_lm_utils.runtime.template_sandbox import Refusal, render_template
@@ -62,7 +63,7 @@ class ChatTemplate:
             raise Error(f"the model's chat template refuses this conversation: {refusal}") from None
         except Exception as error:  # A template is a program, and can fail in any way.
             raise FormatError(
-                f"{self._path}: the chat template failed on this conversation: {error}"
+                f"{self._origin}: the chat template failed on this conversation: {error}"
             ) from error
 
     def _needs_parts(self, template: Any) -> bool:
@@ -78,35 +79,30 @@ class ChatTemplate:
         return not shows(probe) and shows(_with_parts(probe))
 
 
-def _find_templates(files: Mapping[str, Path], config: Mapping[str, Any]) -> tuple[Path, dict[str, str]]:
-    """The file that holds the templates, and their sources by name."""
+def _find_templates(files: Mapping[str, TextFile], config: Mapping[str, Any]) -> tuple[str, dict[str, str]]:
+    """The name of the file that holds the templates, and their sources by name."""
     stored: Any
-    if path := files.get("chat_template.jinja"):
-        if path.stat().st_size > MAX_TEMPLATE_BYTES:
-            raise FormatError(f"{path}: a chat template may have {MAX_TEMPLATE_BYTES:,} bytes at most")
-        try:
-            stored = path.read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise FormatError(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from None
+    if file := files.get("chat_template.jinja"):
+        stored = file.text()
     elif stored := config.get("chat_template"):
-        path = files["tokenizer_config.json"]
-    elif path := files.get("chat_template.json"):
-        stored = read_json(path).get("chat_template")
+        file = files["tokenizer_config.json"]
+    elif file := files.get("chat_template.json"):
+        stored = file.json().get("chat_template")
     else:
         raise UnsupportedError(
-            f"{files['tokenizer.json'].parent} has no chat template, as is usual for a base model: "
+            f"{files['tokenizer.json'].origin} comes with no chat template, as is usual for a base model: "
             "use generate() in place of chat(), or add a chat_template.jinja"
         )
     if isinstance(stored, list) and all(isinstance(entry, dict) for entry in stored):
         stored = {str(entry.get("name")): entry.get("template") for entry in stored}
     sources = stored if isinstance(stored, dict) else {"default": stored}
     for source in sources.values():
-        if not isinstance(source, str) or not 0 < len(source.strip()) <= MAX_TEMPLATE_BYTES:
+        if not isinstance(source, str) or not source.strip() or len(source) > _MAX_CHARACTERS:
             raise FormatError(
-                f"{path}: a chat template must be a text of 1 to {MAX_TEMPLATE_BYTES:,} characters, "
+                f"{file.origin}: a chat template must be a text of 1 to {_MAX_CHARACTERS:,} characters, "
                 f"got {source!r:.60}"
             )
-    return path, sources
+    return file.origin, sources
 
 
 def _checked_messages(messages: Sequence[Message]) -> list[dict[str, Any]]:

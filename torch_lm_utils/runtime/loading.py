@@ -17,7 +17,8 @@ from torch_lm_utils.decoder.quantize import check_kind, quantize_weights
 from torch_lm_utils.decoder.weights import moved
 from torch_lm_utils.errors import FormatError, UnsupportedError
 from torch_lm_utils.runtime.model import Model
-from torch_lm_utils.runtime.text_assets import TextAssets, TextFile
+from torch_lm_utils.runtime.text_assets import TextAssets
+from torch_lm_utils.runtime.text_file import TextFile
 from torch_lm_utils.runtime.tokenizer import TOKENIZER_FILES
 from torch_lm_utils.storage import open_tensors
 from torch_lm_utils.storage.json_file import read_json

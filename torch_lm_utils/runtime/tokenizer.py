@@ -3,13 +3,12 @@
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from torch_lm_utils.errors import FormatError, UnsupportedError
 from torch_lm_utils.runtime.chat_template import ChatTemplate, Message
+from torch_lm_utils.runtime.text_file import TextFile
 from torch_lm_utils.runtime.text_stream import TextStream, TokenBytes
-from torch_lm_utils.storage.json_file import MAX_JSON_BYTES, read_json
 
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -27,12 +26,12 @@ _CLASS_IS_IGNORED = ("mistral", "phi3", "qwen2", "smollm3", "smolvlm")
 class Tokenizer:
     """A model's tokenizer and chat template, giving the same ids as transformers' `AutoTokenizer`.
 
-    `files` maps those of `TOKENIZER_FILES` that exist to their paths. `eos_token_ids` and `model_type`
-    come from the model's configuration.
+    `files` has those of `TOKENIZER_FILES` that exist. `eos_token_ids` and `model_type` come from
+    the model's configuration.
     """
 
     def __init__(
-        self, files: Mapping[str, Path], *, eos_token_ids: Iterable[int] = (), model_type: str = "llama"
+        self, files: Mapping[str, TextFile], *, eos_token_ids: Iterable[int] = (), model_type: str = "llama"
     ) -> None:
         if "tokenizer.json" not in files:
             raise UnsupportedError(
@@ -48,8 +47,8 @@ class Tokenizer:
                 _follow_tokenizer_class(self._backend, self._config)
             _add_tokens(self._backend, self._config, self._special_tokens.values())
         except (AttributeError, KeyError, TypeError, ValueError) as error:
-            path = files.get("tokenizer_config.json") or files["special_tokens_map.json"]
-            raise FormatError(f"{path}: its options or added tokens are malformed ({error!r})") from error
+            origin = (files.get("tokenizer_config.json") or files["special_tokens_map.json"]).origin
+            raise FormatError(f"{origin}: its options or added tokens are malformed ({error!r})") from error
         self._bytes = TokenBytes(self._backend)
         own_eos = self.token_id(self._special_tokens.get("eos_token", ""))
         self.eos_token_ids = tuple(i for i in dict.fromkeys([*eos_token_ids, own_eos]) if i is not None)
@@ -111,11 +110,11 @@ class Tokenizer:
         return ChatTemplate(self._files, self._config, self._special_tokens)
 
 
-def _read_config(files: Mapping[str, Path]) -> dict[str, Any]:
-    config = dict(read_json(files["tokenizer_config.json"])) if "tokenizer_config.json" in files else {}
+def _read_config(files: Mapping[str, TextFile]) -> dict[str, Any]:
+    config = files["tokenizer_config.json"].json() if "tokenizer_config.json" in files else {}
     # Only older folders, which lack this field, depend on the separate map.
     if "added_tokens_decoder" not in config and "special_tokens_map.json" in files:
-        config |= read_json(files["special_tokens_map.json"])
+        config |= files["special_tokens_map.json"].json()
     return config
 
 
@@ -130,27 +129,26 @@ def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
     return {name: text for name, text in texts.items() if isinstance(text, str)}
 
 
-def _read_backend(path: Path) -> Any:
+def _read_backend(file: TextFile) -> Any:
     import tokenizers
 
-    if (size := path.stat().st_size) > MAX_JSON_BYTES:
-        raise FormatError(f"{path} has {size:,} bytes, and the limit for JSON is {MAX_JSON_BYTES:,}")
+    text = file.text()
     try:
-        backend = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        backend = tokenizers.Tokenizer.from_str(text)
     except BaseException as error:
-        fault = _library_fault(path, error)
-        read_json(path)  # Names the cause, if the file is not even JSON.
+        fault = _library_fault(file, error)
+        file.json()  # Names the cause, if the file is not even JSON.
         raise fault from None
     backend.no_truncation()
     backend.no_padding()
     return backend
 
 
-def _library_fault(path: Path, error: BaseException) -> FormatError:
+def _library_fault(file: TextFile, error: BaseException) -> FormatError:
     """The tokenizers library raises plain `Exception`s, and panics, which are not even those."""
     if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
         raise error
-    return FormatError(f"{path} is not a usable tokenizer ({error}); download or save it again")
+    return FormatError(f"{file.origin} is not a usable tokenizer ({error}); download or save it again")
 
 
 def _follow_tokenizer_class(backend: Any, config: Mapping[str, Any]) -> None:
