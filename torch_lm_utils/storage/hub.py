@@ -2,6 +2,8 @@
 
 from pathlib import Path, PurePosixPath
 
+from torch_lm_utils.progress import import_tqdm
+
 _TIMEOUT_SECONDS = 10
 
 
@@ -12,6 +14,7 @@ class HubRepo:
     """
 
     def __init__(self, repo_id: str, revision: str | None) -> None:
+        import_tqdm()
         from huggingface_hub import HfApi
 
         self._id, self._revision = repo_id, revision
