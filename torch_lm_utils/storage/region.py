@@ -11,7 +11,7 @@ import torch
 
 from torch_lm_utils.errors import FormatError
 from torch_lm_utils.storage.source import StrPath, local_path
-from torch_lm_utils.storage.system import MappedBytes
+from torch_lm_utils.storage.system import OPEN_FLAGS, MappedBytes
 
 Region = npt.NDArray[np.uint8]
 """Mapped bytes. Every slice or tensor made from them keeps the mapping alive."""
@@ -32,7 +32,7 @@ def map_bytes(file: StrPath | int | IO[Any], offset: int = 0, size: int = 0) -> 
         return _map(file, f"descriptor {file}", offset, size)
     if hasattr(file, "fileno"):
         return map_bytes(file.fileno(), offset, size)
-    descriptor = os.open(local_path(file), os.O_RDONLY | os.O_NONBLOCK)  # Opening a pipe would block.
+    descriptor = os.open(local_path(file), OPEN_FLAGS)
     try:
         return _map(descriptor, os.fspath(file), offset, size)
     finally:

@@ -9,33 +9,33 @@ import mmap
 import os
 import sys
 import weakref
+from functools import cache
+
+from torch_lm_utils.errors import UnsupportedError
 
 _LINUX = sys.platform == "linux"
 # Without it, a writable mapping of a file that is larger than RAM is refused.
 _MAP_NORESERVE = 0x4000 if _LINUX else 0
 # Linux's MADV_DONTNEED would undo writes to a private mapping. Elsewhere it is only a hint.
-_MADV_RELEASE = 21 if _LINUX else mmap.MADV_DONTNEED  # 21 is MADV_PAGEOUT
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_MADV_RELEASE = 21 if _LINUX else 4  # MADV_PAGEOUT, else MADV_DONTNEED
 _MAP_FAILED = ctypes.c_void_p(-1).value
+
+OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)
+"""For a file to be mapped. Opening a pipe by mistake would otherwise block."""
 
 
 class MappedBytes:
     """A copy-on-write mapping of `size` > 0 bytes, which lives as long as any numpy view of it."""
 
     def __init__(self, descriptor: int, offset: int, size: int) -> None:
-        slack = offset % mmap.ALLOCATIONGRANULARITY
+        libc, slack = _libc(), offset % mmap.ALLOCATIONGRANULARITY
         protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_NORESERVE
-        address = _libc.mmap(None, slack + size, protection, flags, descriptor, offset - slack)
+        address = libc.mmap(None, slack + size, protection, flags, descriptor, offset - slack)
         if address == _MAP_FAILED:
             code = ctypes.get_errno()
             raise OSError(code, f"cannot map {size:,} bytes: {os.strerror(code)}")
         # Not at exit: another thread or exit handler may still be reading a tensor.
-        weakref.finalize(self, _libc.munmap, address, slack + size).atexit = False
+        weakref.finalize(self, libc.munmap, address, slack + size).atexit = False
         self.__array_interface__ = {"data": (address + slack, False), "shape": (size,), "typestr": "|u1"}
 
 
@@ -54,4 +54,17 @@ def release_pages(address: int, size: int) -> None:
 
 def _advise(address: int, size: int, advice: int) -> None:
     slack = address % mmap.PAGESIZE
-    _libc.madvise(address - slack, slack + size, advice)  # Only a hint, so a refusal is no error.
+    _libc().madvise(address - slack, slack + size, advice)  # Only a hint, so a refusal is no error.
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    """Opened on first use, so that Windows can import the package."""
+    if sys.platform == "win32":
+        raise UnsupportedError("Mapping a file is not supported on Windows; use Linux under WSL")
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    return libc
