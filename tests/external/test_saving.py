@@ -148,3 +148,13 @@ def test_a_mutated_index_never_spoils_a_save(tmp_path):
 
     contents = list(damaged_json(json.loads(index.read_text())))
     assert 0 < count_refusals(index, contents, save_and_compare) < len(contents)
+
+
+@pytest.mark.parametrize(
+    ("name", "error"), [("model.safetensors", ValueError), ("config.json", FileExistsError)]
+)
+def test_a_manifest_does_not_replace_a_checkpoints_own_files(name, error, tmp_path):
+    (tmp_path / name).write_text('{"model_type": "llama"}')
+    with pytest.raises(error, match=name):
+        external.save({"a": torch.ones(2)}, tmp_path / name)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: '{"model_type": "llama"}'}

@@ -15,7 +15,14 @@ from torch_lm_utils.external.hashing import in_threads, tensor_digest
 from torch_lm_utils.external.store import INDEX_NAME, Index, Place, relative_path, staging
 from torch_lm_utils.progress import progress
 from torch_lm_utils.storage.atomic import flush
-from torch_lm_utils.storage.manifest import Reference, encode_manifest, read_manifest, write_manifest
+from torch_lm_utils.storage.json_file import read_json
+from torch_lm_utils.storage.manifest import (
+    USUAL_NAME,
+    Reference,
+    encode_manifest,
+    read_manifest,
+    write_manifest,
+)
 from torch_lm_utils.storage.safetensors_file import write_safetensors
 from torch_lm_utils.storage.source import StrPath, local_path
 from torch_lm_utils.storage.spec import TensorSpec
@@ -78,6 +85,10 @@ def save_with_program(
     folder = weight_folder(manifest, weight_dir)
     if manifest == folder / INDEX_NAME:
         raise ValueError(f"{manifest} is where the weights' index goes; give the manifest another name")
+    if manifest.suffix == ".safetensors":
+        raise ValueError(f"{manifest} would be a JSON manifest, so give it a name such as {USUAL_NAME}")
+    if _is_other_json(manifest):
+        raise FileExistsError(f"{manifest} exists and is not a manifest; give another name")
     weights = _Weights(tensors)
     if mode == "embedded":
         written = _save_embedded(weights, manifest, program)
@@ -108,6 +119,14 @@ def embedded_files(manifest: Path) -> set[Path]:
         return set()
     own = re.compile(re.escape(manifest.name) + r"\.[0-9a-f]{16}\.safetensors")
     return {manifest.with_name(location) for location in locations if own.fullmatch(location)}
+
+
+def _is_other_json(path: Path) -> bool:
+    """Whether a file is something like config.json. A damaged manifest is not: saving again mends it."""
+    try:
+        return "tensors" not in read_json(path)
+    except (FileNotFoundError, FormatError):
+        return False
 
 
 class _Weights:

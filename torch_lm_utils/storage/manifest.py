@@ -82,6 +82,8 @@ def _count(entry: Mapping[str, object], field: str, where: str) -> int:
 def find_manifest(path: StrPath) -> Path:
     """The file itself, or the usual manifest of a folder."""
     path = local_path(path)
+    if path.is_dir() and not (path / USUAL_NAME).exists():
+        raise FileNotFoundError(f"{path} has no {USUAL_NAME}; give the path of a manifest")
     return path / USUAL_NAME if path.is_dir() else path
 
 

@@ -26,6 +26,7 @@ _CACHE_LINE = 64
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive, such as torch.save writes; convert it to safetensors",
     b"GGUF": "a GGUF file; use the model's safetensors checkpoint",
+    b'{"version"': "JSON; to open a manifest, end its name in .json",
     b"<!DOCTYPE": "a web page; download the file itself",
     b"<!doctype": "a web page; download the file itself",
 }
