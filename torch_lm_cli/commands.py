@@ -11,14 +11,14 @@ import torch
 from torch_lm_cli.messages import MISTAKE, complain
 from torch_lm_utils import diagnostics, external
 from torch_lm_utils.errors import ContextOverflowError
+from torch_lm_utils.external.checkpoints import save_checkpoint
 from torch_lm_utils.lora import Adapter, load_adapter
 from torch_lm_utils.runtime.generation import Generation
 from torch_lm_utils.runtime.info import info as library_info
 from torch_lm_utils.runtime.loading import load_model
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.session import Session
-from torch_lm_utils.storage import open_tensors
-from torch_lm_utils.storage.source import local_path
+from torch_lm_utils.storage.source import Source, local_path
 
 _SOURCE = ("revision", "subfolder")
 _LOADING = (*_SOURCE, "weight_dir", "device", "backend")
@@ -87,7 +87,7 @@ def weights(args: Namespace) -> None:
     options = _given(args, "mode", "weight_dir", "new_weight_dir", "file_ids", "allow_outside")
     match args.action:
         case "save":
-            print(external.save(open_tensors(args.source, **_given(args, *_SOURCE)), args.path, **options))
+            print(save_checkpoint(Source(args.source, **_given(args, *_SOURCE)), args.path, **options))
         case "move":
             print(external.move(args.path, args.new_path, **options))
         case "inline":

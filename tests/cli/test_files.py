@@ -128,3 +128,17 @@ def test_verify_finds_a_changed_weight_in_another_folder(run, saved, tmp_path):
     file = next((tmp_path / "shared").glob("weight_*"))
     file.write_bytes(bytes(file.stat().st_size))
     assert "sha256" in run("weights", "verify", manifest, *shared, status=2).err
+
+
+def test_saved_weights_run_as_a_model_and_leave_another_models_config(run, saved, tmp_path):
+    options = ("hello", "--temperature", 0, "--max-new-tokens", 5)
+    for name in ("a.json", "b.json"):
+        assert not run("weights", "save", saved.model, tmp_path / name).err
+        assert run("generate", tmp_path / name, *options).out == run("generate", saved.model, *options).out
+    (tmp_path / "config.json").write_text("{}")
+    assert "config.json" in run("weights", "save", saved.model, tmp_path / "c.json").err
+    assert (tmp_path / "config.json").read_text() == "{}"
+
+
+def test_verify_says_that_an_ordinary_checkpoint_has_no_manifest(run, saved):
+    assert "has no model.weights.json" in run("weights", "verify", saved.model, status=2).err

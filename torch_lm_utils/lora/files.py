@@ -13,7 +13,7 @@ from torch_lm_utils.lora.base_config import BaseConfig
 from torch_lm_utils.lora.draft import Draft
 from torch_lm_utils.lora.formats import gguf, litert, mlx, peft, tflite, torchtune
 from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE
-from torch_lm_utils.storage import open_tensors
+from torch_lm_utils.storage.checkpoint import TOKENIZER_FILES, open_tensors
 from torch_lm_utils.storage.json_file import check_not_lfs_pointer, read_json
 from torch_lm_utils.storage.source import Source
 
@@ -22,14 +22,6 @@ MAX_EXPANSION = 64
 """How many values a file may claim for each of its bytes. Pickles and flatbuffers can share their data."""
 
 _USUAL_NAMES = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors", "adapter_model.pt")
-_TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "generation_config.json",
-)
 _NOT_AN_ADAPTER = "is a model, not an adapter: open it with load_model"
 
 
@@ -78,9 +70,9 @@ def read_tensors(named: Mapping[Any, Any], origin: str, settings: Path | None, b
 
 def read_tokenizer(source: Source) -> dict[str, bytes]:
     """The tokenizer in an adapter's own folder. One that merely lies beside a loose file is not its."""
-    if not source.find(CONFIG_FILE) or not source.find(_TOKENIZER_FILES[0]):
+    if not source.find(CONFIG_FILE) or not source.find(TOKENIZER_FILES[0]):
         return {}
-    return {name: path.read_bytes() for name in _TOKENIZER_FILES if (path := source.find(name))}
+    return {name: path.read_bytes() for name in TOKENIZER_FILES if (path := source.find(name))}
 
 
 def _weights_file(source: Source) -> Path:

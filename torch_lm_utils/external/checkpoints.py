@@ -1,0 +1,40 @@
+"""Saving a whole checkpoint as external weights, so that it still loads as a model."""
+
+import warnings
+
+from torch_lm_utils.display import listing
+from torch_lm_utils.external.saving import Mode, SaveReport, save
+from torch_lm_utils.storage.atomic import atomic_folder
+from torch_lm_utils.storage.checkpoint import TOKENIZER_FILES, open_tensors
+from torch_lm_utils.storage.source import Source, StrPath
+
+_MODEL_FILES = ("config.json", *TOKENIZER_FILES)
+
+
+def save_checkpoint(
+    source: Source, path: StrPath, *, mode: Mode = "separate", weight_dir: StrPath | None = None
+) -> SaveReport:
+    """`save` a source's tensors, and copy its config and tokenizer to a folder that has none yet.
+
+    Those already there are kept, because the folder's other manifests load with them.
+    """
+    tensors, wanted = open_tensors(source), _model_files(source)
+    report = save(tensors, path, mode=mode, weight_dir=weight_dir)
+    if "config.json" not in wanted:
+        return report
+    folder = report.manifest.parent
+    if not (found := _model_files(Source(folder))):
+        with atomic_folder(folder) as staging:
+            for name, content in wanted.items():
+                (staging / name).write_bytes(content)
+    elif differing := [name for name in _MODEL_FILES if found.get(name) != wanted.get(name)]:
+        warnings.warn(
+            f"{folder} keeps its own config and tokenizer, which differ from those of {source} in "
+            f"{listing(differing)}. To load this model with its own, give it another folder.",
+            stacklevel=2,
+        )
+    return report
+
+
+def _model_files(source: Source) -> dict[str, bytes]:
+    return {name: path.read_bytes() for name in _MODEL_FILES if (path := source.find(name))}
