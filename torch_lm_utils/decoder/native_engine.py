@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cached_property, lru_cache
 from typing import Any, cast
 
 import numpy as np
@@ -25,7 +25,7 @@ _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", 
 _NORMS = ("before_attention", "after_attention", "before_mlp", "after_mlp", "query", "key")
 
 
-@cache
+@lru_cache(maxsize=1)
 def kernels() -> Any:
     """The fastest kernels that this processor runs, or those that `TORCH_LM_ISA` names."""
     supported = {found.name: found for found in native.module.supported_kernels()}
