@@ -237,3 +237,24 @@ def test_describing_needs_no_scale(folder):
     facts = describe_adapter(Source(folder)).facts
     assert (facts["format"], facts["ranks"]) == ("peft", "4")
     assert facts["modules"].startswith("21 ") and facts["scales"].startswith("unknown")
+
+
+def test_a_peft_model_or_an_adapter_is_not_a_source(trained):
+    for source in (trained[1], tlu.load_adapter(trained[0])):
+        with pytest.raises(TypeError, match="a path, a hub id or a state dict"):
+            tlu.load_adapter(source)
+
+
+@pytest.mark.parametrize(
+    ("layers", "error"), [([0, -1], tlu.AdapterError), ("0-3", TypeError), (slice(2), TypeError)]
+)
+def test_layers_that_are_not_layer_numbers_are_refused(layers, error, trained):
+    with pytest.raises(error, match="layers"):
+        tlu.load_adapter(trained[0], layers=layers)
+
+
+@pytest.mark.parametrize("name", ["a.gguf", "a.tflite", "a.safetensors"])
+def test_a_peft_folder_is_not_written_under_a_files_name(name, trained, tmp_path):
+    with pytest.raises(ValueError, match="format="):
+        tlu.load_adapter(trained[0]).save(tmp_path / name)
+    assert not (tmp_path / name).exists()

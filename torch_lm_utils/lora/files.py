@@ -22,7 +22,6 @@ MAX_EXPANSION = 64
 """How many values a file may claim for each of its bytes. Pickles and flatbuffers can share their data."""
 
 _USUAL_NAMES = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors", "adapter_model.pt")
-_NOT_AN_ADAPTER = "is a model, not an adapter: open it with load_model"
 
 
 def read_source(source: Source, base: BaseConfig) -> Draft:
@@ -64,7 +63,10 @@ def read_tensors(named: Mapping[Any, Any], origin: str, settings: Path | None, b
     if any(map(mlx.is_name, tensors)) or (fields and "fine_tune_type" in fields):
         return mlx.read(tensors, origin, fields, base)
     if fields is None and not any("lora" in name for name in tensors):
-        raise AdapterError(f"{origin} has no LoRA tensors, only {listing(tensors)}. If it {_NOT_AN_ADAPTER}.")
+        raise AdapterError(
+            f"{origin} has no LoRA tensors, only {listing(tensors)}. "
+            "If it is a model, not an adapter, open it with load_model."
+        )
     return peft.read(tensors, origin, fields, str(settings))
 
 
@@ -81,7 +83,7 @@ def _weights_file(source: Source) -> Path:
             return path
     names = [name for name in source.names() if not name.startswith(".")]
     if "config.json" in names and CONFIG_FILE not in names:
-        raise AdapterError(f"{source} {_NOT_AN_ADAPTER}.")
+        raise AdapterError(f"{source} is a model, not an adapter: open it with load_model.")
     candidates = [name for name in names if name.endswith((".safetensors", ".gguf", ".tflite"))]
     if len(candidates) > 1:
         raise AdapterError(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from os import PathLike
 
 from torch import Tensor
 
@@ -34,6 +35,11 @@ def load_adapter(
     `include`, `exclude` and `layers` are as in `Adapter.filter`. `lora_scaling` (alpha / rank) and `config`
     (the base model's, as a mapping, path, hub id or object) are for formats that lack what they tell.
     """
+    if isinstance(source, Adapter) or not isinstance(source, str | PathLike | Mapping):
+        raise TypeError(
+            f"source must be a path, a hub id or a state dict, not {type(source).__name__}. "
+            "For a PEFT model, pass the folder that its save_pretrained wrote."
+        )
     if isinstance(source, Mapping):
         draft, tokenizer = read_tensors(source, "The state dict", None, BaseConfig(config)), {}
     else:

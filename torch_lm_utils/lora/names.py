@@ -35,11 +35,21 @@ def select(paths: Collection[str], include: Patterns, exclude: Patterns, layers:
         excluded = _matching(paths, exclude, "exclude")
         kept = [path for path in kept if path not in excluded]
     if layers is not None:
-        wanted = {layers} if isinstance(layers, int) else set(map(operator.index, layers))
+        wanted = _layer_numbers(layers)
         kept = [path for path in kept if layer_of(path) in wanted]
     if not kept:
         raise AdapterError(f"The filters leave nothing of the adapter, whose modules are {listing(paths)}.")
     return kept
+
+
+def _layer_numbers(layers: int | Iterable[int]) -> set[int]:
+    try:
+        numbers = {layers} if isinstance(layers, int) else set(map(operator.index, layers))
+    except TypeError:
+        raise TypeError(f"layers must be a number or numbers, such as range(4), not {layers!r}.") from None
+    if min(numbers, default=0) < 0:
+        raise AdapterError(f"layers has {min(numbers)}, but counts from 0: the model's depth is unknown.")
+    return numbers
 
 
 def _matching(paths: Collection[str], patterns: Patterns, argument: str) -> set[str]:

@@ -18,9 +18,10 @@ from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE, PeftConfig
 from torch_lm_utils.lora.update import Update
 from torch_lm_utils.storage.atomic import atomic_folder
 from torch_lm_utils.storage.safetensors_file import write_safetensors
-from torch_lm_utils.storage.source import StrPath
+from torch_lm_utils.storage.source import StrPath, local_path
 
 _PREFIX = "base_model.model."
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".tflite")
 # What DDP, torch.compile, FSDP and activation checkpointing add to names, and PEFT's own prefix.
 _WRAPPERS = re.compile(
     r"^(?:module\.|_orig_mod\.)*base_model\.model\."
@@ -84,6 +85,11 @@ def read(tensors: Mapping[str, Tensor], origin: str, fields: Mapping[str, Any] |
 
 
 def write(adapter: Adapter, folder: StrPath, base: BaseConfig) -> None:
+    if (target := local_path(folder)).suffix.lower() in _FILE_SUFFIXES and not target.is_dir():
+        raise ValueError(
+            f"{target} is named like a file, but a PEFT adapter is a folder. "
+            "Name a folder, or pass format='gguf' or format='litert'."
+        )
     fields = _config(adapter)
     tensors = {
         f"{_PREFIX}{path}.{ending}": tensor
