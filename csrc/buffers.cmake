@@ -1,1 +1,0 @@
-target_sources(_native PRIVATE csrc/binding/buffers.cpp csrc/cpu/buffers.cpp)
