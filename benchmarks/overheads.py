@@ -1,17 +1,19 @@
-"""What surrounds the kernels: load time, memory, and the Python in a step."""
+"""What surrounds the kernels: load time, memory, extra threads, and the Python in a step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 
+import torch
 from transformers import LlamaConfig
 
 from benchmarks import probes
 from benchmarks.checkpoints import SMALL, checkpoint, prose_ids
-from benchmarks.engines import interleaved_medians
+from benchmarks.engines import Ours, interleaved_medians, rates_trial
 from benchmarks.gguf_files import gguf_file
 from benchmarks.probes import in_fresh_process
 from benchmarks.report import OURS, PEER, Table, verdict
 from benchmarks.settings import Settings
+from torch_lm_utils import load_model
 
 
 def load_time(settings: Settings) -> Iterator[Table]:
@@ -57,6 +59,32 @@ def memory(settings: Settings) -> Iterator[Table]:
         },
     ]
     yield Table("Memory", f"{settings.model} in 16 bits, each figure from a fresh process.", rows)
+
+
+def extra_threads(settings: Settings) -> Iterator[Table]:
+    """More threads than there are cores for them."""
+    cores = torch.get_num_threads()
+    engine = Ours(load_model(checkpoint(SMALL), quantize="int8", backend="native"))
+    ids = prose_ids(settings.prefill + settings.decode)
+    rates = rates_trial(
+        engine, ids, prefill=settings.prefill, context=settings.short_prompt, decode=settings.decode
+    )
+
+    def on(threads: int) -> Mapping[str, float]:
+        torch.set_num_threads(threads)
+        try:
+            return rates()
+        finally:
+            torch.set_num_threads(cores)
+
+    found = interleaved_medians(
+        {n: partial(on, n) for n in (1, cores, 2 * cores, 4 * cores)}, settings.repeats
+    )
+    rows = [
+        {"threads": str(n)} | {phase: f"{rate:,.1f}" for phase, rate in each.items()}
+        for n, each in found.items()
+    ]
+    yield Table("Threads", f"Tokens/s of {SMALL} in int8, on {cores} cores.", rows)
 
 
 def python_share(settings: Settings) -> Iterator[Table]:

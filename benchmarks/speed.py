@@ -28,6 +28,7 @@ CELLS = {
     "size": accuracy.file_sizes,
     "load": overheads.load_time,
     "memory": overheads.memory,
+    "threads": overheads.extra_threads,
     "python": overheads.python_share,
 }
 
