@@ -159,9 +159,7 @@ def test_onnx_external_data_reads_back_equal(tmp_path, one_file):
     read = {}
     for each in onnx.load(path, load_external_data=False).graph.initializer:
         place = {field.key: field.value for field in each.external_data}
-        read[each.name] = external.read(
-            {"dtype": each.name, "shape": list(each.dims), **place}, base=tmp_path
-        )
+        read[each.name] = external.read({"dtype": each.name, "shape": each.dims, **place}, base=tmp_path)
     assert_same(read, tensors)
 
 

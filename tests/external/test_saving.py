@@ -158,3 +158,9 @@ def test_a_manifest_does_not_replace_a_checkpoints_own_files(name, error, tmp_pa
     with pytest.raises(error, match=name):
         external.save({"a": torch.ones(2)}, tmp_path / name)
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: '{"model_type": "llama"}'}
+
+
+def test_a_new_folders_name_is_not_taken_for_a_manifests(tmp_path):
+    with pytest.raises(IsADirectoryError, match=r"model\.weights\.json"):
+        external.save({"a": torch.ones(2)}, f"{tmp_path}/new/")
+    assert not list(tmp_path.iterdir())

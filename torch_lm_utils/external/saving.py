@@ -102,8 +102,8 @@ def save_with_program(
 def manifest_path(path: StrPath) -> Path:
     """The one spelling of a manifest's path, which relative locations start from."""
     manifest = local_path(path)
-    if manifest.is_dir():
-        raise IsADirectoryError(f"{manifest} is a folder; name a manifest, such as model.weights.json in it")
+    if manifest.is_dir() or str(path).endswith("/"):
+        raise IsADirectoryError(f"{manifest} is a folder; name a manifest, such as {USUAL_NAME} in it")
     return manifest.parent.resolve() / manifest.name
 
 

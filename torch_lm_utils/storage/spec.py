@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -93,7 +93,8 @@ class TensorSpec(NamedTuple):
 
 def _is_shape(shape: object) -> bool:
     return (
-        isinstance(shape, list)
+        isinstance(shape, Sequence)
+        and not isinstance(shape, str | bytes)
         and len(shape) <= MAX_DIMENSIONS
         and all(type(size) is int and size >= 0 for size in shape)
         and math.prod(filter(None, shape)) < 2**60  # Even an empty tensor has strides, which must fit.
