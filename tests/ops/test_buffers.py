@@ -179,3 +179,8 @@ def test_ops_follow_the_current_stream(card):
         torch.cuda._sleep(100_000_000)
         grown = ops.expand_buffer(src.fill_(1), [4, 2048])
         assert grown.sum().item() == src.numel()
+
+
+def test_combine_reads_an_iterator_once():
+    items = [torch.randn(2, 3), torch.randn(1, 3)]
+    assert torch.equal(ops.combine_embeddings(iter(items)), torch.cat(items))

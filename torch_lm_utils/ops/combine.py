@@ -17,8 +17,9 @@ def combine_embeddings(tensors: Sequence[Tensor], packed: bool = False) -> Tenso
     `packed` gives the same shape, but appends each item's bytes whole, as LiteRT-LM does. The two differ
     only when a leading dimension is over 1.
     """
-    require_tensors(*tensors)
-    return call(_COMBINE, list(tensors), packed)
+    items = list(tensors)
+    require_tensors(*items)
+    return call(_COMBINE, items, packed)
 
 
 def _fake(tensors: Sequence[Tensor], packed: bool = False) -> Tensor:
