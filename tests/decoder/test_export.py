@@ -102,6 +102,17 @@ def test_the_head_exports(saved, adapted, family, targets):
     assert_only_aten(program)
 
 
+def test_autocast_reaches_neither_an_export_nor_its_run(saved):
+    oracle, folder = saved()
+    model, layers, rows = tlu.load_model(folder), range(1), random_rows(4)
+    options = {"token_batch": 4, "cache_length": 6, "cache_dtype": torch.float32}
+    with torch.autocast("cpu", torch.bfloat16):
+        program = model.chunk(layers, **options).export()
+        output = model.chunk(layers, **options, programs={4: program}).run(rows)
+    assert "autocast" not in program.graph_module.code
+    assert_close(output, one_shot(oracle, layers, rows, 6))
+
+
 def test_export_needs_a_token_batch_within_the_cache(saved):
     chunk = tlu.load_model(saved()[1]).chunk(LAYERS, token_batch=4, cache_length=3)
     with refused(chunk, tlu.UnsupportedError, "token_batch <= cache_length, but they are 4 and 3"):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from torch_lm_utils.decoder.config import DecoderConfig
 from torch_lm_utils.decoder.linear import project
+from torch_lm_utils.decoder.precision import no_autocast
 from torch_lm_utils.decoder.weights import FINAL_NORM, HEAD, LayerWeights, Weights
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -34,6 +35,7 @@ class Part:
     """Caches new keys and values, and returns all those under the mask: `[2, kv_heads, n, head_dim]`."""
 
 
+@no_autocast()
 def run_layer(config: DecoderConfig, parts: Sequence[Part], hidden: Tensor) -> Tensor:
     counts = [part.mask.shape[0] for part in parts]
 
@@ -57,6 +59,7 @@ def run_layer(config: DecoderConfig, parts: Sequence[Part], hidden: Tensor) -> T
     return hidden + norm("after_mlp", linear("down_proj", x))
 
 
+@no_autocast()
 def run_head(weights: Sequence[Weights], counts: Sequence[int], hidden: Tensor) -> Tensor:
     """The final norm and the head, with `weights[i]` for the next `counts[i]` tokens."""
     config = weights[0].config

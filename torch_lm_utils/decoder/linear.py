@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_lm_utils.decoder.precision import no_autocast
 from torch_lm_utils.decoder.quantized import BLOCK_ROWS, Quantized
 from torch_lm_utils.decoder.weights import Linear, Matrix, widen
 from torch_lm_utils.ops.matvec import matvec, matvec_applies
@@ -40,6 +41,7 @@ def multiply(x: Tensor, weight: Matrix) -> Tensor:
     return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)
 
 
+@no_autocast()
 def look_up(embedding: Linear, ids: Tensor) -> Tensor:
     """The rows `[n, hidden]` of an embedding, before the family's scale."""
     weight = embedding.weight

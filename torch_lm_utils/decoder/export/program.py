@@ -13,6 +13,7 @@ from torch_lm_utils.decoder.engine import Engine
 from torch_lm_utils.decoder.export.constants import adapter_constants, flatten, is_layer_constant, layer_paths
 from torch_lm_utils.decoder.export.lora_inputs import lora_slots, lora_values
 from torch_lm_utils.decoder.export.signature import Signature, Slot
+from torch_lm_utils.decoder.precision import no_autocast
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError, FormatError
 from torch_lm_utils.external import internalize
@@ -76,7 +77,7 @@ class Program:
         The program's own caches lose an old entry for each padded row. So only the real rows' new entries are
         taken from them, and the next step's are built afresh.
         """
-        with torch.no_grad():
+        with torch.no_grad(), no_autocast():
             outputs: Sequence[Tensor] = self._module(*self.inputs(cache, rows, left))
         hidden, *caches = outputs
         first = cache.length - self.signature.token_batch + left
