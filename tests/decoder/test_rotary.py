@@ -177,6 +177,7 @@ def test_the_longest_table_reaches_its_last_position():
         ({"dtype": torch.int8}, ValueError, "dtype must be one of"),
         ({"scaling": "yarn"}, tlu.FormatError, "scaling is 'yarn', but should be an object"),
         ({"scaling": {"type": "linear"}}, tlu.FormatError, "scaling.factor is missing"),
+        ({"scaling": {"factor": 2.0}}, ValueError, "a factor but no rope_type"),
         ({"scaling": {"type": "axial"}}, tlu.UnsupportedError, "scaling.type is 'axial'"),
         ({"scaling": SCALINGS["longrope"]}, tlu.FormatError, "short_factor .* a list of 4 values"),
     ],

@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import pytest
 from transformers import AutoTokenizer
@@ -53,6 +54,12 @@ def test_equals_transformers(tmp_path, template, variables):
 def test_ids_have_the_templates_bos_alone(tmp_path):
     ids = open_tokenizer(add_tokenizer(tmp_path)).apply_chat_template(CHAT)
     assert ids == reference(tmp_path, tokenize=True).input_ids
+
+
+def test_a_tokenizer_that_has_been_used_can_be_pickled(tmp_path):
+    tokenizer = open_tokenizer(add_tokenizer(tmp_path))
+    tokenizer.render_chat(CHAT)
+    assert pickle.loads(pickle.dumps(tokenizer)).render_chat(CHAT) == reference(tmp_path)
 
 
 def test_the_three_places_of_a_template(tmp_path):

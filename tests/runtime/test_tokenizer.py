@@ -149,6 +149,10 @@ def test_bad_input_is_named(tmp_path):
         open_tokenizer(tmp_path)
     with pytest.raises(TypeError, match="must be a string"):
         open_tokenizer(add_tokenizer(tmp_path)).encode(b"bytes")
+    with pytest.raises(TypeError, match="even for one token"):
+        open_tokenizer(tmp_path).decode(5)
+    with pytest.raises(TypeError, match="render_chat"):
+        open_tokenizer(tmp_path).apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
     with pytest.raises(ValueError, match="surrogate"):
         open_tokenizer(tmp_path).encode("\ud800")
     with pytest.raises(tlu.FormatError, match=r"tokenizer_config\.json"):

@@ -10,7 +10,7 @@ from torch_lm_utils.decoder.arguments import count_of, real_rows
 from torch_lm_utils.decoder.config import DecoderConfig
 from torch_lm_utils.decoder.families import MAX_HEAD_DIM, parse_config
 from torch_lm_utils.decoder.fields import MAX_LENGTH, Fields
-from torch_lm_utils.decoder.rope import frequencies, read_rope, static_length
+from torch_lm_utils.decoder.rope import frequencies, kind_field, read_rope, static_length
 from torch_lm_utils.errors import ContextOverflowError, UnsupportedError
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int16)
@@ -50,6 +50,8 @@ class RotaryTable:
         if not base > 1:
             raise ValueError(f"base must be greater than 1, not {base}.")
         settings = Fields({"scaling": scaling}, "RotaryTable").section("scaling")
+        if settings.has("factor") and not settings.has(kind_field(settings)):
+            raise ValueError("scaling has a factor but no rope_type. Add one, such as 'linear' or 'yarn'.")
         self._rope = read_rope(settings.over({"rope_theta": float(base)}), dim, max_length)
         self.dim, self.dtype = dim, dtype
         self.max_length = min(max_length, static_length(self._rope) or max_length)

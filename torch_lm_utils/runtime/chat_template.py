@@ -37,6 +37,10 @@ class ChatTemplate:
             conversation = [_with_parts(message) for message in conversation]
         return self._run(template, conversation, variables)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A compiled template cannot be pickled, as a tokenizer is for a data loader's workers."""
+        return vars(self) | {"_compiled": {}}
+
     def _compile(self, name: str) -> Any:
         from torch_lm_utils.runtime.template_sandbox import compile_template
 

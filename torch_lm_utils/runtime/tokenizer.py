@@ -22,6 +22,9 @@ TOKENIZER_FILES = (
 # For these families transformers does not go by the `tokenizer_class` in tokenizer_config.json.
 _CLASS_IS_IGNORED = ("mistral", "phi3", "qwen2", "smollm3", "smolvlm")
 
+# Options of transformers' `apply_chat_template`, which a template would take for variables and ignore.
+_FOREIGN_OPTIONS = ("tokenize", "return_tensors", "return_dict", "continue_final_message", "chat_template")
+
 
 class Tokenizer:
     """A model's tokenizer and chat template, giving the same ids as transformers' `AutoTokenizer`.
@@ -69,7 +72,10 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         """The text of `ids`. An id outside the vocabulary, such as a padded embedding row's, has none."""
-        known = [i for i in map(operator.index, ids) if 0 <= i < 2**32]
+        try:
+            known = [i for i in map(operator.index, ids) if 0 <= i < 2**32]
+        except TypeError as error:
+            raise TypeError(f"ids must be a list or a 1-D tensor, even for one token ({error})") from None
         if skip_special_tokens:
             added = self._backend.get_added_tokens_decoder()
             known = [i for i in known if i not in added or not added[i].special]
@@ -94,6 +100,11 @@ class Tokenizer:
         self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **template_kwargs: Any
     ) -> str:
         """A list of role/content dicts as text, through the model's chat template."""
+        if foreign := [name for name in _FOREIGN_OPTIONS if name in template_kwargs]:
+            raise TypeError(
+                f"{foreign[0]}= is an option of transformers, not of this tokenizer: "
+                "apply_chat_template gives a list of ids, and render_chat their text"
+            )
         return self._template.render(
             messages, {"add_generation_prompt": add_generation_prompt, **template_kwargs}
         )
