@@ -1,3 +1,4 @@
+import copy
 import random
 
 import pytest
@@ -154,6 +155,17 @@ def test_reset_returns_to_the_start(oracle, chunk):
     chunk.reset()
     assert (chunk.token_index, chunk.cache()[0].numel()) == (0, 0)
     assert_close(chunk.run(rows), one_shot(oracle, LAYERS, rows, 6))
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_has_its_own_cache(oracle, chunk, duplicate):
+    rows = random_rows(8)
+    chunk.run(rows[:4])
+    twin = duplicate(chunk)
+    chunk.rollback(3)
+    chunk.run(random_rows(4, seed=1))
+    assert_close(twin.run(rows[4:]), one_shot(oracle, LAYERS, rows, 6)[4:])
+    assert (chunk.token_index, twin.token_index) == (5, 8)
 
 
 def test_a_chunk_begun_in_inference_mode_goes_on_outside_it(oracle, model):

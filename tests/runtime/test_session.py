@@ -1,4 +1,5 @@
 import copy
+import pickle
 import random
 
 import pytest
@@ -58,6 +59,19 @@ def test_hidden_states_are_the_layers_outputs(model, llama):
     assert session.tokens == IDS
 
 
+def test_autocast_changes_no_result_inside_or_after_it(model, tunes):
+    for adapter, oracle in tunes:
+        expected = reference_logits(oracle, IDS)
+        with torch.autocast(model.device.type, torch.bfloat16):
+            session = model.session(adapter=adapter, **EXACT)
+            inside = session.feed(IDS[:20], all_logits=True)
+            merged = model.merged(adapter) if adapter else model
+            assert torch.is_autocast_enabled(model.device.type)
+        assert_close(inside, expected[:20])
+        assert_close(session.feed(IDS[20:], all_logits=True), expected[20:])
+        assert_close(merged.session(**EXACT).feed(IDS), expected[-1])
+
+
 def test_rollback_and_reset(model, llama):
     session = model.session(**EXACT)
     session.feed(IDS[:20] + random_ids(9, seed=1))
@@ -75,6 +89,13 @@ def test_forks_are_independent(model, llama, fork):
     twin.rollback(5)
     assert_close(twin.feed(IDS[:9]), reference_logits(llama, IDS[:15] + IDS[:9])[-1])
     assert_close(session.feed(IDS[20:]), reference_logits(llama, IDS)[-1])
+
+
+def test_a_model_is_its_own_copy_and_pickling_says_what_to_do(model):
+    assert copy.deepcopy({"model": model})["model"] is copy.copy(model) is model
+    for holder in (model, model.session(), model.chunk(range(1), token_batch=1, cache_length=4)):
+        with pytest.raises(TypeError, match=r"cannot be pickled.*load_model"):
+            pickle.dumps(holder)
 
 
 @pytest.mark.parametrize("window", [1, 16])
@@ -197,6 +218,9 @@ def test_adapter_that_does_not_fit_leaves_the_session_as_it_was(model, tunes, tm
         (lambda s: s.feed(torch.zeros(0, 54)), ValueError, "1-D"),
         (lambda s: s.feed("text"), TypeError, "not text"),
         (lambda s: s.feed(5), TypeError, "list or a 1-D tensor"),
+        (lambda s: s.feed(torch.tensor([True, False])), TypeError, "not a bool tensor"),
+        (lambda s: s.generate([{"role": "user", "content": "Hi"}]), TypeError, "Use chat"),
+        (lambda s: s.chat("Hi", template_kwargs={"continue_final_message": True}), TypeError, "transformers"),
         (lambda s: s.feed([1.5]), TypeError, "integers"),
         (lambda s: s.feed(torch.tensor([[1, 2]])), ValueError, "1-D"),
         (lambda s: s.feed(torch.zeros(3, 53)), ValueError, r"\[tokens, 54\]"),

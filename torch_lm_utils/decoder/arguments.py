@@ -49,6 +49,8 @@ def token_ids(tokens: Iterable[SupportsIndex], vocab_size: int, placeholder: int
     if isinstance(tokens, Tensor):
         if tokens.ndim != 1:
             raise ValueError(f"Token ids must be a 1-D tensor, not {list(tokens.shape)}.")
+        if tokens.dtype == torch.bool:
+            raise TypeError("Token ids must be integers, not a bool tensor.")
         tokens = tokens.tolist()
     try:
         ids = list(map(operator.index, tokens))

@@ -1,7 +1,7 @@
 """A range of layers with its KV cache, behind the fixed-shape interface of an on-device runtime."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, NoReturn, Self
 
 import torch
 import torch.nn.functional as F
@@ -178,6 +178,18 @@ class DecoderChunk(Summarized):
         step = self._signature(form).values(self._engine, self._cache, rows, self._left)
         lora = lora_slots(self._engine.config, self.layers, form.lora_rank)
         return (*step, *lora_values(self._engine, self.layers, lora))
+
+    def __copy__(self) -> Self:
+        """An independent chunk in the same state. Weights and programs are shared."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _cache=self._cache.clone())
+        return twin
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.__copy__()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A DecoderChunk cannot be pickled. Call load_model and Model.chunk in each process.")
 
     def _signature(self, form: _Form) -> Signature:
         shape = (self.layers, self._token_batch, self.cache_length, self._cache.data.dtype)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, NoReturn, Self, Unpack
 from weakref import WeakKeyDictionary
 
 import torch
@@ -147,6 +147,18 @@ class Model(Summarized):
     def save(self, folder: StrPath) -> None:
         """Write a self-contained folder for `load_model`. transformers reads it too, if not quantised."""
         save_model(self._engine.weights, self._assets, folder)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A Model and its sessions cannot be pickled. Call load_model in each process, which shares the "
+            "mapped weights, and use Model.save or Session.save for files."
+        )
 
     def _bound(self, adapter: Adapter | None) -> tuple[Engine, TextAssets]:
         """The engine and the tokenizer for an adapter. They are made once, and live as long as it does."""

@@ -149,6 +149,8 @@ class Session(Summarized):
         """Append `prompt`, with no template, and continue it. `media` fills its placeholder tokens."""
         if isinstance(prompt, str):
             prompt = self.tokenizer.encode(prompt, add_special_tokens=not self.position) if prompt else []
+        elif isinstance(prompt, list) and prompt and isinstance(prompt[0], str | Mapping):
+            raise TypeError("A prompt is one text or its ids. Use chat for messages, or else generate_batch.")
         placeholder = self._placeholder(placeholder_id)
         ids = token_ids(prompt, self._context.engine.weights.vocab_size, placeholder)
         if not ids and not self.position:
