@@ -11,7 +11,7 @@ import torch_lm_utils as tlu
 from support.adapters import peft_adapter, save_gguf
 from support.tiny import FAMILIES, reference_logits, save_tiny, tiny_model
 from torch_lm_utils import diagnostics, native
-from torch_lm_utils.runtime.limits import Limits
+from torch_lm_utils.diagnostics.limits import Limits
 
 
 def test_info_shows_the_threads_in_use(run):

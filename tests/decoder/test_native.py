@@ -111,7 +111,6 @@ def sound_calls():
         "run_layers": (kernels.run_layers, [2, segments, *ones((4, HIDDEN), (2, 4, HIDDEN)), False]),
         "run_head": (kernels.run_head, [2, heads, *ones((4, HIDDEN), (4, VOCAB))]),
         "take_rows": (kernels.take_rows, [table, [0, VOCAB - 1], torch.ones(2, HIDDEN)]),
-        "prefer_huge_pages": (native.module.prefer_huge_pages, [torch.ones(8)]),
         "quantize": (kernels.quantize, [2, table, *packed()]),
         "probe_reading": (kernels.probe_reading, [2, torch.ones(64, 256), 4]),
         "probe_arithmetic": (kernels.probe_arithmetic, [1, True]),

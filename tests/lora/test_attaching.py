@@ -139,3 +139,11 @@ def test_a_copy_keeps_its_adapter_and_a_dropped_module_is_freed(llama, trained):
     with tlu.attach(copy, adapter):
         assert_same_logits(copy, trained[1])
     assert_same_logits(copy, llama, atol=0)
+
+
+@pytest.mark.parametrize("apply", [tlu.attach, tlu.merge])
+def test_autocast_does_not_round_what_outlives_it(apply, model, llama, tmp_path):
+    expected = peft_adapter(llama, tmp_path, use_dora=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        apply(model, tlu.load_adapter(tmp_path))
+    assert_same_logits(model, expected)

@@ -6,7 +6,8 @@ from pathlib import Path
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from torch_lm_utils.runtime import tokenizer as ours
-from torch_lm_utils.runtime.text_file import TextFile
+from torch_lm_utils.storage.checkpoint import TOKENIZER_FILES
+from torch_lm_utils.storage.text_file import TextFile
 
 BOS, START, END, IMAGE = "<|begin|>", "<|im_start|>", "<|im_end|>", "<image>"
 SPECIAL_TOKENS = ["<|pad|>", BOS, END, START, IMAGE]
@@ -62,7 +63,7 @@ def add_sentencepiece_tokenizer(folder, **config):
 
 def open_tokenizer(folder, **options):
     """Our tokenizer over the files in `folder`, with no model."""
-    files = {name: TextFile.read(folder / name) for name in ours.TOKENIZER_FILES if (folder / name).exists()}
+    files = {name: TextFile.read(folder / name) for name in TOKENIZER_FILES if (folder / name).exists()}
     return ours.Tokenizer(files, **options)
 
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from torch_lm_utils.decoder.families import parse_config
-from torch_lm_utils.decoder.precision import no_autocast
 from torch_lm_utils.decoder.weights import EMBEDDING, FUSED, HEAD, Linear, Weights, widen
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
@@ -19,7 +18,6 @@ from torch_lm_utils.lora.update import Update
 from torch_lm_utils.progress import progress
 
 
-@no_autocast()
 def bind(weights: Weights, adapter: Adapter) -> Weights:
     """`weights`, which have no adapter yet, with this one. Neither's tensors are copied on the CPU."""
     fused = _fused_modules(weights)
@@ -36,7 +34,6 @@ def bind(weights: Weights, adapter: Adapter) -> Weights:
     return Weights(weights.config, linears, norms)
 
 
-@no_autocast()
 def fold(weights: Weights) -> Weights:
     """Bound weights as plain ones, with a config that says so if they are resized, untied or biased.
 

@@ -27,8 +27,8 @@ from torch_lm_utils.decoder.weights import (
 )
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import FormatError, UnsupportedError
-from torch_lm_utils.external.hashing import in_threads, tensor_digest
 from torch_lm_utils.storage import TensorMap, save_tensors
+from torch_lm_utils.storage.hashing import in_threads, tensor_digest
 from torch_lm_utils.storage.json_file import check_version
 
 _FORMAT, _VERSION = "torch_lm_utils.quantized", 1

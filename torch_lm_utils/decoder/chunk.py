@@ -92,31 +92,31 @@ class DecoderChunk(Summarized):
         """How many real tokens have been run, which is the next one's position."""
         return self._cache.end
 
-    def set_token_batch(self, count: int) -> None:
-        """Take `count` rows a run from now on, with the same cache."""
-        count = count_of("token_batch", count, 1, MAX_LENGTH)
-        if self._programs and count not in self._programs:
+    def set_token_batch(self, n: int) -> None:
+        """Take `n` rows a run from now on, with the same cache."""
+        n = count_of("token_batch", n, 1, MAX_LENGTH)
+        if self._programs and n not in self._programs:
             raise ValueError(
-                f"There is no program for a token batch of {count}, only for {sorted(self._programs)}."
+                f"There is no program for a token batch of {n}, only for {sorted(self._programs)}."
             )
-        _check_padding(self._left, self._right, count)
-        self._token_batch = count
+        _check_padding(self._left, self._right, n)
+        self._token_batch = n
 
-    def set_left_padding(self, count: int) -> None:
-        """Ignore the first `count` rows of the next run, which must start at token index 0."""
-        count = count_of("left padding", count)
-        if count and self.token_index:
+    def set_left_padding(self, n: int) -> None:
+        """Ignore the first `n` rows of the next run, which must start at token index 0."""
+        n = count_of("left padding", n)
+        if n and self.token_index:
             raise ValueError(
                 f"Left padding is allowed only at token index 0, not {self.token_index}. Pad on the right."
             )
-        _check_padding(count, self._right, self._token_batch)
-        self._left = count
+        _check_padding(n, self._right, self._token_batch)
+        self._left = n
 
-    def set_right_padding(self, count: int) -> None:
-        """Ignore the last `count` rows of the next run."""
-        count = count_of("right padding", count)
-        _check_padding(self._left, count, self._token_batch)
-        self._right = count
+    def set_right_padding(self, n: int) -> None:
+        """Ignore the last `n` rows of the next run."""
+        n = count_of("right padding", n)
+        _check_padding(self._left, n, self._token_batch)
+        self._right = n
 
     def run(self, hidden: Tensor) -> Tensor:
         """Run `[token_batch, hidden]`, with or without a leading 1. Gives float32, zero in padded rows."""
@@ -128,17 +128,17 @@ class DecoderChunk(Summarized):
         padding, self._left, self._right = (0, 0, self._left, self._right), 0, 0
         return F.pad(rows, padding).view(hidden.shape)
 
-    def rollback(self, count: int) -> None:
-        """Forget the last `count` real tokens, exactly."""
-        count = count_of("count", count)
-        if count > self.token_index:
-            raise ValueError(f"Cannot roll back {count} tokens: the chunk has run only {self.token_index}.")
-        if self._cache.undoable < count < self.token_index:
+    def rollback(self, n: int) -> None:
+        """Forget the last `n` real tokens, exactly."""
+        n = count_of("n", n)
+        if n > self.token_index:
+            raise ValueError(f"Cannot roll back {n} tokens: the chunk has run only {self.token_index}.")
+        if self._cache.undoable < n < self.token_index:
             raise ValueError(
-                f"Cannot roll back {count} tokens: the cache has dropped entries, and can go back at most "
+                f"Cannot roll back {n} tokens: the cache has dropped entries, and can go back at most "
                 f"{self._cache.undoable}. Reset the chunk and run the tokens again."
             )
-        self._cache.rollback(count)
+        self._cache.rollback(n)
 
     def reset(self) -> None:
         """Return to token index 0, with no padding set."""

@@ -8,9 +8,9 @@ import torch
 
 from torch_lm_utils import native
 from torch_lm_utils.decoder.arguments import count_of
+from torch_lm_utils.diagnostics.limits import Limits, StepCost, measure_limits, step_cost
 from torch_lm_utils.display import Summarized, Summary
 from torch_lm_utils.lora import Adapter
-from torch_lm_utils.runtime.limits import Limits, StepCost, measure_limits, step_cost
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.session import Session
 

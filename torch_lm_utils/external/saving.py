@@ -11,10 +11,10 @@ import torch
 
 from torch_lm_utils.display import Summarized, Summary, format_bytes
 from torch_lm_utils.errors import FormatError
-from torch_lm_utils.external.hashing import in_threads, tensor_digest
 from torch_lm_utils.external.store import INDEX_NAME, Index, Place, relative_path, staging
 from torch_lm_utils.progress import progress
 from torch_lm_utils.storage.atomic import flush
+from torch_lm_utils.storage.hashing import in_threads, tensor_digest
 from torch_lm_utils.storage.json_file import read_json
 from torch_lm_utils.storage.manifest import (
     USUAL_NAME,

@@ -15,8 +15,8 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from torch_lm_utils.errors import FormatError
-from torch_lm_utils.external.hashing import file_digest
 from torch_lm_utils.storage.atomic import atomic_file
+from torch_lm_utils.storage.hashing import file_digest
 from torch_lm_utils.storage.json_file import MAX_JSON_BYTES, check_version, read_json
 
 VERSION = 1

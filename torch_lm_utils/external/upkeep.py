@@ -5,8 +5,8 @@ from pathlib import Path
 
 from torch_lm_utils.errors import FormatError
 from torch_lm_utils.external import saving
-from torch_lm_utils.external.hashing import file_digest, in_threads
 from torch_lm_utils.external.store import INDEX_NAME, Index, locked
+from torch_lm_utils.storage.hashing import file_digest, in_threads
 from torch_lm_utils.storage.locator import FileIds, Locator
 from torch_lm_utils.storage.manifest import Reference, find_manifest, is_program, read_manifest
 from torch_lm_utils.storage.safetensors_file import save_tensors

@@ -16,6 +16,7 @@ from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE
 from torch_lm_utils.storage.checkpoint import TOKENIZER_FILES, open_tensors
 from torch_lm_utils.storage.json_file import check_not_lfs_pointer, read_json
 from torch_lm_utils.storage.source import Source
+from torch_lm_utils.storage.text_file import TextFile
 
 MAX_TENSORS = 100_000
 MAX_EXPANSION = 64
@@ -74,7 +75,7 @@ def read_tokenizer(source: Source) -> dict[str, bytes]:
     """The tokenizer in an adapter's own folder. One that merely lies beside a loose file is not its."""
     if not source.find(CONFIG_FILE) or not source.find(TOKENIZER_FILES[0]):
         return {}
-    return {name: path.read_bytes() for name in TOKENIZER_FILES if (path := source.find(name))}
+    return {name: TextFile.read(path).content for name in TOKENIZER_FILES if (path := source.find(name))}
 
 
 def _weights_file(source: Source) -> Path:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_lm_utils.precision import no_autocast
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Update:
@@ -71,6 +73,7 @@ class Update:
             return bias
         return self.scale * self.b_bias if bias is None else bias + self.scale * self.b_bias.to(bias.device)
 
+    @no_autocast()
     def _added_to(self, matrix: Tensor) -> Tensor:
         assert self.a is not None and self.b is not None
         wide = matrix.to(torch.promote_types(matrix.dtype, torch.float32))

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch_lm_utils.errors import Error, FormatError, UnsupportedError
-from torch_lm_utils.runtime.text_file import TextFile
+from torch_lm_utils.storage.text_file import TextFile
 
 Message = Mapping[str, Any]
 

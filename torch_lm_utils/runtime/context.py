@@ -84,9 +84,11 @@ class Context:
 
     def set_engine(self, engine: Engine, keep_cache: bool) -> None:
         changed, fixed = engine is not self.engine, self.earlier[-1][0] if self.earlier else 0
-        if keep_cache and changed and fixed < len(self.tokens):
+        if not changed and (keep_cache or not fixed):
+            return
+        if keep_cache and fixed < len(self.tokens):
             self.earlier = [*self.earlier, (len(self.tokens), self.engine)]
-        elif not keep_cache and (changed or fixed):
+        elif not keep_cache:
             self.cached, self.earlier = 0, []
         self.engine = engine
         self.version += 1

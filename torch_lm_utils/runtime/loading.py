@@ -18,11 +18,11 @@ from torch_lm_utils.decoder.weights import moved
 from torch_lm_utils.errors import FormatError, UnsupportedError
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.text_assets import TextAssets
-from torch_lm_utils.runtime.text_file import TextFile
-from torch_lm_utils.runtime.tokenizer import TOKENIZER_FILES
 from torch_lm_utils.storage import open_tensors
+from torch_lm_utils.storage.checkpoint import TOKENIZER_FILES
 from torch_lm_utils.storage.json_file import read_json
 from torch_lm_utils.storage.source import Source, StrPath
+from torch_lm_utils.storage.text_file import TextFile
 
 # Any of these may be given in place of its folder. Any other file is taken to hold all the weights.
 _SIDE_FILES = ("config.json", "vocab.json", "added_tokens.json", "tokenizer.model", *TOKENIZER_FILES)
@@ -56,6 +56,11 @@ def load_model(
     tensors = open_tensors(files, weight_dir=weight_dir)
     if any(".lora_" in name for name in tensors):
         raise _not_a_model(files)
+    if files.find("adapter_config.json"):
+        warnings.warn(
+            f"{files} also holds an adapter, which is not applied. Pass adapter=load_adapter(...) to use it.",
+            stacklevel=2,
+        )
     weights = read_weights(config, tensors, str(files))
     weights = moved(quantize_weights(weights, quantize), device)
     text_files = {name: TextFile.read(path) for name in TOKENIZER_FILES if (path := files.find(name))}

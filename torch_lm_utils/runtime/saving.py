@@ -6,8 +6,8 @@ from torch_lm_utils.decoder.checkpoint import write_weights
 from torch_lm_utils.decoder.weights import Weights
 from torch_lm_utils.display import listing
 from torch_lm_utils.runtime.text_assets import TextAssets
-from torch_lm_utils.runtime.tokenizer import TOKENIZER_FILES
 from torch_lm_utils.storage.atomic import atomic_folder
+from torch_lm_utils.storage.checkpoint import TOKENIZER_FILES
 from torch_lm_utils.storage.manifest import USUAL_NAME
 from torch_lm_utils.storage.source import StrPath, local_path
 

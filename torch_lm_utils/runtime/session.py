@@ -98,11 +98,11 @@ class Session(Summarized):
         steps = self._context.outputs(self.position, trace=True)
         return self._fed(tokens, lambda: torch.cat([trace[chosen] for trace in steps], dim=1))
 
-    def rollback(self, count: int) -> None:
-        """Forget the last `count` tokens, exactly. What a sliding cache has dropped is computed again."""
-        position, tokens = self.position - count_of("count", count), self._context.tokens
+    def rollback(self, n: int) -> None:
+        """Forget the last `n` tokens, exactly. What a sliding cache has dropped is computed again."""
+        position, tokens = self.position - count_of("n", n), self._context.tokens
         if position < 0:
-            raise ValueError(f"Cannot roll back {count} tokens: the session holds only {self.position}.")
+            raise ValueError(f"Cannot roll back {n} tokens: the session holds only {self.position}.")
         turns = rolled_back(self._turns, position, lambda i: self.tokenizer.decode(tokens[i:position]))
         self._context.replace(position, Inputs([]))
         self._turns = turns

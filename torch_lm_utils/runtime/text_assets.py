@@ -7,8 +7,8 @@ from typing import Any
 from torch_lm_utils.decoder.config import DecoderConfig
 from torch_lm_utils.errors import FormatError
 from torch_lm_utils.runtime.sampling import sampling_defaults
-from torch_lm_utils.runtime.text_file import TextFile
 from torch_lm_utils.runtime.tokenizer import Tokenizer
+from torch_lm_utils.storage.text_file import TextFile
 
 _GENERATION = "generation_config.json"
 _MAX_NEW_TOKENS = 512

@@ -7,17 +7,8 @@ from typing import Any
 
 from torch_lm_utils.errors import FormatError, UnsupportedError
 from torch_lm_utils.runtime.chat_template import ChatTemplate, Message
-from torch_lm_utils.runtime.text_file import TextFile
 from torch_lm_utils.runtime.text_stream import TextStream, TokenBytes
-
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "generation_config.json",
-)
+from torch_lm_utils.storage.text_file import TextFile
 
 # For these families transformers does not go by the `tokenizer_class` in tokenizer_config.json.
 _CLASS_IS_IGNORED = ("mistral", "phi3", "qwen2", "smollm3", "smolvlm")

@@ -63,5 +63,9 @@ def check_not_lfs_pointer(path: StrPath) -> None:
     if path.exists() and not path.is_file():
         raise FormatError(f"{path} is not a regular file")
     with path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise FormatError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` there")
+        check_not_lfs_content(file.read(len(_LFS_POINTER)), str(path))
+
+
+def check_not_lfs_content(content: bytes, where: str) -> None:
+    if content.startswith(_LFS_POINTER):
+        raise FormatError(f"{where} is a Git LFS pointer, not the file itself; run `git lfs pull` there")

@@ -13,11 +13,11 @@ from torch_lm_utils.decoder.engine import Engine
 from torch_lm_utils.decoder.export.constants import adapter_constants, flatten, is_layer_constant, layer_paths
 from torch_lm_utils.decoder.export.lora_inputs import lora_slots, lora_values
 from torch_lm_utils.decoder.export.signature import Signature, Slot
-from torch_lm_utils.decoder.precision import no_autocast
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError, FormatError
 from torch_lm_utils.external import internalize
 from torch_lm_utils.lora import is_lora_input_name
+from torch_lm_utils.precision import no_autocast
 from torch_lm_utils.storage.program_file import load_program
 from torch_lm_utils.storage.source import StrPath, local_path
 

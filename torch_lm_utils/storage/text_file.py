@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from torch_lm_utils.errors import FormatError
-from torch_lm_utils.storage.json_file import MAX_JSON_BYTES, read_json_stream
+from torch_lm_utils.storage.json_file import MAX_JSON_BYTES, check_not_lfs_content, read_json_stream
 
 
 class TextFile(NamedTuple):
@@ -29,6 +29,5 @@ class TextFile(NamedTuple):
         return read_json_stream(BytesIO(self._checked()), len(self.content), self.origin)
 
     def _checked(self) -> bytes:
-        if self.content.startswith(b"version https://git-lfs"):
-            raise FormatError(f"{self.origin} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+        check_not_lfs_content(self.content, self.origin)
         return self.content

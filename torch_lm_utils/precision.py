@@ -1,4 +1,4 @@
-"""Keeping the decoder's arithmetic in float32, whatever the caller's code is running under."""
+"""Keeping arithmetic in float32, whatever the caller's code is running under."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
