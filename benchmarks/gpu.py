@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, DynamicCache, StaticCache
 import torch_lm_utils as tlu
 from benchmarks.checkpoints import LARGE, checkpoint
 from benchmarks.report import Table, verdict
-from torch_lm_utils.runtime.limits import step_cost
+from torch_lm_utils.diagnostics.limits import step_cost
 
 PROMPT, DECODE = 16, 96
 EAGER, COMPILED = "transformers, eager", "transformers, static cache and torch.compile"

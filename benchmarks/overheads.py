@@ -19,17 +19,21 @@ from torch_lm_utils import load_model
 def load_time(settings: Settings) -> Iterator[Table]:
     """`load_model` beside `llama_model_load_from_file`."""
     folder = checkpoint(settings.model)
-    trials = {
-        OURS: partial(in_fresh_process, probes.load_ours, folder),
-        PEER: partial(in_fresh_process, probes.load_llama_cpp, gguf_file(folder)),
-    }
+    starts = {"straight after the imports": False, "after `gc.collect()`": True}
+    trials = {name: partial(in_fresh_process, probes.load_ours, folder, starts[name]) for name in starts}
+    trials[PEER] = partial(in_fresh_process, probes.load_llama_cpp, gguf_file(folder))
     found = {name: times["seconds"] for name, times in interleaved_medians(trials, settings.repeats).items()}
-    row = {name: f"{seconds * 1e3:.0f}" for name, seconds in found.items()}
+    rows = [
+        {"when": name, OURS: f"{found[name] * 1e3:.0f}", PEER: f"{found[PEER] * 1e3:.0f}"}
+        | verdict("no longer", found[name] <= found[PEER])
+        for name in starts
+    ]
     note = (
-        f"Milliseconds to load {settings.model} in 16 bits from the page cache, in a fresh process after its "
-        "imports. llama.cpp's time leaves out making a context."
+        f"Milliseconds to load {settings.model} in 16 bits from the page cache, in a fresh process. "
+        "llama.cpp's time leaves out making a context, and ours parsing the tokenizer. Importing torch can "
+        "leave a full garbage collection due, which then falls in whatever runs next."
     )
-    yield Table("Load time", note, [row | verdict("no longer", found[OURS] <= found[PEER])])
+    yield Table("Load time", note, rows)
 
 
 def memory(settings: Settings) -> Iterator[Table]:

@@ -1,6 +1,7 @@
 """Measurements that need a process in which nothing else has run. They read Linux's /proc."""
 
 import atexit
+import gc
 import json
 import subprocess
 import sys
@@ -22,7 +23,9 @@ def in_fresh_process(probe: Callable[..., dict[str, float]], *arguments: Any) ->
     return json.loads(done.stdout)
 
 
-def load_ours(folder: str) -> dict[str, float]:
+def load_ours(folder: str, collect: bool) -> dict[str, float]:
+    if collect:
+        gc.collect()
     start = time.perf_counter()
     model = load_model(folder, backend="native")
     seconds = time.perf_counter() - start

@@ -12,7 +12,7 @@ from benchmarks.checkpoints import LARGE, SMALL, checkpoint, prose_ids
 from benchmarks.engines import Ours, Transformers, interleaved_medians, llama_cpp_variants, rates_trial
 from benchmarks.report import OURS, PEER, TRANSFORMERS, Table, verdict
 from benchmarks.settings import FORMATS, Format, Settings
-from torch_lm_utils.runtime.limits import Limits, measure_limits, step_cost
+from torch_lm_utils.diagnostics.limits import Limits, measure_limits, step_cost
 
 PASSING_SHARE = 0.8
 """Being ahead of llama.cpp at this share of the limit meets a target too."""
