@@ -2,6 +2,7 @@
 #include <deque>
 #include <thread>
 
+#include "cpu/instruction_sets.h"
 #include "scalar_model.h"
 
 namespace tlu::test {
