@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch_lm_utils as tlu
 from torch_lm_utils.runtime.generation import Options
-from torch_lm_utils.runtime.tokenizer import Tokenizer
+from torch_lm_utils.text.tokenizer import Tokenizer
 
 # Users get these from a function or a method, so their constructors are not promised.
 HANDED_OUT = (tlu.Adapter, tlu.DecoderChunk, tlu.Generation, tlu.Model, tlu.Session, tlu.TensorMap, Tokenizer)

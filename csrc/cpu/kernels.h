@@ -9,7 +9,7 @@ namespace tlu {
 enum class Format { kFloat32, kFloat16, kBFloat16, kInt8, kInt4 };
 enum class Activation { kSilu, kGeluTanh };
 
-// The quantised layout, which torch_lm_utils/decoder/quantized.py describes.
+// The quantised layout, which torch_lm_utils/quant/matrix.py describes.
 constexpr int kBlockRows = 16;
 constexpr int kGroupColumns = 32;
 constexpr int kRunBytes = 64;

@@ -13,7 +13,7 @@ struct Stream {
   void* handle;  // A cudaStream_t.
 };
 
-// Quantised matrices have the layout that torch_lm_utils/decoder/quantized.py describes.
+// Quantised matrices have the layout that torch_lm_utils/quant/matrix.py describes.
 enum class Format { kFloat32, kFloat16, kBfloat16, kInt8, kInt4 };
 constexpr int kBlockRows = 16;
 constexpr int kGroupColumns = 32;

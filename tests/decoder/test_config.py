@@ -12,7 +12,7 @@ from transformers.activations import ACT2FN
 
 import torch_lm_utils as tlu
 from support.tiny import FAMILIES, reference_logits, save_tiny, tiny_model
-from torch_lm_utils.decoder.families import parse_config
+from torch_lm_utils.models.config_file import parse_config
 
 DECODERS = [family for family in FAMILIES if family not in ("idefics3", "gemma3")]
 SHARED_NAMES = [

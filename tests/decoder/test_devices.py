@@ -6,7 +6,7 @@ import torch
 import torch_lm_utils as tlu
 from support.devices import Calls, fake_devices, record_graphs
 from support.tiny import save_tiny, tiny_model
-from torch_lm_utils.decoder.checkpoint import named_tensors
+from torch_lm_utils.models.checkpoint import named_tensors
 from torch_lm_utils.storage import transfer
 
 FORMATS = [None, "int8", "int4"]

@@ -12,7 +12,7 @@ from support.instruction_sets import SUPPORTED, forced
 from torch_lm_utils import native
 from torch_lm_utils.decoder.native_engine import kernels, native_matrix
 from torch_lm_utils.decoder.quantize import quantize
-from torch_lm_utils.decoder.quantized import Quantized, layout
+from torch_lm_utils.quant.matrix import Quantized, layout
 
 SHAPES = [(1, 1), (16, 32), (15, 31), (17, 33), (50, 200)]
 pytestmark = pytest.mark.parametrize("bits", [8, 4])
@@ -36,7 +36,7 @@ def random_matrix(shape, dtype=torch.float32):
 
 
 def read(matrix):
-    """The padded weights and their scales, one at a time, by the words of decoder/quantized.py."""
+    """The padded weights and their scales, one at a time, by the words of quant/matrix.py."""
     blocks, groups, bits = matrix.codes.shape[:3]
     codes, scales = matrix.codes.tolist(), matrix.scales.tolist()
     pairs = []

@@ -12,7 +12,7 @@ from support.adapters import peft_adapter
 from support.tiny import reference_logits, save_tiny, tiny_model
 from support.tokenizers import add_tokenizer
 from torch_lm_utils.decoder.binding import bind, fold
-from torch_lm_utils.decoder.weights import EMBEDDING, HEAD, widen
+from torch_lm_utils.models.weights import EMBEDDING, HEAD, widen
 
 IDS = list(range(0, 131, 7))
 Q, UP = "model.layers.0.self_attn.q_proj", "model.layers.0.mlp.up_proj"

@@ -5,8 +5,8 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from torch_lm_utils import native
-from torch_lm_utils.decoder.quantized import Quantized
 from torch_lm_utils.ops.matvec import matvec, matvec_applies
+from torch_lm_utils.quant.matrix import Quantized
 
 FORMATS = [torch.bfloat16, torch.float16, torch.float32, 8, 4]
 # (tokens, rows, columns): every token count, ragged edges, and rows long enough for several passes.

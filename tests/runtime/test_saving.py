@@ -24,7 +24,7 @@ from support.parity import (
     random_ids,
 )
 from support.tiny import FAMILIES, reference_logits, save_tiny, tiny_model
-from torch_lm_utils.decoder import checkpoint
+from torch_lm_utils.models import checkpoint
 
 IDS = random_ids(64)
 FIXTURE = Path(__file__).parents[1] / "fixtures/quantized_v1"

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from torch_lm_utils.runtime import tokenizer as ours
 from torch_lm_utils.storage.checkpoint import TOKENIZER_FILES
 from torch_lm_utils.storage.text_file import TextFile
+from torch_lm_utils.text import tokenizer as ours
 
 BOS, START, END, IMAGE = "<|begin|>", "<|im_start|>", "<|im_end|>", "<image>"
 SPECIAL_TOKENS = ["<|pad|>", BOS, END, START, IMAGE]

@@ -8,13 +8,13 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from torch_lm_utils.decoder.families import parse_config
-from torch_lm_utils.decoder.weights import EMBEDDING, FUSED, HEAD, Linear, Weights, widen
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.adapter import Adapter
 from torch_lm_utils.lora.matching import Kind, Target, match, same_values
 from torch_lm_utils.lora.update import Update
+from torch_lm_utils.models.config_file import parse_config
+from torch_lm_utils.models.weights import EMBEDDING, FUSED, HEAD, Linear, Weights, widen
 from torch_lm_utils.progress import progress
 
 

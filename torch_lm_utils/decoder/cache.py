@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from torch_lm_utils.decoder.config import DecoderConfig
+from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.ops import expand_buffer
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_lm_utils.decoder.arguments import count_of, hidden_rows
+from torch_lm_utils.arguments import count_of, hidden_rows
 from torch_lm_utils.decoder.cache import KVCache
 from torch_lm_utils.decoder.engine import Engine, Segment
 from torch_lm_utils.decoder.export import (
@@ -18,10 +18,10 @@ from torch_lm_utils.decoder.export import (
     lora_slots,
     lora_values,
 )
-from torch_lm_utils.decoder.fields import MAX_LENGTH
-from torch_lm_utils.decoder.rope import describe_max_length
 from torch_lm_utils.display import Summarized, Summary, format_bytes
 from torch_lm_utils.errors import ContextOverflowError
+from torch_lm_utils.models.fields import MAX_LENGTH
+from torch_lm_utils.models.rope import describe_max_length
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram

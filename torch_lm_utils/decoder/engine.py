@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from torch_lm_utils.decoder.cache import KVCache
-from torch_lm_utils.decoder.config import DecoderConfig, Rope
 from torch_lm_utils.decoder.layer import Part, run_head, run_layer
 from torch_lm_utils.decoder.linear import look_up
 from torch_lm_utils.decoder.mask import visible
 from torch_lm_utils.decoder.rotary import RotaryTable
-from torch_lm_utils.decoder.weights import EMBEDDING, Weights
+from torch_lm_utils.models.config import DecoderConfig, Rope
+from torch_lm_utils.models.weights import EMBEDDING, Weights
 
 
 class Segment(NamedTuple):

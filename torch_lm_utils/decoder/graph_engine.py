@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torch_lm_utils.decoder.cache import KVCache
 from torch_lm_utils.decoder.engine import Engine, Placement, Segment
-from torch_lm_utils.decoder.weights import Weights
+from torch_lm_utils.models.weights import Weights
 
 # torch allows a process one capture at a time.
 _capturing = threading.Lock()

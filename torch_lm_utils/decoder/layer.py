@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_lm_utils.decoder.config import DecoderConfig
 from torch_lm_utils.decoder.linear import project
-from torch_lm_utils.decoder.weights import FINAL_NORM, HEAD, LayerWeights, Weights
+from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.weights import FINAL_NORM, HEAD, LayerWeights, Weights
 from torch_lm_utils.precision import no_autocast
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

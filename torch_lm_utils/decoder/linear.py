@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_lm_utils.decoder.quantized import BLOCK_ROWS, Quantized
-from torch_lm_utils.decoder.weights import Linear, Matrix, widen
+from torch_lm_utils.models.weights import Linear, Matrix, widen
 from torch_lm_utils.ops.matvec import matvec, matvec_applies
 from torch_lm_utils.precision import no_autocast
+from torch_lm_utils.quant.matrix import BLOCK_ROWS, Quantized
 
 # Weights widened at once. On the CPU they should stay in cache; on a GPU, only the head exceeds the limit.
 _CPU_BLOCK = 2**20

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torch_lm_utils.decoder.arguments import count_of, real_rows
+from torch_lm_utils.arguments import count_of, real_rows
 
 _DTYPES = (torch.bool, torch.int16, torch.float16, torch.bfloat16, torch.float32)
 

@@ -14,11 +14,11 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 from torch_lm_utils import native
 from torch_lm_utils.decoder.cache import KVCache
 from torch_lm_utils.decoder.engine import Engine, Segment
-from torch_lm_utils.decoder.fields import MAX_LENGTH
 from torch_lm_utils.decoder.layer import run_head
-from torch_lm_utils.decoder.quantized import Quantized
-from torch_lm_utils.decoder.weights import EMBEDDING, FINAL_NORM, HEAD, Linear, Matrix, Weights
 from torch_lm_utils.errors import UnsupportedError
+from torch_lm_utils.models.fields import MAX_LENGTH
+from torch_lm_utils.models.weights import EMBEDDING, FINAL_NORM, HEAD, Linear, Matrix, Weights
+from torch_lm_utils.quant.matrix import Quantized
 
 # In the order of csrc/cpu/decoder.h.
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")

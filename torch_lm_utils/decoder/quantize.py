@@ -14,10 +14,10 @@ from torch import Tensor
 
 from torch_lm_utils import native
 from torch_lm_utils.decoder.native_engine import kernels, native_matrix
-from torch_lm_utils.decoder.quantized import BLOCK_ROWS, GROUP_COLUMNS, Quantized, layout
-from torch_lm_utils.decoder.weights import HEAD, Weights
 from torch_lm_utils.errors import UnsupportedError
+from torch_lm_utils.models.weights import HEAD, Weights
 from torch_lm_utils.progress import progress
+from torch_lm_utils.quant.matrix import BLOCK_ROWS, GROUP_COLUMNS, Quantized, layout
 
 _BITS = {"int8": 8, "int4": 4}
 _TRIALS = range(-8, 5)

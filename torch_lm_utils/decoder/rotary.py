@@ -6,12 +6,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from torch_lm_utils.decoder.arguments import count_of, real_rows
-from torch_lm_utils.decoder.config import DecoderConfig
-from torch_lm_utils.decoder.families import MAX_HEAD_DIM, parse_config
-from torch_lm_utils.decoder.fields import MAX_LENGTH, Fields
-from torch_lm_utils.decoder.rope import frequencies, kind_field, read_rope, static_length
+from torch_lm_utils.arguments import count_of, real_rows
 from torch_lm_utils.errors import ContextOverflowError, UnsupportedError
+from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.config_file import MAX_HEAD_DIM, parse_config
+from torch_lm_utils.models.fields import MAX_LENGTH, Fields
+from torch_lm_utils.models.rope import frequencies, kind_field, read_rope, static_length
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int16)
 _INT16_ONE = 32767

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from torch_lm_utils.decoder.quantize import check_kind
-from torch_lm_utils.decoder.weights import storage_kinds
 from torch_lm_utils.diagnostics.reference import Outputs, reference_outputs
 from torch_lm_utils.display import Summarized, Summary
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.lora import Adapter, load_adapter
+from torch_lm_utils.models.weights import storage_kinds
 from torch_lm_utils.runtime.loading import load_model
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.storage.source import Source, StrPath

@@ -8,9 +8,9 @@ import torch
 
 from torch_lm_utils import native
 from torch_lm_utils.decoder.native_engine import kernels
-from torch_lm_utils.decoder.quantized import Quantized
-from torch_lm_utils.decoder.weights import HEAD, Matrix
 from torch_lm_utils.errors import UnsupportedError
+from torch_lm_utils.models.weights import HEAD, Matrix
+from torch_lm_utils.quant.matrix import Quantized
 from torch_lm_utils.runtime.model import Model
 
 # Far more than any processor's caches hold.

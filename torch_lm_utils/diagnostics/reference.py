@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_lm_utils.decoder.family_table import WRAPPERS
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.extras import import_extra
+from torch_lm_utils.models.family_table import WRAPPERS
 from torch_lm_utils.storage.json_file import read_json
 
 

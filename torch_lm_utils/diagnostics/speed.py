@@ -7,7 +7,7 @@ from time import perf_counter
 import torch
 
 from torch_lm_utils import native
-from torch_lm_utils.decoder.arguments import count_of
+from torch_lm_utils.arguments import count_of
 from torch_lm_utils.diagnostics.limits import Limits, StepCost, measure_limits, step_cost
 from torch_lm_utils.display import Summarized, Summary
 from torch_lm_utils.lora import Adapter

@@ -9,10 +9,10 @@ from typing import Any, Literal, TypeAlias, TypedDict
 from torch import Tensor
 
 from torch_lm_utils.runtime.context import Context, Inputs, edited, next_logits
-from torch_lm_utils.runtime.rules import Rules
+from torch_lm_utils.runtime.rules import Rules, generation_defaults
 from torch_lm_utils.runtime.stats import Stats
-from torch_lm_utils.runtime.text_assets import TextAssets
-from torch_lm_utils.runtime.text_stream import TextStream
+from torch_lm_utils.text.assets import TextAssets
+from torch_lm_utils.text.stream import TextStream
 
 StopReason: TypeAlias = Literal["eos", "stop", "length", "context"]
 
@@ -55,7 +55,7 @@ class Generation:
         if unknown := sorted(options.keys() - Options.__optional_keys__):
             known = ", ".join(Options.__annotations__)
             raise TypeError(f"Unknown option {unknown[0]!r}. The options are {known}.")
-        self._rules = Rules(options, assets.defaults)
+        self._rules = Rules(options, generation_defaults(assets.generation_config))
         self._tokenizer = assets.tokenizer if assets.has_tokenizer or self._rules.stop else None
         context.check_room(start, len(prompt.ids))
 

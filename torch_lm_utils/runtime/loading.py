@@ -8,21 +8,21 @@ from pathlib import Path
 import torch
 
 from torch_lm_utils import native
-from torch_lm_utils.decoder.checkpoint import read_weights
 from torch_lm_utils.decoder.engine import Engine
-from torch_lm_utils.decoder.families import parse_config
 from torch_lm_utils.decoder.graph_engine import GraphEngine
 from torch_lm_utils.decoder.native_engine import NativeEngine
 from torch_lm_utils.decoder.quantize import check_kind, quantize_weights
-from torch_lm_utils.decoder.weights import moved
 from torch_lm_utils.errors import FormatError, UnsupportedError
+from torch_lm_utils.models.checkpoint import read_weights
+from torch_lm_utils.models.config_file import parse_config
+from torch_lm_utils.models.weights import moved
 from torch_lm_utils.runtime.model import Model
-from torch_lm_utils.runtime.text_assets import TextAssets
 from torch_lm_utils.storage import open_tensors
 from torch_lm_utils.storage.checkpoint import TOKENIZER_FILES
 from torch_lm_utils.storage.json_file import read_json
 from torch_lm_utils.storage.source import Source, StrPath
 from torch_lm_utils.storage.text_file import TextFile
+from torch_lm_utils.text.assets import TextAssets
 
 # Any of these may be given in place of its folder. Any other file is taken to hold all the weights.
 _SIDE_FILES = ("config.json", "vocab.json", "added_tokens.json", "tokenizer.model", *TOKENIZER_FILES)

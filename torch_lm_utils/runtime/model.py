@@ -8,27 +8,27 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from torch_lm_utils.decoder.arguments import count_of, hidden_rows, token_ids
+from torch_lm_utils.arguments import count_of, hidden_rows, token_ids
 from torch_lm_utils.decoder.binding import bind, fold
-from torch_lm_utils.decoder.checkpoint import fingerprint, named_tensors
 from torch_lm_utils.decoder.chunk import DecoderChunk
-from torch_lm_utils.decoder.config import DecoderConfig
 from torch_lm_utils.decoder.engine import Engine
 from torch_lm_utils.decoder.export import ProgramSource, export_head
 from torch_lm_utils.decoder.quantize import quantize_weights
-from torch_lm_utils.decoder.weights import storage_kinds
 from torch_lm_utils.display import Summarized, Summary, format_bytes
 from torch_lm_utils.lora import Adapter
-from torch_lm_utils.runtime.chat_template import Message
+from torch_lm_utils.models.checkpoint import fingerprint, named_tensors
+from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.weights import storage_kinds
 from torch_lm_utils.runtime.context import edited, next_logits
 from torch_lm_utils.runtime.generation import Generation, Options, join_batch
 from torch_lm_utils.runtime.saving import save_model
 from torch_lm_utils.runtime.session import Session, Tokens
 from torch_lm_utils.runtime.session_file import restore_session
 from torch_lm_utils.runtime.settings import Settings
-from torch_lm_utils.runtime.text_assets import TextAssets
-from torch_lm_utils.runtime.tokenizer import Tokenizer
 from torch_lm_utils.storage.source import StrPath
+from torch_lm_utils.text.assets import TextAssets
+from torch_lm_utils.text.chat_template import Message
+from torch_lm_utils.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram

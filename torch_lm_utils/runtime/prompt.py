@@ -6,9 +6,9 @@ from typing import TypeAlias
 
 from torch import Tensor
 
-from torch_lm_utils.decoder.arguments import hidden_rows
-from torch_lm_utils.decoder.weights import Weights
+from torch_lm_utils.arguments import hidden_rows
 from torch_lm_utils.errors import UnsupportedError
+from torch_lm_utils.models.weights import Weights
 from torch_lm_utils.runtime.context import Inputs
 from torch_lm_utils.runtime.media import AudioData, VisionData
 

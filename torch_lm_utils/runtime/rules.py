@@ -1,14 +1,29 @@
 """What a generation's options come to: how to choose each token, and when to stop."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_lm_utils.decoder.arguments import count_of
-from torch_lm_utils.runtime.sampling import Floats, Sampler
-from torch_lm_utils.runtime.stop_strings import StopStrings
+from torch_lm_utils.arguments import count_of
+from torch_lm_utils.errors import FormatError
+from torch_lm_utils.runtime.sampling import Floats, Sampler, sampling_defaults
+from torch_lm_utils.storage.text_file import TextFile
+from torch_lm_utils.text.stop_strings import StopStrings
+
+_MAX_NEW_TOKENS = 512
+
+
+@lru_cache
+def generation_defaults(file: TextFile) -> dict[str, Any]:
+    """A value for `max_new_tokens` and for each sampling option."""
+    fields = file.json()
+    limit = fields.get("max_new_tokens") or _MAX_NEW_TOKENS
+    if type(limit) is not int or limit < 0:
+        raise FormatError(f"{file.origin}: max_new_tokens must be a positive integer, not {limit!r}.")
+    return sampling_defaults(fields, file.origin) | {"max_new_tokens": limit}
 
 
 class Rules:

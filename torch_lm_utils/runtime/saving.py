@@ -2,14 +2,14 @@
 
 import json
 
-from torch_lm_utils.decoder.checkpoint import write_weights
-from torch_lm_utils.decoder.weights import Weights
 from torch_lm_utils.display import listing
-from torch_lm_utils.runtime.text_assets import TextAssets
+from torch_lm_utils.models.checkpoint import write_weights
+from torch_lm_utils.models.weights import Weights
 from torch_lm_utils.storage.atomic import atomic_folder
 from torch_lm_utils.storage.checkpoint import TOKENIZER_FILES
 from torch_lm_utils.storage.manifest import USUAL_NAME
 from torch_lm_utils.storage.source import StrPath, local_path
+from torch_lm_utils.text.assets import TextAssets
 
 # What a loader would take for a part of the new checkpoint, or for a rival to it.
 _CHECKPOINT_FILES = (*TOKENIZER_FILES, "adapter_config.json", "model.safetensors.index.json", USUAL_NAME)

@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, Unpack
 import torch
 from torch import Tensor
 
-from torch_lm_utils.decoder.arguments import count_of, hidden_rows, token_ids
+from torch_lm_utils.arguments import count_of, hidden_rows, token_ids
 from torch_lm_utils.display import Summarized, Summary, format_bytes
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora import Adapter
-from torch_lm_utils.runtime.chat_template import Message
 from torch_lm_utils.runtime.context import NO_TOKEN, Inputs, edited, next_logits
-from torch_lm_utils.runtime.conversation import Turn, next_messages, prompted, reply, rolled_back
 from torch_lm_utils.runtime.generation import Generation, Options
 from torch_lm_utils.runtime.prompt import Media, media_rows, place_rows
 from torch_lm_utils.runtime.session_file import save_session
 from torch_lm_utils.runtime.settings import Settings
-from torch_lm_utils.runtime.tokenizer import Tokenizer
 from torch_lm_utils.storage.source import StrPath
+from torch_lm_utils.text.chat_template import Message
+from torch_lm_utils.text.conversation import Turn, next_messages, prompted, reply, rolled_back
+from torch_lm_utils.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from torch_lm_utils.runtime.model import Model

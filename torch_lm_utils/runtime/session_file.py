@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torch_lm_utils.decoder.arguments import token_ids
-from torch_lm_utils.decoder.checkpoint import check_stored_version
+from torch_lm_utils.arguments import token_ids
 from torch_lm_utils.errors import AdapterError, FormatError
 from torch_lm_utils.lora import Adapter
+from torch_lm_utils.models.checkpoint import check_stored_version
 from torch_lm_utils.runtime.context import Inputs
-from torch_lm_utils.runtime.conversation import Turn
 from torch_lm_utils.storage import TensorMap, open_tensors, save_tensors
 from torch_lm_utils.storage.source import StrPath, local_path
+from torch_lm_utils.text.conversation import Turn
 
 if TYPE_CHECKING:
     from torch_lm_utils.runtime.model import Model

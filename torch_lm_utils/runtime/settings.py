@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import torch
 
-from torch_lm_utils.decoder.arguments import count_of
+from torch_lm_utils.arguments import count_of
 from torch_lm_utils.decoder.cache import KVCache
 from torch_lm_utils.decoder.engine import Engine
-from torch_lm_utils.decoder.fields import MAX_LENGTH
-from torch_lm_utils.decoder.rope import describe_max_length, length_limit
+from torch_lm_utils.models.fields import MAX_LENGTH
+from torch_lm_utils.models.rope import describe_max_length, length_limit
 from torch_lm_utils.runtime.context import Context
 
 _TOKEN_BATCH = 512

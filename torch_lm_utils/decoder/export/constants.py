@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from torch import Tensor
 
 from torch_lm_utils.decoder.engine import Engine
-from torch_lm_utils.decoder.weights import Linear, Weights
+from torch_lm_utils.models.weights import Linear, Weights
 
 _PARTS = ("weight", "bias", "a", "b", "gain", "token_ids", "token_rows")
 

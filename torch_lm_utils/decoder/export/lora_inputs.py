@@ -6,16 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_lm_utils.decoder.arguments import count_of
-from torch_lm_utils.decoder.config import DecoderConfig
+from torch_lm_utils.arguments import count_of
 from torch_lm_utils.decoder.engine import Engine
 from torch_lm_utils.decoder.export.constants import adapter_constants, constant_name
 from torch_lm_utils.decoder.export.signature import Slot
-from torch_lm_utils.decoder.weights import projection_shapes
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.adapter import MAX_RANK
 from torch_lm_utils.lora.litert_names import input_name, parse_input_name
+from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.weights import projection_shapes
 
 
 def lora_slots(config: DecoderConfig, layers: range, rank: int | None) -> list[Slot]:

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_lm_utils.decoder.cache import KVCache
-from torch_lm_utils.decoder.config import DecoderConfig, Rope
 from torch_lm_utils.decoder.engine import Engine
 from torch_lm_utils.decoder.mask import MaskBuilder
 from torch_lm_utils.errors import UnsupportedError
+from torch_lm_utils.models.config import DecoderConfig, Rope
 
 
 class Slot(NamedTuple):

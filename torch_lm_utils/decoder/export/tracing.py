@@ -14,10 +14,10 @@ from torch_lm_utils.decoder.export.constants import flatten, layer_paths, unflat
 from torch_lm_utils.decoder.export.lora_inputs import lora_slots, lora_values, replaced_constant
 from torch_lm_utils.decoder.export.signature import Signature, Slot
 from torch_lm_utils.decoder.layer import Part, run_head, run_layer
-from torch_lm_utils.decoder.quantized import Quantized
-from torch_lm_utils.decoder.weights import FINAL_NORM, HEAD, Weights
 from torch_lm_utils.errors import UnsupportedError
+from torch_lm_utils.models.weights import FINAL_NORM, HEAD, Weights
 from torch_lm_utils.precision import no_autocast
+from torch_lm_utils.quant.matrix import Quantized
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram

@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from torch_lm_utils.errors import FormatError, UnsupportedError
-from torch_lm_utils.runtime.chat_template import ChatTemplate, Message
-from torch_lm_utils.runtime.text_stream import TextStream, TokenBytes
 from torch_lm_utils.storage.text_file import TextFile
+from torch_lm_utils.text.chat_template import ChatTemplate, Message
+from torch_lm_utils.text.stream import TextStream, TokenBytes
 
 # For these families transformers does not go by the `tokenizer_class` in tokenizer_config.json.
 _CLASS_IS_IGNORED = ("mistral", "phi3", "qwen2", "smollm3", "smolvlm")

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_lm_utils.decoder.config import DecoderConfig
-from torch_lm_utils.decoder.quantized import Quantized
+from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.quant.matrix import Quantized
 from torch_lm_utils.storage.transfer import to_device
 
 Matrix = Tensor | Quantized

@@ -42,7 +42,7 @@ class ChatTemplate:
         return vars(self) | {"_compiled": {}}
 
     def _compile(self, name: str) -> Any:
-        from torch_lm_utils.runtime.template_sandbox import compile_template
+        from torch_lm_utils.text.template_sandbox import compile_template
 
         if name not in self._sources:
             raise UnsupportedError(
@@ -58,7 +58,7 @@ class ChatTemplate:
             ) from error
 
     def _run(self, template: Any, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
-        from torch_lm_utils.runtime.template_sandbox import Refusal, render_template
+        from torch_lm_utils.text.template_sandbox import Refusal, render_template
 
         known = {"tools": None, "documents": None, **self._special_tokens, **variables, "messages": messages}
         try:

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any, Literal
 
-from torch_lm_utils.decoder.config import DecoderConfig, Rope
-from torch_lm_utils.decoder.family_table import FAMILIES, QKV, SIZES, WRAPPERS, Family, Wrapper, rotates
-from torch_lm_utils.decoder.fields import Fields
-from torch_lm_utils.decoder.rope import TRAINED_LENGTH, kind_field, read_base, read_rope, static_length
 from torch_lm_utils.errors import FormatError
+from torch_lm_utils.models.config import DecoderConfig, Rope
+from torch_lm_utils.models.family_table import FAMILIES, QKV, SIZES, WRAPPERS, Family, Wrapper, rotates
+from torch_lm_utils.models.fields import Fields
+from torch_lm_utils.models.rope import TRAINED_LENGTH, kind_field, read_base, read_rope, static_length
 
 MAX_HEAD_DIM = 1024
 

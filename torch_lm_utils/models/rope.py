@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_lm_utils.decoder.config import DecoderConfig, Rope
-from torch_lm_utils.decoder.fields import Fields
+from torch_lm_utils.models.config import DecoderConfig, Rope
+from torch_lm_utils.models.fields import Fields
 
 TRAINED_LENGTH = "original_max_position_embeddings"
 _KINDS = ("default", "linear", "llama3", "yarn", "longrope", "dynamic")

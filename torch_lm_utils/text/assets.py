@@ -1,17 +1,14 @@
-"""What a checkpoint says about text: its tokenizer, its end-of-text ids and its generation defaults."""
+"""What a checkpoint says about text: its tokenizer, its end-of-text ids and its generation_config.json."""
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
 
-from torch_lm_utils.decoder.config import DecoderConfig
 from torch_lm_utils.errors import FormatError
-from torch_lm_utils.runtime.sampling import sampling_defaults
-from torch_lm_utils.runtime.tokenizer import Tokenizer
+from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.storage.text_file import TextFile
+from torch_lm_utils.text.tokenizer import Tokenizer
 
 _GENERATION = "generation_config.json"
-_MAX_NEW_TOKENS = 512
 
 
 class TextAssets:
@@ -20,7 +17,7 @@ class TextAssets:
     def __init__(self, config: DecoderConfig, files: Mapping[str, TextFile]) -> None:
         self.config, self.files = config, files
         self.has_tokenizer = "tokenizer.json" in files
-        self._generation = files.get(_GENERATION, TextFile(b"{}", _GENERATION))
+        self.generation_config = files.get(_GENERATION, TextFile(b"{}", _GENERATION))
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -29,15 +26,6 @@ class TextAssets:
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:
         return frozenset(self.tokenizer.eos_token_ids if self.has_tokenizer else self._configured_eos)
-
-    @cached_property
-    def defaults(self) -> dict[str, Any]:
-        """A value for `max_new_tokens` and for each sampling option."""
-        origin, fields = self._generation.origin, self._generation.json()
-        limit = fields.get("max_new_tokens") or _MAX_NEW_TOKENS
-        if type(limit) is not int or limit < 0:
-            raise FormatError(f"{origin}: max_new_tokens must be a positive integer, not {limit!r}.")
-        return sampling_defaults(fields, origin) | {"max_new_tokens": limit}
 
     def overlaid(self, contents: Mapping[str, bytes]) -> "TextAssets":
         """These assets with the tokenizer files that an adapter brings."""
@@ -52,7 +40,10 @@ class TextAssets:
     @cached_property
     def _configured_eos(self) -> list[int]:
         ids = []
-        configs = {"config.json": self.config.fields, self._generation.origin: self._generation.json()}
+        configs = {
+            "config.json": self.config.fields,
+            self.generation_config.origin: self.generation_config.json(),
+        }
         for origin, fields in configs.items():
             value = fields.get("eos_token_id")
             listed = value if isinstance(value, list) else [] if value is None else [value]

@@ -12,9 +12,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from torch_lm_utils.decoder.config import DecoderConfig
-from torch_lm_utils.decoder.quantized import Quantized, layout
-from torch_lm_utils.decoder.weights import (
+from torch_lm_utils.display import listing
+from torch_lm_utils.errors import FormatError, UnsupportedError
+from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.weights import (
     EMBEDDING,
     FINAL_NORM,
     FUSED,
@@ -25,8 +26,7 @@ from torch_lm_utils.decoder.weights import (
     norm_paths,
     projection_shapes,
 )
-from torch_lm_utils.display import listing
-from torch_lm_utils.errors import FormatError, UnsupportedError
+from torch_lm_utils.quant.matrix import Quantized, layout
 from torch_lm_utils.storage import TensorMap, save_tensors
 from torch_lm_utils.storage.hashing import in_threads, tensor_digest
 from torch_lm_utils.storage.json_file import check_version

@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 import torch_lm_utils as tlu
 from support.tokenizers import CHATML, add_tokenizer, open_tokenizer
-from torch_lm_utils.runtime import template_sandbox
+from torch_lm_utils.text import template_sandbox
 
 CHAT = [
     {"role": "system", "content": "Be <brief> & {{ kind }}, café."},

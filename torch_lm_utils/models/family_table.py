@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch_lm_utils.decoder.fields import MAX_LENGTH, Fields
+from torch_lm_utils.models.fields import MAX_LENGTH, Fields
 
 SIZES = {
     "vocab_size": 2**22,

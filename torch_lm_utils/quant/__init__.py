@@ -1,0 +1,1 @@
+"""The quantised matrix formats, and the quantiser."""

@@ -1,0 +1,1 @@
+"""Text: the tokenizer, chat templates, streaming and stop strings. Nothing here knows of tensors."""
