@@ -5,8 +5,8 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from torch_lm_utils.storage.checkpoint import TOKENIZER_FILES
-from torch_lm_utils.storage.text_file import TextFile
+from torch_lm_utils.storage.source import Source
+from torch_lm_utils.storage.tokenizer_files import read_tokenizer_files
 from torch_lm_utils.text import tokenizer as ours
 
 BOS, START, END, IMAGE = "<|begin|>", "<|im_start|>", "<|im_end|>", "<image>"
@@ -63,8 +63,7 @@ def add_sentencepiece_tokenizer(folder, **config):
 
 def open_tokenizer(folder, **options):
     """Our tokenizer over the files in `folder`, with no model."""
-    files = {name: TextFile.read(folder / name) for name in TOKENIZER_FILES if (folder / name).exists()}
-    return ours.Tokenizer(files, **options)
+    return ours.Tokenizer(read_tokenizer_files(Source(folder)), **options)
 
 
 def _write(folder, tokenizer, config):

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 import torch_lm_utils as tlu
 from support.tokenizers import BOS, END, add_sentencepiece_tokenizer, add_tokenizer, open_tokenizer
-from torch_lm_utils.storage.checkpoint import TOKENIZER_FILES
+from torch_lm_utils.storage.tokenizer_files import TOKENIZER_FILES
 
 TEXTS = [
     "",

@@ -5,10 +5,9 @@ import warnings
 from torch_lm_utils.display import listing
 from torch_lm_utils.external.saving import Mode, SaveReport, save
 from torch_lm_utils.storage.atomic import atomic_folder
-from torch_lm_utils.storage.checkpoint import TOKENIZER_FILES, open_tensors
+from torch_lm_utils.storage.checkpoint import open_tensors
 from torch_lm_utils.storage.source import Source, StrPath
-
-_MODEL_FILES = ("config.json", *TOKENIZER_FILES)
+from torch_lm_utils.storage.tokenizer_files import tokenizer_file_names, write_files
 
 
 def save_checkpoint(
@@ -25,9 +24,8 @@ def save_checkpoint(
     folder = report.manifest.parent
     if not (found := _model_files(Source(folder))):
         with atomic_folder(folder) as staging:
-            for name, content in wanted.items():
-                (staging / name).write_bytes(content)
-    elif differing := [name for name in _MODEL_FILES if found.get(name) != wanted.get(name)]:
+            write_files(wanted, staging)
+    elif differing := [name for name in wanted | found if found.get(name) != wanted.get(name)]:
         warnings.warn(
             f"{folder} keeps its own config and tokenizer, which differ from those of {source} in "
             f"{listing(differing)}. To load this model with its own, give it another folder.",
@@ -37,4 +35,5 @@ def save_checkpoint(
 
 
 def _model_files(source: Source) -> dict[str, bytes]:
-    return {name: path.read_bytes() for name in _MODEL_FILES if (path := source.find(name))}
+    names = ["config.json", *tokenizer_file_names(source)]
+    return {name: path.read_bytes() for name in names if (path := source.find(name))}

@@ -13,10 +13,10 @@ from torch_lm_utils.lora.base_config import BaseConfig
 from torch_lm_utils.lora.draft import Draft
 from torch_lm_utils.lora.formats import gguf, litert, mlx, peft, tflite, torchtune
 from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE
-from torch_lm_utils.storage.checkpoint import TOKENIZER_FILES, open_tensors
+from torch_lm_utils.storage.checkpoint import open_tensors
 from torch_lm_utils.storage.json_file import check_not_lfs_pointer, read_json
 from torch_lm_utils.storage.source import Source
-from torch_lm_utils.storage.text_file import TextFile
+from torch_lm_utils.storage.tokenizer_files import read_tokenizer_files
 
 MAX_TENSORS = 100_000
 MAX_EXPANSION = 64
@@ -73,9 +73,9 @@ def read_tensors(named: Mapping[Any, Any], origin: str, settings: Path | None, b
 
 def read_tokenizer(source: Source) -> dict[str, bytes]:
     """The tokenizer in an adapter's own folder. One that merely lies beside a loose file is not its."""
-    if not source.find(CONFIG_FILE) or not source.find(TOKENIZER_FILES[0]):
+    if not source.find(CONFIG_FILE):
         return {}
-    return {name: TextFile.read(path).content for name in TOKENIZER_FILES if (path := source.find(name))}
+    return {name: file.content for name, file in read_tokenizer_files(source).items()}
 
 
 def _weights_file(source: Source) -> Path:

@@ -12,6 +12,7 @@ from torch_lm_utils.runtime.context import Context, Inputs, edited, next_logits
 from torch_lm_utils.runtime.rules import Rules, generation_defaults
 from torch_lm_utils.runtime.stats import Stats
 from torch_lm_utils.text.assets import TextAssets
+from torch_lm_utils.text.prompts import spell
 from torch_lm_utils.text.stream import TextStream
 
 StopReason: TypeAlias = Literal["eos", "stop", "length", "context"]
@@ -177,10 +178,8 @@ class Generation:
         shown = self._first + len(self._ids)
         end, rest = shown + whole, text[sum(map(len, self._held[:whole])) :]
         # The stop string may begin inside a token. Other tokens then spell that token's first part.
-        spelling = tokenizer.encode(rest, add_special_tokens=False)
-        spelt = "".join(map(tokenizer.stream(context.tokens[:end]).step, spelling))
-        fits = spelt == rest and end + len(spelling) <= context.limit
-        context.replace(end, Inputs(spelling if fits else []))
+        spelling = spell(tokenizer, rest, after=context.tokens[:end], room=context.limit - end)
+        context.replace(end, Inputs(spelling))
         self._show(context.tokens[shown:], text, "stop")
 
     def _show(self, ids: list[int], text: str, reason: StopReason | None = None) -> None:

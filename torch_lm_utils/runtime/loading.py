@@ -18,14 +18,17 @@ from torch_lm_utils.models.config_file import parse_config
 from torch_lm_utils.models.weights import moved
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.storage import open_tensors
-from torch_lm_utils.storage.checkpoint import TOKENIZER_FILES
 from torch_lm_utils.storage.json_file import read_json
 from torch_lm_utils.storage.source import Source, StrPath
-from torch_lm_utils.storage.text_file import TextFile
+from torch_lm_utils.storage.tokenizer_files import (
+    SLOW_VOCABULARY_FILES,
+    TOKENIZER_FILES,
+    read_tokenizer_files,
+)
 from torch_lm_utils.text.assets import TextAssets
 
 # Any of these may be given in place of its folder. Any other file is taken to hold all the weights.
-_SIDE_FILES = ("config.json", "vocab.json", "added_tokens.json", "tokenizer.model", *TOKENIZER_FILES)
+_SIDE_FILES = ("config.json", *TOKENIZER_FILES, *SLOW_VOCABULARY_FILES)
 _SHARD_OR_TEXT = re.compile(r".*(-\d+-of-\d+\.safetensors|\.md|\.txt)")
 
 
@@ -50,7 +53,8 @@ def load_model(
     engine = _engine_type(backend, device, cuda_graphs)
     files = Source(source, revision=revision, subfolder=subfolder)
     config_path = _find_config(files)
-    config = parse_config(read_json(config_path), str(config_path))
+    fields = read_json(config_path)
+    config = parse_config(fields, str(config_path))
     if files.file and (files.file.name in _SIDE_FILES or _SHARD_OR_TEXT.fullmatch(files.file.name)):
         files = Source(files.file.parent)
     tensors = open_tensors(files, weight_dir=weight_dir)
@@ -63,8 +67,9 @@ def load_model(
         )
     weights = read_weights(config, tensors, str(files))
     weights = moved(quantize_weights(weights, quantize), device)
-    text_files = {name: TextFile.read(path) for name in TOKENIZER_FILES if (path := files.find(name))}
-    return Model(str(source), engine(weights), TextAssets(config, text_files))
+    # A multimodal model's tokenizer goes by the wrapper's model_type, not by its text decoder's.
+    assets = TextAssets({**config.fields, "model_type": fields["model_type"]}, read_tokenizer_files(files))
+    return Model(str(source), engine(weights), assets)
 
 
 def _find_config(files: Source) -> Path:

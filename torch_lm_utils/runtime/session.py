@@ -19,6 +19,7 @@ from torch_lm_utils.runtime.settings import Settings
 from torch_lm_utils.storage.source import StrPath
 from torch_lm_utils.text.chat_template import Message
 from torch_lm_utils.text.conversation import Turn, next_messages, prompted, reply, rolled_back
+from torch_lm_utils.text.prompts import encode_chat, encode_prompt
 from torch_lm_utils.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -148,7 +149,8 @@ class Session(Summarized):
     ) -> Generation:
         """Append `prompt`, with no template, and continue it. `media` fills its placeholder tokens."""
         if isinstance(prompt, str):
-            prompt = self.tokenizer.encode(prompt, add_special_tokens=not self.position) if prompt else []
+            tokens, room = self._context.tokens, self._context.limit - self.position
+            prompt = encode_prompt(self.tokenizer, prompt, after=tokens, room=room) if prompt else []
         elif isinstance(prompt, list) and prompt and isinstance(prompt[0], str | Mapping):
             raise TypeError("A prompt is one text or its ids. Use chat for messages, or else generate_batch.")
         placeholder = self._placeholder(placeholder_id)
@@ -174,7 +176,7 @@ class Session(Summarized):
         """
         context, placeholder = self._context, self._placeholder(placeholder_id)
         messages = next_messages(self._turns, message, system)
-        ids = self.tokenizer.apply_chat_template(messages, **(template_kwargs or {}))
+        ids = encode_chat(self.tokenizer, messages, template_kwargs or {}, room=context.limit)
         ids = token_ids(ids, context.engine.weights.vocab_size, placeholder)
         if not ids:
             raise ValueError("The chat template made an empty prompt of these messages.")

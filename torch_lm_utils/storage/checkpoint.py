@@ -13,16 +13,6 @@ from torch_lm_utils.storage.safetensors_file import map_safetensors
 from torch_lm_utils.storage.source import Source, StrPath
 from torch_lm_utils.storage.tensor_map import TensorMap
 
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "generation_config.json",
-)
-"""What a model's or an adapter's folder may hold to turn text into tokens."""
-
 _USUAL_NAMES = ("model.safetensors", "model.safetensors.index.json", USUAL_NAME)
 _SHARD = re.compile(r".*-\d+-of-\d+\.safetensors")
 _UNFINISHED = (".incomplete", ".part", ".crdownload")

@@ -53,11 +53,12 @@ class Source:
         path = self._folder / name
         return path if os.path.isfile(path) else None  # noqa: PTH113 - Path.is_file raises for a long name.
 
-    def names(self) -> list[str]:
-        """The sorted names of the files directly in the source. Nothing is downloaded."""
+    def names(self, folder: str = "") -> list[str]:
+        """The sorted names of the files directly in the source, or in its `folder`. Nothing is downloaded."""
         if self._hub:
-            return [name for name in self._hub.names_under(self._subfolder) if "/" not in name]
-        return sorted(path.name for path in self._folder.iterdir() if path.is_file())
+            below = self._hub.names_under(str(PurePosixPath(self._subfolder, folder)))
+            return [name for name in below if "/" not in name]
+        return sorted(path.name for path in (self._folder / folder).glob("*") if path.is_file())
 
     def __str__(self) -> str:
         return self._name

@@ -19,6 +19,7 @@ from torch_lm_utils.lora.update import Update
 from torch_lm_utils.storage.atomic import atomic_folder
 from torch_lm_utils.storage.safetensors_file import write_safetensors
 from torch_lm_utils.storage.source import StrPath, local_path
+from torch_lm_utils.storage.tokenizer_files import write_files
 
 _PREFIX = "base_model.model."
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".tflite")
@@ -99,8 +100,7 @@ def write(adapter: Adapter, folder: StrPath, base: BaseConfig) -> None:
     with atomic_folder(folder) as staged:
         write_safetensors(tensors, staged / "adapter_model.safetensors", {"format": "pt"})
         (staged / CONFIG_FILE).write_text(json.dumps(fields, indent=2) + "\n")
-        for name, contents in adapter.tokenizer_files.items():
-            (staged / name).write_bytes(contents)
+        write_files(adapter.tokenizer_files, staged)
 
 
 def _put_token_rows(draft: Draft, path: str, rows: Tensor, ids: tuple[int, ...] | None) -> None:
