@@ -3,6 +3,7 @@ import os
 import pytest
 
 from torch_lm_utils.storage.atomic import atomic_file, atomic_folder
+from torch_lm_utils.storage.source import Source
 
 
 def contents(folder):
@@ -59,3 +60,31 @@ def test_results_have_the_permissions_of_the_umask(tmp_path):
     finally:
         os.umask(before)
     assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("folder", "folder/file")] == [0o750, 0o640]
+
+
+def write_folder(folder, text, names=("a", "b"), **options):
+    with atomic_folder(folder, **options) as staging:
+        for name in names:
+            (staging / name).parent.mkdir(exist_ok=True)
+            (staging / name).write_text(text)
+
+
+def test_a_file_of_an_earlier_save_is_never_left_over(tmp_path):
+    write_folder(tmp_path, "old", ["a", "b"])
+    with pytest.raises(FileExistsError, match="holds b,"):
+        write_folder(tmp_path, "new", ["a"], owned=Source.names)
+    assert contents(tmp_path) == {"a": "old", "b": "old"}
+    write_folder(tmp_path, "new", ["a", "b", "c"], owned=Source.names)
+    assert contents(tmp_path) == dict.fromkeys("abc", "new")
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_save_that_finished_in_the_meantime_is_checked_too(tmp_path, exists):
+    folder = tmp_path if exists else tmp_path / "new"
+    with (
+        pytest.raises(FileExistsError, match="holds b,"),
+        atomic_folder(folder, owned=Source.names) as staging,
+    ):
+        (staging / "a").write_text("slow")
+        write_folder(folder, "quick")
+    assert contents(folder) == {"a": "quick", "b": "quick"}

@@ -1,62 +1,90 @@
-"""Writing files so that a reader sees the old contents or the new, and never a part."""
+"""Writing a file or a folder so that a reader sees the old contents or the new, and never a part."""
 
 import os
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from uuid import uuid4
 
-from torch_lm_utils.storage.source import StrPath, local_path
-
-_STAGING_PREFIX = ".staging-"
+from torch_lm_utils.display import listing
+from torch_lm_utils.storage.locks import folder_lock
+from torch_lm_utils.storage.source import Source, StrPath, local_path
+from torch_lm_utils.storage.staging import clear_abandoned, file_names, settle_all, staging_in, switch
 
 
 @contextmanager
 def atomic_file(path: StrPath) -> Iterator[Path]:
-    """Yield a path to write to, beside `path`, which replaces `path` if the block succeeds."""
+    """Yield a path to write to. If the block succeeds, that file replaces `path`, with its permissions."""
     target = local_path(path)
     if target.is_dir():
         raise IsADirectoryError(f"{target} is a folder; give the name of a file to write")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    staged = target.with_name(f"{_STAGING_PREFIX}{uuid4().hex}{target.suffix}")
-    try:
-        yield staged
-        flush(staged)
-        staged.replace(target)
-    finally:
-        staged.unlink(missing_ok=True)
+    with staging_in(target.parent) as staged:
+        yield staged / target.name
+        replace_file(staged / target.name, target)
 
 
 @contextmanager
-def atomic_folder(path: StrPath) -> Iterator[Path]:
-    """Yield an empty folder whose files go to the folder `path` if the block succeeds.
+def atomic_folder(
+    path: StrPath, *, owned: Callable[[Source], Iterable[str]] = lambda _: ()
+) -> Iterator[Path]:
+    """Yield an empty folder. If the block succeeds, its files all go to the folder `path` in one step.
 
-    A new folder appears in one step. An existing one keeps its other files, and takes the new ones
-    one at a time, once all are complete.
+    A folder that exists keeps its other files. `owned` lists those of a folder's files that a loader takes
+    for a part of a save of this kind. If one would be left over, `FileExistsError` is raised and nothing
+    changes.
     """
-    target = local_path(path)
+    target = Path(os.path.realpath(local_path(path)))
     if target.exists() and not target.is_dir():
         raise NotADirectoryError(f"{target} is a file; give the name of a folder to write")
-    # An existing folder may be a mount point, and a rename cannot cross file systems.
-    staging = (target if target.exists() else target.parent) / f"{_STAGING_PREFIX}{uuid4().hex}"
-    staging.mkdir(parents=True)
-    try:
-        yield staging
-        moves = {file: target / file.relative_to(staging) for file in staging.rglob("*") if file.is_file()}
-        for file, destination in moves.items():
-            if destination.is_dir():
-                raise IsADirectoryError(f"{destination} is a folder, so a file cannot replace it")
-            flush(file)
-        if not target.exists():
-            staging.rename(target)
-            return
-        for folder in {destination.parent for destination in moves.values()}:
-            folder.mkdir(parents=True, exist_ok=True)
-        for file, destination in moves.items():
-            file.replace(destination)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+    if target.exists():
+        clear_abandoned(target.parent)  # A save that began before the folder was there is staged beside it.
+        # Inside, as the folder may be a mount point, and a rename cannot cross file systems.
+        with staging_in(target) as staged:
+            yield staged
+            _update_folder(staged, target, owned)
+        return
+    with staging_in(target.parent) as staged:
+        yield staged
+        for name in file_names(staged):
+            flush(staged / name)
+        try:
+            staged.rename(target)
+        except OSError:
+            if not target.is_dir():
+                raise
+            with atomic_folder(target, owned=owned) as inside:  # Another writer made it first.
+                staged.replace(inside)
+
+
+def replace_file(staged: Path, target: Path) -> None:
+    """Rename a finished file to `target`, with the permissions of any file that is there."""
+    _prepare(staged, target)
+    staged.replace(target)
+
+
+def _update_folder(staged: Path, target: Path, owned: Callable[[Source], Iterable[str]]) -> None:
+    names = file_names(staged)
+    for name in names:
+        if (target / name).is_dir():
+            raise IsADirectoryError(f"{target / name} is a folder, so a file cannot replace it")
+        _prepare(staged / name, target / name)
+    with folder_lock(target):
+        settle_all(target)
+        if stale := [name for name in owned(Source(target)) if name not in names]:
+            raise FileExistsError(
+                f"{target} holds {listing(stale)}, which this save would not replace, so two saves would "
+                "be mixed. Save to another folder, or delete the old save first."
+            )
+        switch(staged)
+
+
+def _prepare(staged: Path, target: Path) -> None:
+    flush(staged)
+    with suppress(OSError):  # There may be no old file, or no permissions on this file system.
+        old = target.stat()
+        staged.chmod(stat.S_IMODE(old.st_mode))
+        os.chown(staged, -1, old.st_gid)
+        os.chown(staged, old.st_uid, -1)  # Last, as only root may.
 
 
 def flush(path: Path) -> None:

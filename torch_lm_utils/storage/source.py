@@ -2,10 +2,12 @@
 
 import os
 import re
+from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 from torch_lm_utils.storage.hub import HubRepo
+from torch_lm_utils.storage.locks import folder_lock
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
@@ -21,12 +23,16 @@ class Source:
     """A local folder, a local file (whose folder is then looked in), or a hub id such as `owner/name`.
 
     A path that exists wins over a hub id. `revision` applies to hub ids only.
+
+    To read several files of one save, do so inside `with source:`. Saves to the folder wait for the block
+    to end, so keep it short, and do not save there in it. What it has mapped stays valid afterwards.
     """
 
     def __init__(self, source: StrPath, *, revision: str | None = None, subfolder: str | None = None) -> None:
         self.file: Path | None = None
         self._hub: HubRepo | None = None
         self._subfolder = subfolder or ""
+        self._locks = ExitStack()
         path = local_path(source)
         if source == "":
             raise FileNotFoundError("the source is an empty string; give a path or a hub id")
@@ -59,6 +65,14 @@ class Source:
             below = self._hub.names_under(str(PurePosixPath(self._subfolder, folder)))
             return [name for name in below if "/" not in name]
         return sorted(path.name for path in (self._folder / folder).glob("*") if path.is_file())
+
+    def __enter__(self) -> Self:
+        if not self._hub:
+            self._locks.enter_context(folder_lock(self._folder, shared=True))
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._locks.close()
 
     def __str__(self) -> str:
         return self._name
