@@ -90,6 +90,8 @@ def test_a_state_dict_of_two_adapters(trained):
         "base_model.model.",
         "module.base_model.model.model.",
         "_orig_mod.base_model.model._orig_mod.model.",
+        "module.model._fsdp_wrapped_module._checkpoint_wrapped_module.",
+        "_forward_module.base_model.model.model.",
         "base_model.model.language_model.model.",
         "base_model.model.model.language_model.",
         "base_model.model.model.text_model.",

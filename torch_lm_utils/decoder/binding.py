@@ -1,9 +1,7 @@
 """Binding an adapter to a decoder's weights, and folding a bound adapter into them."""
 
-from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, partial
-from itertools import accumulate
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -14,17 +12,16 @@ from torch_lm_utils.lora.adapter import Adapter
 from torch_lm_utils.lora.matching import Kind, Target, match, same_values
 from torch_lm_utils.lora.update import Update
 from torch_lm_utils.models.config_file import parse_config
-from torch_lm_utils.models.weights import EMBEDDING, FUSED, HEAD, Linear, Weights, widen
+from torch_lm_utils.models.weights import EMBEDDING, HEAD, Linear, Weights, widen
 from torch_lm_utils.progress import progress
 
 
 def bind(weights: Weights, adapter: Adapter) -> Weights:
     """`weights`, which have no adapter yet, with this one. Neither's tensors are copied on the CPU."""
-    fused = _fused_modules(weights)
     linears, norms = dict(weights.linears), dict(weights.norms)
     # Once for each tensor, so that what is tied or fused stays shared on another device.
     place = cache(lambda tensor: tensor.to(weights.device))
-    for path, update in _unfused(match(adapter, _targets(weights, fused)), fused):
+    for path, update in match(adapter, _targets(weights)).items():
         if weights.device.type != "cpu":
             update = update.mapped(lambda _, tensor: place(tensor))
         if path in linears:
@@ -53,43 +50,13 @@ def fold(weights: Weights) -> Weights:
     return _with_declared_biases(Weights(config, linears, weights.norms))
 
 
-def _fused_modules(weights: Weights) -> dict[str, dict[str, int]]:
-    """For each fused module of the checkpoint, the projections that it stacks and their row counts."""
-    layers = range(weights.config.num_hidden_layers if weights.config.fused else 0)
-    return {
-        prefix + name: {prefix + part: weights.linears[prefix + part].weight.shape[0] for part in parts}
-        for prefix in (f"model.layers.{index}." for index in layers)
-        for name, parts in FUSED.items()
-    }
-
-
-def _targets(weights: Weights, fused: dict[str, dict[str, int]]) -> dict[str, Target]:
-    """The modules as transformers has them, since those are what the adapter was trained on."""
+def _targets(weights: Weights) -> dict[str, Target]:
     targets = {path: Target("other", norm.shape) for path, norm in weights.norms.items()}
     for path, linear in weights.linears.items():
         shape, bias = linear.weight.shape, None if linear.bias is None else linear.bias.shape
         kind: Kind = "embedding" if path == EMBEDDING else "linear"
         targets[path] = Target(kind, shape, bias, id(linear.weight), path in (EMBEDDING, HEAD))
-    for path, parts in fused.items():
-        first, *_ = [targets.pop(part) for part in parts]
-        rows = sum(parts.values())
-        targets[path] = Target("linear", (rows, first.shape[1]), first.bias and (rows,))
     return targets
-
-
-def _unfused(updates: dict[str, Update], fused: dict[str, dict[str, int]]) -> Iterator[tuple[str, Update]]:
-    """A fused module's projections share its `a`, and each takes its own rows of all else."""
-    for path, update in updates.items():
-        if path not in fused:
-            yield path, update
-            continue
-        stops = list(accumulate(fused[path].values()))
-        for part, rows in zip(fused[path], map(slice, [0, *stops], stops), strict=True):
-            yield part, update.mapped(partial(_own_rows, rows))
-
-
-def _own_rows(rows: slice, name: str, tensor: Tensor) -> Tensor:
-    return tensor if name == "a" else tensor[rows]
 
 
 def _bound(base: Linear, update: Update) -> Linear:

@@ -2,32 +2,19 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
 from torch_lm_utils.display import Summarized, Summary, format_bytes, listing
-from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.base_config import BaseConfig
 from torch_lm_utils.lora.names import Layers, bare, select
-from torch_lm_utils.lora.update import Update
+from torch_lm_utils.lora.update import PART_NAMES, UNADDABLE, Update, add_update, refuse_parts
 from torch_lm_utils.storage.patterns import Patterns
 from torch_lm_utils.storage.source import StrPath
 from torch_lm_utils.storage.transfer import flat_bytes
-
-MAX_RANK = 4096
-
-_PARTS = {
-    "magnitude": "DoRA",
-    "b_bias": "LoRA bias",
-    "weight": "replaced weight",
-    "base_weight": "own base weight",
-    "bias": "replaced bias",
-    "token_rows": "token rows",
-}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,9 +42,21 @@ class Adapter(Summarized, Mapping[str, Update]):
     def __len__(self) -> int:
         return len(self._updates)
 
+    @property
+    def _revision(self) -> Hashable:
+        """A value that changes when torch edits one of the tensors in place. It is cheap to ask for."""
+        try:
+            return tuple([tensor._version for tensor in self._tensors])
+        except RuntimeError:  # A copy that was made under inference_mode has no version counters.
+            return self.fingerprint
+
     @cached_property
+    def _tensors(self) -> list[Tensor]:
+        return [tensor for update in self.values() for tensor in update.tensors().values()]
+
+    @property
     def fingerprint(self) -> str:
-        """A SHA-256 of all that the adapter does to a model's weights, the same in any process."""
+        """A SHA-256 of all that the adapter now does to a model's weights, the same in any process."""
         digest = hashlib.sha256()
         for path, update in sorted(self.items()):
             digest.update(repr((path, update.scale, update.embedding, update.token_ids)).encode())
@@ -87,12 +86,11 @@ class Adapter(Summarized, Mapping[str, Update]):
         if not isinstance(other, Adapter):
             return NotImplemented
         for term in (self, other):
-            refuse_parts(term, "be added to another", "magnitude", "weight", "bias", "token_rows")
+            refuse_parts(term, "be added to another", *UNADDABLE)
         updates = dict(self)
         own_paths = {bare(path): path for path in self}
         for path, update in other.items():
-            path = path if path in self else own_paths.get(bare(path), path)
-            updates[path] = _sum(path, updates[path], update) if path in updates else update
+            add_update(updates, path if path in self else own_paths.get(bare(path), path), update)
         return Adapter(
             updates,
             format=" + ".join(dict.fromkeys(f"{self.format} + {other.format}".split(" + "))),
@@ -111,13 +109,12 @@ class Adapter(Summarized, Mapping[str, Update]):
     def _summary(self) -> Summary:
         low_rank = {path: update for path, update in self.items() if update.b is not None}
         zero = [path for path, update in self.items() if update.b is not None and not update.b.any()]
-        tensors = [tensor for update in self.values() for tensor in update.tensors().values()]
         facts = {
             "format": self.format,
             "modules": f"{len(self):,} ({listing(dict.fromkeys(p.split('.')[-1] for p in self), limit=10)})",
             "ranks": listing([str(rank) for rank in sorted({u.rank for u in low_rank.values()})]),
             "scales": listing(dict.fromkeys(map(_scale, low_rank.values()))),
-            "size": format_bytes(sum(tensor.nbytes for tensor in tensors)),
+            "size": format_bytes(sum(tensor.nbytes for tensor in self._tensors)),
             "tokenizer": listing(self.tokenizer_files),
             "filtered out": self.filtered_out
             and f"{len(self.filtered_out):,} ({listing(self.filtered_out)})",
@@ -128,49 +125,14 @@ class Adapter(Summarized, Mapping[str, Update]):
         return Summary("Adapter", {name: fact for name, fact in facts.items() if fact}, columns, rows)
 
 
-def refuse_parts(adapter: Adapter, purpose: str, *parts: str) -> None:
-    """Raise "The adapter cannot `purpose`" if any module has one of these `Update` fields."""
-    for part in parts:
-        if paths := [path for path, update in adapter.items() if getattr(update, part) is not None]:
-            raise AdapterError(
-                f"The adapter cannot {purpose}, because it has {_PARTS[part]} in {listing(paths)}. "
-                "Leave those modules out with filter(exclude=...), or merge it into the model."
-            )
-
-
 def _scale(update: Update) -> str:
     return "unknown" if math.isnan(update.scale) else f"{update.scale:.4g}"
 
 
 def _row(path: str, update: Update, zero: bool) -> tuple[object, ...]:
-    notes = ["all-zero B"] * zero + [_PARTS[part] for part in update.tensors() if part in _PARTS]
-    if update.a is None or update.b is None:
+    notes = ["all-zero B"] * zero + [PART_NAMES[part] for part in update.tensors() if part in PART_NAMES]
+    if not update.rank:
         return path, "", "", "", "", ", ".join(notes)
-    return path, update.a.shape[1], update.b.shape[0], update.rank, _scale(update), ", ".join(notes)
-
-
-def _sum(path: str, first: Update, second: Update) -> Update:
-    bases = [update.base_weight for update in (first, second) if update.base_weight is not None]
-    if len(bases) == 2 and not torch.equal(*bases):
-        raise AdapterError(f"The adapters cannot be added: they were trained on different weights of {path}.")
-    base_weight = bases[0] if bases else None
-    if first.a is None or first.b is None:
-        return replace(second, base_weight=base_weight)
-    if second.a is None or second.b is None:
-        return replace(first, base_weight=base_weight)
-    shapes = [[b.shape[0], a.shape[1]] for a, b in ((first.a, first.b), (second.a, second.b))]
-    if shapes[0] != shapes[1] or first.embedding != second.embedding:
-        raise AdapterError(
-            f"The adapters cannot be added: {path} is {shapes[0]} in one and {shapes[1]} in the other, "
-            "so they are for different base models."
-        )
-    if first.rank + second.rank > MAX_RANK:
-        raise AdapterError(f"The sum's rank in {path} would be past the limit of {MAX_RANK:,}.")
-    biases: list[Tensor] = [u.scale * u.b_bias for u in (first, second) if u.b_bias is not None]
-    return Update(
-        a=torch.cat([first.a, second.a]),
-        b=torch.cat([first.scale * first.b, second.scale * second.b], dim=1),
-        embedding=first.embedding,
-        b_bias=torch.stack(biases).sum(0) if biases else None,
-        base_weight=base_weight,
-    )
+    *experts, outputs, inputs = update.shape
+    notes += [f"{count:,} experts" for count in experts]
+    return path, inputs, outputs, update.rank, _scale(update), ", ".join(notes)

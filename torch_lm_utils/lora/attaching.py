@@ -1,6 +1,7 @@
 """Putting an adapter on any `nn.Module`: for a while with `attach`, or for good with `merge`."""
 
 import operator
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, Self, TypeVar
@@ -42,14 +43,22 @@ class Attachment:
 
 
 def attach(module: nn.Module, adapter: Adapter) -> Attachment:
-    """Make `module` compute with `adapter`, through hooks that leave its weights' values alone.
+    """Make `module` compute with `adapter` until it is removed, without writing to the module's weights.
 
-    An adapter with the same content is attached only once. Different adapters add up, as in `a + b`.
+    An adapter with the same content is attached only once. Different adapters add up, as in `a + b`. If an
+    adapter's tensors are edited in place, the next call of `module` uses the new values.
+
+    Returns:
+        A handle whose `remove()` restores the module. It is also a context manager.
+
+    Raises:
+        AdapterError: The adapter does not fit the module, which is then left as it was.
     """
     _check_types(module, adapter)
+    _follow_edits(module)
     attached = _attached(module)
     for attachment in attached:
-        if attachment.adapter.fingerprint == adapter.fingerprint:
+        if attachment.adapter is adapter or attachment.adapter.fingerprint == adapter.fingerprint:
             return attachment
     attachment = Attachment(module, adapter)
     try:
@@ -61,12 +70,16 @@ def attach(module: nn.Module, adapter: Adapter) -> Attachment:
 
 
 def merge(module: AnyModule, adapter: Adapter) -> AnyModule:
-    """Give `module` new weights, in their old dtypes, with `adapter` folded in, and return it."""
+    """Give `module` new weights, in their old dtypes, with `adapter` folded in, and return it.
+
+    Raises:
+        AdapterError: The adapter does not fit the module, or one is attached. The module is left as it was.
+    """
     _check_types(module, adapter)
     if _attached(module):
         raise AdapterError("The module has an adapter attached. Call its handle's remove() before merging.")
     updates = match(adapter, targets_of(module, hooked=False))
-    _Edits().assign(new_parameters(module, updates, fold=True))
+    _Edits().assign(new_parameters(module, updates, fold=updates))
     return module
 
 
@@ -75,6 +88,8 @@ class _Edits:
     """Changes to a module, with what it takes to undo them."""
 
     attachments: list[Attachment] = field(default_factory=list)
+    revisions: list[Hashable] = field(default_factory=list)
+    """What `_revisions` gave for the attachments when these changes were made."""
     originals: list[Assignment] = field(default_factory=list)
     hooks: list[RemovableHandle] = field(default_factory=list)
 
@@ -138,17 +153,36 @@ def _attached(module: nn.Module) -> list[Attachment]:
     return edits.attachments
 
 
+def _revisions(attachments: list[Attachment]) -> list[Hashable]:
+    """With each adapter's identity, because a copy of the module has copies, whose counters start anew."""
+    return [(id(attachment.adapter), attachment.adapter._revision) for attachment in attachments]
+
+
+def _follow_edits(module: nn.Module, *_: object) -> None:
+    """Attach again if an adapter was edited in place, as sums, gains and folded weights are then stale."""
+    if torch.compiler.is_compiling():
+        return
+    edits: _Edits = vars(module).get(_STATE, _Edits())
+    if edits.revisions != _revisions(edits.attachments):
+        _set_attached(module, edits.attachments)
+
+
+@torch.inference_mode(False)
 def _set_attached(module: nn.Module, attachments: list[Attachment]) -> None:
     """The record is kept on the module, so that it is copied and freed along with the hooks."""
     vars(module).pop(_STATE, _Edits()).undo()
     if not attachments:
         return
     adapter = reduce(operator.add, (attachment.adapter for attachment in attachments))
-    updates = match(adapter, targets_of(module, hooked=True))
-    edits = vars(module)[_STATE] = _Edits(attachments)
-    edits.assign(new_parameters(module, updates, fold=False))
+    targets = targets_of(module, hooked=True)
+    updates = match(adapter, targets)
+    # The output of a router or of experts is not linear in the weight, so no hook can add to it.
+    folded = {path for path in updates if targets[path].kind == "parameter"}
+    edits = vars(module)[_STATE] = _Edits(attachments, _revisions(attachments))
+    edits.assign(new_parameters(module, updates, fold=folded))
+    edits.hooks.append(module.register_forward_pre_hook(_follow_edits))
     for path, update in updates.items():
-        if update.rank:
+        if update.rank and path not in folded:
             layer = module.get_submodule(path)
             hook = _LowRankHook(layer, update)
             edits.hooks.append(layer.register_forward_hook(hook, prepend=True, with_kwargs=True))

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_lm_utils.errors import AdapterError, FormatError
-from torch_lm_utils.lora.adapter import MAX_RANK
-from torch_lm_utils.lora.update import Update
+from torch_lm_utils.lora.update import MAX_RANK, Update
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _REPLACEMENTS = ("weight", "base_weight")
@@ -42,6 +41,7 @@ class Draft:
     def stray(self, name: str, reason: str | None = None) -> None:
         self.strays[name] = reason or f"not a tensor of a {self.format} adapter"
 
+    @torch.inference_mode(False)  # Inference tensors do not count their edits.
     def update(self, path: str, scale: float, *, reorder: bool = True) -> Update:
         """One module, checked and copied. `scale` counts only if the file has none."""
         where, parts = f"{self.origin}: {path}", self.modules[path]

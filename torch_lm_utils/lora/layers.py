@@ -1,6 +1,6 @@
 """Torch's layers as an adapter's targets, and the new parameters that an adapter gives them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -14,11 +14,17 @@ Assignment = tuple[object, str, object]
 """The arguments of one `setattr`."""
 
 
+_EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
+
+
 def kind_of(layer: nn.Module) -> Kind:
+    """How a layer uses its `weight`. transformers' classes are told by name, as it may not be installed."""
     if isinstance(layer, nn.Linear):
         return "linear"
     if isinstance(layer, nn.Embedding) and layer.max_norm is None:
         return "embedding"
+    if type(layer).__name__.endswith("Router") and getattr(layer, "weight", torch.empty(0)).ndim == 2:
+        return "parameter"
     return "conv1d" if type(layer).__name__ == "Conv1D" else "other"
 
 
@@ -32,23 +38,36 @@ def targets_of(module: nn.Module, *, hooked: bool) -> dict[str, Target]:
             kind = kind_of(layer) if not hooked or _takes_hook(layer) else "other"
             bias_shape = bias.shape if isinstance(bias, Tensor) else None
             targets[path] = Target(kind, weight.shape, bias_shape, id(weight), layer in vocabulary)
+        for name in _EXPERT_WEIGHTS:
+            stack = getattr(layer, name, None)
+            if (
+                isinstance(stack, nn.Parameter)
+                and stack.ndim == 3
+                and not getattr(layer, "is_transposed", False)
+            ):
+                targets[f"{path}.{name}"] = Target("parameter", stack.shape)
     return targets
 
 
 @torch.no_grad()
-def new_parameters(module: nn.Module, updates: Mapping[str, Update], *, fold: bool) -> list[Assignment]:
-    """What gives `module` the matched `updates`' replacements and, with `fold`, their low-rank parts."""
+def new_parameters(
+    module: nn.Module, updates: Mapping[str, Update], fold: Container[str]
+) -> list[Assignment]:
+    """What gives `module` the matched `updates`' replacements, and the low-rank parts of those in `fold`."""
     assignments: list[Assignment] = []
     successors: dict[int, nn.Parameter] = {}
     for path, update in updates.items():
-        layer: Any = module.get_submodule(path)
-        old = layer.weight
-        if (values := _new_weight(layer, update, fold)) is not None:
+        owner, _, name = (path if update.experts else f"{path}.weight").rpartition(".")
+        layer: Any = module.get_submodule(owner)
+        old = getattr(layer, name)
+        if (values := _new_weight(layer, old, update, path in fold)) is not None:
             weight = _parameter(values, old)
             first = successors.setdefault(id(old), weight)
-            assignments.append((layer, "weight", first if same_values(first, weight) else weight))
+            assignments.append(
+                (layer, name, first if first is weight or same_values(first, weight) else weight)
+            )
         bias = update.bias
-        if fold and update.b_bias is not None:
+        if path in fold and update.b_bias is not None:
             bias = update.folded_bias(layer.bias)
         if bias is not None:
             assignments.append((layer, "bias", _parameter(bias, old if layer.bias is None else layer.bias)))
@@ -62,14 +81,14 @@ def _takes_hook(layer: nn.Module) -> bool:
     return not isinstance(layer, nn.modules.linear.NonDynamicallyQuantizableLinear)
 
 
-def _new_weight(layer: Any, update: Update, fold: bool) -> Tensor | None:
-    old: Tensor = layer.weight
+def _new_weight(layer: nn.Module, old: Tensor, update: Update, fold: bool) -> Tensor | None:
     weight = old if update.weight is None or same_values(old, update.weight) else update.weight.to(old.device)
     if update.token_rows is not None:
         ids = torch.tensor(update.token_ids, device=old.device)
         weight = weight.index_copy(0, ids, update.token_rows.to(weight))
     if fold and update.rank:
-        weight = update.fold(weight) if kind_of(layer) == "linear" else update.fold(weight.T).T
+        transposed = kind_of(layer) in ("conv1d", "embedding")
+        weight = update.fold(weight.T).T if transposed else update.fold(weight)
     return None if weight is old else weight
 
 

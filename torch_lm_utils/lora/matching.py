@@ -11,10 +11,12 @@ from torch import Tensor
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.adapter import Adapter
+from torch_lm_utils.lora.fusion import as_member, fuse, member_paths, split
 from torch_lm_utils.lora.names import bare
-from torch_lm_utils.lora.update import Update
+from torch_lm_utils.lora.update import Update, add_update
 
-Kind = Literal["linear", "conv1d", "embedding", "other"]
+Kind = Literal["linear", "conv1d", "embedding", "parameter", "other"]
+"""A `"parameter"` is a router's or stacked experts' weight in transformers: a linear map with no bias."""
 
 
 class Target(NamedTuple):
@@ -22,7 +24,7 @@ class Target(NamedTuple):
 
     kind: Kind
     shape: tuple[int, ...]
-    """The weight as stored: `[out, in]` in a `"linear"`, `[in, out]` in a `"conv1d"` or an `"embedding"`."""
+    """The weight as stored: `[in, out]` in a `"conv1d"` or an `"embedding"`, else `[(experts,) out, in]`."""
     bias: tuple[int, ...] | None = None
     tie: int | None = None
     """The same number in all modules that share their weight."""
@@ -33,30 +35,17 @@ class Target(NamedTuple):
 def match(adapter: Adapter, targets: Mapping[str, Target]) -> dict[str, Update]:
     """The adapter's updates by the model's own paths, or one `AdapterError` that lists all that is wrong.
 
+    An update to a fused weight is split where the model has the projections apart, and the reverse.
     What reaches a module through a tie is spelled out, and `weight` has taken the place of `base_weight`.
     Modules that stay tied have the same `weight` object.
     """
     if not isinstance(adapter, Adapter):
         raise TypeError(f"Expected an Adapter, not {type(adapter).__name__}. Call load_adapter first.")
-    by_bare = defaultdict(list)
-    for path in targets:
-        by_bare[bare(path)].append(path)
-
-    updates: dict[str, Update] = {}
-    problems = []
-    for path, update in adapter.items():
-        found = [path] if path in targets else by_bare[bare(path)]
-        if not found:
-            problems.append(f"{path}: the model has no such module")
-        elif len(found) > 1:
-            problems.append(f"{path}: could mean any of {listing(found)}")
-        elif found[0] in updates:
-            problems.append(f"{path}: the adapter names {found[0]} twice")
-        else:
-            updates[found[0]] = update
-
-    updates = _follow_ties(updates, targets)
-    problems += [f"{path}: {why}" for path in updates for why in _misfits(updates[path], targets[path])]
+    wholes = _fused_targets(targets)
+    places = {**wholes, **targets}
+    updates, problems = _located(adapter, places)
+    updates = _follow_ties(updates, places)
+    problems += [f"{path}: {why}" for path in updates for why in _misfits(updates[path], places[path])]
     rows = {path: _shape(updates.get(path), t)[0] for path, t in targets.items() if t.vocabulary}
     if len(set(rows.values())) > len({targets[path].shape[0] for path in rows}):
         problems.append(f"the vocabulary is resized in only some of its matrices, whose rows would be {rows}")
@@ -66,12 +55,65 @@ def match(adapter: Adapter, targets: Mapping[str, Target]) -> dict[str, Update]:
             f"The adapter does not fit this model. Is it for another base model?\n  {lines}\n"
             "To do without modules that the model lacks, such as a vision tower's, filter with exclude=."
         )
+    shapes = {path: target.shape for path, target in targets.items()}
+    for fused in [path for path in updates if path not in targets]:
+        for path, piece in split(fused, updates.pop(fused), shapes).items():
+            add_update(updates, path, piece)
     return updates
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:
     """Whether both hold the same numbers, in whatever dtypes."""
     return first.shape == second.shape and torch.equal(first, second.to(first.device))
+
+
+def _fused_targets(targets: Mapping[str, Target]) -> dict[str, Target]:
+    """The fused weights that the model's separate projections would make up."""
+    experts: dict[str, int | None] = {}
+    for member in filter(None, map(as_member, targets)):
+        known = experts.get(member.fused) or 0
+        experts[member.fused] = None if member.expert is None else max(known, member.expert + 1)
+    wholes = {}
+    for fused, count in experts.items():
+        groups = member_paths(fused, count)
+        if all(path in targets and targets[path].kind == "linear" for group in groups for path in group):
+            first, rows = targets[groups[0][0]], sum(targets[path].shape[0] for path in groups[0])
+            shape = (rows, first.shape[1]) if count is None else (count, rows, first.shape[1])
+            wholes[fused] = Target("linear", shape, first.bias and shape[:-1])
+    return wholes
+
+
+def _located(adapter: Adapter, places: Mapping[str, Target]) -> tuple[dict[str, Update], list[str]]:
+    """The updates by the paths in `places`, fused where they have to be, and why the rest have no place."""
+    by_bare = defaultdict(list)
+    for path in places:
+        by_bare[bare(path)].append(path)
+
+    def candidates(path: str) -> list[str]:
+        return [path] if path in places else by_bare[bare(path)]
+
+    updates: dict[str, Update] = {}
+    members: dict[str, dict[str, Update]] = defaultdict(dict)
+    problems = []
+    for path, update in adapter.items():
+        member = None if candidates(path) else as_member(path)
+        found = candidates(member.fused if member else path)
+        if not found:
+            problems.append(f"{path}: the model has no such module")
+        elif len(found) > 1:
+            problems.append(f"{path}: could mean any of {listing(found)}")
+        elif member:
+            members[found[0]][path] = update
+        elif found[0] in updates:
+            problems.append(f"{path}: the adapter names {found[0]} twice")
+        else:
+            updates[found[0]] = update
+    for fused, pieces in members.items():
+        try:
+            add_update(updates, fused, fuse(pieces, places[fused].shape))
+        except AdapterError as error:
+            problems.append(f"{fused}: {error}")
+    return updates, problems
 
 
 def _follow_ties(updates: dict[str, Update], targets: Mapping[str, Target]) -> dict[str, Update]:
@@ -118,15 +160,17 @@ def _misfits(update: Update, target: Target) -> Iterator[str]:
     if update.bias is None and bias != target.bias:
         yield "the adapter resizes the weight but not the bias"
 
-    if update.a is not None and update.b is not None:
-        wanted = shape if target.kind == "linear" else shape[::-1]
+    if update.rank:
+        wanted = shape[::-1] if target.kind in ("conv1d", "embedding") else shape
         if target.kind == "other":
             yield "is not a Linear, Embedding or Conv1D whose output LoRA can be added to"
         elif update.embedding != (target.kind == "embedding"):
             yield f"is an embedding only in the {'adapter' if update.embedding else 'model'}"
-        elif (update.b.shape[0], update.a.shape[1]) != wanted:
-            found = f"{update.a.shape[1]} -> {update.b.shape[0]} features"
-            yield _difference("maps", found, f"{wanted[1]} -> {wanted[0]}")
+        elif update.shape != wanted:
+            found, expected = _features(update.shape), _features(wanted)
+            yield _difference("maps", f"{found} features", expected)
+        elif update.b_bias is not None and target.kind == "parameter":
+            yield "has a LoRA bias, for which the model has no place"
 
     if update.token_rows is not None:
         if update.a is not None:
@@ -136,6 +180,11 @@ def _misfits(update: Update, target: Target) -> Iterator[str]:
         elif update.token_rows.shape[1] != shape[1] or max(update.token_ids) >= shape[0]:
             found = f"{update.token_rows.shape[1]} wide, with ids up to {max(update.token_ids)}"
             yield f"the trainable tokens are {found}, and the model's matrix is {list(shape)}"
+
+
+def _features(shape: tuple[int, ...]) -> str:
+    *experts, outputs, inputs = shape
+    return "".join(f"{count} experts of " for count in experts) + f"{inputs} -> {outputs}"
 
 
 def _difference(subject: str, adapters: object, models: object) -> str:

@@ -6,17 +6,18 @@ from collections.abc import Collection, Iterable
 
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
+from torch_lm_utils.models.names import strip_wrappers
 from torch_lm_utils.storage.patterns import Patterns, compile_patterns
 
 Layers = int | Iterable[int] | None
 
-_WRAPPERS = re.compile(r"(?:(?:base_model|language_model|model|module|text_model|transformer|_orig_mod)\.)*")
+_PARENTS = re.compile(r"(?:(?:base_model|language_model|model|module|text_model|transformer)\.)*")
 _LAYER = re.compile(r"(?:^|\.)([0-9]{1,9})(?:\.|$)")
 
 
 def bare(path: str) -> str:
-    """`path` without leading wrappers, on which producers disagree: `layers.3.self_attn.q_proj`."""
-    return _WRAPPERS.sub("", path, count=1)
+    """`path` without the wrappers and parents on which producers disagree: `layers.3.self_attn.q_proj`."""
+    return _PARENTS.sub("", strip_wrappers(path), count=1)
 
 
 def layer_of(path: str) -> int | None:

@@ -1,13 +1,29 @@
-"""What an adapter does to one module, and the arithmetic of folding that into a matrix."""
+"""What an adapter does to one module, and the arithmetic of adding and folding such updates."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_lm_utils.display import listing
+from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.precision import no_autocast
+
+MAX_RANK = 4096
+
+PART_NAMES = {
+    "magnitude": "DoRA",
+    "b_bias": "LoRA bias",
+    "weight": "replaced weight",
+    "base_weight": "own base weight",
+    "bias": "replaced bias",
+    "token_rows": "token rows",
+}
+"""What users call each field of `Update` that goes beyond plain LoRA."""
+UNADDABLE = ("magnitude", "weight", "bias", "token_rows")
+"""The fields that have no meaning in a sum of updates."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -15,7 +31,9 @@ class Update:
     """The change to one module: `y = gain * (W x + scale * (b @ a @ x + b_bias)) + bias`.
 
     For an embedding, `x` is a one-hot token and W the transposed table. A module that is only replaced has
-    no `a` and `b`. The tensors are shared between adapters, so never write to them.
+    no `a` and `b`. An update to all the experts of a layer has one more dimension, first, in each tensor.
+
+    Filtered, scaled and added adapters share tensors with their sources, so an edit in place may reach both.
     """
 
     a: Tensor | None = None
@@ -28,7 +46,7 @@ class Update:
     b_bias: Tensor | None = None
     """float32 `[out]`."""
     magnitude: Tensor | None = None
-    """float32 `[out]`: DoRA's length for each row of `W + scale * b @ a`."""
+    """float32 `[out]`: DoRA's length for each row of `W + scale * b @ a`. NaN leaves a row alone."""
     weight: Tensor | None = None
     """A trained replacement for this module's weight alone, which unties it from any other."""
     base_weight: Tensor | None = None
@@ -42,7 +60,24 @@ class Update:
     @property
     def rank(self) -> int:
         """0 for a module that is only replaced."""
-        return 0 if self.a is None else self.a.shape[0]
+        return 0 if self.a is None else self.a.shape[-2]
+
+    @property
+    def experts(self) -> int | None:
+        """How many experts' factors are stacked, or None for a single matrix."""
+        return len(self.a) if self.a is not None and self.a.ndim == 3 else None
+
+    @property
+    def factors(self) -> tuple[Tensor, Tensor]:
+        """`a` and `b` of an update that has a rank."""
+        assert self.a is not None and self.b is not None
+        return self.a, self.b
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of `b @ a`: `[out, in]` or `[experts, out, in]`."""
+        a, b = self.factors
+        return *b.shape[:-1], a.shape[-1]
 
     def tensors(self) -> dict[str, Tensor]:
         """The tensors that are present, by field name."""
@@ -58,13 +93,14 @@ class Update:
         """DoRA's float32 factor `[out]` on top of `matrix` `[out, in]`, or None without DoRA."""
         if self.magnitude is None:
             return None
-        lengths: Tensor = self._added_to(matrix).norm(dim=1)
-        return self.magnitude.to(matrix.device) / lengths
+        lengths: Tensor = self._added_to(matrix).norm(dim=-1)
+        magnitude = self.magnitude.to(matrix.device)
+        return torch.where(magnitude.isnan(), 1.0, magnitude / lengths)
 
     def fold(self, matrix: Tensor) -> Tensor:
         """A new `[out, in]`, in float32 or wider, that does the work of `matrix`, `a`, `b` and DoRA."""
         gain, folded = self.gain(matrix), self._added_to(matrix)
-        return folded if gain is None else folded.mul_(gain[:, None])
+        return folded if gain is None else folded.mul_(gain[..., None])
 
     def folded_bias(self, bias: Tensor | None) -> Tensor | None:
         """The one bias that does the work of the module's own `bias`, its replacement and `b_bias`."""
@@ -75,10 +111,59 @@ class Update:
 
     @no_autocast()
     def _added_to(self, matrix: Tensor) -> Tensor:
-        assert self.a is not None and self.b is not None
+        a, b = self.factors
         wide = matrix.to(torch.promote_types(matrix.dtype, torch.float32))
-        return torch.addmm(wide, self.b.to(wide), self.a.to(wide), alpha=self.scale)
+        add_product = torch.addmm if self.experts is None else torch.baddbmm
+        return add_product(wide, b.to(wide), a.to(wide), alpha=self.scale)
 
     def __repr__(self) -> str:
         shapes = (f"{name}={list(tensor.shape)}" for name, tensor in self.tensors().items())
         return f"Update({', '.join(shapes)}, scale={self.scale:g})"
+
+
+def refuse_parts(updates: Mapping[str, Update], purpose: str, *parts: str) -> None:
+    """Raise "The adapter cannot `purpose`" if any module has one of these `Update` fields."""
+    for part in parts:
+        if paths := [path for path, update in updates.items() if getattr(update, part) is not None]:
+            raise AdapterError(
+                f"The adapter cannot {purpose}, because it has {PART_NAMES[part]} in {listing(paths)}. "
+                "Leave those modules out with filter(exclude=...), or merge it into the model."
+            )
+
+
+@torch.inference_mode(False)  # Inference tensors do not count their edits.
+def add_update(updates: dict[str, Update], path: str, update: Update) -> None:
+    """Put `update` at `path`, or the sum of both if `updates` has one there. A sum's rank is that of both."""
+    if path not in updates:
+        updates[path] = update
+        return
+    terms = updates[path], update
+    for term in terms:
+        refuse_parts({path: term}, "be added to another", *UNADDABLE)
+    bases = [term.base_weight for term in terms if term.base_weight is not None]
+    if len(bases) == 2 and not torch.equal(*bases):
+        raise AdapterError(f"The adapters cannot be added: they were trained on different weights of {path}.")
+    total = (
+        _low_rank_sum(path, *terms)
+        if all(term.rank for term in terms)
+        else max(terms, key=lambda term: term.rank)
+    )
+    updates[path] = replace(total, base_weight=bases[0] if bases else None)
+
+
+def _low_rank_sum(path: str, first: Update, second: Update) -> Update:
+    if first.shape != second.shape or first.embedding != second.embedding:
+        raise AdapterError(
+            f"The adapters cannot be added: {path} is {list(first.shape)} in one and {list(second.shape)} in "
+            "the other, so they are for different base models."
+        )
+    if first.rank + second.rank > MAX_RANK:
+        raise AdapterError(f"The sum's rank in {path} would be past the limit of {MAX_RANK:,}.")
+    (first_a, first_b), (second_a, second_b) = first.factors, second.factors
+    biases = [term.scale * term.b_bias for term in (first, second) if term.b_bias is not None]
+    return Update(
+        a=torch.cat([first_a, second_a], dim=-2),
+        b=torch.cat([first.scale * first_b, second.scale * second_b], dim=-1),
+        embedding=first.embedding,
+        b_bias=torch.stack(biases).sum(0) if biases else None,
+    )

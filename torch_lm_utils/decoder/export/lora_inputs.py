@@ -12,8 +12,8 @@ from torch_lm_utils.decoder.export.constants import adapter_constants, constant_
 from torch_lm_utils.decoder.export.signature import Slot
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
-from torch_lm_utils.lora.adapter import MAX_RANK
 from torch_lm_utils.lora.litert_names import input_name, parse_input_name
+from torch_lm_utils.lora.update import MAX_RANK
 from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.models.weights import projection_shapes
 

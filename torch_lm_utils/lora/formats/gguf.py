@@ -11,11 +11,12 @@ from torch import Tensor
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError, Error, FormatError, UnsupportedError
 from torch_lm_utils.extras import import_extra
-from torch_lm_utils.lora.adapter import Adapter, refuse_parts
+from torch_lm_utils.lora.adapter import Adapter
 from torch_lm_utils.lora.base_config import BaseConfig
 from torch_lm_utils.lora.draft import Draft, interleave_rows
 from torch_lm_utils.lora.formats.peft_config import VariantError, is_number
 from torch_lm_utils.lora.names import bare
+from torch_lm_utils.lora.update import refuse_parts
 from torch_lm_utils.storage.atomic import atomic_file
 from torch_lm_utils.storage.source import StrPath
 

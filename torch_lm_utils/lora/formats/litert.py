@@ -8,13 +8,13 @@ from torch.nn.functional import pad
 
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
-from torch_lm_utils.lora.adapter import Adapter, refuse_parts
+from torch_lm_utils.lora.adapter import Adapter
 from torch_lm_utils.lora.base_config import BaseConfig
 from torch_lm_utils.lora.draft import Draft
 from torch_lm_utils.lora.formats import tflite
 from torch_lm_utils.lora.litert_names import input_name, parse_input_name
 from torch_lm_utils.lora.names import bare
-from torch_lm_utils.lora.update import Update
+from torch_lm_utils.lora.update import Update, refuse_parts
 from torch_lm_utils.storage.source import StrPath
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")

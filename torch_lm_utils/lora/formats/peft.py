@@ -11,11 +11,12 @@ from torch import Tensor
 
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
-from torch_lm_utils.lora.adapter import Adapter, refuse_parts
+from torch_lm_utils.lora.adapter import Adapter
 from torch_lm_utils.lora.base_config import BaseConfig
 from torch_lm_utils.lora.draft import Draft
 from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE, PeftConfig
-from torch_lm_utils.lora.update import Update
+from torch_lm_utils.lora.update import Update, refuse_parts
+from torch_lm_utils.models.names import strip_wrappers
 from torch_lm_utils.storage.atomic import atomic_folder
 from torch_lm_utils.storage.safetensors_file import write_safetensors
 from torch_lm_utils.storage.source import StrPath, local_path
@@ -23,11 +24,6 @@ from torch_lm_utils.storage.tokenizer_files import write_files
 
 _PREFIX = "base_model.model."
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".tflite")
-# What DDP, torch.compile, FSDP and activation checkpointing add to names, and PEFT's own prefix.
-_WRAPPERS = re.compile(
-    r"^(?:module\.|_orig_mod\.)*base_model\.model\."
-    r"|\b(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|token_adapter)\."
-)
 # A raw state dict has the adapter's name after each of these.
 _NAMED = re.compile(
     r"\.(lora_[AB]|lora_embedding_[AB]|lora_magnitude_vector|trainable_tokens_delta|modules_to_save)"
@@ -61,7 +57,8 @@ def read(tensors: Mapping[str, Tensor], origin: str, fields: Mapping[str, Any] |
     for key, tensor in tensors.items():
         if ".original_module." in key:
             continue  # The frozen twin of a module in modules_to_save: PEFT does not use it either.
-        name = _NAMED.sub(r".\1", _WRAPPERS.sub("", key)).replace(".modules_to_save.", ".")
+        name = _NAMED.sub(r".\1", strip_wrappers(key))
+        name = name.replace(".modules_to_save.", ".").replace(".token_adapter.", ".")
         ending = next((ending for ending in _PARTS if name.endswith(ending)), "")
         path = name.removesuffix(ending)
         if not ending or not path or ".lora_" in path:

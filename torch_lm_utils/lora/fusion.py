@@ -1,0 +1,133 @@
+"""Translating updates between a fused weight and the projections that it stacks.
+
+Phi's `qkv_proj` and `gate_up_proj` stack the rows of several projections. transformers 5 also stacks all of a
+layer's experts, as `experts.gate_up_proj` and `experts.down_proj`, which are `[experts, out, in]`.
+"""
+
+import re
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torch_lm_utils.display import listing
+from torch_lm_utils.errors import AdapterError
+from torch_lm_utils.lora.update import Update, refuse_parts
+
+_PROJECTIONS = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "down_proj": ("down_proj",),
+}
+_FUSED = {projection: fused for fused, projections in _PROJECTIONS.items() for projection in projections}
+_MEMBER = re.compile(
+    r"(.*\bself_attn)\.([qkv]_proj)"
+    r"|(.*\bmlp)\.(gate_proj|up_proj)"
+    r"|(.*\bexperts)\.(?P<expert>0|[1-9][0-9]{0,3})\.(gate_proj|up_proj|down_proj)"
+)
+
+
+class Member(NamedTuple):
+    """Where a projection lies in a fused weight."""
+
+    fused: str
+    """The fused weight's path."""
+    expert: int | None
+    position: int
+    """Among the projections whose rows are stacked: 1 for `k_proj`."""
+
+
+def as_member(path: str) -> Member | None:
+    """Where the module at `path` would lie in a model that fuses it, or None if no model does."""
+    if not (found := _MEMBER.fullmatch(path)):
+        return None
+    parent, *_, projection = filter(None, found.groups())
+    fused, expert = _FUSED[projection], found["expert"]
+    return Member(f"{parent}.{fused}", int(expert) if expert else None, _PROJECTIONS[fused].index(projection))
+
+
+def member_paths(fused: str, experts: int | None) -> list[list[str]]:
+    """The projections in the weight `fused`, in row order: one list for each expert, or just one."""
+    parent, _, name = fused.rpartition(".")
+    parents = [parent] if experts is None else [f"{parent}.{expert}" for expert in range(experts)]
+    return [[f"{each}.{projection}" for projection in _PROJECTIONS[name]] for each in parents]
+
+
+def split(fused: str, update: Update, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Update]:
+    """The update of each projection in `fused`, whose `shapes` are given by path.
+
+    They are views. The projections of one expert share the same `a`, and take their own rows of all else.
+    """
+    pieces = {}
+    for expert, paths in enumerate(member_paths(fused, update.experts)):
+        whole = update if update.experts is None else _of_expert(update, expert)
+        stops = list(accumulate(shapes[path][0] for path in paths))
+        for path, start, stop in zip(paths, [0, *stops], stops, strict=False):
+            pieces[path] = _of_rows(whole, slice(start, stop))
+    return pieces
+
+
+def fuse(updates: Mapping[str, Update], shape: tuple[int, ...]) -> Update:
+    """The update of a fused weight of `shape` that does the work of `updates` to some of its projections.
+
+    Their A are stacked and their B lie on a block diagonal, so the rank is the sum of the projections' ranks.
+    """
+    refuse_parts(updates, "go on a fused weight", "weight", "base_weight", "bias", "token_rows")
+    members = {path: member for path in updates if (member := as_member(path))}
+    experts, outputs, inputs = (1, *shape)[-3:]
+    first = next(iter(members))
+    heights = _heights(members[first], len(updates[first].factors[1]), outputs)
+    fits = 0 < min(heights) <= sum(heights) == outputs and all(
+        updates[path].shape == (heights[member.position], inputs)
+        and (len(shape) == 2 if member.expert is None else len(shape) == 3 and member.expert < experts)
+        for path, member in members.items()
+    )
+    if not fits:
+        shapes = [f"{path} {list(update.shape)}" for path, update in updates.items()]
+        raise AdapterError(f"A fused weight of shape {list(shape)} has no place for {listing(shapes)}.")
+
+    ranks = [0] * len(heights)
+    for path, member in members.items():
+        ranks[member.position] = max(ranks[member.position], updates[path].rank)
+    blank = {
+        "a": torch.zeros(experts, sum(ranks), inputs),
+        "b": torch.zeros(experts, outputs, sum(ranks)),
+        "b_bias": torch.zeros(experts, outputs),
+        "magnitude": torch.full((experts, outputs), torch.nan),
+    }
+    for path, member in members.items():
+        update, expert = updates[path], member.expert or 0
+        top, left = sum(heights[: member.position]), sum(ranks[: member.position])
+        rows, columns = slice(top, top + heights[member.position]), slice(left, left + update.rank)
+        a, b = update.factors
+        blank["a"][expert, columns] = a
+        blank["b"][expert, rows, columns] = update.scale * b
+        if update.b_bias is not None:
+            blank["b_bias"][expert, rows] = update.scale * update.b_bias
+        if update.magnitude is not None:
+            blank["magnitude"][expert, rows] = update.magnitude
+    used = {part for update in updates.values() for part in update.tensors()}
+    filled = {part: blank[part] if len(shape) == 3 else blank[part][0] for part in used}
+    return Update(filled["a"], filled["b"], b_bias=filled.get("b_bias"), magnitude=filled.get("magnitude"))
+
+
+def _heights(member: Member, height: int, total: int) -> list[int]:
+    """The row counts of all projections in a weight of `total` rows, from one `member`'s `height`."""
+    name = member.fused.rpartition(".")[2]
+    if name != "qkv_proj":
+        return [height] * len(_PROJECTIONS[name])
+    keys = height if member.position else (total - height) // 2
+    return [total - 2 * keys, keys, keys]
+
+
+def _of_expert(update: Update, expert: int) -> Update:
+    return update.mapped(lambda _, tensor: tensor[expert])
+
+
+def _of_rows(update: Update, rows: slice) -> Update:
+    def own_rows(part: str, tensor: Tensor) -> Tensor:
+        return tensor if part == "a" else tensor[rows]
+
+    return update.mapped(own_rows)
