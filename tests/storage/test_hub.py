@@ -2,34 +2,46 @@
 
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import pytest
 import torch
-from huggingface_hub import constants, hf_hub_download, save_torch_state_dict
+from huggingface_hub import constants, hf_hub_download, save_torch_state_dict, scan_cache_dir
 from safetensors.torch import load_file
 
 import torch_lm_utils as tlu
 from support.stored import assert_same
 from torch_lm_utils.storage.source import Source
 
-COMMIT = "c0" * 20
+COMMIT, NEWER = "c0" * 20, "c1" * 20
 TENSORS = {f"layer.{at}": torch.full((100,), float(at)) for at in range(4)}
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Serves the server's folder as `owner/model`, and as `owner/gated` without access."""
+    """Serves the server's `commits` as `owner/model`, and as `owner/gated` without access."""
 
     def do_GET(self):
-        path, folder = urlsplit(self.path).path, self.server.folder
+        path, self.commit = urlsplit(self.path).path, self.server.main
+        self.commit = next((commit for commit in self.server.commits if commit in path), self.commit)
+        folder = self.server.commits[self.commit]
         if "/owner/" in path:
             self.server.requests.append(path)
         match path.split("/")[1:]:
-            case ["api", "models", "owner", "model" | "gated"]:
+            case _ if re.search(self.server.forbidden, f"{self.command} {path}"):
+                self.reply(403)
+            case ["api", "models", "owner", "model" | "gated", *rest] if rest in (
+                [],
+                ["revision", self.commit],
+            ):
                 names = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
-                info = {"id": "owner/model", "sha": COMMIT, "siblings": [{"rfilename": n} for n in names]}
+                info = {
+                    "id": "owner/model",
+                    "sha": self.commit,
+                    "siblings": [{"rfilename": n} for n in names],
+                }
                 self.reply(200, json.dumps(info).encode())
             case ["api", "models", "owner", "model", "revision", _]:
                 self.reply(404, error="RevisionNotFound")
@@ -46,7 +58,7 @@ class Hub(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", self.commit)
         self.send_header("X-Error-Code", error)
         self.end_headers()
         if self.command == "GET":
@@ -60,6 +72,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.requests = tmp_path / "repository", []
+        server.commits, server.main, server.forbidden = {COMMIT: server.folder}, COMMIT, "nothing"
         server.folder.mkdir()
         save_torch_state_dict(TENSORS, server.folder, max_shard_size=800)
         (server.folder / "pytorch_model.bin").write_bytes(b"not needed")
@@ -117,6 +130,50 @@ def test_a_manifest_in_a_subfolder_loads_through_the_cache_links(hub):
 def test_an_unavailable_model_names_the_cause(hub, source, options, cause):
     with pytest.raises(FileNotFoundError, match=f"{source} .*{cause}"):
         tlu.open_tensors(source, **options)
+
+
+def push(hub):
+    """Move main to a commit with other values, and give those."""
+    tensors, folder = {name: tensor + 10 for name, tensor in TENSORS.items()}, hub.folder.with_name("newer")
+    folder.mkdir()
+    save_torch_state_dict(tensors, folder, max_shard_size=800)
+    hub.commits[NEWER], hub.main = folder, NEWER
+    return tensors
+
+
+def test_a_push_during_a_download_does_not_mix_commits(hub):
+    source = Source("owner/model")
+    source.find("model-00001-of-00002.safetensors")
+    push(hub)
+    assert_same(tlu.open_tensors(source), TENSORS)
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_an_offline_load_gives_what_the_last_online_load_gave(hub, monkeypatch, cached):
+    tlu.open_tensors("owner/model")
+    newer = push(hub)
+    if cached:
+        tlu.open_tensors("owner/model", revision=NEWER)
+    assert_same(tlu.open_tensors("owner/model"), newer)
+    tlu.open_tensors("owner/model", revision=COMMIT)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_same(tlu.open_tensors("owner/model"), newer)
+    assert NEWER in hf_hub_download("owner/model", "model.safetensors.index.json")
+    assert not scan_cache_dir(constants.HF_HUB_CACHE).warnings
+
+
+@pytest.mark.parametrize("request_line", ["GET /api/models", "HEAD .*/resolve/", "GET .*/resolve/"])
+def test_a_403_is_named_at_every_request(hub, request_line):
+    hub.forbidden = request_line
+    with pytest.raises(FileNotFoundError, match=r"owner/model is refused by the hub \(403"):
+        tlu.open_tensors("owner/model")
+
+
+def test_a_403_for_a_cached_model_is_a_warning(hub):
+    tlu.open_tensors("owner/model")
+    hub.forbidden = "/owner/"
+    with pytest.warns(UserWarning, match="403 for owner/model, so its cached copy"):
+        assert_same(tlu.open_tensors("owner/model"), TENSORS)
 
 
 @pytest.mark.hub

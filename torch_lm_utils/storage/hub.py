@@ -1,34 +1,42 @@
 """One revision of a repository on the Hugging Face hub, through the hub's own cache."""
 
+import warnings
 from pathlib import Path, PurePosixPath
 
 from torch_lm_utils.progress import import_tqdm
+from torch_lm_utils.storage.staging import staging_in
 
 _TIMEOUT_SECONDS = 10
 
 
 class HubRepo:
-    """Asks the hub once for the revision's commit and files, so a cached file costs no request.
+    """Asks the hub once for the revision's commit and files, and downloads by that commit.
 
-    When the hub does not answer, the repository is what the cache holds of it.
+    A cached file costs no request. When the hub does not answer, the repository is what the cache holds.
     """
 
     def __init__(self, repo_id: str, revision: str | None) -> None:
         import_tqdm()
         from huggingface_hub import HfApi
 
-        self._id, self._revision = repo_id, revision
-        self._commit: str | None
+        self._id, self._revision = repo_id, revision or "main"
         try:
             info = HfApi().model_info(repo_id, revision=revision, timeout=_TIMEOUT_SECONDS)
-            self._commit, self._files = info.sha, {file.rfilename for file in info.siblings or ()}
+            self._commit, self._files = str(info.sha), {file.rfilename for file in info.siblings or ()}
         except Exception as error:  # Connection errors share no base across the hub client's versions.
             snapshot = self._cached_snapshot()
             if snapshot is None:
                 raise self._unavailable(error) from error
+            if status := _refusal(error):
+                warnings.warn(
+                    f"The hub answered {status} for {repo_id}, so its cached copy is used, which may be old. "
+                    "Check your access with `hf auth whoami`, or set HF_HUB_OFFLINE=1.",
+                    stacklevel=2,
+                )
             files = (path for path in snapshot.rglob("*") if path.is_file())
             self._commit = snapshot.name
             self._files = {path.relative_to(snapshot).as_posix() for path in files}
+        self._recorded = self._revision == self._commit
 
     def names_under(self, folder: str) -> list[str]:
         """The sorted files at any depth below `folder`, relative to it."""
@@ -37,19 +45,36 @@ class HubRepo:
 
     def fetch(self, name: str) -> Path | None:
         """The file's path in its snapshot folder, or None if the repository lacks it."""
-        from huggingface_hub import hf_hub_download, try_to_load_from_cache
-        from huggingface_hub.errors import HfHubHTTPError
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
         if name not in self._files:
             return None
-        cached = try_to_load_from_cache(self._id, name, revision=self._commit)
-        if isinstance(cached, str):
-            return Path(cached)
         try:
-            # By branch, not by commit: only then does the cache learn which commit to use offline.
-            return Path(hf_hub_download(self._id, name, revision=self._revision))
-        except HfHubHTTPError as error:
-            raise self._unavailable(error) from error
+            path = Path(hf_hub_download(self._id, name, revision=self._commit))
+        except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+            raise self._unavailable(error, name) from error
+        if not self._recorded:
+            self._recorded = True
+            snapshot = path.parents[name.count("/")]
+            self._record_commit(snapshot.parent.parent)
+        return path
+
+    def _record_commit(self, cache: Path) -> None:
+        """Tell offline loads which commit the revision means. A download by commit does not."""
+        ref = cache / "refs" / self._revision
+        try:
+            if not ref.exists() or ref.read_text() != self._commit:
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                with staging_in(cache) as staged:
+                    (staged / "ref").write_text(self._commit)
+                    (staged / "ref").replace(ref)
+        except OSError as error:
+            warnings.warn(
+                f"{ref} cannot be updated ({error.strerror}), so an offline load of {self._id} may give "
+                f"older files. To get these, pass revision={self._commit!r}.",
+                stacklevel=2,
+            )
 
     def _cached_snapshot(self) -> Path | None:
         from huggingface_hub import snapshot_download
@@ -61,25 +86,37 @@ class HubRepo:
         except (FileNotFoundError, ValueError):
             return None
 
-    def _unavailable(self, error: Exception) -> FileNotFoundError:
+    def _unavailable(self, error: Exception, name: str | None = None) -> FileNotFoundError:
+        """Why the repository, or its file `name`, cannot be had."""
         from huggingface_hub import errors
 
+        status = _refusal(error)
         if isinstance(error, errors.GatedRepoError):
-            cause = "is gated: accept its terms on its hub page, then log in with `hf auth login`"
+            cause = f"is gated ({status}): accept its terms on its hub page, then log in with `hf auth login`"
         elif isinstance(error, errors.RevisionNotFoundError):
             cause = f"has no revision {self._revision!r} on the hub"
-        elif isinstance(error, errors.HFValidationError) or (
-            isinstance(error, errors.HfHubHTTPError)
-            and getattr(error.response, "status_code", None) in (401, 403, 404)
-        ):
+        elif status == 403:
+            cause = (
+                "is refused by the hub (403 Forbidden): check that your token may read it, "
+                "and that no proxy blocks it"
+            )
+        elif status or isinstance(error, errors.HFValidationError):
             cause = (
                 "is not a local path, and was not found on the hub: check the spelling, "
                 "or log in with `hf auth login` if it is private"
             )
         else:
-            reason = str(error).strip().partition("\n")[0]
+            reason = str(error.__cause__ or error).strip().partition("\n")[0]
             cause = f"is not a local path or in the hub cache, and the hub could not be reached ({reason})"
-        return FileNotFoundError(f"{self._id} {cause}")
+        return FileNotFoundError(f"{self._id} {cause}" + (f". The file needed is {name}" if name else ""))
+
+
+def _refusal(error: BaseException) -> int | None:
+    """The HTTP status with which the hub refused. Its client wraps some in an error about the connection."""
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status in (401, 403, 404):
+        return int(status)
+    return _refusal(error.__cause__) if error.__cause__ else None
 
 
 def blob_folders(folder: Path) -> list[Path]:
