@@ -1,5 +1,6 @@
 """Byte ranges of files, mapped into memory."""
 
+import errno
 import operator
 import os
 import stat
@@ -15,6 +16,8 @@ from torch_lm_utils.storage.system import OPEN_FLAGS, MappedBytes
 
 Region = npt.NDArray[np.uint8]
 """Mapped bytes. Every slice or tensor made from them keeps the mapping alive."""
+
+_CANNOT_MAP = "this file system cannot map files into memory (ENODEV); copy the file to a local disk"
 
 
 def map_region(path: StrPath | int | IO[Any], offset: int = 0, size: int = 0) -> torch.Tensor:
@@ -50,4 +53,8 @@ def _map(descriptor: int, name: str, offset: int, size: int) -> Region:
             f"{name} has {status.st_size:,} bytes, so the range {offset:,} to {offset + size:,} is outside it"
         )
     size = size or status.st_size - offset
-    return np.asarray(MappedBytes(descriptor, offset, size)) if size else np.empty(0, np.uint8)
+    try:
+        return np.asarray(MappedBytes(descriptor, offset, size)) if size else np.empty(0, np.uint8)
+    except OSError as error:
+        reason = _CANNOT_MAP if error.errno == errno.ENODEV else error.strerror
+        raise OSError(error.errno, reason, name) from None
