@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from support import saving_process
-from support.saving_process import FAILED, run, weights
+from support.saving_process import FAILED, SURVIVED, run, save_weights, stumble, weights
 from support.stored import assert_same
 from torch_lm_utils import external
 
@@ -31,7 +31,9 @@ def assert_nothing_lost_and_a_retry_succeeds(folder, mode):
     assert variant_at(folder / "m.json") in (2, 3)
     external.save(weights(3), folder / "m.json", mode=mode)
     assert variant_at(folder / "m.json") == 3
-    assert not list(folder.rglob(".saving-*"))
+    assert not list(folder.rglob(".staging-*"))
+    if mode == "embedded":
+        assert len(list(folder.glob("*.safetensors"))) == 2 and not list(folder.glob(".*.saving"))
 
 
 @every_mode
@@ -40,11 +42,11 @@ def test_a_save_can_stop_at_every_step(tmp_path, mode, how, exit_code):
     for step in itertools.count():
         folder = tmp_path / str(step)
         save_earlier_models(folder, mode)
-        result = run(saving_process.save_and_stumble, folder / "m.json", 3, mode, step, how)
+        result = run(stumble, step, how, save_weights, 3, folder / "m.json", mode)
         assert_nothing_lost_and_a_retry_succeeds(folder, mode)
         if result == 0:
             break
-        assert result == exit_code
+        assert result in (exit_code, SURVIVED)  # Failing to tidy up is no error.
     assert step >= 5
 
 
@@ -61,7 +63,7 @@ def test_a_move_can_be_killed_at_every_step(tmp_path):
     for step in itertools.count():
         old, new = tmp_path / f"{step}/old/m.json", tmp_path / f"{step}/new/m.json"
         save_earlier_models(old.parent, "separate")
-        result = run(saving_process.move_and_die, old, new, step)
+        result = run(stumble, step, "killed", external.move, old, new)
         if old.exists():
             external.move(old, new)
         assert (variant_at(old.with_name("other.json")), variant_at(new)) == (1, 2)

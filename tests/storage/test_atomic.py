@@ -1,4 +1,7 @@
+import errno
 import os
+import threading
+from pathlib import Path
 
 import pytest
 
@@ -88,3 +91,63 @@ def test_a_save_that_finished_in_the_meantime_is_checked_too(tmp_path, exists):
         (staging / "a").write_text("slow")
         write_folder(folder, "quick")
     assert contents(folder) == {"a": "quick", "b": "quick"}
+
+
+def test_what_is_replaced_keeps_its_permissions(tmp_path):
+    folder, modes = tmp_path / "folder", {".": 0o710, "a": 0o600, "b": 0o444, "c": 0o664}
+    write_folder(folder, "old", "abc")
+    for name, mode in modes.items():
+        (folder / name).chmod(mode)
+    write_folder(folder, "new", "ab")
+    with atomic_file(folder / "c") as staged:
+        staged.write_text("new")
+    assert {name: (folder / name).stat().st_mode & 0o777 for name in modes} == modes
+
+
+def test_the_folder_may_be_the_working_directory_or_a_link(tmp_path, monkeypatch):
+    write_folder(tmp_path / "real", "old", ["a", "notes/kept"])
+    (tmp_path / "link").symlink_to("real")
+    monkeypatch.chdir(tmp_path / "real")
+    write_folder(".", "here", "a")
+    write_folder(tmp_path / "link", "linked", "b")
+    assert contents(Path()) == {"a": "here", "b": "linked", "notes/kept": "old"}
+    assert (tmp_path / "link").is_symlink()
+
+
+def test_a_link_is_replaced_and_its_target_left_alone(tmp_path):
+    write_folder(tmp_path, "old", ["blobs/a", "snapshot/b"])
+    (tmp_path / "snapshot/a").symlink_to("../blobs/a")
+    write_folder(tmp_path / "snapshot", "new")
+    assert contents(tmp_path) == {"blobs/a": "old", "snapshot/a": "new", "snapshot/b": "new"}
+
+
+def test_only_a_dead_writers_staging_is_cleared(tmp_path):
+    write_folder(tmp_path, "mine", [".staging-area/notes"])
+    with atomic_file(tmp_path / "slow") as staged:
+        staged.write_text("slow")
+        write_folder(tmp_path, "dead", [f".staging-{'0' * 32}/half"])
+        with atomic_file(tmp_path / "quick") as other:
+            other.write_text("quick")
+    assert contents(tmp_path) == {".staging-area/notes": "mine", "slow": "slow", "quick": "quick"}
+
+
+def test_a_disk_without_locks_takes_saves_and_spares_their_staging(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    with atomic_file(tmp_path / "slow") as staged:
+        staged.write_text("slow")
+        write_folder(tmp_path, "quick", "a")
+    assert contents(tmp_path) == {"slow": "slow", "a": "quick"}
+
+
+def test_a_save_waits_for_a_reader(tmp_path):
+    write_folder(tmp_path, "old")
+    writer = threading.Thread(target=write_folder, args=(tmp_path, "new"))
+    with Source(tmp_path).reading():
+        writer.start()
+        writer.join(0.2)
+        assert [(tmp_path / name).read_text() for name in "ab"] == ["old", "old"]
+    writer.join()
+    assert contents(tmp_path) == {"a": "new", "b": "new"}

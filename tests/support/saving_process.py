@@ -10,12 +10,23 @@ import sys
 
 import torch
 
+import torch_lm_utils as tlu
 from torch_lm_utils import external
 
-FAILED = 3
+FAILED, SURVIVED = 3, 4
+
+_CHANGES = {f"os.{name}" for name in ("rename", "remove", "mkdir", "rmdir", "link", "symlink", "chmod")}
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["torch_lm_utils.external", "filelock", "huggingface_hub.utils", "pytest"])
+context.set_forkserver_preload(
+    [
+        "torch_lm_utils.external",
+        "torch_lm_utils.runtime.loading",
+        "filelock",
+        "huggingface_hub.utils",
+        "pytest",
+    ]
+)
 
 
 def weights(variant):
@@ -23,53 +34,86 @@ def weights(variant):
     return {"common": torch.arange(3000.0), "own": torch.arange(2000.0) + variant}
 
 
-def run(target, *args):
+def start(target, *args):
     process = context.Process(target=target, args=args)
     process.start()
+    return process
+
+
+def run(target, *args):
+    process = start(target, *args)
     process.join()
     return process.exitcode
 
 
-def save_and_stumble(path, variant, mode, step, how):
-    """Be killed, or find the disk full, at the save's `step`-th change to the file system."""
-    _stumble(str(path.parent), step, how)
-    _exit_on_os_error(external.save, weights(variant), path, mode=mode)
+def save_weights(variant, path, mode):
+    external.save(weights(variant), path, mode=mode)
 
 
-def move_and_die(path, new_path, step):
-    _stumble(os.path.commonpath([path, new_path]), step, "killed")
-    external.move(path, new_path)
+def save_model(source, folder):
+    tlu.load_model(source).save(folder)
 
 
-def save_within(path, variant, mode, file_bytes):
-    """The system fails any write that takes a file past `file_bytes`."""
-    resource.setrlimit(resource.RLIMIT_FSIZE, (file_bytes, file_bytes))
-    _exit_on_os_error(external.save, weights(variant), path, mode=mode)
+def save_adapter(source, folder):
+    tlu.load_adapter(source).save(folder)
 
 
-def save_many(folder, variants, mode, barrier):
-    barrier.wait()
-    for variant in variants:
-        external.save(weights(variant), folder / f"{variant}.json", mode=mode)
-        external.save(weights(variant), folder / "contended.json", mode=mode)
+def save_external(source, folder, mode):
+    external.save(tlu.open_tensors(source), folder / "model.weights.json", mode=mode)
 
 
-def _stumble(folder, step, how):
+def stumble(step, how, save, *args):
+    """Be killed, or find the disk full, at the `step`-th change that `save(*args)` makes to a file system.
+
+    Exits with 0 only if it has fewer steps than that.
+    """
     steps = itertools.count()
 
-    def hook(event, args):
-        writes = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)
-        changes = writes or event in ("os.rename", "os.remove")
-        if changes and str(args[0]).startswith(folder) and next(steps) == step:
+    def hook(event, details):
+        writes = event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)
+        if (writes or event in _CHANGES) and next(steps) == step:
             if how == "killed":
                 os.kill(os.getpid(), signal.SIGKILL)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     sys.addaudithook(hook)
+    _exit_on_os_error(save, *args)
+    os._exit(SURVIVED if next(steps) > step else 0)
 
 
-def _exit_on_os_error(function, *args, **kwargs):
+def without_links(work, *args):
+    """`work(*args)`, as on a FAT drive."""
+
+    def refuse(*args, **kwargs):
+        raise OSError(errno.EPERM, os.strerror(errno.EPERM))
+
+    os.link = os.symlink = refuse
+    work(*args)
+
+
+def save_within(path, variant, mode, file_bytes):
+    """The system fails any write that takes a file past `file_bytes`."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (file_bytes, file_bytes))
+    _exit_on_os_error(save_weights, variant, path, mode)
+
+
+def save_many(folder, variants, mode, barrier):
+    barrier.wait()
+    for variant in variants:
+        save_weights(variant, folder / f"{variant}.json", mode)
+        save_weights(variant, folder / "contended.json", mode)
+
+
+def save_in_turn(save, sources, folder, barrier):
+    """Save each of `sources` to `folder`, starting when the others at `barrier` do."""
+    torch.set_num_threads(1)
+    barrier.wait()
+    for source in sources:
+        save(source, folder)
+
+
+def _exit_on_os_error(function, *args):
     try:
-        function(*args, **kwargs)
+        function(*args)
     except OSError:
         os._exit(FAILED)

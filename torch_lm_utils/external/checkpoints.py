@@ -4,6 +4,7 @@ import warnings
 
 from torch_lm_utils.display import listing
 from torch_lm_utils.external.saving import Mode, SaveReport, save
+from torch_lm_utils.external.store import locked
 from torch_lm_utils.storage.atomic import atomic_folder
 from torch_lm_utils.storage.checkpoint import open_tensors
 from torch_lm_utils.storage.source import Source, StrPath
@@ -17,15 +18,18 @@ def save_checkpoint(
 
     Those already there are kept, because the folder's other manifests load with them.
     """
-    tensors, wanted = open_tensors(source), _model_files(source)
+    with source.reading():
+        tensors, wanted = open_tensors(source), _model_files(source)
     report = save(tensors, path, mode=mode, weight_dir=weight_dir)
     if "config.json" not in wanted:
         return report
     folder = report.manifest.parent
-    if not (found := _model_files(Source(folder))):
-        with atomic_folder(folder) as staging:
-            write_files(wanted, staging)
-    elif differing := [name for name in wanted | found if found.get(name) != wanted.get(name)]:
+    with locked(folder):  # Of two saves at once, only one may find the folder without a config.
+        if not (found := _model_files(Source(folder))):
+            with atomic_folder(folder) as staging:
+                write_files(wanted, staging)
+            return report
+    if differing := [name for name in wanted | found if found.get(name) != wanted.get(name)]:
         warnings.warn(
             f"{folder} keeps its own config and tokenizer, which differ from those of {source} in "
             f"{listing(differing)}. To load this model with its own, give it another folder.",

@@ -7,6 +7,7 @@ import torch
 
 from torch_lm_utils.progress import progress
 from torch_lm_utils.storage.locator import FileIds, Locator
+from torch_lm_utils.storage.locks import folder_lock
 from torch_lm_utils.storage.manifest import Reference, find_manifest, read_manifest
 from torch_lm_utils.storage.region import map_bytes
 from torch_lm_utils.storage.source import StrPath
@@ -28,9 +29,10 @@ def load(
     outside that folder and its own. `file_ids` resolves references that have only a `file_id`.
     """
     manifest = find_manifest(path)
-    references = read_manifest(manifest)
-    locator = Locator(manifest.parent, weight_dir, file_ids, allow_outside)
-    tensors = TensorMap(str(manifest), locator.map(references, manifest), {})
+    with folder_lock(manifest.parent, shared=True):
+        references = read_manifest(manifest)
+        locator = Locator(manifest.parent, weight_dir, file_ids, allow_outside)
+        tensors = TensorMap(str(manifest), locator.map(references, manifest), {})
     if torch.device(device).type == "cpu":
         return tensors
     copies: dict[tuple[str, Reference], torch.Tensor] = {}

@@ -9,8 +9,7 @@ from __future__ import annotations
 import copy
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from io import BytesIO
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
@@ -20,6 +19,7 @@ from torch_lm_utils.errors import FormatError
 from torch_lm_utils.external.mutation import written_constants
 from torch_lm_utils.external.saving import Mode, SaveReport, save_with_program
 from torch_lm_utils.storage.locator import Locator
+from torch_lm_utils.storage.locks import folder_lock
 from torch_lm_utils.storage.manifest import Reference, is_program, read_manifest
 from torch_lm_utils.storage.program_file import load_program
 from torch_lm_utils.storage.region import Region
@@ -55,10 +55,9 @@ def externalize(
     hollow._state_dict, hollow._constants = dict(program.state_dict), dict(program.constants)
     for name in chosen:
         _set_constant(hollow, name, torch.empty(0, dtype=constants[name].dtype, device="cpu"))
-    with TemporaryDirectory() as folder:
-        archive = Path(folder, "program.pt2")
-        torch.export.save(hollow, archive)
-        return save_with_program({name: constants[name] for name in chosen}, path, mode, weight_dir, archive)
+    archive = BytesIO()  # torch's own writer reports a full disk as a RuntimeError that does not name it.
+    torch.export.save(hollow, archive)
+    return save_with_program({name: constants[name] for name in chosen}, path, mode, weight_dir, archive)
 
 
 def internalize(
@@ -76,14 +75,17 @@ def internalize(
     An archive that holds anything which could run code is refused.
     """
     path = local_path(path)
-    references = read_manifest(path)
-    if not is_program(path):
-        raise FormatError(f"{path} is a manifest of weights with no program; read it with external.load")
-    chosen = _choose(names, references, str(path))
-    references = {name: reference for name, reference in references.items() if name in chosen}
-    locator = Locator(path.parent, weight_dir, allow_outside=allow_outside)
-    stored = locator.map(references, path)
-    program = load_program(path) if into is None else into
+    with folder_lock(path.parent, shared=True):  # The graph and its weights must come from one save.
+        references = read_manifest(path)
+        if not is_program(path):
+            raise FormatError(f"{path} is a manifest of weights with no program; read it with external.load")
+        chosen = _choose(names, references, str(path))
+        references = {name: reference for name, reference in references.items() if name in chosen}
+        locator = Locator(path.parent, weight_dir, allow_outside=allow_outside)
+        stored = locator.map(references, path)
+        program = load_program(path) if into is None else into
+        written = written_constants(program)
+        stored |= _share({name: references[name] for name in stored if name not in written}, stored, locator)
 
     traced = _traced_values(program)
     for name, (spec, _) in stored.items():
@@ -91,8 +93,6 @@ def internalize(
             raise FormatError(
                 f"{path}: the graph has no {spec.dtype} constant {name!r} of {list(spec.shape)}"
             )
-    written = written_constants(program)
-    stored |= _share({name: references[name] for name in stored if name not in written}, stored, locator)
     tensors = {name: _as_traced(each.tensor(), traced[name]) for name, each in stored.items()}
     for name, tensor in tensors.items():
         _set_constant(program, name, tensor)

@@ -2,10 +2,11 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_args
+from typing import IO, Literal, get_args
 
 import torch
 
@@ -13,7 +14,7 @@ from torch_lm_utils.display import Summarized, Summary, format_bytes
 from torch_lm_utils.errors import FormatError
 from torch_lm_utils.external.store import INDEX_NAME, Index, Place, relative_path, staging
 from torch_lm_utils.progress import progress
-from torch_lm_utils.storage.atomic import flush
+from torch_lm_utils.storage.atomic import atomic_file, copy_permissions, flush
 from torch_lm_utils.storage.hashing import in_threads, tensor_digest
 from torch_lm_utils.storage.json_file import read_json
 from torch_lm_utils.storage.manifest import (
@@ -76,7 +77,7 @@ def save_with_program(
     path: StrPath,
     mode: Mode,
     weight_dir: StrPath | None,
-    program: Path | None,
+    program: Path | IO[bytes] | None,
 ) -> SaveReport:
     """`save`, with the manifest put inside a copy of the archive `program` if there is one."""
     if mode not in get_args(Mode):
@@ -117,6 +118,10 @@ def embedded_files(manifest: Path) -> set[Path]:
         locations = {reference.location or "" for reference in read_manifest(manifest).values()}
     except (FileNotFoundError, FormatError):
         return set()
+    return _embedded_among(locations, manifest)
+
+
+def _embedded_among(locations: Iterable[str], manifest: Path) -> set[Path]:
     own = re.compile(re.escape(manifest.name) + r"\.[0-9a-f]{16}\.safetensors")
     return {manifest.with_name(location) for location in locations if own.fullmatch(location)}
 
@@ -160,24 +165,45 @@ def _memory(tensor: torch.Tensor) -> object:
     return (tensor.device, tensor.data_ptr(), view) if tensor.numel() else None
 
 
-def _save_embedded(weights: _Weights, manifest: Path, program: Path | None) -> set[str]:
+def _save_embedded(weights: _Weights, manifest: Path, program: Path | IO[bytes] | None) -> set[str]:
     # A name of its own leaves the file of the manifest being replaced whole until the very end.
     contents = [(name, weights.specs[name].fields(), digest) for name, digest in weights.digests.items()]
     path = manifest.with_name(f"{manifest.name}.{_short_digest(contents)}.safetensors")
     with staging(manifest.parent) as folder:
         offsets = write_safetensors(weights.tensors, folder / path.name)
         encoded = weights.manifest({name: Place(path.name, offset) for name, offset in offsets.items()}, ".")
-        replaced = embedded_files(manifest) - {path}
         flush(folder / path.name)
-        (folder / path.name).replace(path)
-        write_manifest(manifest, encoded, program)
-        for file in replaced:
-            file.unlink(missing_ok=True)
+        for replaced in embedded_files(manifest):
+            copy_permissions(replaced, folder / path.name)
+        with _removing_the_loser(manifest, path):
+            (folder / path.name).replace(path)
+            write_manifest(manifest, encoded, program)
     return set(offsets)
 
 
+@contextmanager
+def _removing_the_loser(manifest: Path, new: Path) -> Iterator[None]:
+    """Of the manifest's old embedded file and `new`, remove the one that it does not name after the block.
+
+    A note names both meanwhile, so that the next save can do it if this one is killed. No other file is
+    touched: one with a name of the same form may belong to a manifest that was renamed.
+    """
+    note = manifest.with_name(f".{manifest.name}.saving")
+    rivals = embedded_files(manifest) | (set() if new.exists() else {new})
+    if note.exists() and manifest.exists():
+        rivals |= _embedded_among(note.read_text().splitlines(), manifest)
+    with atomic_file(note) as staged:
+        staged.write_text("\n".join(file.name for file in rivals))
+    try:
+        yield
+    finally:
+        for file in rivals - embedded_files(manifest):
+            file.unlink(missing_ok=True)
+        note.unlink()
+
+
 def _save_shared(
-    weights: _Weights, manifest: Path, program: Path | None, store: Path, combined: bool
+    weights: _Weights, manifest: Path, program: Path | IO[bytes] | None, store: Path, combined: bool
 ) -> set[str]:
     names: dict[str, str] = {}
     for name, digest in weights.digests.items():
@@ -194,6 +220,7 @@ def _save_shared(
         encoded = weights.manifest(by_name, relative_path(store, manifest.parent))
         index.add(manifest, places)
         for file in list(folder.iterdir()):
+            copy_permissions(store / file.name, file)
             file.replace(store / file.name)
         write_manifest(manifest, encoded, program)
     return {names[digest] for digest in new}

@@ -7,22 +7,20 @@ names stays right whatever happens to a later save.
 import json
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from torch_lm_utils.errors import FormatError
 from torch_lm_utils.storage.atomic import atomic_file
 from torch_lm_utils.storage.hashing import file_digest
 from torch_lm_utils.storage.json_file import MAX_JSON_BYTES, check_version, read_json
+from torch_lm_utils.storage.staging import staging_in
 
 VERSION = 1
 INDEX_NAME = "meta.json"
 
-_STAGING_PREFIX = ".saving-"
 _FILE_NAME = re.compile(r"\w[\w.-]{0,200}", re.ASCII)
 _UNKNOWN_MODEL = "?"
 
@@ -47,11 +45,8 @@ def locked(folder: Path) -> Iterator[None]:
 @contextmanager
 def staging(folder: Path) -> Iterator[Path]:
     """Lock the folder, and yield a temporary one inside it."""
-    with locked(folder):
-        for abandoned in folder.glob(f"{_STAGING_PREFIX}*"):
-            shutil.rmtree(abandoned, ignore_errors=True)
-        with TemporaryDirectory(prefix=_STAGING_PREFIX, dir=folder) as name:
-            yield Path(name)
+    with locked(folder), staging_in(folder) as staged:
+        yield staged
 
 
 class Index:

@@ -20,7 +20,9 @@ def atomic_file(path: StrPath) -> Iterator[Path]:
         raise IsADirectoryError(f"{target} is a folder; give the name of a file to write")
     with staging_in(target.parent) as staged:
         yield staged / target.name
-        replace_file(staged / target.name, target)
+        _prepare(staged / target.name, target)
+        with folder_lock(target.parent):
+            (staged / target.name).replace(target)
 
 
 @contextmanager
@@ -56,12 +58,6 @@ def atomic_folder(
                 staged.replace(inside)
 
 
-def replace_file(staged: Path, target: Path) -> None:
-    """Rename a finished file to `target`, with the permissions of any file that is there."""
-    _prepare(staged, target)
-    staged.replace(target)
-
-
 def _update_folder(staged: Path, target: Path, owned: Callable[[Source], Iterable[str]]) -> None:
     names = file_names(staged)
     for name in names:
@@ -80,8 +76,13 @@ def _update_folder(staged: Path, target: Path, owned: Callable[[Source], Iterabl
 
 def _prepare(staged: Path, target: Path) -> None:
     flush(staged)
+    copy_permissions(target, staged)
+
+
+def copy_permissions(replaced: Path, staged: Path) -> None:
+    """Give a new file the mode, group and owner of the one that it replaces, as far as we may."""
     with suppress(OSError):  # There may be no old file, or no permissions on this file system.
-        old = target.stat()
+        old = replaced.stat()
         staged.chmod(stat.S_IMODE(old.st_mode))
         os.chown(staged, -1, old.st_gid)
         os.chown(staged, old.st_uid, -1)  # Last, as only root may.

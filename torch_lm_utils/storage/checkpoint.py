@@ -33,6 +33,11 @@ def open_tensors(
     """
     if not isinstance(source, Source):
         source = Source(source, revision=revision, subfolder=subfolder)
+    with source.reading():
+        return _open(source, weight_dir, allow_outside)
+
+
+def _open(source: Source, weight_dir: StrPath | None, allow_outside: bool) -> TensorMap:
     path = source.file or _weights_file(source)
     if path.suffix.lower() not in (".json", ".pt2"):
         return TensorMap(str(source), *map_safetensors(path))

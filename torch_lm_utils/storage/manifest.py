@@ -11,7 +11,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import IO, Any, NamedTuple, Self
 
 from torch_lm_utils.errors import FormatError
 from torch_lm_utils.storage.atomic import atomic_file
@@ -126,7 +126,7 @@ def encode_manifest(references: Mapping[str, Reference]) -> bytes:
     return text.encode()
 
 
-def write_manifest(path: Path, encoded: bytes, program: Path | None) -> None:
+def write_manifest(path: Path, encoded: bytes, program: Path | IO[bytes] | None) -> None:
     """Replace `path` with the manifest alone, or with a copy of the archive `program` that holds it."""
     with atomic_file(path) as staged:
         if program is None:

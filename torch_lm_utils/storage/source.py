@@ -2,9 +2,10 @@
 
 import os
 import re
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path, PurePosixPath
-from typing import Self, TypeAlias
+from typing import TypeAlias
 
 from torch_lm_utils.storage.hub import HubRepo
 from torch_lm_utils.storage.locks import folder_lock
@@ -23,20 +24,16 @@ class Source:
     """A local folder, a local file (whose folder is then looked in), or a hub id such as `owner/name`.
 
     A path that exists wins over a hub id. `revision` applies to hub ids only.
-
-    To read several files of one save, do so inside `with source:`. Saves to the folder wait for the block
-    to end, so keep it short, and do not save there in it. What it has mapped stays valid afterwards.
     """
 
     def __init__(self, source: StrPath, *, revision: str | None = None, subfolder: str | None = None) -> None:
         self.file: Path | None = None
         self._hub: HubRepo | None = None
         self._subfolder = subfolder or ""
-        self._locks = ExitStack()
         path = local_path(source)
         if source == "":
             raise FileNotFoundError("the source is an empty string; give a path or a hub id")
-        if path.is_file():
+        if not path.is_dir() and _is_file(path):
             if subfolder:
                 raise ValueError(f"{path} is a file, so it has no subfolder {subfolder!r}")
             self.file, self._folder, self._name = path.absolute(), path.absolute().parent, str(path)
@@ -66,13 +63,19 @@ class Source:
             return [name for name in below if "/" not in name]
         return sorted(path.name for path in (self._folder / folder).glob("*") if path.is_file())
 
-    def __enter__(self) -> Self:
-        if not self._hub:
-            self._locks.enter_context(folder_lock(self._folder, shared=True))
-        return self
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Hold off saves to the folder, so that all the files read in the block belong to one save.
 
-    def __exit__(self, *error: object) -> None:
-        self._locks.close()
+        What the block maps stays valid afterwards. Saves wait for it, so it must not save there itself.
+        """
+        with nullcontext() if self._hub else folder_lock(self._folder, shared=True):
+            yield
 
     def __str__(self) -> str:
         return self._name
+
+
+def _is_file(path: Path) -> bool:
+    with folder_lock(path.parent, shared=True):  # A look-up can miss a file that a save is switching.
+        return path.is_file()

@@ -69,7 +69,8 @@ def switch(staged: Path) -> None:
     for name in names:
         _point(folder / name, _link_text(staging, name), staging)
     _point(staging / _CURRENT, _NEW, staging)
-    _settle(staging)
+    with suppress(OSError):  # The save is made. Removing the staging folder tries this again.
+        _settle(staging)
 
 
 def file_names(folder: Path) -> list[str]:
