@@ -1,5 +1,8 @@
 import json
 import pickle
+import sys
+import tracemalloc
+from typing import Literal
 
 import pytest
 from transformers import AutoTokenizer
@@ -14,6 +17,7 @@ CHAT = [
     {"role": "assistant", "content": "<think>hm</think> Hi", "reasoning": "hm", "tool_calls": None},
     {"role": "user", "content": "{% raw %}"},
 ]
+HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [{"name": "é<", "arguments": {"b": 1, "a": 2}}]
 PARTS_ONLY = (
     "{% for m in messages %}{{ m.role }}: {% for part in m.content %}"
@@ -32,12 +36,18 @@ def reference(folder, messages=CHAT, **variables):
 
 
 @pytest.mark.parametrize("variables", [{}, {"add_generation_prompt": False, "tools": TOOLS, "think": True}])
+@pytest.mark.filterwarnings("ignore:The chat template")
 @pytest.mark.parametrize(
     "template",
     [
         CHATML,
         "{{ messages | tojson(sort_keys=true) }}{{ tools | tojson(indent=2) }}{{ documents }}{{ think }}",
         "{{ strftime_now('%Y') }} {{ eos_token }} {{ pad_token is defined }} {{ '-' * 3 }} {{ 2 ** 3 }}",
+        "{{ 'a' | center(9) }}{{ 'a\nb' | indent(width=2) }}{{ '%3d %s' % (1, 'a') }}{{ 7 % 4 }}{{ 2 * [1] }}"
+        "{{ messages | map(attribute='role') | join(', ') | replace('s', '') | wordwrap(9) }}"
+        "{{ '-'.join(messages | map(attribute='role')) }}{{ '{:>{}} 20240101'.format('a', 4) }}"
+        "{{ '7'.zfill(3) }}"
+        "{{ range(5) | batch(2, 0) | list }}{{ '%s' | format(10 ** 12) }}{{ 'a\tb'.expandtabs() }}",
         "{% for m in messages %}\n  {% if loop.first %}{% continue %}{% endif %}\n"
         "  {{ m.content.split('</think>')[-1] }}\n  {% if loop.index > 2 %}{% break %}{% endif %}\n"
         "{% endfor %}\n",
@@ -48,6 +58,8 @@ def reference(folder, messages=CHAT, **variables):
     ],
 )
 def test_equals_transformers(tmp_path, template, variables):
+    if isinstance(template, str):
+        template += "{{ tools }}"
     assert render(tmp_path, template, **variables) == reference(tmp_path, **variables)
 
 
@@ -62,6 +74,7 @@ def test_a_tokenizer_that_has_been_used_can_be_pickled(tmp_path):
     assert pickle.loads(pickle.dumps(tokenizer)).render_chat(CHAT) == reference(tmp_path)
 
 
+@pytest.mark.filterwarnings("ignore:The chat template")
 def test_the_three_places_of_a_template(tmp_path):
     with pytest.raises(tlu.UnsupportedError, match="no chat template"):
         render(tmp_path, None)
@@ -80,6 +93,128 @@ def test_a_string_reaches_a_template_that_expects_parts(tmp_path):
     assert ours == reference(
         tmp_path, [{"role": "system", "content": [{"type": "text", "text": "Look."}]}, picture]
     )
+
+
+def test_text_parts_reach_a_template_that_expects_a_string(tmp_path):
+    parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]
+    for template in (CHATML, "{{ messages[0].content }}"):
+        assert render(tmp_path, template, [{"role": "user", "content": parts}]) == reference(tmp_path, HELLO)
+
+
+@pytest.mark.parametrize("name", ["tools", "documents"])
+def test_tools_and_documents_that_would_vanish_are_refused(tmp_path, name):
+    only_with_system = f"{{% if messages[0].role == 'system' %}}{{{{ {name} }}}}{{% endif %}}{CHATML}"
+    for template in (CHATML, only_with_system):
+        assert render(tmp_path, template, HELLO, **{name: []}) == reference(tmp_path, HELLO)
+        with pytest.raises(tlu.UnsupportedError, match=f"leaves out the {name}"):
+            render(tmp_path, template, HELLO, **{name: TOOLS})
+    assert render(tmp_path, only_with_system, **{name: TOOLS}) == reference(tmp_path, **{name: TOOLS})
+
+
+@pytest.mark.parametrize(
+    ("template", "part"),
+    [
+        (CHATML, {"type": "image"}),
+        ("{{ messages[0].content }}", {"type": "input_audio", "input_audio": {"data": "AA=="}}),
+        (PARTS_ONLY, {"type": "image_url", "image_url": {"url": "cat.png"}}),
+        ("{% for p in messages[0].content %}{{ p.text }};{% endfor %}", {"type": "video"}),
+        ("{{ messages[0].content[0].text }}", {"type": "text", "text": "And this."}),
+    ],
+)
+def test_a_part_that_would_vanish_is_refused(tmp_path, template, part):
+    with pytest.raises(tlu.UnsupportedError, match=f"the '{part['type']}' part of message 0"):
+        render(tmp_path, template, [{"role": "user", "content": [{"type": "text", "text": "Look."}, part]}])
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_a_template_trims_on_purpose_is_no_omission(tmp_path):
+    thought = [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": ""}]
+    messages = [{"role": "system", "content": " "}, *HELLO, {"role": "assistant", "content": thought}, *HELLO]
+    assert render(tmp_path, PARTS_ONLY, messages) == "system:  user: Helloassistant: user: Hello"
+    template = "{% if think is false %}No.{% endif %}" + CHATML
+    assert render(tmp_path, template, think=True) == reference(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("messages", "variables", "named"),
+    [
+        (CHAT, {}, "role is 'system'"),
+        ([*HELLO, {"role": "assistant", "content": "", "tool_calls": TOOLS}], {}, "tool_calls"),
+        (HELLO, {"enable_thinking": False}, "no use for enable_thinking"),
+    ],
+)
+def test_other_omissions_give_a_warning(tmp_path, messages, variables, named):
+    template = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
+    with pytest.warns(UserWarning, match=named):
+        assert render(tmp_path, template, messages, **variables) == reference(tmp_path, messages, **variables)
+
+
+def forecast(city: str, days: list[int] | None = None, unit: Literal["C", "F"] = "C") -> str:
+    """Tells the weather.
+
+    Args:
+        city: Where.
+        days: How far ahead.
+        unit: Of the temperature.
+    """
+
+
+def test_a_function_in_tools_becomes_its_schema(tmp_path, monkeypatch):
+    template, tools = "{{ tools }}" + CHATML, [forecast, *TOOLS]
+    assert render(tmp_path, template, tools=tools) == reference(tmp_path, tools=tools)
+    with pytest.raises(ValueError, match="docstring"):
+        render(tmp_path, template, tools=[lambda city: city])
+    with pytest.raises(TypeError, match="even for one function"):
+        render(tmp_path, template, tools=forecast)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(tlu.UnsupportedError, match="pip install"):
+        render(tmp_path, template, tools=tools)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        *(f"'x' | {name}(1000000000)" for name in ("center", "indent", "slice")),
+        *(f"'x\t'.{name}(10 ** 9)" for name in ("center", "ljust", "rjust", "zfill", "expandtabs")),
+        "'x' | center(width=10 ** 9)",
+        "'x'.encode().center(10 ** 9)",
+        "(1).to_bytes(10 ** 9, 'big')",
+        "[1] | batch(10 ** 9, 0) | list",
+        "1.5 | round(10 ** 9, 'ceil')",
+        "[1, 2] | tojson(indent=10 ** 9)",
+        "'%1000000000s' % 'x'",
+        "'%*s' % (10 ** 9, 'x')",
+        "'%.1000000000f' | format(1.0)",
+        "'{:>1000000000}'.format('x')",
+        "'{:{}}'.format('x', 10 ** 9)",
+        "'{a:{b}}'.format_map({'a': 'x', 'b': 10 ** 9})",
+        "long | replace('x', long)",
+        "long.replace('', long)",
+        "long.translate({120: long})",
+        "long | join(long)",
+        "long.join(range(9999) | map('string'))",
+        "long | wordwrap(1, wrapstring=long)",
+        "[long] * 9999",
+        "range(9999) | map('center', 10 ** 6) | list",
+    ],
+)
+def test_an_operation_is_refused_before_it_grows(tmp_path, expression):
+    tokenizer = open_tokenizer(add_tokenizer(tmp_path, chat_template=f"{{{{ {expression} }}}}"))
+    tracemalloc.start()
+    try:
+        with pytest.raises(tlu.FormatError, match="longer than the limit"):
+            tokenizer.render_chat(HELLO, long="x" * 10**5)
+        assert tracemalloc.get_traced_memory()[1] < 2**25
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_long_conversation_can_be_edited_by_its_template(tmp_path):
+    template = (
+        "{{ messages[0].content | replace('<think>', '') | replace('\n', '\r\n') | indent(4) | tojson }}"
+    )
+    messages = [{"role": "user", "content": "A line of text, and no more.\n" * 150_000}]
+    assert render(tmp_path, template, messages) == reference(tmp_path, messages)
 
 
 @pytest.mark.parametrize(
@@ -112,6 +247,7 @@ def test_bad_messages_are_refused(tmp_path, messages, error):
         ("{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "seconds"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
         ("{{ 'x' * 10 ** 12 }}", "longer than"),
+        ("{{ lipsum(10 ** 8) }}", "'lipsum' is undefined"),
         ("{{ 9 ** (9 ** 9) }}", "bits"),
         ("{% set x = 'x' * 10 ** 6 %}{% for a in range(99999) %}{{ x }}{% endfor %}", "longer than"),
         (

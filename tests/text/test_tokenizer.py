@@ -56,6 +56,14 @@ def pieces(tokenizer, ids, context=()):
         ("phi3", add_sentencepiece_tokenizer, {"legacy": False}),
         ("phi3", add_tokenizer, {"tokenizer_class": "GPT2Tokenizer"}),
         ("smollm3", add_tokenizer, {}),
+        *(
+            (model_type, add_tokenizer, {"tokenizer_class": "GPT2Tokenizer", "unk_token": END})
+            for model_type in ("granite", "granitemoe", "olmo3", "smolvlm", "qwen3_moe", "qwen3_vl")
+        ),
+        *(
+            (model_type, add_sentencepiece_tokenizer, {})
+            for model_type in ("ministral", "ministral3", "mistral3", "qwen3_moe", "qwen3_vl")
+        ),
         ("idefics3", add_tokenizer, {"tokenizer_class": "GPT2Tokenizer", "unk_token": END}),
     ],
 )
@@ -65,12 +73,15 @@ def test_equals_transformers(tmp_path, model_type, add, config):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("name", ["SmolLM2-135M-Instruct", "SmolVLM-256M-Instruct"])
+@pytest.mark.parametrize(
+    "name", ["SmolLM2-135M-Instruct", "SmolVLM-256M-Instruct", "SmolVLM2-256M-Video-Instruct"]
+)
 def test_real_tokenizers_equal_transformers(name):
     folder = Path(
         snapshot_download(f"HuggingFaceTB/{name}", allow_patterns=["config.json", *TOKENIZER_FILES])
     )
-    ours, theirs = assert_same_as_transformers(folder)
+    model_type = json.loads((folder / "config.json").read_text())["model_type"]
+    ours, theirs = assert_same_as_transformers(folder, model_type=model_type)
     chat = [{"role": "user", "content": "Count:\n\n1. 🙂"}]
     assert (
         ours.apply_chat_template(chat)
@@ -86,14 +97,23 @@ def test_a_text_that_starts_with_bos_gets_no_second(tmp_path):
     assert tokenizer.encode(BOS * 2) == [tokenizer.token_id(BOS)] * 2
 
 
-def test_stored_truncation_and_padding_are_ignored(tmp_path):
+def test_stored_truncation_padding_and_dropout_are_ignored(tmp_path):
     path = str(add_tokenizer(tmp_path) / "tokenizer.json")
     stored = tokenizers.Tokenizer.from_file(path)
-    ids = stored.encode("a longer text").ids
+    ids = stored.encode("the longer text").ids
     stored.enable_truncation(3)
     stored.enable_padding(length=64)
+    stored.model.dropout = 1.0
     stored.save(path)
-    assert open_tokenizer(tmp_path).encode("a longer text") == ids
+    assert open_tokenizer(tmp_path).encode("the longer text") == ids
+
+
+def test_an_older_folders_added_tokens(tmp_path):
+    add_tokenizer(tmp_path).joinpath("added_tokens.json").write_text(json.dumps({"<new>": 280, END: 2}))
+    assert assert_same_as_transformers(tmp_path)[0].token_id("<new>") == 280
+    (tmp_path / "added_tokens.json").write_text(json.dumps({"<new>": 300}))
+    with pytest.warns(UserWarning, match="ids given to '<new>' do not fit"):
+        assert_same_as_transformers(tmp_path)
 
 
 def test_every_end_of_text_id_is_kept(tmp_path):
@@ -165,6 +185,7 @@ def test_bad_input_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
+@pytest.mark.filterwarnings("ignore:The chat template")
 def test_mutated_files_give_only_our_errors(tmp_path, name):
     path, rng = add_tokenizer(tmp_path) / name, random.Random(0)
     clean, refused = json.dumps(json.loads(path.read_bytes())).encode(), 0

@@ -1,24 +1,43 @@
 """What a checkpoint says about text: its tokenizer, its end-of-text ids and its generation_config.json."""
 
+import json
+from collections import ChainMap
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 from torch_lm_utils.errors import FormatError
 from torch_lm_utils.storage.text_file import TextFile
+from torch_lm_utils.text.overlay import overlay
 from torch_lm_utils.text.tokenizer import Tokenizer
 
-_GENERATION = "generation_config.json"
+_GENERATION, _CONFIG = "generation_config.json", "tokenizer_config.json"
 
 
 class TextAssets:
     """Each file is parsed when first needed, so that work on token ids never pays for a tokenizer."""
 
-    def __init__(self, fields: Mapping[str, Any], files: Mapping[str, TextFile]) -> None:
-        """`fields` are those of config.json, of which `model_type` and `eos_token_id` are read."""
-        self._fields, self.files = fields, files
-        self.has_tokenizer = "tokenizer.json" in files
-        self.generation_config = files.get(_GENERATION, TextFile(b"{}", _GENERATION))
+    def __init__(
+        self, fields: Mapping[str, Any], files: Mapping[str, TextFile], *adapters: Mapping[str, TextFile]
+    ) -> None:
+        """`fields` are those of config.json, of which `model_type` and `eos_token_id` are read.
+
+        `files` are the model's tokenizer files, and `adapters` those to lay over them, in order.
+        """
+        self._fields, self._layers = fields, (files, *adapters)
+        newest = ChainMap(*map(dict, reversed(self._layers)))
+        self.has_tokenizer = "tokenizer.json" in newest
+        self.generation_config = newest.get(_GENERATION, TextFile(b"{}", _GENERATION))
+
+    @cached_property
+    def files(self) -> Mapping[str, TextFile]:
+        """The tokenizer files by name, as a saved model should hold them."""
+        files = reduce(overlay, self._layers)
+        if self._fields["model_type"] == "smolvlm" and (file := files.get(_CONFIG)):
+            # It is saved as a Llama, for which its wrong tokenizer_class would no longer be ignored.
+            config = file.json() | {"tokenizer_class": "PreTrainedTokenizerFast"}
+            return {**files, _CONFIG: TextFile(json.dumps(config, indent=2).encode(), file.origin)}
+        return files
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -34,11 +53,8 @@ class TextAssets:
         """These assets with the tokenizer files that an adapter brings."""
         if not contents:
             return self
-        # Under the adapter's own tokenizer_config.json, the model's template and special tokens would win.
-        inherited = ("tokenizer.json", _GENERATION) if "tokenizer_config.json" in contents else self.files
-        files = {name: file for name, file in self.files.items() if name in inherited}
-        files |= {name: TextFile(data, f"the adapter's {name}") for name, data in contents.items()}
-        return TextAssets(self._fields, files)
+        files = {name: TextFile(data, f"the adapter's {name}") for name, data in contents.items()}
+        return TextAssets(self._fields, *self._layers, files)
 
     @cached_property
     def _configured_eos(self) -> list[int]:

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch_lm_utils.text.chat_template import Message
+from torch_lm_utils.text.messages import Message
 
 
 class Turn(NamedTuple):

@@ -5,9 +5,10 @@ This module imports jinja2, so import it only when a template is needed.
 
 import json
 import time
-from collections.abc import Iterable, Sized
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from datetime import datetime
+from functools import wraps
 from typing import Any, NoReturn
 
 from jinja2 import Template, nodes
@@ -17,21 +18,28 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from torch_lm_utils.text.template_growth import growth
+
 MAX_SECONDS = 5.0
 MAX_LENGTH = 2**24
-"""The most characters or items in the rendered text, and in any value on the way to it."""
+"""The most characters or items in the rendered text, in an argument, and from all padding and repeating."""
 
-_deadline: ContextVar[float] = ContextVar("deadline")
+_budget: ContextVar["_Budget"] = ContextVar("budget")
 
 
 class Refusal(Exception):
     """The template called `raise_exception`, as it does for a conversation that it cannot express."""
 
 
-def compile_template(source: str) -> Template:
-    """Compile `source` with the tags, filters and functions that transformers gives a template."""
+def compile_template(source: str) -> tuple[Template, set[str]]:
+    """Compile `source` with the tags, filters and functions that transformers gives a template.
+
+    Also gives the names of the variables that it mentions.
+    """
     sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
     sandbox.filters["tojson"] = _to_json
+    sandbox.filters = {name: _limited(name, function) for name, function in sandbox.filters.items()}
+    del sandbox.globals["lipsum"]  # Random filler, of any length.
     sandbox.globals["raise_exception"] = _refuse
     sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     tree = sandbox.parse(source)
@@ -41,30 +49,50 @@ def compile_template(source: str) -> Template:
     for assignment in list(tree.find_all(nodes.Assign)):
         assignment.node = _through_limits(assignment.node)
     tree.set_environment(sandbox)
-    return sandbox.from_string(tree)
+    return sandbox.from_string(tree), {name.name for name in tree.find_all(nodes.Name)}
 
 
 def render_template(template: Template, variables: dict[str, Any]) -> str:
     """Render within `MAX_SECONDS` and `MAX_LENGTH`, or raise."""
-    _deadline.set(time.monotonic() + MAX_SECONDS)
-    return template.render(variables)
+    previous = _budget.set(_Budget())
+    try:
+        return template.render(variables)
+    finally:
+        _budget.reset(previous)
+
+
+class _Budget:
+    """The time and the growth that one rendering has used."""
+
+    def __init__(self) -> None:
+        self._deadline, self._growth = time.monotonic() + MAX_SECONDS, 0
+
+    def charge(self, operation: str, subject: Any, *arguments: Any) -> None:
+        """Raise in place of running an operation that would pass a limit."""
+        if time.monotonic() > self._deadline:
+            raise SecurityError(f"it ran for more than {MAX_SECONDS:g} seconds")
+        for value in (subject, *arguments):
+            if isinstance(value, str | list | tuple):
+                _check_length(len(value))
+        self._growth += growth(operation, subject, arguments)
+        _check_length(self._growth)
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**"})
+    intercepted_binops = frozenset({"*", "**", "%"})
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if time.monotonic() > _deadline.get():
-            raise SecurityError(f"it ran for more than {MAX_SECONDS:g} seconds")
-        for value in (*args, *kwargs.values()):
-            if isinstance(value, str | list | tuple):
-                _check_length(len(value))
+        method = getattr(function, "__wrapped__", function)  # Jinja wraps `str.format`.
+        subject = getattr(method, "__self__", None)
+        name = method.__name__ if isinstance(subject, str | bytes | int) else ""
+        args = _countable(name, args)
+        given = [value for key, value in kwargs.items() if key not in ("_loop_vars", "_block_vars")]
+        _budget.get().charge(name, subject, *args, *given)
         return super().call(context, function, *args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        for value, count in ((left, right), (right, left)):
-            if isinstance(value, Sized) and isinstance(count, int):
-                _check_length(len(value) * count)
+        operands = (right, left) if operator == "*" and isinstance(left, int) else (left, right)
+        _budget.get().charge(operator, *operands)
         if isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
             if bits > 4096:
@@ -92,6 +120,24 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _limited(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The filter `function`, charged to the budget."""
+    first = int(hasattr(function, "jinja_pass_arg"))  # Such a filter is given a context before its subject.
+
+    @wraps(function)
+    def limited(*args: Any, **kwargs: Any) -> Any:
+        args = _countable(name, args)
+        _budget.get().charge(name, *args[first:], *kwargs.values())
+        return function(*args, **kwargs)
+
+    return limited
+
+
+def _countable(operation: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """`args`, with the lazy items of a `join` as a list."""
+    return tuple(list(arg) if operation == "join" and isinstance(arg, Iterator) else arg for arg in args)
 
 
 def _through_limits(value: nodes.Node) -> nodes.Call:

@@ -1,0 +1,116 @@
+"""Building the `tokenizers` library's tokenizer from a folder's files, as transformers does."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from torch_lm_utils.display import listing
+from torch_lm_utils.errors import FormatError
+from torch_lm_utils.storage.text_file import TextFile
+
+# For these model types transformers does not go by the `tokenizer_class` in tokenizer_config.json.
+_CLASS_IS_IGNORED = (
+    *("granite", "granitemoe", "ministral", "ministral3", "mistral", "mistral3"),
+    *("olmo3", "phi3", "qwen2", "smollm3", "smolvlm"),
+)
+_OPTION_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+
+
+def read_config(files: Mapping[str, TextFile]) -> dict[str, Any]:
+    """The content of tokenizer_config.json, completed from special_tokens_map.json."""
+    config = files["tokenizer_config.json"].json() if "tokenizer_config.json" in files else {}
+    # Only older folders, which lack this field, depend on the separate map.
+    if "added_tokens_decoder" not in config and "special_tokens_map.json" in files:
+        config |= files["special_tokens_map.json"].json()
+    return config
+
+
+def named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    """The texts of `bos_token`, `eos_token` and the like, by those names."""
+    named = {name: token for name, token in config.items() if name.endswith("_token")}
+    if isinstance(extra := config.get("extra_special_tokens"), dict):
+        named |= extra
+    texts = {
+        name: token.get("content") if isinstance(token, dict) else token for name, token in named.items()
+    }
+    return {name: text for name, text in texts.items() if isinstance(text, str)}
+
+
+def read_backend(file: TextFile) -> Any:
+    """The tokenizer in a tokenizer.json, without the truncation, padding and dropout left from training."""
+    import tokenizers
+
+    text = file.text()
+    try:
+        backend = tokenizers.Tokenizer.from_str(text)
+    except BaseException as error:
+        fault = library_fault(file, error)
+        file.json()  # Names the cause, if the file is not even JSON.
+        raise fault from None
+    backend.no_truncation()
+    backend.no_padding()
+    if getattr(backend.model, "dropout", None):
+        backend.model.dropout = None
+    return backend
+
+
+def library_fault(file: TextFile, error: BaseException) -> FormatError:
+    """Our error for one of the library's, which are plain `Exception`s, and panics, which are not."""
+    if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+        raise error
+    return FormatError(f"{file.origin} is not a usable tokenizer ({error}); download or save it again")
+
+
+def follow_tokenizer_class(backend: Any, config: Mapping[str, Any], model_type: str) -> None:
+    """Replace the steps of tokenizer.json that transformers takes from the tokenizer's class.
+
+    Its other classes for the supported families build the same steps as their files hold.
+    """
+    from tokenizers import decoders, pre_tokenizers
+
+    if model_type in _CLASS_IS_IGNORED:
+        return
+    name = str(config.get("tokenizer_class")).removesuffix("Fast")
+    prefix_space = config.get("add_prefix_space")
+    if name == "GPT2Tokenizer":
+        backend.normalizer = None
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
+    elif name == "LlamaTokenizer" and "ByteLevel" not in repr(backend.decoder):
+        scheme = "never" if prefix_space is False else "always" if config.get("legacy") else "first"
+        strip = [] if prefix_space is False else [decoders.Strip(content=" ", left=1)]
+        backend.normalizer = None
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        backend.decoder = decoders.Sequence(
+            [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
+        )
+
+
+def add_tokens(backend: Any, files: Mapping[str, TextFile]) -> None:
+    """Register the added and special tokens that the other `files` have and tokenizer.json lacks."""
+    from tokenizers import AddedToken
+
+    config, present = read_config(files), backend.get_added_tokens_decoder()
+    is_older = "added_tokens_decoder" not in config and "added_tokens.json" in files
+    older = files["added_tokens.json"].json() if is_older else {}
+    origin = " or ".join(files[name].origin for name in _OPTION_FILES if name in files)
+    try:
+        extra = config.get("extra_special_tokens") or config.get("additional_special_tokens")
+        tokens = [*named_tokens(config).values(), *(extra if isinstance(extra, list) else [])]
+        special = [token["content"] if isinstance(token, dict) else token for token in tokens]
+        described = config.get("added_tokens_decoder") or {}
+        listed = {int(i): AddedToken(**fields) for i, fields in described.items()}
+        listed |= {i: AddedToken(t, special=t in special) for t, i in older.items() if i not in present}
+        backend.add_tokens(
+            [token for i, token in sorted(listed.items()) if repr(present.get(i)) != repr(token)]
+        )
+        added = {token.content for token in backend.get_added_tokens_decoder().values()}
+        backend.add_special_tokens([text for text in special if text not in added])
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise FormatError(f"{origin}: the added tokens are malformed ({error!r})") from error
+    stated = older | {token.content: i for i, token in listed.items()}
+    if moved := [repr(text) for text, i in stated.items() if backend.token_to_id(text) != i]:
+        warnings.warn(
+            f"{origin}: the ids given to {listing(moved)} do not fit tokenizer.json, and are not used. "
+            "Save the tokenizer again with its own tokenizer.json.",
+            stacklevel=2,
+        )

@@ -1,0 +1,85 @@
+"""Laying an adapter's tokenizer files over its base model's."""
+
+import json
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from torch_lm_utils.storage.text_file import TextFile
+from torch_lm_utils.storage.tokenizer_files import SLOW_VOCABULARY_FILES, TEMPLATE_FOLDER
+from torch_lm_utils.text.fast_tokenizer import add_tokens, named_tokens, read_backend, read_config
+
+_FAST, _CONFIG = "tokenizer.json", "tokenizer_config.json"
+_DEFAULT_TEMPLATES = ("chat_template.jinja", "chat_template.json")
+_TOKEN_FILES = (_CONFIG, "special_tokens_map.json", "added_tokens.json", *SLOW_VOCABULARY_FILES)
+
+
+def overlay(base: Mapping[str, TextFile], adapter: Mapping[str, TextFile]) -> dict[str, TextFile]:
+    """One folder's worth of files, for a model that has the adapter. Saved, they give the same tokenizer.
+
+    A whole tokenizer replaces the model's. A part of one, such as a template or a slow tokenizer's files,
+    replaces only what it states.
+    """
+    if _FAST in adapter and _CONFIG in adapter:
+        return {name: file for name, file in base.items() if name == "generation_config.json"} | {**adapter}
+    files, config, changes = dict(base), read_config(base), read_config(adapter)
+    if changes.get("chat_template") or adapter.keys() & _DEFAULT_TEMPLATES:
+        # None of the model's templates may stay, because some would take precedence over the adapter's.
+        config.pop("chat_template", None)
+        files = {n: f for n, f in files.items() if not n.startswith((*_DEFAULT_TEMPLATES, TEMPLATE_FOLDER))}
+    else:
+        changes.pop("chat_template", None)
+    files |= adapter
+    config = {name: _as_text(value) for name, value in (config | changes).items()}
+    if _FAST in files and adapter.keys() & _TOKEN_FILES:
+        backend = read_backend(files[_FAST])
+        add_tokens(backend, base)
+        add_tokens(backend, adapter)
+        if _FAST not in adapter:
+            _check_vocabulary(backend, adapter)
+            _follow_add_bos(backend, changes.get("add_bos_token"), named_tokens(config).get("bos_token"))
+        added = backend.get_added_tokens_decoder()
+        config["added_tokens_decoder"] = {i: token.__getstate__() for i, token in added.items()}
+        files[_FAST] = TextFile(backend.to_str().encode(), files[_FAST].origin)
+    origin = files[_CONFIG].origin if _CONFIG in files else _CONFIG
+    return files | {_CONFIG: TextFile(json.dumps(config, indent=2).encode(), origin)}
+
+
+def _as_text(value: Any) -> Any:
+    """Tokens as their texts. transformers takes a dict for one in special_tokens_map.json, but not here."""
+    if isinstance(value, list):
+        return list(map(_as_text, value))
+    return value["content"] if isinstance(value, dict) and "content" in value else value
+
+
+def _check_vocabulary(backend: Any, adapter: Mapping[str, TextFile]) -> None:
+    """Warn if a slow tokenizer has another vocabulary than the model's, which is used in its place."""
+    if file := adapter.get("vocab.json"):
+        is_same = file.json() == backend.get_vocab(with_added_tokens=False)
+    elif file := adapter.get("tokenizer.model"):
+        is_same = _count_pieces(file.content) == backend.get_vocab_size(with_added_tokens=False)
+    if file and not is_same:
+        warnings.warn(
+            f"The vocabulary in {file.origin} differs from the model's, which is used instead. To use the "
+            "adapter's, write a tokenizer.json into its folder with AutoTokenizer.save_pretrained.",
+            stacklevel=2,
+        )
+
+
+def _count_pieces(model: bytes) -> int:
+    """The size of a SentencePiece vocabulary, whose file starts with a tag, length and data per piece."""
+    count = position = 0
+    while position + 1 < len(model) and model[position] == 0x0A:
+        count, position = count + 1, position + 2 + model[position + 1]
+    return count
+
+
+def _follow_add_bos(backend: Any, add_bos: object, bos: str | None) -> None:
+    """A slow tokenizer has `add_bos_token` in its config, where a fast one has a post-processor."""
+    from tokenizers.processors import TemplateProcessing
+
+    if add_bos is False:
+        backend.post_processor = TemplateProcessing("$A")
+    elif add_bos and bos:
+        token = {"id": "bos", "ids": [backend.token_to_id(bos)], "tokens": [bos]}
+        backend.post_processor = TemplateProcessing("bos $A", special_tokens=[token])
