@@ -4,6 +4,8 @@ Each function draws into `ax`, or else into a new figure that pyplot does not kn
 figure once, as a cell's value, and it is freed like any other object.
 """
 
+import math
+import re
 from functools import partial
 from io import BytesIO
 from typing import TYPE_CHECKING
@@ -14,7 +16,7 @@ from torch import Tensor
 from torch_lm_utils.decoder.chunk import DecoderChunk
 from torch_lm_utils.extras import import_extra
 from torch_lm_utils.lora import Adapter
-from torch_lm_utils.lora.names import bare, layer_of
+from torch_lm_utils.lora.module_paths import bare, layer_of
 from torch_lm_utils.lora.update import Update
 from torch_lm_utils.runtime.session import Session
 
@@ -83,10 +85,15 @@ def cache(holder: DecoderChunk | Session, *, ax: "Axes | None" = None) -> "Figur
 
 
 def adapter(adapter: Adapter, *, ax: "Axes | None" = None) -> "Figure":
-    """The Frobenius norm of `scale * b @ a`, by module and layer. A module with no such update is grey."""
+    """The Frobenius norm of `scale * b @ a`, by module and layer. A module with no such update is grey.
+
+    A layer's experts are taken together.
+    """
     if not isinstance(adapter, Adapter):
         raise TypeError(f"adapter must come from load_adapter, but is {type(adapter).__name__}.")
-    strengths = {_place(path): _strength(update) for path, update in adapter.items()}
+    strengths: dict[tuple[str, int], float] = {}
+    for path, update in adapter.items():
+        strengths[_place(path)] = math.hypot(strengths.get(_place(path), 0), _strength(update))
     modules = list(dict.fromkeys(module for module, _ in strengths))
     layers = sorted({layer for _, layer in strengths})
     grid = [[strengths.get((module, layer), torch.nan) for layer in layers] for module in modules]
@@ -102,17 +109,17 @@ def adapter(adapter: Adapter, *, ax: "Axes | None" = None) -> "Figure":
 
 
 def _place(path: str) -> tuple[str, int]:
-    """A module's name without its layer, and that layer, or -1 outside the layers."""
+    """A module's name without its layer and expert, and that layer, or -1 outside the layers."""
     layer = layer_of(path)
     name = bare(path).replace(f".{layer}.", ".*.", 1).removeprefix("layers.*.")
-    return name, -1 if layer is None else layer
+    return re.sub(r"\.experts\.[0-9]+\.", ".experts.*.", name), -1 if layer is None else layer
 
 
 def _strength(update: Update) -> float:
     if update.a is None or update.b is None:
         return torch.nan
     # The squared norm is trace(BᵀB AAᵀ), which needs only rank-sized matrices.
-    squared = ((update.b.T @ update.b) * (update.a @ update.a.T)).sum()
+    squared = ((update.b.mT @ update.b) * (update.a @ update.a.mT)).sum()
     return abs(update.scale) * float(squared.clamp_min(0).sqrt())
 
 

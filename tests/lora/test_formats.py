@@ -1,6 +1,7 @@
 """One adapter in each foreign layout, and the files that we write."""
 
 import random
+import resource
 import sys
 import warnings
 
@@ -8,6 +9,8 @@ import gguf
 import numpy as np
 import pytest
 import tflite
+import torch
+import transformers
 from safetensors.torch import save_file
 
 import torch_lm_utils as tlu
@@ -52,12 +55,43 @@ def test_mlx_on_an_embedding_reaches_a_tied_head(tied, tmp_path, assert_acts_lik
 def test_torchtune(family, dora, tmp_path, assert_acts_like):
     model = tiny_model(family, tie_word_embeddings=False)
     adapted = peft_adapter(model, tmp_path, use_dora=dora, target_modules=r".*(_proj|lm_head)")
+    (tmp_path / "adapter_config.json").unlink()
     file = adapters.save_torchtune(adapted, tmp_path / "adapter_model.pt")
     assert_acts_like(tlu.load_adapter(file, lora_scaling=1.5, config=model.config), model, adapted)
     with pytest.raises(tlu.AdapterError, match="lora_scaling="):
         tlu.load_adapter(file, config=model.config)
     with pytest.raises(tlu.AdapterError, match="config="):
         tlu.load_adapter(file, lora_scaling=1.5)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("original", ["adapter_model.pt", "adapter_10.pt"])
+@pytest.mark.parametrize(("family", "dora"), [("llama", True), ("qwen2", False), ("qwen3", True)])
+def test_torchtune_s_own_file_is_read_and_not_its_copy(family, dora, original, tmp_path, assert_acts_like):
+    model = tiny_model(family, num_hidden_layers=2)
+    adapted = peft_adapter(model, tmp_path, use_dora=dora)
+    folder = adapters.save_torchtune_folder(adapted, tmp_path / "epoch_0", original=original)
+    (folder / "adapter_9.pt").write_bytes(b"an earlier epoch")
+    assert_acts_like(tlu.load_adapter(folder, config=model.config), model, adapted)
+    model.config.save_pretrained(folder)
+    for name in ("", "adapter_model.safetensors", original):
+        assert_acts_like(tlu.load_adapter(folder / name), model, adapted)
+    assert_acts_like(tlu.load_adapter(folder / original, lora_scaling=3).scaled(0.5), model, adapted)
+
+
+def test_torchtune_s_copy_is_the_last_resort(llama, trained, tmp_path, assert_acts_like):
+    folder = adapters.save_torchtune_folder(trained[1], tmp_path / "plain")
+    with pytest.warns(UserWarning, match="wrong for Qwen.*config="):
+        assert_acts_like(tlu.load_adapter(folder), llama, trained[1])
+    dora = adapters.save_torchtune_folder(peft_adapter(llama, tmp_path, use_dora=True), tmp_path / "dora")
+    with pytest.raises(tlu.AdapterError, match="config="):
+        tlu.load_adapter(dora)
+
+
+def test_a_later_save_wins_over_torchtune_s_file(llama, trained, tmp_path, assert_acts_like):
+    folder = adapters.save_torchtune_folder(peft_adapter(llama, tmp_path, seed=1), tmp_path / "epoch_0")
+    tlu.load_adapter(trained[0]).save(folder)
+    assert_acts_like(tlu.load_adapter(folder, config=llama.config), llama, trained[1])
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "phi3"])
@@ -99,7 +133,27 @@ def test_every_kind_of_config(llama, trained, tmp_path, assert_acts_like):
         assert_acts_like(tlu.load_adapter(file, config=config), llama, trained[1])
 
 
-@pytest.mark.parametrize("family", ["torch", "mediapipe", "dotted"])
+def test_a_sparse_config_takes_its_family_s_defaults(tmp_path):
+    """As Gemma 3's does. That the model is quantised means nothing to an adapter."""
+    text = {"model_type": "gemma3_text", "hidden_size": 16, "num_hidden_layers": 1}
+    fields = {"model_type": "gemma3", "text_config": text, "quantization_config": {"quant_method": "awq"}}
+    full = transformers.Gemma3Config(text_config=dict(text)).text_config
+    queries, keys = (heads * full.head_dim for heads in (full.num_attention_heads, full.num_key_value_heads))
+    state = {"query_w_prime_left_0": torch.ones(2, 16), "query_w_prime_right_0": torch.ones(2, queries)}
+    tlu.load_adapter(state).save(tmp_path / "a.tflite", "litert", fields)
+    assert tlu.load_adapter(tmp_path / "a.tflite")["model.layers.0.self_attn.k_proj"].shape == (keys, 16)
+    tlu.load_adapter(state).save(tmp_path / "a.gguf", "gguf", fields)
+    header = gguf.GGUFReader(tmp_path / "a.gguf").fields
+    assert header["gemma3.attention.head_count_kv"].contents() == full.num_key_value_heads
+
+
+def test_the_config_of_a_family_that_cannot_be_run(llama, trained, tmp_path, assert_acts_like):
+    fields = llama.config.to_dict() | {"model_type": "gemma"}
+    tlu.load_adapter(trained[0]).save(tmp_path / "a.gguf", "gguf", fields)
+    assert_acts_like(tlu.load_adapter(tmp_path / "a.gguf"), llama, trained[1])
+
+
+@pytest.mark.parametrize("family", ["torch", "mediapipe", "dotted", "converter"])
 def test_litert_in_every_container(family, llama, attention, tmp_path, assert_acts_like):
     tensors = adapters.litert_tensors(attention[1], family)
     save_file(tensors, tmp_path / "a.safetensors")
@@ -151,9 +205,17 @@ def test_input_names_both_ways():
     assert parse_input_name("post_w_prime_right_3") == ("model.layers.3.self_attn.o_proj", "a")
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "phi3"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "phi3", "granite", "ministral", "ministral3", "olmo3"])
 def test_written_gguf_is_the_converter_s(family, tmp_path):
-    model = tiny_model(family)
+    sizes = {
+        "vocab_size": 20,
+        "hidden_size": 18,
+        "intermediate_size": 10,
+        "num_hidden_layers": 2,
+        "head_dim": 4,
+    }
+    sizes |= {"num_attention_heads": 6, "num_key_value_heads": 2, "pad_token_id": None}
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes))
     theirs = gguf.GGUFReader(adapters.save_gguf(peft_adapter(model, tmp_path), tmp_path / "theirs.gguf"))
     tlu.load_adapter(tmp_path).save(tmp_path / "ours.gguf", "gguf", model.config)
     ours = gguf.GGUFReader(tmp_path / "ours.gguf")
@@ -162,6 +224,25 @@ def test_written_gguf_is_the_converter_s(family, tmp_path):
     }
     for name in theirs.fields.keys() - {"GGUF.kv_count"}:
         assert ours.fields[name].contents() == theirs.fields[name].contents()
+
+
+@pytest.mark.parametrize("format", ["gguf", "litert", "peft"])
+def test_a_full_disk_is_an_error_and_keeps_the_old_save(format, llama, attention, tmp_path):
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    adapter = tlu.load_adapter(attention[0])
+    adapter.save(tmp_path / "saved", format, llama.config)
+    old, usual = contents(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    size = max(map(len, old.values()))
+    for room in (0, 100, size // 2, size - 1000, size - 100, size - 1):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, usual[1]))
+        try:
+            with pytest.raises(OSError, match="too large"):
+                adapter.scaled(2).save(tmp_path / "saved", format, llama.config)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+        assert contents() == old
 
 
 def test_written_litert_serves_both_runtimes(attention, tmp_path):

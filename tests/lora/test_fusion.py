@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 
+import peft
 import pytest
 import torch
 
@@ -56,6 +57,23 @@ def test_split_projections_bind_to_phi(names, dora, phi, tmp_path, assert_acts_l
         reference_logits(tlu.merge(deepcopy(phi), adapter), IDS),
     ):
         torch.testing.assert_close(logits, reference_logits(expected, IDS), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("names", "dora"), [*((names, False) for names in SUBSETS), (list(ROWS), True)])
+def test_peft_loads_phi_s_split_projections(names, dora, phi, tmp_path, assert_acts_like):
+    adapter, expected = split_lora(phi, names, dora=dora)
+    adapter.save(tmp_path)
+    logits = reference_logits(peft.PeftModel.from_pretrained(deepcopy(phi), tmp_path), IDS)
+    torch.testing.assert_close(logits, reference_logits(expected, IDS), atol=1e-4, rtol=0)
+    if not dora:
+        adapter.save(tmp_path / "a.gguf", "gguf")
+        assert_acts_like(tlu.load_adapter(tmp_path / "a.gguf"), phi, expected)
+        assert_acts_like(tlu.load_adapter(tmp_path).scaled(0.25) + adapter.scaled(0.75), phi, expected)
+
+
+def test_dora_on_part_of_a_fused_weight_is_not_written(phi, tmp_path):
+    with pytest.raises(tlu.AdapterError, match="all projections have DoRA or none"):
+        split_lora(phi, ["attn.q_proj"], dora=True)[0].save(tmp_path)
 
 
 def test_projections_of_another_size_are_named(phi):

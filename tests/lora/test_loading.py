@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import torch_lm_utils as tlu
 from support.adapters import peft_adapter
-from support.tiny import save_tiny
+from support.tiny import save_tiny, tiny_model
 from torch_lm_utils.lora.loading import describe_adapter
 from torch_lm_utils.storage.source import Source
 
@@ -67,12 +67,24 @@ def test_a_pickle_cannot_run_code(folder):
     assert not (folder / "ran").exists()
 
 
+@pytest.mark.filterwarnings("ignore:The state dict is a whole model")
 def test_state_dicts(llama, tmp_path, assert_acts_like):
     adapted = peft_adapter(llama, tmp_path, use_dora=True, modules_to_save=["lm_head", "mlp"])
     for state in (adapted.state_dict(), peft.get_peft_model_state_dict(adapted)):
         assert_acts_like(tlu.load_adapter(state, lora_scaling=1.5), llama, adapted)
         with pytest.raises(tlu.AdapterError, match="lora_scaling="):
             tlu.load_adapter(state)
+
+
+def test_a_whole_model_s_frozen_weights_are_left_out(tmp_path, assert_acts_like):
+    model = tiny_model("mistral", num_hidden_layers=2)
+    adapted = peft_adapter(model, tmp_path, target_modules=["q_proj"], modules_to_save=["lm_head"])
+    with pytest.warns(UserWarning, match="frozen tensors are left out: model.embed_tokens.weight") as caught:
+        adapter = tlu.load_adapter(adapted.state_dict(), lora_scaling=1.5)
+    assert caught[0].filename == __file__
+    assert adapter.fingerprint == tlu.load_adapter(tmp_path).fingerprint
+    assert "model.norm" in adapter.filtered_out
+    assert_acts_like(adapter, model, adapted)
 
 
 def test_a_state_dict_of_two_adapters(trained):
@@ -134,7 +146,8 @@ def test_a_second_scale_is_refused(folder):
         ],
         ("alora_invocation_tokens", [5, 6]),
         ("layer_replication", [[0, 2], [1, 3]]),
-        ("target_parameters", ["experts.down_proj"]),
+        ("target_parameters", ["q_proj.weight"]),
+        ("target_parameters", "down_proj"),
         ("use_qalora", True),
         ("use_bdlora", {"nblocks": 2}),
         ("arrow_config", {"top_k": 3}),
@@ -150,6 +163,11 @@ def test_a_second_scale_is_refused(folder):
         ("rank_pattern", {"q_proj": 2}),
         ("alpha_pattern", {"q_proj(": 2}),
         ("alpha_pattern", {"(.*)*x": 2}),
+        ("alpha_pattern", {"(?x:(.*) *x)": 2}),
+        ("alpha_pattern", {".?" * 60 + "x": 2}),
+        ("alpha_pattern", {"(.|.)" * 60 + "x": 2}),
+        ("rank_pattern", {".*" * 9 + "x": 4}),
+        ("rank_pattern", {".{0,9}" * 20 + "x": 4}),
         ("alpha_pattern", ["q_proj"]),
     ],
 )
@@ -157,6 +175,14 @@ def test_a_field_is_refused_by_name(name, value, folder):
     set_fields(folder, **{name: value})
     with pytest.raises(tlu.Error, match=rf"{CONFIG}.* {name}\b"):
         tlu.load_adapter(folder)
+
+
+def test_elaborate_patterns_are_no_error(folder):
+    layers = "|".join(map(str, range(1, 40)))
+    set_fields(folder, alpha_pattern={rf".*layers\.({layers})\..*\.(?:q|k|v)_proj": 2, r".*\.\d+\..*up.*": 8})
+    adapter = tlu.load_adapter(folder)
+    paths = ("0.self_attn.k_proj", "2.self_attn.k_proj", "2.mlp.up_proj")
+    assert [adapter[f"model.layers.{path}"].scale for path in paths] == [1.5, 0.5, 2]
 
 
 def test_only_a_set_unknown_field_warns(folder):

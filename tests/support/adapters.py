@@ -14,15 +14,19 @@ import numpy as np
 import peft
 import tflite
 import torch
+from packaging.version import Version
 from safetensors.torch import save_file
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
+EXPERTS_AND_ROUTERS = ["gate_up_proj", "down_proj", "gate.weight", "router.weight"]
+"""`target_parameters` for either of qwen3_moe and granitemoe."""
 
 
 def peft_adapter(model, folder, *, seed=0, vocab_size=None, strength=0.1, **settings):
     """Save a "trained" LoRA of a copy of `model` in `folder`, and return its oracle, the `PeftModel`.
 
-    `settings` go to `LoraConfig`. `vocab_size` resizes the vocabulary first.
+    `settings` go to `LoraConfig`. `vocab_size` resizes the vocabulary first. The default, "all-linear", takes
+    in qwen3_moe's experts and routers; granitemoe's need `target_parameters=EXPERTS_AND_ROUTERS`.
     """
     settings = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings
     model = deepcopy(model)
@@ -37,6 +41,55 @@ def peft_adapter(model, folder, *, seed=0, vocab_size=None, strength=0.1, **sett
                     parameter += strength * torch.randn_like(parameter)
         adapted.save_pretrained(folder, save_embedding_layers=True if vocab_size else "auto")
     return adapted
+
+
+@torch.no_grad()
+def older_expert_adapter(model, folder, *, seed=0, strength=0.1, rank=4, alpha=6, peft_version="0.17.1"):
+    """Save a LoRA on `model`'s experts, routers and `q_proj` under transformers 4's names, and return its
+    oracle: a copy of `model` with the updates added to its weights.
+
+    qwen3_moe had a Linear for each expert's projection. granitemoe had one for its router, and stacked
+    weights that PEFT targeted as parameters, which before 0.19.1 it took for `[experts, in, out]`.
+    """
+    model, generator, tensors = deepcopy(model), torch.Generator().manual_seed(seed), {}
+
+    def train(module, weight):
+        """`weight` is `[experts, out, in]`."""
+        count, outputs, inputs = weight.shape
+        a = strength * torch.randn(count * rank, inputs, generator=generator)
+        b = strength * torch.randn(outputs, rank * count, generator=generator)
+        for expert in range(count):
+            weight[expert] += alpha / rank * b[:, expert::count] @ a[expert * rank : (expert + 1) * rank]
+        tensors[f"base_model.model.{module}.lora_A.weight"] = a
+        tensors[f"base_model.model.{module}.lora_B.weight"] = b
+
+    granite = model.config.model_type == "granitemoe"
+    transposed = Version(peft_version) < Version("0.19.1")
+    for path, module in model.named_modules():
+        if path.endswith(("q_proj", ".gate", ".router", "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")):
+            train(path.replace(".router", ".router.layer"), module.weight[None])
+        elif path.endswith(".experts") and granite:
+            for name, weight in (("input_linear", module.gate_up_proj), ("output_linear", module.down_proj)):
+                train(path.replace("experts", name), weight.mT if transposed else weight)
+        elif path.endswith(".experts"):
+            weights = (*module.gate_up_proj.chunk(2, dim=1), module.down_proj)
+            for name, weight in zip(("gate_proj", "up_proj", "down_proj"), weights, strict=True):
+                for expert in range(len(weight)):
+                    train(f"{path}.{expert}.{name}", weight[expert][None])
+
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": alpha, "bias": "none"}
+    config["target_modules"] = [
+        "q_proj",
+        *(["layer"] if granite else ["gate", "gate_proj", "up_proj", "down_proj"]),
+    ]
+    if granite:
+        config["target_parameters"] = ["input_linear.weight", "output_linear.weight"]
+    if Version(peft_version) >= Version("0.18"):
+        config["peft_version"] = peft_version
+    folder.mkdir(exist_ok=True)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return model
 
 
 def factors(adapted):
@@ -76,16 +129,41 @@ def save_torchtune(adapted, file):
     return file
 
 
+def save_torchtune_folder(adapted, folder, *, original="adapter_model.pt"):
+    """With the PEFT copy, which reorders the q and k rows of B in every family, and magnitudes in none."""
+    folder.mkdir()
+    own, copy = torch.load(save_torchtune(adapted, folder / original)), {}
+    renames = {
+        "attn": "self_attn",
+        "output_proj": "o_proj",
+        "w1": "gate_proj",
+        "w2": "down_proj",
+        "w3": "up_proj",
+    }
+    renames |= {"lora_a": "lora_A", "lora_b": "lora_B", "magnitude": "lora_magnitude_vector"}
+    for name, tensor in own.items():
+        if name.endswith(("q_proj.lora_b.weight", "k_proj.lora_b.weight")):
+            tensor = (
+                tensor.view(-1, adapted.config.head_dim // 2, 2, tensor.shape[1])
+                .transpose(1, 2)
+                .flatten(0, 2)
+            )
+        copy[f"base_model.model.model.{_renamed(name, renames)}"] = tensor
+    save_file(copy, folder / "adapter_model.safetensors")
+    lora = adapted.peft_config["default"]
+    config = {"r": lora.r, "lora_alpha": lora.lora_alpha, "target_modules": ATTENTION, "peft_type": "LORA"}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
+
+
 def save_gguf(adapted, file, *, alpha=None, dtype=np.float32, kind="adapter"):
     """As llama.cpp's converter writes it: with no head counts. With `alpha=0`, the scale goes into B."""
     config = adapted.config
-    architecture = {
-        "llama": gguf.MODEL_ARCH.LLAMA,
-        "qwen2": gguf.MODEL_ARCH.QWEN2,
-        "phi3": gguf.MODEL_ARCH.PHI3,
-    }
-    names = gguf.get_tensor_name_map(architecture[config.model_type], config.num_hidden_layers)
-    writer = gguf.GGUFWriter(file, config.model_type)
+    name = {"ministral": "llama", "ministral3": "mistral3", "olmo3": "olmo2"}.get(
+        config.model_type, config.model_type
+    )
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[name.upper()], config.num_hidden_layers)
+    writer = gguf.GGUFWriter(file, name)
     writer.add_type(kind)
     writer.add_string("adapter.type", "lora")
     writer.add_float32(
@@ -103,7 +181,7 @@ def save_gguf(adapted, file, *, alpha=None, dtype=np.float32, kind="adapter"):
 
 
 def litert_tensors(adapted, family):
-    """The attention factors under the names of "torch", "mediapipe" or "dotted"."""
+    """The attention factors under the names of "torch", "mediapipe", "dotted" or "converter"."""
     tensors = {}
     for path, (a, b, scale) in factors(adapted).items():
         layer, part = re.search(r"(\d+)\.self_attn\.(.)_proj", path).groups()
@@ -114,6 +192,10 @@ def litert_tensors(adapted, family):
         left, right = (scale * b.T, a) if part == "o" else (a, scale * b.T)
         if family == "mediapipe":
             name = {"q": "query", "k": "key", "v": "value", "o": "post"}[part] + "_w_prime_{}_" + layer
+        elif family == "converter":  # It leaves PEFT's tensors as they are, but for transposing o_proj's.
+            module = f"x_layers_{layer}.self_attention.{part.replace('o', 'post')}"
+            name = f"params.lm.transformer.{module}.w_prime_{{}}"
+            right = right.T
         else:
             name = f"transformer.layer_{layer}.attn.{'attn_vec_einsum' if part == 'o' else part}.w_prime_{{}}"
             right = right.reshape(len(a), -1, adapted.config.head_dim)
@@ -182,7 +264,8 @@ def _renamed(path, renames):
 
 def _meta_order(adapted, path, rows):
     """Llama's q and k rows with each rotary pair side by side."""
-    if adapted.config.model_type != "llama" or not path.endswith(("q_proj", "k_proj")):
+    interleaved = adapted.config.model_type in ("llama", "granite", "ministral", "ministral3")
+    if not interleaved or not path.endswith(("q_proj", "k_proj")):
         return rows
     size = adapted.config.head_dim
     starts = range(0, len(rows), size)

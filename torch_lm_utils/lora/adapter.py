@@ -5,16 +5,21 @@ import math
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor
 
 from torch_lm_utils.display import Summarized, Summary, format_bytes, listing
-from torch_lm_utils.lora.base_config import BaseConfig
-from torch_lm_utils.lora.names import Layers, bare, select
+from torch_lm_utils.lora.base_model import BaseModel
+from torch_lm_utils.lora.formats import gguf, litert, peft_writer
+from torch_lm_utils.lora.fusion import fused_for
+from torch_lm_utils.lora.module_paths import Layers, bare, select
 from torch_lm_utils.lora.update import PART_NAMES, UNADDABLE, Update, add_update, refuse_parts
 from torch_lm_utils.storage.patterns import Patterns
 from torch_lm_utils.storage.source import StrPath
 from torch_lm_utils.storage.transfer import flat_bytes
+
+_WRITTEN_FORMATS = ("peft", "gguf", "litert", "tflite")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,6 +33,10 @@ class Adapter(Summarized, Mapping[str, Update]):
     """The module paths that filters have removed."""
     tokenizer_files: Mapping[str, bytes] = field(default_factory=dict)
     """The tokenizer that was saved with it, by file name. Empty if there was none."""
+    _base: BaseModel = field(default_factory=BaseModel)
+    """What `config=` told when it was loaded."""
+    _peft_fields: Mapping[str, Any] = field(default_factory=dict)
+    """What its own config said about its base model and task."""
 
     # Mapping compares by content, which would make an adapter useless as a cache key.
     __eq__ = object.__eq__
@@ -68,7 +77,16 @@ class Adapter(Summarized, Mapping[str, Update]):
     def filter(
         self, include: Patterns = None, exclude: Patterns = None, *, layers: Layers = None
     ) -> "Adapter":
-        """The modules that match `include`, not `exclude`, and lie in `layers`. No data is copied."""
+        """The modules that match `include`, not `exclude`, and lie in `layers`. No data is copied.
+
+        Args:
+            include: A regular expression, or several, to search for in module paths. None keeps all.
+            exclude: The same, for the modules to leave out. It wins over `include`.
+            layers: A layer number, or several. The embedding and the head are in no layer.
+
+        Raises:
+            AdapterError: A pattern matches no module, or nothing is left.
+        """
         kept = {path: self[path] for path in select(self, include, exclude, layers)}
         removed = tuple(path for path in self if path not in kept)
         return replace(self, _updates=kept, filtered_out=self.filtered_out + removed)
@@ -96,15 +114,32 @@ class Adapter(Summarized, Mapping[str, Update]):
             format=" + ".join(dict.fromkeys(f"{self.format} + {other.format}".split(" + "))),
             filtered_out=tuple(dict.fromkeys(self.filtered_out + other.filtered_out)),
             tokenizer_files=self.tokenizer_files or other.tokenizer_files,
+            _base=self._base if self._base.given else other._base,
+            _peft_fields=self._peft_fields or other._peft_fields,
         )
 
     def save(self, path: StrPath, format: str = "peft", config: object = None) -> None:
-        """Write a `"peft"` folder, or a `"gguf"` or `"litert"` file, for the base model with `config`."""
-        from torch_lm_utils.lora.formats import WRITERS  # They import this module.
+        """Write the adapter, all or nothing.
 
-        if format not in WRITERS:
-            raise ValueError(f"format must be one of {', '.join(WRITERS)}, not {format!r}.")
-        WRITERS[format](self, path, BaseConfig(config))
+        Args:
+            path: The folder or file to write.
+            format: `"peft"` for a folder, or `"gguf"` or `"litert"` (also `"tflite"`) for a file.
+            config: The base model's, as in `load_adapter`. By default, the one that was given there.
+
+        Raises:
+            AdapterError: The format cannot express the adapter, or needs `config`.
+            FileExistsError: The folder holds a tokenizer that would be mixed with this adapter.
+        """
+        if format not in _WRITTEN_FORMATS:
+            raise ValueError(f"format must be one of {', '.join(_WRITTEN_FORMATS)}, not {format!r}.")
+        base = self._base if config is None else BaseModel.read(config)
+        if format == "peft":
+            updates = fused_for(base, self, self.filtered_out)
+            peft_writer.write(updates, path, base, self._peft_fields, self.tokenizer_files)
+        elif format == "gguf":
+            gguf.write(fused_for(base, self, self.filtered_out), path, base)
+        else:
+            litert.write(self, path, base)
 
     def _summary(self) -> Summary:
         low_rank = {path: update for path, update in self.items() if update.b is not None}

@@ -13,8 +13,8 @@ from torch.utils.hooks import RemovableHandle
 
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.adapter import Adapter
-from torch_lm_utils.lora.layers import Assignment, kind_of, new_parameters, targets_of
 from torch_lm_utils.lora.matching import match
+from torch_lm_utils.lora.torch_layers import Assignment, kind_of, new_parameters, targets_of
 from torch_lm_utils.lora.update import Update
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)

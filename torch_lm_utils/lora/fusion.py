@@ -5,7 +5,8 @@ layer's experts, as `experts.gate_up_proj` and `experts.down_proj`, which are `[
 """
 
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -14,13 +15,18 @@ from torch import Tensor
 
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
-from torch_lm_utils.lora.update import Update, refuse_parts
+from torch_lm_utils.lora.base_model import BaseModel
+from torch_lm_utils.lora.update import Update, add_update, refuse_parts
+
+EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
+"""The parameters of an `experts` module, in the order that it has them."""
 
 _PROJECTIONS = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
     "down_proj": ("down_proj",),
 }
+_REPLACEMENTS = ("weight", "base_weight", "bias", "token_rows")
 _FUSED = {projection: fused for fused, projections in _PROJECTIONS.items() for projection in projections}
 _MEMBER = re.compile(
     r"(.*\bself_attn)\.([qkv]_proj)"
@@ -37,6 +43,12 @@ class Member(NamedTuple):
     expert: int | None
     position: int
     """Among the projections whose rows are stacked: 1 for `k_proj`."""
+
+
+def is_stacked(path: str) -> bool:
+    """Whether `path` is a weight of all the experts of a layer."""
+    module, _, name = path.rpartition(".")
+    return module.endswith(".experts") and name in EXPERT_WEIGHTS
 
 
 def as_member(path: str) -> Member | None:
@@ -74,7 +86,7 @@ def fuse(updates: Mapping[str, Update], shape: tuple[int, ...]) -> Update:
 
     Their A are stacked and their B lie on a block diagonal, so the rank is the sum of the projections' ranks.
     """
-    refuse_parts(updates, "go on a fused weight", "weight", "base_weight", "bias", "token_rows")
+    refuse_parts(updates, "go on a fused weight", *_REPLACEMENTS)
     members = {path: member for path in updates if (member := as_member(path))}
     experts, outputs, inputs = (1, *shape)[-3:]
     first = next(iter(members))
@@ -111,6 +123,35 @@ def fuse(updates: Mapping[str, Update], shape: tuple[int, ...]) -> Update:
     used = {part for update in updates.values() for part in update.tensors()}
     filled = {part: blank[part] if len(shape) == 3 else blank[part][0] for part in used}
     return Update(filled["a"], filled["b"], b_bias=filled.get("b_bias"), magnitude=filled.get("magnitude"))
+
+
+def fused_for(base: BaseModel, updates: Mapping[str, Update], left_out: Iterable[str]) -> dict[str, Update]:
+    """`updates` on the weights that transformers has: experts are stacked, and so are a Phi's projections.
+
+    Where `base` does not count the experts, they are taken to be those in `updates` and the paths `left_out`.
+    """
+    fused: dict[str, Update] = {}
+    groups: dict[str, dict[str, Update]] = defaultdict(dict)
+    for path, update in updates.items():
+        member = as_member(path)
+        if member and (member.expert is not None or base.get("fused")):
+            groups[member.fused][path] = update
+        else:
+            fused[path] = update
+    experts = {member.expert for member in map(as_member, [*updates, *left_out]) if member} - {None}
+    for path, members in groups.items():
+        refuse_parts(members, "go on a fused weight", *_REPLACEMENTS)
+        purpose, name = f"Writing {path}", path.rpartition(".")[2]
+        height, inputs = next(iter(members.values())).shape[-2:]
+        shape: tuple[int, ...] = (height * len(_PROJECTIONS[name]), inputs)
+        if name == "qkv_proj":
+            heads = base.size("num_attention_heads", purpose) + 2 * base.size("num_key_value_heads", purpose)
+            shape = (heads * base.size("head_dim", purpose), inputs)
+        elif is_stacked(path):
+            counted = base.get("num_experts") is None and experts == set(range(len(experts)))
+            shape = (len(experts) if counted else base.size("num_experts", purpose), *shape)
+        add_update(fused, path, fuse(members, shape))
+    return fused
 
 
 def _heights(member: Member, height: int, total: int) -> list[int]:

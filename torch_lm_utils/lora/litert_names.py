@@ -10,6 +10,10 @@ _MEDIAPIPE = re.compile(r"(?P<part>query|key|value|post)_w_prime_(?P<side>left|r
 _DOTTED = re.compile(
     r"transformer\.layer_(?P<layer>[0-9]+)\.attn\.(?P<part>q|k|v|attn_vec_einsum)\.w_prime_(?P<side>left|right)"
 )
+_CONVERTER = re.compile(
+    r"params\.lm\.transformer\.x_layers_(?P<layer>[0-9]+)\.self_attention\.(?P<part>q|k|v|post)"
+    r"\.w_prime_(?P<side>left|right)"
+)
 
 
 def is_lora_input_name(name: str) -> bool:
@@ -19,7 +23,9 @@ def is_lora_input_name(name: str) -> bool:
 
 def parse_input_name(name: str) -> tuple[str, Side] | None:
     """The module path and the factor that a LiteRT name of any family stands for, or None."""
-    found = _TORCH.fullmatch(name) or _MEDIAPIPE.fullmatch(name) or _DOTTED.fullmatch(name)
+    found = next(
+        filter(None, (rule.fullmatch(name) for rule in (_TORCH, _MEDIAPIPE, _DOTTED, _CONVERTER))), None
+    )
     if not found:
         return None
     output = found["part"] in ("o", "post", "attn_vec_einsum")

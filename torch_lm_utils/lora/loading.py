@@ -1,6 +1,7 @@
 """`load_adapter`: each tensor in the file is applied, filtered out on request, or named in an error."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from os import PathLike
@@ -10,11 +11,11 @@ from torch import Tensor
 from torch_lm_utils.display import Summary, listing
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.adapter import Adapter
-from torch_lm_utils.lora.base_config import BaseConfig
-from torch_lm_utils.lora.draft import Draft
-from torch_lm_utils.lora.files import read_source, read_tensors, read_tokenizer
+from torch_lm_utils.lora.base_model import BaseModel
+from torch_lm_utils.lora.detection import base_beside, read_source, read_tensors, read_tokenizer
 from torch_lm_utils.lora.formats.tflite import NoWeightsError
-from torch_lm_utils.lora.names import Layers, select
+from torch_lm_utils.lora.module_paths import Layers, select
+from torch_lm_utils.lora.raw_adapter import RawAdapter
 from torch_lm_utils.storage.patterns import Patterns
 from torch_lm_utils.storage.source import Source, StrPath
 
@@ -32,65 +33,89 @@ def load_adapter(
 ) -> Adapter:
     """Read a PEFT, mlx-lm, torchtune, GGUF or LiteRT adapter from a folder, file, hub id or state dict.
 
-    `include`, `exclude` and `layers` are as in `Adapter.filter`. `lora_scaling` (alpha / rank) and `config`
-    (the base model's, as a mapping, path, hub id or object) are for formats that lack what they tell.
+    Args:
+        source: Where the adapter is. Its tensors are copied, so the file may then be overwritten.
+        include: Patterns of the module paths to keep, as in `Adapter.filter`.
+        exclude: Patterns of the module paths to leave out.
+        layers: The numbers of the layers to keep.
+        lora_scaling: alpha / rank, for a file that has no scale.
+        config: The base model's config, as a mapping, path, hub id or object, for formats that lack its head
+            or expert counts. `Adapter.save` uses it too.
+        revision: The branch, tag or commit of a hub id.
+        subfolder: The adapter's folder inside `source`.
+
+    Raises:
+        AdapterError: A tensor cannot be applied, a filter does nothing, or the scale or config is needed.
+        FormatError: A file is damaged or past a limit.
+        UnsupportedError: The adapter is a variant that only looks like LoRA.
     """
     if isinstance(source, Adapter) or not isinstance(source, str | PathLike | Mapping):
         raise TypeError(
             f"source must be a path, a hub id or a state dict, not {type(source).__name__}. "
             "For a PEFT model, pass the folder that its save_pretrained wrote."
         )
+    base = BaseModel.read(config)
     if isinstance(source, Mapping):
-        draft, tokenizer = read_tensors(source, "The state dict", None, BaseConfig(config)), {}
+        raw, tokenizer = read_tensors(source, "The state dict", None, base), {}
     else:
         files = Source(source, revision=revision, subfolder=subfolder)
-        draft, tokenizer = read_source(files, BaseConfig(config)), read_tokenizer(files)
-    names = dict.fromkeys([*sorted(draft.modules, key=_natural_order), *draft.strays])
+        with files.reading():
+            base = base if base.given else base_beside(files)
+            raw, tokenizer = read_source(files, base), read_tokenizer(files)
+    names = dict.fromkeys([*sorted(raw.modules, key=_natural_order), *raw.strays, *raw.left_out])
     kept = dict.fromkeys(select(names, include, exclude, layers))
-    if strays := [f"{name}: {draft.strays[name]}" for name in kept if name in draft.strays]:
+    if strays := [f"{name}: {raw.strays[name]}" for name in kept if name in raw.strays]:
         lines = listing(strays, "\n  ", limit=12)
         raise AdapterError(
-            f"{draft.origin} has tensors that cannot be applied:\n  {lines}\n"
-            "To do without them, pass exclude=."
+            f"{raw.origin} has tensors that cannot be applied:\n  {lines}\nTo do without them, pass exclude=."
         )
-    scale = _outside_scale(draft, lora_scaling)
-    updates = {path: draft.update(path, scale) for path in kept}
-    return Adapter(updates, draft.format, tuple(name for name in names if name not in kept), tokenizer)
+    _check_scaling(raw, lora_scaling)
+    scale = None if lora_scaling is None else float(lora_scaling)
+    updates = {path: raw.update(path, scale) for path in kept if path in raw.modules}
+    if not updates:
+        raise AdapterError(
+            f"The filters leave nothing of the adapter, whose modules are {listing(raw.modules)}."
+        )
+    for message in raw.warnings:
+        warnings.warn(message, stacklevel=2)
+    removed = tuple(name for name in names if name not in updates)
+    return Adapter(updates, raw.format, removed, tokenizer, base, raw.peft_fields)
 
 
 def describe_adapter(source: Source) -> Summary:
     """What an adapter's file holds, even where `load_adapter` would need to be told more."""
     try:
-        draft = read_source(source, BaseConfig(None))
+        with source.reading():
+            raw, tokenizer = read_source(source, base_beside(source)), read_tokenizer(source)
     except NoWeightsError as error:
         return error.summary
-    paths = sorted(draft.modules, key=_natural_order)
-    updates = {path: draft.update(path, draft.default_scale or math.nan, reorder=False) for path in paths}
-    summary = Adapter(updates, draft.format, (), read_tokenizer(source))._summary()
+    paths = sorted(raw.modules, key=_natural_order)
+    updates = {path: raw.update(path, None, reorder=False) for path in paths}
+    summary = Adapter(updates, raw.format, (), tokenizer)._summary()
     facts = {"source": source, **summary.facts}
-    if draft.scale is None and draft.default_scale is None:
+    if raw.scale is None:
         facts["scales"] = "unknown: the file has none, so load it with lora_scaling (alpha / rank)"
-    if draft.strays:
-        facts["cannot be applied"] = listing([f"{name} ({why})" for name, why in draft.strays.items()])
+    if raw.strays:
+        facts["cannot be applied"] = listing([f"{name} ({why})" for name, why in raw.strays.items()])
+    if raw.warnings:
+        facts["note"] = " ".join(raw.warnings)
     return replace(summary, facts=facts)
 
 
-def _outside_scale(draft: Draft, lora_scaling: float | None) -> float:
+def _check_scaling(raw: RawAdapter, lora_scaling: float | None) -> None:
     if lora_scaling is None:
-        if draft.scale is None and draft.default_scale is None:
+        if raw.scale is None:
             raise AdapterError(
-                f"{draft.origin} does not say how strong the adapter is, and no adapter_config.json does. "
+                f"{raw.origin} does not say how strong the adapter is, and no adapter_config.json does. "
                 "Pass lora_scaling=, which is the alpha / rank that it was trained with."
             )
-        return draft.default_scale or math.nan
-    if draft.scale is not None:
+    elif raw.scale is not None and not raw.scale_is_default:
         raise AdapterError(
-            f"{draft.origin} has its own scale, so lora_scaling= is refused. "
+            f"{raw.origin} has its own scale, so lora_scaling= is refused. "
             "To change the strength, use adapter.scaled(...)."
         )
-    if not math.isfinite(lora_scaling):
+    elif not math.isfinite(lora_scaling):
         raise ValueError(f"lora_scaling must be a finite number, not {lora_scaling}.")
-    return float(lora_scaling)
 
 
 def _natural_order(path: str) -> list[str]:

@@ -12,7 +12,7 @@ from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.adapter import Adapter
 from torch_lm_utils.lora.fusion import as_member, fuse, member_paths, split
-from torch_lm_utils.lora.names import bare
+from torch_lm_utils.lora.module_paths import bare
 from torch_lm_utils.lora.update import Update, add_update
 
 Kind = Literal["linear", "conv1d", "embedding", "parameter", "other"]

@@ -1,6 +1,8 @@
 """llama.cpp's adapters: a GGUF file with one alpha, and q and k rows in interleaved order for Llama."""
 
 import re
+from collections.abc import Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +13,28 @@ from torch import Tensor
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError, Error, FormatError, UnsupportedError
 from torch_lm_utils.extras import import_extra
-from torch_lm_utils.lora.adapter import Adapter
-from torch_lm_utils.lora.base_config import BaseConfig
-from torch_lm_utils.lora.draft import Draft, interleave_rows
+from torch_lm_utils.lora.base_model import BaseModel
 from torch_lm_utils.lora.formats.peft_config import VariantError, is_number
-from torch_lm_utils.lora.names import bare
-from torch_lm_utils.lora.update import refuse_parts
+from torch_lm_utils.lora.module_paths import bare
+from torch_lm_utils.lora.raw_adapter import RawAdapter, interleave_rows
+from torch_lm_utils.lora.update import Update, refuse_parts
 from torch_lm_utils.storage.atomic import atomic_file
 from torch_lm_utils.storage.source import StrPath
 
 MAX_HEADER_VALUES = 50_000
 
-_ARCHITECTURES = {name: name for name in ("llama", "smollm3", "qwen2", "qwen3", "gemma", "gemma2", "phi3")}
-_ARCHITECTURES |= {"mistral": "llama", "gemma3_text": "gemma3"}
-_INTERLEAVED = ("llama", "smollm3")
+# By transformers' model_type.
+_ARCHITECTURES = {
+    **{name: name for name in ("llama", "smollm3", "qwen2", "qwen3", "gemma", "gemma2", "phi3")},
+    **{name: name for name in ("granite", "granitemoe", "olmo2")},
+    "mistral": "llama",
+    "ministral": "llama",
+    "ministral3": "mistral3",
+    "gemma3_text": "gemma3",
+    "olmo3": "olmo2",
+    "qwen3_moe": "qwen3moe",
+}
+_INTERLEAVED = ("llama", "smollm3", "granite", "granitemoe", "mistral3")
 _NAME = re.compile(r"(?:blk\.([0-9]+)\.)?(\w+)\.weight\.lora_([ab])")
 _OUTER = {"token_embd": "model.embed_tokens", "output": "lm_head"}
 _INNER = {
@@ -44,7 +54,7 @@ _HEADS = {
 }
 
 
-def read(path: Path, base: BaseConfig) -> Draft:
+def read(path: Path, base: BaseModel) -> RawAdapter:
     fields, tensors = _parse(path)
     architecture, alpha = fields.get("general.architecture"), fields.get("adapter.lora.alpha", 0.0)
     if fields.get("adapter.type") != "lora":
@@ -67,76 +77,81 @@ def read(path: Path, base: BaseConfig) -> Draft:
             return stored
         return base.size(names[0], f"Ordering the q and k rows of {path}")
 
-    draft = Draft("gguf", str(path), lambda _, rank: alpha / rank if alpha else 1.0, None, interleaved_heads)
+    raw = RawAdapter("gguf", str(path), interleaved_heads=interleaved_heads)
+    raw.scale = lambda _, rank: alpha / rank if alpha else 1.0
     inner = _inner_names(str(architecture))
     for name, tensor in tensors.items():
         found = _NAME.fullmatch(name)
         if not found or found[2] not in (inner if found[1] else _OUTER) or tensor.ndim != 2:
-            draft.stray(name)
+            raw.stray(name)
             continue
         module = f"model.layers.{found[1]}.{inner[found[2]]}" if found[1] else _OUTER[found[2]]
         if found[2] == "token_embd":
-            draft.embeddings.add(module)
-        draft.put(module, found[3], tensor.T if module in draft.embeddings and found[3] == "a" else tensor)
-    return draft
+            raw.embeddings.add(module)
+        raw.put(module, found[3], tensor.T if module in raw.embeddings and found[3] == "a" else tensor)
+    return raw
 
 
-def write(adapter: Adapter, path: StrPath, base: BaseConfig) -> None:
+def write(updates: Mapping[str, Update], path: StrPath, base: BaseModel) -> None:
     refuse_parts(
-        adapter, "be written as GGUF", "magnitude", "b_bias", "weight", "base_weight", "bias", "token_rows"
+        updates, "be written as GGUF", "magnitude", "b_bias", "weight", "base_weight", "bias", "token_rows"
     )
     model_type = base.need("model_type", "Writing GGUF")
     if model_type not in list(_ARCHITECTURES):
         raise UnsupportedError(f"GGUF's layout is not known for model_type {model_type!r}.")
     architecture = _ARCHITECTURES[model_type]
-    names = _gguf_names(adapter, architecture, base)
+    names = _gguf_names(updates, architecture, base)
     heads = {name: base.size(field, "Writing GGUF") for name, (field, _) in _HEADS.items()}
     # The file has one alpha, so B takes up whatever else a module's scale needs.
-    first = next(iter(adapter.values()))
+    first = next(iter(updates.values()))
     alpha = float(np.float32(first.scale * first.rank)) or 1.0
 
+    arrays = {}
+    for module, update in updates.items():
+        a, b = update.factors
+        b = b * (update.scale * update.rank / alpha)
+        if architecture in _INTERLEAVED and (count := heads.get(module.rpartition(".")[2])):
+            b = interleave_rows(b, count, module)
+        arrays[f"{names[module]}.weight.lora_a"] = (a.T if update.embedding else a).numpy()
+        arrays[f"{names[module]}.weight.lora_b"] = b.numpy()
+
     with atomic_file(path) as staged:
-        writer = import_extra("gguf").GGUFWriter(staged, architecture)
-        writer.add_type("adapter")
-        writer.add_string("adapter.type", "lora")
-        writer.add_float32("adapter.lora.alpha", alpha)
-        for projection, (_, key) in _HEADS.items():
-            writer.add_uint32(f"{architecture}.{key}", heads[projection])
-        for module, update in adapter.items():
-            assert update.a is not None and update.b is not None
-            a, b = (
-                update.a.T if update.embedding else update.a,
-                update.b * (update.scale * update.rank / alpha),
-            )
-            if architecture in _INTERLEAVED and (count := heads.get(module.rpartition(".")[2])):
-                b = interleave_rows(b, count, module)
-            writer.add_tensor(f"{names[module]}.weight.lora_a", a.contiguous().numpy())
-            writer.add_tensor(f"{names[module]}.weight.lora_b", b.numpy())
-        try:
+        with closing(import_extra("gguf").GGUFWriter(staged, architecture)) as writer:
+            writer.add_type("adapter")
+            writer.add_string("adapter.type", "lora")
+            writer.add_float32("adapter.lora.alpha", alpha)
+            for projection, (_, key) in _HEADS.items():
+                writer.add_uint32(f"{architecture}.{key}", heads[projection])
+            for name, array in arrays.items():
+                writer.add_tensor_info(name, array.shape, array.dtype, array.nbytes)
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
-            writer.write_tensors_to_file()
-        finally:
-            writer.close()
+            writer.write_ti_data_to_file()
+        # The library would write the data with numpy's `tofile`, which can miss that the disk is full.
+        with staged.open("ab") as file:
+            writer.write_padding(file, file.tell())
+            for array in arrays.values():
+                file.write(array.tobytes())
+                writer.write_padding(file, file.tell())
 
 
 def _inner_names(architecture: str) -> dict[str, str]:
     return _INNER | {"ffn_up": "mlp.gate_up_proj"} if architecture == "phi3" else _INNER
 
 
-def _gguf_names(adapter: Adapter, architecture: str, base: BaseConfig) -> dict[str, str]:
+def _gguf_names(updates: Mapping[str, Update], architecture: str, base: BaseModel) -> dict[str, str]:
     layers = range(base.size("num_hidden_layers", "Writing GGUF"))
     inner = _inner_names(architecture).items()
     known = {f"layers.{index}.{module}": f"blk.{index}.{name}" for index in layers for name, module in inner}
     # llama.cpp keeps a tied pair under one name, so it cannot give each its own update.
     if base.get("tie_word_embeddings") is False:
         known |= {bare(module): name for name, module in _OUTER.items()}
-    if unknown := [module for module in adapter if bare(module) not in known]:
+    if unknown := [module for module in updates if bare(module) not in known]:
         raise AdapterError(
-            f"GGUF cannot express {listing(unknown)}: it takes the projections of the base model's layers, "
+            f"GGUF cannot express {listing(unknown)}: it takes the attention and dense MLP projections, "
             "and the embedding and head if tie_word_embeddings is false. Filter the rest out."
         )
-    return {module: known[bare(module)] for module in adapter}
+    return {module: known[bare(module)] for module in updates}
 
 
 def _parse(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -8,12 +8,11 @@ from torch.nn.functional import pad
 
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
-from torch_lm_utils.lora.adapter import Adapter
-from torch_lm_utils.lora.base_config import BaseConfig
-from torch_lm_utils.lora.draft import Draft
+from torch_lm_utils.lora.base_model import BaseModel
 from torch_lm_utils.lora.formats import tflite
 from torch_lm_utils.lora.litert_names import input_name, parse_input_name
-from torch_lm_utils.lora.names import bare
+from torch_lm_utils.lora.module_paths import bare
+from torch_lm_utils.lora.raw_adapter import RawAdapter
 from torch_lm_utils.lora.update import Update, refuse_parts
 from torch_lm_utils.storage.source import StrPath
 
@@ -25,24 +24,27 @@ def is_name(name: str) -> bool:
     return parse_input_name(name) is not None
 
 
-def read(tensors: Mapping[str, Tensor], origin: str) -> Draft:
-    draft = Draft("litert", origin, default_scale=1.0)
+def read(tensors: Mapping[str, Tensor], origin: str) -> RawAdapter:
+    raw = RawAdapter("litert", origin, lambda path, rank: 1.0, scale_is_default=True)
     for name, tensor in tensors.items():
         found = parse_input_name(name)
         if found is None or tensor.ndim not in (2, 3):
-            draft.stray(name)
+            raw.stray(name)
             continue
         path, side = found
         if name.startswith("lora_atten_"):
-            draft.scale = lambda path, rank: 1.0
-            draft.put(path, side, tensor.flatten(1).T)
-        else:
-            # MediaPipe has the rank first in both factors, and may split the other size by head.
-            draft.put(path, side, tensor.flatten(1) if side == "a" else tensor.flatten(1).T)
-    return draft
+            raw.scale_is_default = False
+            raw.put(path, side, tensor.flatten(1).T)
+            continue
+        # A MediaPipe model has the rank first in both factors, and may split the other size by head. Its
+        # converter transposes by model and backend, so there the rank is told as the smaller size.
+        if name.startswith("params.") and tensor.ndim == 2 and len(tensor) > tensor.shape[1]:
+            tensor = tensor.T
+        raw.put(path, side, tensor.flatten(1) if side == "a" else tensor.flatten(1).T)
+    return raw
 
 
-def write(adapter: Adapter, path: StrPath, base: BaseConfig) -> None:
+def write(adapter: Mapping[str, Update], path: StrPath, base: BaseModel) -> None:
     """litert-torch's names and layout. It wants every projection of every layer, all of one rank."""
     refuse_parts(
         adapter, "be written for LiteRT", "magnitude", "b_bias", "weight", "base_weight", "bias", "token_rows"
@@ -71,7 +73,7 @@ def write(adapter: Adapter, path: StrPath, base: BaseConfig) -> None:
     tflite.write(tensors, path, rank)
 
 
-def _shape(projection: str, base: BaseConfig) -> tuple[int, int]:
+def _shape(projection: str, base: BaseModel) -> tuple[int, int]:
     heads = "num_key_value_heads" if projection in ("k_proj", "v_proj") else "num_attention_heads"
     hidden, inner = (
         base.size("hidden_size", _PURPOSE),
@@ -80,6 +82,6 @@ def _shape(projection: str, base: BaseConfig) -> tuple[int, int]:
     return (hidden, inner) if projection == "o_proj" else (inner, hidden)
 
 
-def _zeros(projection: str, base: BaseConfig) -> Update:
+def _zeros(projection: str, base: BaseModel) -> Update:
     outputs, inputs = _shape(projection, base)
     return Update(torch.zeros(1, inputs), torch.zeros(outputs, 1))

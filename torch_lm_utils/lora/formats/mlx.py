@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from torch_lm_utils.errors import AdapterError, FormatError
-from torch_lm_utils.lora.base_config import BaseConfig
-from torch_lm_utils.lora.draft import Draft
+from torch_lm_utils.lora.base_model import BaseModel
 from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE, is_number
+from torch_lm_utils.lora.raw_adapter import RawAdapter
 
 _PARTS = {"lora_a": "a", "lora_b": "b", "m": "magnitude"}
 
@@ -19,35 +19,35 @@ def is_name(name: str) -> bool:
 
 
 def read(
-    tensors: Mapping[str, Tensor], origin: str, fields: Mapping[str, Any] | None, base: BaseConfig
-) -> Draft:
+    tensors: Mapping[str, Tensor], origin: str, fields: Mapping[str, Any] | None, base: BaseModel
+) -> RawAdapter:
     fields = fields or {}
     if fields.get("fine_tune_type", "lora") not in ("lora", "dora"):
         raise AdapterError(
             f"{origin} has fine_tune_type={fields['fine_tune_type']!r}; expected lora or dora."
         )
-    draft = Draft("mlx-lm", origin)
+    raw = RawAdapter("mlx-lm", origin)
+    if isinstance(fields.get("model"), str):
+        raw.peft_fields = {"base_model_name_or_path": fields["model"]}
     if (parameters := fields.get("lora_parameters")) is not None:
         if not isinstance(parameters, dict) or not is_number(parameters.get("scale")):
             found = reprlib.repr(parameters)
             raise FormatError(f"{origin}: {CONFIG_FILE} has lora_parameters={found}; expected a scale in it.")
-        draft.scale = lambda path, rank: float(parameters["scale"])
+        raw.scale = lambda path, rank: float(parameters["scale"])
 
     for name, tensor in tensors.items():
         path, _, ending = name.rpartition(".")
         if ending not in _PARTS or tensor.ndim > 2:
-            draft.stray(name)
+            raw.stray(name)
         elif not path.endswith("embed_tokens"):
-            draft.put(path, _PARTS[ending], tensor.t())
+            raw.put(path, _PARTS[ending], tensor.t())
         elif ending == "m":
-            draft.stray(name, "mlx-lm's DoRA on an embedding normalises other rows than PEFT's")
+            raw.stray(name, "mlx-lm's DoRA on an embedding normalises other rows than PEFT's")
         elif base.get("tie_word_embeddings") is None:
-            draft.stray(
-                name, "mlx-lm also applies it to a tied head, so pass config= with tie_word_embeddings"
-            )
+            raw.stray(name, "mlx-lm also applies it to a tied head, so pass config= with tie_word_embeddings")
         else:
-            draft.put(path, _PARTS[ending], tensor.t())
-            draft.embeddings.add(path)
+            raw.put(path, _PARTS[ending], tensor.t())
+            raw.embeddings.add(path)
             if base.get("tie_word_embeddings"):
-                draft.put("lm_head", "b" if ending == "lora_a" else "a", tensor)
-    return draft
+                raw.put("lm_head", "b" if ending == "lora_a" else "a", tensor)
+    return raw

@@ -3,9 +3,8 @@
 import math
 import re
 import reprlib
-import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from torch_lm_utils.errors import AdapterError, FormatError, UnsupportedError
 
@@ -16,7 +15,6 @@ _REFUSED = {
     "arrow_config": "it routes each token among several adapters",
     "kasa_config": "it truncates the base weights",
     "layer_replication": "it adds layers to the base model",
-    "target_parameters": "it changes bare parameters, not modules",
     "use_bdlora": "its factors are block-diagonal",
     "use_qalora": "it pools each module's input",
 }
@@ -28,12 +26,19 @@ _KNOWN = frozenset(
     eva_config exclude_modules fan_in_fan_out inference_mode init_lora_weights layers_pattern
     layers_to_transform loftq_config lora_alpha lora_bias lora_dropout lora_ga_config megatron_config
     megatron_core modules_to_save modules_to_tie monteclora_config peft_type peft_version qalora_group_size r
-    rank_pattern revision runtime_config target_modules target_modules_to_tie task_type
+    rank_pattern revision runtime_config target_modules target_modules_to_tie target_parameters task_type
     trainable_token_indices use_dora use_rslora velora_config""".split()  # noqa: SIM905
 )
-# Matching a repeated group can take exponential time, and `re` cannot be interrupted.
-_REPEATED_GROUP = re.compile(r"(?<!\\)\)[*+{]")
+# What the adapter is for, which the tensors do not tell and a new config has to repeat.
+_CARRIED = ("base_model_name_or_path", "revision", "task_type", "auto_mapping", "fan_in_fan_out")
+# The weights of experts and routers, in transformers 5 and 4.
+_PARAMETER = re.compile(
+    r"(.*\.)?(gate_up_proj|down_proj|(gate|router|router\.layer|input_linear|output_linear)\.weight)"
+)
+MAX_PATTERN_WAYS = 2_000_000
 _LARGEST = 1e20
+
+_Default = TypeVar("_Default")
 
 
 def is_number(value: object) -> bool:
@@ -41,11 +46,28 @@ def is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < _LARGEST
 
 
+class _Pattern(NamedTuple):
+    """An entry of `rank_pattern` or `alpha_pattern`, with the counts that bound how long `re` backtracks."""
+
+    regex: re.Pattern[str]
+    value: float
+    repeats: int
+    branches: int
+
+    @classmethod
+    def of(cls, key: str, value: float) -> "_Pattern":
+        syntax = _without_escapes(key).replace("(?", "(")
+        alternatives = math.prod(run.count("|") + 1 for run in re.split("[()]", syntax))
+        repeats, branches = sum(map(syntax.count, "*+{")), alternatives * 2 ** syntax.count("?")
+        return cls(re.compile(rf"(.*\.)?({key})$"), value, repeats, branches)
+
+
 class PeftConfig:
     """The `fields` of the file `origin`. A variant that cannot be reproduced is refused on construction."""
 
     def __init__(self, fields: Mapping[str, Any], origin: str) -> None:
-        self._fields, self._origin = fields, origin
+        self._fields, self.origin, self.given = fields, origin, bool(fields)
+        self.carried = {name: fields[name] for name in _CARRIED if fields.get(name)}
         if fields.get("peft_type", "LORA") != "LORA":
             raise self._refusal("peft_type", "only LORA is")
         for name, reason in _REFUSED.items():
@@ -57,10 +79,12 @@ class PeftConfig:
                 "the adapter was trained on top of rewritten base weights. Where PEFT can, save it as plain "
                 "LoRA with save_pretrained(path_initial_model_for_weight_conversion=...)",
             )
-        if unknown := [name for name, value in fields.items() if value and name not in _KNOWN]:
-            message = f"{origin} sets {', '.join(map(repr, unknown))}, unknown here and ignored."
-            warnings.warn(f"{message} Compare the results with PEFT's.", stacklevel=6)
-        self._ranks, self._alphas = self._patterns("rank_pattern"), self._patterns("alpha_pattern")
+        self.parameters = fields.get("target_parameters") or []
+        if not isinstance(self.parameters, list) or not all(isinstance(p, str) for p in self.parameters):
+            raise self._invalid("target_parameters", "a list of names")
+        if not all(map(_PARAMETER.fullmatch, self.parameters)):
+            raise self._refusal("target_parameters", "only the weights of experts and routers are")
+        self._patterns = {name: self._read_patterns(name) for name in ("rank_pattern", "alpha_pattern")}
         self._rslora = self.flag("use_rslora")
         for name in ("r", "lora_alpha"):
             if name in fields and not is_number(fields[name]):
@@ -70,14 +94,34 @@ class PeftConfig:
     def has_scale(self) -> bool:
         return "lora_alpha" in self._fields
 
+    @property
+    def version(self) -> tuple[int, ...]:
+        """The PEFT that wrote the file. Before 0.18 it did not say, and this is empty."""
+        return tuple(map(int, re.findall("[0-9]{1,9}", str(self._fields.get("peft_version")))[:3]))
+
+    def warnings(self) -> list[str]:
+        if unknown := [repr(name) for name, value in self._fields.items() if value and name not in _KNOWN]:
+            message = f"{self.origin} sets {', '.join(unknown)}, unknown here and ignored."
+            return [f"{message} Compare the results with PEFT's."]
+        return []
+
+    def targets(self, parameter: str) -> bool:
+        """Whether `target_parameters` has the parameter with this full name."""
+        return any(f".{parameter}".endswith(f".{name}") for name in self.parameters)
+
+    def rank(self, path: str) -> float | None:
+        """The rank that the config states for a module or parameter, if any."""
+        return self._first_match("rank_pattern", path, self._fields.get("r"))
+
     def scale(self, path: str, rank: int) -> float:
-        stated = _first_match(self._ranks, path, self._fields.get("r", rank))
-        if stated != rank:
+        """The scale of a module or parameter whose tensors have `rank`."""
+        stated = self.rank(path)
+        if stated not in (rank, None):
             raise AdapterError(
-                f"{self._origin} gives {path} rank {stated} in r or rank_pattern, but its tensors have rank "
+                f"{self.origin} gives {path} rank {stated} in r or rank_pattern, but its tensors have rank "
                 f"{rank}. Is the config from another adapter?"
             )
-        alpha = _first_match(self._alphas, path, self._fields["lora_alpha"])
+        alpha = self._first_match("alpha_pattern", path, self._fields["lora_alpha"])
         return alpha / (math.sqrt(rank) if self._rslora else rank)
 
     def flag(self, name: str) -> bool:
@@ -99,24 +143,32 @@ class PeftConfig:
             raise self._invalid("trainable_token_indices", "distinct token ids")
         return tuple(ids)
 
-    def _patterns(self, name: str) -> list[tuple[re.Pattern[str], float]]:
+    def _first_match(self, name: str, path: str, default: _Default) -> float | _Default:
+        for pattern in self._patterns[name]:
+            if math.comb(len(path) + pattern.repeats, pattern.repeats) * pattern.branches > MAX_PATTERN_WAYS:
+                raise self._invalid(name, f"keys with at most {MAX_PATTERN_WAYS:,} ways to match {path}")
+            if pattern.regex.match(path):
+                return pattern.value
+        return default
+
+    def _read_patterns(self, name: str) -> list[_Pattern]:
         entries = self._fields.get(name) or {}
         if not isinstance(entries, dict) or not all(map(is_number, entries.values())):
             raise self._invalid(name, "an object of numbers")
-        if any(map(_REPEATED_GROUP.search, entries)):
+        if any(re.search(r"\)\s*[*+{#]", _without_escapes(key)) for key in entries):
             raise self._invalid(name, "regular expressions that repeat no group")
         try:
-            return [(re.compile(rf"(.*\.)?({key})$"), value) for key, value in entries.items()]
+            return [_Pattern.of(key, value) for key, value in entries.items()]
         except (re.error, OverflowError, RecursionError) as error:
             raise self._invalid(name, f"regular expressions as keys ({error})") from None
 
     def _refusal(self, name: str, reason: str) -> Exception:
         value = reprlib.repr(self._fields[name])
-        return VariantError(f"{self._origin} has {name}={value}, which is not supported: {reason}.")
+        return VariantError(f"{self.origin} has {name}={value}, which is not supported: {reason}.")
 
     def _invalid(self, name: str, expected: str) -> Exception:
         return FormatError(
-            f"{self._origin} has {name}={reprlib.repr(self._fields[name])}; expected {expected}."
+            f"{self.origin} has {name}={reprlib.repr(self._fields[name])}; expected {expected}."
         )
 
 
@@ -124,5 +176,5 @@ class VariantError(UnsupportedError, AdapterError):
     """An adapter only looks like plain LoRA. It can be caught as either."""
 
 
-def _first_match(patterns: list[tuple[re.Pattern[str], float]], path: str, default: float) -> float:
-    return next((value for pattern, value in patterns if pattern.match(path)), default)
+def _without_escapes(regex: str) -> str:
+    return re.sub(r"\\.", "_", regex)

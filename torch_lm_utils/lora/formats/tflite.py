@@ -14,7 +14,7 @@ from torch_lm_utils.display import Summary, listing
 from torch_lm_utils.errors import AdapterError, Error, FormatError, UnsupportedError
 from torch_lm_utils.extras import import_extra
 from torch_lm_utils.lora.litert_names import parse_input_name
-from torch_lm_utils.lora.names import layer_of
+from torch_lm_utils.lora.module_paths import layer_of
 from torch_lm_utils.storage.atomic import atomic_file
 from torch_lm_utils.storage.region import map_bytes
 from torch_lm_utils.storage.source import StrPath

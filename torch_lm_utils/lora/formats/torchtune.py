@@ -1,13 +1,18 @@
-"""torchtune's `adapter_model.pt`: its own module names, no scale, and often interleaved q and k rows."""
+"""torchtune's `adapter_model.pt`: its own module names, and often interleaved q and k rows.
+
+torchtune writes a copy in PEFT's layout beside it, and the scale only in that copy's config. The copy has the
+q and k rows of B reordered whether or not the model's were, and DoRA's magnitudes never.
+"""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from torch import Tensor
 
 from torch_lm_utils.errors import UnsupportedError
-from torch_lm_utils.lora.base_config import BaseConfig
-from torch_lm_utils.lora.draft import Draft
+from torch_lm_utils.lora.base_model import BaseModel
+from torch_lm_utils.lora.formats.peft_config import PeftConfig
+from torch_lm_utils.lora.raw_adapter import RawAdapter
 
 _NAME = re.compile(r"(?:layers\.([0-9]+)\.([a-z]+\.\w+)|output)\.(lora_a\.weight|lora_b\.weight|magnitude)")
 _PARTS = {"lora_a.weight": "a", "lora_b.weight": "b", "magnitude": "magnitude"}
@@ -29,7 +34,16 @@ def is_name(name: str) -> bool:
     return name.endswith((".lora_a.weight", ".lora_b.weight"))
 
 
-def read(tensors: Mapping[str, Tensor], origin: str, base: BaseConfig) -> Draft:
+def only_the_copy_will_do(names: Collection[str], base: BaseModel) -> bool:
+    """Whether too little is known to order the rows of these tensors, and the PEFT copy may be right."""
+    known = base.get("model_type") in (*_INTERLEAVED, *_HALVED)
+    has_heads = any(f".{projection}." in name for name in names for projection in _HEADS)
+    return has_heads and not known and not any(name.endswith(".magnitude") for name in names)
+
+
+def read(tensors: Mapping[str, Tensor], origin: str, config: PeftConfig, base: BaseModel) -> RawAdapter:
+    """`config` is that of the PEFT copy, or empty."""
+
     def interleaved_heads(path: str) -> int | None:
         field = _HEADS.get(path.rpartition(".")[2])
         purpose = f"Ordering the q and k rows of {origin}"
@@ -38,16 +52,17 @@ def read(tensors: Mapping[str, Tensor], origin: str, base: BaseConfig) -> Draft:
         if base.get("model_type") not in _INTERLEAVED:
             raise UnsupportedError(
                 f"torchtune's order of q and k rows is not known for model_type {base.get('model_type')!r}. "
-                "Load the PEFT files that torchtune writes beside this one."
+                "Leave them out with exclude=, or load the folder that has torchtune's PEFT copy."
             )
         return base.size(field, purpose)
 
-    draft = Draft("torchtune", origin, interleaved_heads=interleaved_heads)
+    raw = RawAdapter("torchtune", origin, interleaved_heads=interleaved_heads, peft_fields=config.carried)
+    raw.scale, raw.scale_is_default = config.scale if config.has_scale else None, True
     for name, tensor in tensors.items():
         found = _NAME.fullmatch(name)
         if not found or (found[2] and found[2] not in _MODULES):
-            draft.stray(name)
+            raw.stray(name)
         else:
             path = f"model.layers.{found[1]}.{_MODULES[found[2]]}" if found[2] else "lm_head"
-            draft.put(path, _PARTS[found[3]], tensor)
-    return draft
+            raw.put(path, _PARTS[found[3]], tensor)
+    return raw

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_lm_utils.errors import AdapterError, FormatError
+from torch_lm_utils.lora.fusion import is_stacked
 from torch_lm_utils.lora.update import MAX_RANK, Update
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -15,15 +17,15 @@ _REPLACEMENTS = ("weight", "base_weight")
 
 
 @dataclass
-class Draft:
+class RawAdapter:
     """An adapter before filtering: its tensors are unchecked, and may be views of a file."""
 
     format: str
     origin: str
     scale: Callable[[str, int], float] | None = None
     """From a module's path and rank. None: the file has no scale."""
-    default_scale: float | None = None
-    """For a format that has no scale because its writers fold it into the tensors."""
+    scale_is_default: bool = False
+    """The scale is not the file's own, so `lora_scaling=` may take its place."""
     interleaved_heads: Callable[[str], int | None] = lambda path: None
     """The head count of a module whose rows are in interleaved rotary order."""
     modules: dict[str, dict[str, Tensor]] = field(default_factory=dict)
@@ -32,6 +34,11 @@ class Draft:
     token_ids: dict[str, tuple[int, ...]] = field(default_factory=dict)
     strays: dict[str, str] = field(default_factory=dict)
     """The names of tensors that cannot be applied, and why not."""
+    left_out: list[str] = field(default_factory=list)
+    """The names of tensors that are no part of the adapter."""
+    warnings: list[str] = field(default_factory=list)
+    peft_fields: Mapping[str, Any] = field(default_factory=dict)
+    """What the file says about its base model and task, as fields of PEFT's config."""
 
     def put(self, path: str, part: str, tensor: Tensor) -> None:
         first = self.modules.setdefault(path, {}).setdefault(part, tensor)
@@ -42,17 +49,17 @@ class Draft:
         self.strays[name] = reason or f"not a tensor of a {self.format} adapter"
 
     @torch.inference_mode(False)  # Inference tensors do not count their edits.
-    def update(self, path: str, scale: float, *, reorder: bool = True) -> Update:
-        """One module, checked and copied. `scale` counts only if the file has none."""
+    def update(self, path: str, scale: float | None, *, reorder: bool = True) -> Update:
+        """One module, checked and copied. A `scale` takes the place of the file's."""
         where, parts = f"{self.origin}: {path}", self.modules[path]
-        rank = _checked_rank(parts, where)
+        rank = _checked_rank(parts, where, stacked=is_stacked(path))
         owned = {part: _owned(tensor, part, where) for part, tensor in parts.items()}
         if rank and reorder and (heads := self.interleaved_heads(path)):
             owned |= {
                 part: halve_rows(owned[part], heads, where) for part in ("b", "magnitude") if part in owned
             }
-        if rank and self.scale:
-            scale = self.scale(path, rank)
+        if scale is None:
+            scale = self.scale(path, rank) if rank and self.scale else math.nan
         return Update(
             scale=scale if rank else 1.0,
             embedding=path in self.embeddings,
@@ -79,12 +86,14 @@ def _by_head(rows: Tensor, heads: int, inner: tuple[int, int], where: str) -> Te
     return torch.unflatten(rows, 0, (heads, *inner))
 
 
-def _checked_rank(parts: Mapping[str, Tensor], where: str) -> int:
+def _checked_rank(parts: Mapping[str, Tensor], where: str, *, stacked: bool) -> int:
     a, b = parts.get("a"), parts.get("b")
     if a is None or b is None:
         if halves := [part for part in ("a", "b", "b_bias", "magnitude") if part in parts]:
             raise AdapterError(f"{where} has {halves[0]!r} but not both A and B, so the file is incomplete.")
         return 0
+    if stacked and a.ndim == b.ndim == 3 and len(a) == len(b) > 0 and len(parts) == 2:
+        a, b = a[0], b[0]
     if a.ndim != 2 or b.ndim != 2 or a.shape[0] != b.shape[1] or not a.numel() or not b.numel():
         raise AdapterError(
             f"{where} has A {list(a.shape)} and B {list(b.shape)}; expected [rank, in] and [out, rank]."

@@ -17,7 +17,17 @@ _LAYER = re.compile(r"(?:^|\.)([0-9]{1,9})(?:\.|$)")
 
 def bare(path: str) -> str:
     """`path` without the wrappers and parents on which producers disagree: `layers.3.self_attn.q_proj`."""
-    return _PARENTS.sub("", strip_wrappers(path), count=1)
+    return _PARENTS.sub("", strip_wrappers(current_name(path)), count=1)
+
+
+def current_name(path: str) -> str:
+    """`path` as in transformers 5, where Granite's router has its weight itself, not in a Linear `layer`."""
+    return path.removesuffix(".layer") if path.endswith(".block_sparse_moe.router.layer") else path
+
+
+def is_router(path: str) -> bool:
+    """Whether `path` is the module that chooses a layer's experts."""
+    return current_name(path).endswith((".mlp.gate", ".block_sparse_moe.router"))
 
 
 def layer_of(path: str) -> int | None:

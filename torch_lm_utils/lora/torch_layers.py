@@ -7,14 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torch_lm_utils.lora.fusion import EXPERT_WEIGHTS
 from torch_lm_utils.lora.matching import Kind, Target, same_values
 from torch_lm_utils.lora.update import Update
 
 Assignment = tuple[object, str, object]
 """The arguments of one `setattr`."""
-
-
-_EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
 
 
 def kind_of(layer: nn.Module) -> Kind:
@@ -38,7 +36,7 @@ def targets_of(module: nn.Module, *, hooked: bool) -> dict[str, Target]:
             kind = kind_of(layer) if not hooked or _takes_hook(layer) else "other"
             bias_shape = bias.shape if isinstance(bias, Tensor) else None
             targets[path] = Target(kind, weight.shape, bias_shape, id(weight), layer in vocabulary)
-        for name in _EXPERT_WEIGHTS:
+        for name in EXPERT_WEIGHTS:
             stack = getattr(layer, name, None)
             if (
                 isinstance(stack, nn.Parameter)

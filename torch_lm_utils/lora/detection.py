@@ -1,5 +1,6 @@
 """Finding an adapter's files, and telling from their contents which reader they need."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,10 @@ from torch import Tensor
 
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError, FormatError
-from torch_lm_utils.lora.base_config import BaseConfig
-from torch_lm_utils.lora.draft import Draft
+from torch_lm_utils.lora.base_model import BaseModel
 from torch_lm_utils.lora.formats import gguf, litert, mlx, peft, tflite, torchtune
-from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE
+from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE, PeftConfig
+from torch_lm_utils.lora.raw_adapter import RawAdapter
 from torch_lm_utils.storage.checkpoint import open_tensors
 from torch_lm_utils.storage.json_file import check_not_lfs_pointer, read_json
 from torch_lm_utils.storage.source import Source
@@ -22,32 +23,57 @@ MAX_TENSORS = 100_000
 MAX_EXPANSION = 64
 """How many values a file may claim for each of its bytes. Pickles and flatbuffers can share their data."""
 
-_USUAL_NAMES = ("adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors", "adapter_model.pt")
+_PEFT_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
+_USUAL_NAMES = (*_PEFT_NAMES, "adapters.safetensors", "adapter_model.pt")
+_TORCHTUNE_NAME = re.compile(r"adapter_(model|[0-9]+)\.pt")
 
 
-def read_source(source: Source, base: BaseConfig) -> Draft:
-    path = source.file if source.file and source.file.name != CONFIG_FILE else _weights_file(source)
+def base_beside(source: Source) -> BaseModel:
+    """What a torchtune folder says about the base model, whose `config.json` it has a copy of."""
+    config = source.find("config.json") if _torchtune_file(source) else None
+    return BaseModel.read(config and read_json(config))
+
+
+def read_source(source: Source, base: BaseModel) -> RawAdapter:
+    """The adapter in a file or folder of any format."""
+    if source.file and source.file.name not in (CONFIG_FILE, *_PEFT_NAMES):
+        return _read_file(source.file, source, base)
+    original = _torchtune_file(source)
+    names = [name for name in _unpickle(original) if isinstance(name, str)] if original else []
+    if original is None or not any(map(torchtune.is_name, names)):
+        return _read_file(_weights_file(source), source, base)
+    if not any(map(source.find, _PEFT_NAMES)) or not torchtune.only_the_copy_will_do(names, base):
+        return _read_file(original, source, base)
+    raw = _read_file(_weights_file(source), source, base)
+    raw.warnings.append(
+        f"{raw.origin} is torchtune's copy of {original.name}, and its q and k rows are right for Llama, "
+        "Mistral and Gemma but wrong for Qwen. To read the original, pass the base model's config=."
+    )
+    return raw
+
+
+def _read_file(path: Path, source: Source, base: BaseModel) -> RawAdapter:
     check_not_lfs_pointer(path)
     with path.open("rb") as file:
         start = file.read(9)
     if start[:4] == b"GGUF":
-        draft = gguf.read(path, base)
+        raw = gguf.read(path, base)
     elif start[4:8] == b"TFL3" or path.suffix == ".tflite":  # litert-torch leaves the identifier out.
-        draft = read_tensors(tflite.read(path), str(path), None, base)
+        raw = read_tensors(tflite.read(path), str(path), None, base)
     else:
         pickled = start[8:] != b"{" and start.startswith((b"PK\x03\x04", b"\x80"))
         tensors = _unpickle(path) if pickled else open_tensors(path)
         settings = source.find(CONFIG_FILE)
-        draft = read_tensors(tensors, str(path), settings, base)
-    values = sum(tensor.numel() for parts in draft.modules.values() for tensor in parts.values())
+        raw = read_tensors(tensors, str(path), settings, base)
+    values = sum(tensor.numel() for parts in raw.modules.values() for tensor in parts.values())
     if values > MAX_EXPANSION * path.stat().st_size:
         raise FormatError(
             f"{path} claims {values:,} values, past the limit of {MAX_EXPANSION} for each byte."
         )
-    return draft
+    return raw
 
 
-def read_tensors(named: Mapping[Any, Any], origin: str, settings: Path | None, base: BaseConfig) -> Draft:
+def read_tensors(named: Mapping[Any, Any], origin: str, settings: Path | None, base: BaseModel) -> RawAdapter:
     """A state dict in any layout. `settings` is the `adapter_config.json` beside it."""
     if len(named) > MAX_TENSORS:
         raise FormatError(f"{origin} has {len(named):,} tensors, and the limit is {MAX_TENSORS:,}.")
@@ -58,17 +84,18 @@ def read_tensors(named: Mapping[Any, Any], origin: str, settings: Path | None, b
         raise AdapterError(f"{origin} has no tensors. Was it saved before the weights were gathered?")
     if any(map(litert.is_name, tensors)):
         return litert.read(tensors, origin)
-    if any(map(torchtune.is_name, tensors)):
-        return torchtune.read(tensors, origin, base)
     fields = read_json(settings) if settings else None
     if any(map(mlx.is_name, tensors)) or (fields and "fine_tune_type" in fields):
         return mlx.read(tensors, origin, fields, base)
+    config = PeftConfig(fields or {}, str(settings))
+    if any(map(torchtune.is_name, tensors)):
+        return torchtune.read(tensors, origin, config, base)
     if fields is None and not any("lora" in name for name in tensors):
         raise AdapterError(
             f"{origin} has no LoRA tensors, only {listing(tensors)}. "
             "If it is a model, not an adapter, open it with load_model."
         )
-    return peft.read(tensors, origin, fields, str(settings))
+    return peft.read(tensors, origin, config, base)
 
 
 def read_tokenizer(source: Source) -> dict[str, bytes]:
@@ -78,7 +105,18 @@ def read_tokenizer(source: Source) -> dict[str, bytes]:
     return {name: file.content for name, file in read_tokenizer_files(source).items()}
 
 
+def _torchtune_file(source: Source) -> Path | None:
+    """The last epoch's `.pt`, unless PEFT or `Adapter.save` has written a newer adapter to the folder."""
+    names = list(filter(_TORCHTUNE_NAME.fullmatch, source.names()))
+    settings = source.find(CONFIG_FILE) if names else None
+    if settings is None or "bias" in read_json(settings):  # torchtune writes only a handful of fields.
+        return None
+    return source.find(max(names, key=lambda name: (len(name), name)))
+
+
 def _weights_file(source: Source) -> Path:
+    if source.file and source.file.name != CONFIG_FILE:
+        return source.file
     for name in _USUAL_NAMES:
         if path := source.find(name):
             return path
@@ -99,6 +137,7 @@ def _weights_file(source: Source) -> Path:
 
 
 def _unpickle(path: Path) -> Mapping[Any, Any]:
+    check_not_lfs_pointer(path)
     try:
         contents = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged pickle can raise nearly anything.

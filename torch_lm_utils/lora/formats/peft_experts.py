@@ -1,0 +1,160 @@
+"""PEFT's `target_parameters` on stacked experts: two flat matrices for all experts, named by their module.
+
+A is `[experts * rank, in]`, grouped by expert. B is `[out, rank * experts]`, with the expert varying fastest.
+A module's wrappers nest, so with both weights targeted `experts.base_layer` is `gate_up_proj`'s and `experts`
+is `down_proj`'s.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Container, Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+
+from torch_lm_utils.errors import AdapterError
+from torch_lm_utils.lora.base_model import BaseModel
+from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE, PeftConfig
+from torch_lm_utils.lora.fusion import EXPERT_WEIGHTS
+from torch_lm_utils.lora.module_paths import is_router
+from torch_lm_utils.lora.raw_adapter import RawAdapter
+from torch_lm_utils.lora.update import Update
+
+LAYOUT_VERSION = (0, 19, 1)
+"""Before this version, PEFT took a stacked weight for `[experts, in, out]`, and so learned its transpose."""
+
+_GATE_UP, _DOWN = EXPERT_WEIGHTS
+# Granite's modules in transformers 4, each with one stacked weight.
+_OLD_MODULES = {"input_linear": _GATE_UP, "output_linear": _DOWN}
+_WRAPPER = re.compile(r"(.+)\.(experts|experts\.base_layer)|(.+\.block_sparse_moe)\.((?:in|out)put_linear)")
+
+
+class _Flat(NamedTuple):
+    """One weight's factors as PEFT stores them."""
+
+    parameter: str
+    """The weight's name when it was trained, which the config's patterns are matched against."""
+    a: Tensor
+    b: Tensor
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.b.shape[0], self.a.shape[1]
+
+
+def unflatten(
+    raw: RawAdapter, config: PeftConfig, frozen: Mapping[str, Tensor], base: BaseModel
+) -> dict[str, str]:
+    """Replace the experts' wrappers in `raw` by an entry for each weight, with factors stacked by expert.
+
+    `frozen` are the base model's tensors in a raw state dict. Returns PEFT's name for each new entry.
+    """
+    if config.has_scale and not config.parameters:
+        return {}
+    blocks: dict[str, dict[str, dict[str, Tensor]]] = defaultdict(dict)
+    for path in list(raw.modules):
+        found = _WRAPPER.fullmatch(path)
+        if found and {part: t.ndim for part, t in raw.modules[path].items()} == {"a": 2, "b": 2}:
+            block, wrapper = filter(None, found.groups())
+            blocks[block][wrapper] = raw.modules.pop(path)
+
+    parameters = {}
+    for block, wrappers in blocks.items():
+        where = f"{raw.origin}: {block}"
+        weights = _frozen_weights(block, frozen)
+        flats = _by_weight(block, wrappers, config, weights, where)
+        for name, flat in flats.items():
+            count = _expert_count(raw, block, flat, config, weights.get(name), base)
+            a = flat.a.unflatten(0, (count, -1))
+            b = flat.b.unflatten(1, (-1, count)).permute(2, 0, 1)
+            if _is_transposed(flats, name, config, weights.get(name), where):
+                a, b = b.mT, a.mT
+            path = f"{block}.experts.{name}"
+            raw.put(path, "a", a)
+            raw.put(path, "b", b)
+            parameters[path] = flat.parameter
+    return parameters
+
+
+def flatten(path: str, update: Update, paths: Container[str]) -> tuple[str, Update]:
+    """PEFT's wrapper and flat factors for the stacked weight `path`, in an adapter that has `paths`."""
+    module, _, name = path.rpartition(".")
+    a, b = update.factors
+    inner = name == _GATE_UP and f"{module}.{_DOWN}" in paths
+    return module + ".base_layer" * inner, Update(a.flatten(0, 1), b.permute(1, 2, 0).flatten(1))
+
+
+def _frozen_weights(block: str, frozen: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    names = {f"experts{'.base_layer' * depth}.{name}": name for name in EXPERT_WEIGHTS for depth in (1, 2)}
+    names |= {f"{module}.base_layer.weight": name for module, name in _OLD_MODULES.items()}
+    return {name: frozen[f"{block}.{key}"] for key, name in names.items() if f"{block}.{key}" in frozen}
+
+
+def _by_weight(
+    block: str,
+    wrappers: Mapping[str, Mapping[str, Tensor]],
+    config: PeftConfig,
+    weights: Mapping[str, Tensor],
+    where: str,
+) -> dict[str, _Flat]:
+    """Which weight each wrapper's factors belong to. A lone `experts` could be either's."""
+    flats = {}
+    for wrapper, parts in wrappers.items():
+        if wrapper in _OLD_MODULES:
+            flats[_OLD_MODULES[wrapper]] = _Flat(f"{block}.{wrapper}.weight", parts["a"], parts["b"])
+            continue
+        if "experts.base_layer" in wrappers:
+            names = [_DOWN if wrapper == "experts" else _GATE_UP]
+        elif config.parameters:
+            names = [name for name in EXPERT_WEIGHTS if config.targets(f"{block}.experts.{name}")]
+        else:
+            sizes = sorted((parts["b"].shape[0], parts["a"].shape[1]))
+            names = [name for name, weight in weights.items() if sorted(weight.shape[1:]) == sizes]
+        if len(names) != 1:
+            raise AdapterError(
+                f"{where}.experts has LoRA on one weight, and target_parameters in {CONFIG_FILE} has to say "
+                f"whether on {_GATE_UP} or {_DOWN}. Load the folder that save_pretrained wrote."
+            )
+        flats[names[0]] = _Flat(f"{block}.experts.{names[0]}", parts["a"], parts["b"])
+    return flats
+
+
+def _expert_count(
+    raw: RawAdapter, block: str, flat: _Flat, config: PeftConfig, weight: Tensor | None, base: BaseModel
+) -> int:
+    rows, where = len(flat.a), f"{raw.origin}: {flat.parameter}"
+    routers = (
+        parts for path, parts in raw.modules.items() if path.startswith(f"{block}.") and is_router(path)
+    )
+    count: float
+    if rank := config.rank(flat.parameter):
+        count = rows / rank
+    elif weight is not None and weight.ndim == 3:
+        count = len(weight)
+    elif router := next((parts for parts in routers if "b" in parts and parts["b"].ndim == 2), None):
+        count = len(router["b"])
+    else:
+        count = base.size("num_experts", f"{where} has no {CONFIG_FILE}, so telling its experts apart")
+    if not 1 <= count <= rows or count % 1 or rows % count or rows != flat.b.shape[1]:
+        raise AdapterError(
+            f"{where} has A {list(flat.a.shape)} and B {list(flat.b.shape)}, which are not {count:g} "
+            "experts' factors. Is the config from another adapter or model?"
+        )
+    return int(count)
+
+
+def _is_transposed(
+    flats: Mapping[str, _Flat], name: str, config: PeftConfig, weight: Tensor | None, where: str
+) -> bool:
+    """Whether an older PEFT wrote the factors. Only where their shapes cannot tell is its version asked."""
+    if len(flats) == 2:
+        # As stored by an older PEFT, gate_up_proj's output and down_proj's input are both the hidden size.
+        return flats[_GATE_UP].shape[0] == flats[_DOWN].shape[1]
+    if config.parameters:
+        return config.version < LAYOUT_VERSION
+    if weight is None or len(set(flats[name].shape)) == 1:
+        raise AdapterError(
+            f"{where} has LoRA on {name} alone, whose layout depends on the peft_version in {CONFIG_FILE}. "
+            "Load the folder that save_pretrained wrote."
+        )
+    return flats[name].shape != weight.shape[1:]

@@ -1,0 +1,170 @@
+"""Writing a folder that PEFT's and transformers' `from_pretrained` load."""
+
+import json
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_lm_utils.display import listing
+from torch_lm_utils.errors import AdapterError
+from torch_lm_utils.lora.base_model import BaseModel
+from torch_lm_utils.lora.formats import peft_experts
+from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE
+from torch_lm_utils.lora.module_paths import bare, current_name, is_router
+from torch_lm_utils.lora.update import Update, add_update, refuse_parts
+from torch_lm_utils.storage.atomic import atomic_folder
+from torch_lm_utils.storage.safetensors_file import write_safetensors
+from torch_lm_utils.storage.source import Source, StrPath, local_path
+from torch_lm_utils.storage.tokenizer_files import read_tokenizer_files, tokenizer_file_names, write_files
+
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".tflite")
+# For these, PEFT insists on finding the task's head in the file.
+_TASKS_WITH_HEADS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
+
+
+def write(
+    updates: Mapping[str, Update],
+    folder: StrPath,
+    base: BaseModel,
+    carried: Mapping[str, Any],
+    tokenizer_files: Mapping[str, bytes],
+) -> None:
+    """`carried` are the fields of the adapter's original config that say what it is for."""
+    if (target := local_path(folder)).suffix.lower() in _FILE_SUFFIXES and not target.is_dir():
+        raise ValueError(
+            f"{target} is named like a file, but a PEFT adapter is a folder. "
+            "Name a folder, or pass format='gguf' or format='litert'."
+        )
+    updates = {current_name(path): update for path, update in updates.items()}
+    prefixes = {path.removesuffix(bare(path)) for path in updates if bare(path).startswith("layers.")}
+    # An adapter that names its own task may be for another class than the base model's config does.
+    if base.decoder_path and (len(prefixes) > 1 or not carried.keys() & {"task_type", "auto_mapping"}):
+        updates = _under(base.decoder_path, updates)
+    elif len(prefixes) > 1:
+        message = f"The adapter's layers lie under {listing(sorted(map(repr, prefixes)))}, and PEFT skips"
+        warnings.warn(f"{message} those that are not its model's. Pass config= to rename them.", stacklevel=3)
+    fields = _lora_fields(updates) | _base_fields(updates, base, carried)
+    tensors = {}
+    for path, update in updates.items():
+        module, flat = peft_experts.flatten(path, update, updates) if update.experts else (path, update)
+        for ending, tensor in _named_tensors(flat, lora_bias=fields["lora_bias"]):
+            tensors[f"base_model.model.{module}.{ending}"] = tensor
+    if target.is_dir():
+        _check_foreign_tokenizer(Source(target), tokenizer_files)
+    with atomic_folder(target, owned=_adapters_tokenizer) as staged:
+        write_safetensors(tensors, staged / "adapter_model.safetensors", {"format": "pt"})
+        (staged / CONFIG_FILE).write_text(json.dumps(fields, indent=2) + "\n")
+        write_files(tokenizer_files, staged)
+
+
+def _adapters_tokenizer(folder: Source) -> list[str]:
+    """The tokenizer files that belong to an adapter in `folder`. Beside a model, they are the model's."""
+    return tokenizer_file_names(folder) if folder.find(CONFIG_FILE) and not folder.find("config.json") else []
+
+
+def _check_foreign_tokenizer(folder: Source, ours: Mapping[str, bytes]) -> None:
+    """A tokenizer that no adapter brought is never changed, but will be loaded with the new adapter."""
+    with folder.reading():
+        theirs = {} if _adapters_tokenizer(folder) else read_tokenizer_files(folder)
+    if theirs and any(
+        name not in theirs or theirs[name].content != content for name, content in ours.items()
+    ):
+        raise FileExistsError(
+            f"{folder} holds a tokenizer that the adapter's would change. Save to another folder."
+        )
+    if inherited := [name for name in theirs if name not in ours]:
+        message = f"{folder} holds {listing(inherited)}, which will be loaded as the adapter's tokenizer."
+        warnings.warn(f"{message} If that is not meant, save to another folder.", stacklevel=4)
+
+
+def _under(decoder_path: str, updates: Mapping[str, Update]) -> dict[str, Update]:
+    """The updates by the base model's own paths. PEFT skips a tensor with another prefix."""
+    renamed: dict[str, Update] = {}
+    for path, update in updates.items():
+        root = bare(path).partition(".")[0]
+        in_decoder = f"{decoder_path}.{bare(path)}" if root in ("embed_tokens", "layers", "norm") else path
+        add_update(renamed, root if bare(path) == "lm_head" else in_decoder, update)
+    return renamed
+
+
+def _named_tensors(update: Update, *, lora_bias: bool) -> Iterator[tuple[str, Tensor]]:
+    inner = "base_layer" if update.rank else "token_adapter.base_layer"
+    endings = {
+        "a": "lora_embedding_A" if update.embedding else "lora_A.weight",
+        "b": "lora_embedding_B" if update.embedding else "lora_B.weight",
+        "b_bias": "lora_B.bias",
+        "magnitude": "lora_magnitude_vector",
+        "weight": "weight",
+        "base_weight": f"{inner}.weight",
+        "bias": f"{inner}.bias" if update.rank or update.token_ids else "bias",
+        "token_rows": "token_adapter.trainable_tokens_delta",
+    }
+    yield from ((endings[part], tensor) for part, tensor in update.tensors().items())
+    if lora_bias and update.b is not None and update.b_bias is None:
+        yield endings["b_bias"], torch.zeros(len(update.b))
+
+
+def _base_fields(
+    updates: Mapping[str, Update], base: BaseModel, carried: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What lets `AutoPeftModel` and transformers find the base model, and choose its class."""
+    fields = {"base_model_name_or_path": base.name, **carried}
+    if fields.get("task_type") in _TASKS_WITH_HEADS and all(u.weight is None for u in updates.values()):
+        del fields["task_type"]
+    elif (base.given or fields["base_model_name_or_path"]) and not fields.keys() & {
+        "task_type",
+        "auto_mapping",
+    }:
+        if base.architecture is None or base.architecture.endswith(("ForCausalLM", "LMHeadModel")):
+            fields["task_type"] = "CAUSAL_LM"
+        else:
+            fields["auto_mapping"] = {"base_model_class": base.architecture, "parent_library": "transformers"}
+    return fields
+
+
+def _lora_fields(updates: Mapping[str, Update]) -> dict[str, Any]:
+    """What makes PEFT build modules that take exactly these updates."""
+    low_rank = {path: update for path, update in updates.items() if update.rank}
+    dora = any(update.magnitude is not None for update in low_rank.values())
+    lora_bias = any(update.b_bias is not None for update in low_rank.values())
+    # transformers' routers are not Linear modules, so PEFT reaches them, like experts, by their weight.
+    targets = {f"{path}.weight" if is_router(path) else path: update for path, update in low_rank.items()}
+    modules = [path for path, update in low_rank.items() if not is_router(path) and not update.experts]
+    parameters = sorted(targets.keys() - modules)
+    if not low_rank:
+        raise AdapterError("PEFT cannot express an adapter that has no LoRA module.")
+    if any(update.magnitude is None or update.magnitude.isnan().any() for update in low_rank.values()):
+        refuse_parts(updates, "be written for PEFT, where all projections have DoRA or none", "magnitude")
+    if any(update.embedding for update in low_rank.values()):
+        refuse_parts(updates, "be written for PEFT along with LoRA on an embedding", "b_bias")
+    if parameters:
+        refuse_parts(
+            updates, "be written for PEFT along with LoRA on experts or routers", "magnitude", "b_bias"
+        )
+
+    ranks = {name: update.rank for name, update in targets.items()}
+    alphas = {name: update.scale * update.rank for name, update in targets.items()}
+    rank, alpha = (Counter(values.values()).most_common(1)[0][0] for values in (ranks, alphas))
+    fields = {
+        "peft_type": "LORA",
+        "inference_mode": True,
+        "target_modules": modules,
+        "r": rank,
+        "lora_alpha": alpha,
+        "rank_pattern": {f"^{re.escape(name)}": own for name, own in ranks.items() if own != rank},
+        "alpha_pattern": {f"^{re.escape(name)}": own for name, own in alphas.items() if own != alpha},
+        "use_dora": dora,
+        "lora_bias": lora_bias,
+        "bias": "all" if any(u.bias is not None and u.weight is None for u in updates.values()) else "none",
+        "modules_to_save": [path for path, u in updates.items() if u.weight is not None] or None,
+        "trainable_token_indices": {path: u.token_ids for path, u in updates.items() if u.token_ids} or None,
+    }
+    if parameters:
+        fields["target_parameters"] = parameters
+        fields["peft_version"] = ".".join(map(str, peft_experts.LAYOUT_VERSION))
+    return fields
