@@ -190,10 +190,10 @@ def test_three_hundred_kills(tmp_path, variants):
     folder, delays, seen = tmp_path / "out/folder", random.Random(0), set()
     variants.save(variants.sources[0], folder)
     for _ in range(300):  # Each writer starts from what the last one left.
-        barrier = context.Barrier(2)
-        writer = start(save_in_turn, variants.save, variants.sources[::-1] * 1000, folder, barrier)
-        barrier.wait()
-        time.sleep(delays.uniform(0.01, 0.15))
+        pace, sender = context.Pipe(duplex=False)
+        writer = start(saving_process.save_forever, variants.save, variants.sources, folder, sender)
+        sender.close()
+        time.sleep(delays.uniform(0, pace.recv()))  # Anywhere in a round, however busy the machine is.
         os.kill(writer.pid, signal.SIGKILL)
         writer.join()
         assert writer.exitcode == -signal.SIGKILL

@@ -7,6 +7,7 @@ import os
 import resource
 import signal
 import sys
+import time
 
 import torch
 
@@ -110,6 +111,17 @@ def save_in_turn(save, sources, folder, barrier):
     barrier.wait()
     for source in sources:
         save(source, folder)
+
+
+def save_forever(save, sources, folder, pace):
+    """Save `sources` to `folder` in turn. After a first round, send `pace` the seconds that a round takes."""
+    torch.set_num_threads(1)
+    save(sources[0], folder)  # Slow, as it imports modules.
+    began = time.monotonic()
+    for count, source in enumerate(itertools.cycle(sources[::-1]), 1):
+        save(source, folder)
+        if count == len(sources):
+            pace.send(time.monotonic() - began)
 
 
 def _exit_on_os_error(function, *args):
