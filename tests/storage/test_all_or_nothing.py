@@ -45,7 +45,7 @@ class Variants:
             else:
                 oracle = tiny_model(seed=variant, num_hidden_layers=1, rms_norm_eps=0.001 + variant)
                 save_tiny(oracle, source)
-            add_tokenizer(source, chat_template=str(variant))
+            add_tokenizer(source, chat_template=f"{variant} {{{{ messages[0].content }}}}")
             self._logits.append(reference_logits(oracle, IDS))
 
     def ours(self, folder):
@@ -71,8 +71,10 @@ class Variants:
         )
 
     def _variant(self, logits, template):
-        assert logits.reshape(-1, logits.shape[-1])[-1].allclose(self._logits[int(template)][-1], atol=1e-3)
-        return int(template)
+        assert logits.reshape(-1, logits.shape[-1])[-1].allclose(
+            self._logits[int(template[0])][-1], atol=1e-3
+        )
+        return int(template[0])
 
 
 @pytest.fixture

@@ -33,7 +33,7 @@ def atomic_folder(
 
     A folder that exists keeps its other files. `owned` lists those of a folder's files that a loader takes
     for a part of a save of this kind. If one would be left over, `FileExistsError` is raised and nothing
-    changes.
+    changes. It is called with the folder locked, so it must not use `Source.reading`.
     """
     target = Path(os.path.realpath(local_path(path)))
     if target.exists() and not target.is_dir():
