@@ -41,9 +41,11 @@ $(EXTRAS): pyproject.toml constraints.txt | $(PACKAGE)
 	$(INSTALL) '.[dev]'
 	@touch $@
 
-# A ready-made or cached build of llama.cpp may be for an older processor, and no fair peer.
+# A ready-made or cached build of llama.cpp may be for an older processor, and no fair peer. Its converter
+# imports sentencepiece.
 $(PEER): constraints.txt | $(BIN)/pip
 	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(PIP) --no-cache-dir --no-binary llama-cpp-python llama-cpp-python
+	$(PIP) sentencepiece
 	@touch $@
 
 # For a machine with no CUDA toolkit. nvcc looks for its libraries in lib64, where the wheels put none.
@@ -72,12 +74,14 @@ lint: install
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
+# Without torch's caching allocator the sanitizer sees each tensor's bounds, but a graph capture cannot allocate.
 test-gpu: export HF_HUB_OFFLINE = 1
 test-gpu:
 	$(MAKE) install TORCH_LM_CUDA=ON
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA device.")'
 	$(BIN)/python -m pytest -m 'cuda and not hub'
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(BIN)/python -m pytest -m cuda tests/ops
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(BIN)/python -m pytest -m 'cuda and not captures' tests/ops
+	compute-sanitizer --error-exitcode 1 $(BIN)/python -m pytest -m 'cuda and captures' tests/ops
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 bench: install $(PEER)

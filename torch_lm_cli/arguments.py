@@ -163,6 +163,9 @@ def _generation(parser: ArgumentParser) -> None:
     add("--slide", action="store_true", help="past that length, forget the oldest tokens and go on")
     add("--token-batch", type=int, metavar="N", help="tokens in each step of a prompt")
     add("--chunks", type=int, metavar="N", help="how many ranges of layers to run")
+    add(
+        "--cache-dtype", choices=("float16", "bfloat16", "float32"), help="of the KV cache (default: float16)"
+    )
 
 
 def _thread_count(text: str) -> int:

@@ -148,7 +148,9 @@ def _load(args: Namespace, quantize: str | None) -> tuple[Model, Adapter | None]
 
 def _session(args: Namespace) -> Session:
     model, adapter = _load(args, args.quantize)
-    return model.session(adapter=adapter, **_given(args, "token_batch", "chunks", "max_length", "slide"))
+    options = _given(args, "token_batch", "chunks", "max_length", "slide")
+    cache_dtype = args.cache_dtype and getattr(torch, args.cache_dtype)
+    return model.session(adapter=adapter, cache_dtype=cache_dtype, **options)
 
 
 def _refuse_overwriting(source: str, args: Namespace) -> None:

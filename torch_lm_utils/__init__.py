@@ -1,11 +1,12 @@
 """Map a Hugging Face checkpoint, put any LoRA adapter on it, and decode it on native kernels."""
 
 from torch_lm_utils import external, ops, plot
-from torch_lm_utils.decoder.chunk import DecoderChunk
 from torch_lm_utils.decoder.mask import MaskBuilder
 from torch_lm_utils.decoder.rotary import RotaryTable
 from torch_lm_utils.errors import AdapterError, ContextOverflowError, Error, FormatError, UnsupportedError
+from torch_lm_utils.forking import close_openmp_pool_before_forks as _close_openmp_pool_before_forks
 from torch_lm_utils.lora import Adapter, attach, is_lora_input_name, load_adapter, merge
+from torch_lm_utils.runtime.chunk import DecoderChunk
 from torch_lm_utils.runtime.generation import Generation
 from torch_lm_utils.runtime.info import info
 from torch_lm_utils.runtime.loading import load_model
@@ -45,3 +46,5 @@ __all__ = [
     "plot",
     "save_tensors",
 ]
+
+_close_openmp_pool_before_forks()

@@ -11,13 +11,16 @@ from io import BytesIO
 from typing import TYPE_CHECKING
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from torch_lm_utils.decoder.chunk import DecoderChunk
 from torch_lm_utils.extras import import_extra
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.lora.module_paths import bare, layer_of
 from torch_lm_utils.lora.update import Update
+from torch_lm_utils.runtime.batch import settle
+from torch_lm_utils.runtime.chunk import DecoderChunk
+from torch_lm_utils.runtime.log import exclusively
 from torch_lm_utils.runtime.session import Session
 
 if TYPE_CHECKING:
@@ -57,16 +60,20 @@ def mask(mask: Tensor, *, ax: "Axes | None" = None) -> "Figure":
 
 
 def cache(holder: DecoderChunk | Session, *, ax: "Axes | None" = None) -> "Figure":
-    """The length of each cached key, by layer. A chunk's cache fills from the right, as in its mask."""
+    """The length of each cached key, by layer. A chunk's cache fills from the right, as in its mask.
+
+    In a session, what lies before a sliding layer's window is grey.
+    """
     if isinstance(holder, DecoderChunk):
-        caches = [holder._cache]
+        state = holder._state
     elif isinstance(holder, Session):
-        holder._context.settle()
-        caches = holder._context.caches
+        exclusively([holder._log], partial(settle, holder._log))
+        state = holder._log.state
     else:
         raise TypeError(f"plot.cache takes a DecoderChunk or a Session, not {type(holder).__name__}.")
-    lengths = torch.stack([keys.float().norm(dim=(0, 2)) for each in caches for keys in each.visible()[0]])
-    held, first = lengths.shape[1], caches[0].layers.start
+    rows = [keys.float().norm(dim=(0, 2)) for keys, _ in state.visible()]
+    held, first = max(map(len, rows)), state.layers.start
+    lengths = torch.stack([F.pad(row, (held - len(row), 0), value=torch.nan) for row in rows])
     if isinstance(holder, DecoderChunk):
         start, end, label = 0, holder.cache_length, "slot"
         title = f"Cache: {held:,} of {holder.cache_length:,} slots"

@@ -1,9 +1,9 @@
-#include "cpu/attention.h"
-
-#include <algorithm>
+// Attention: rope, the cache, and the split of the work into tasks.
+#include <atomic>
 #include <cmath>
+#include <stdexcept>
 
-#include "cpu/team.h"
+#include "cpu/blocks.h"
 
 namespace tlu {
 namespace {
@@ -13,6 +13,8 @@ namespace {
 constexpr int64_t kRangeKeys = 256;
 // A task also scores the keys that only its later tokens see. Few tokens waste little that way.
 constexpr int kTaskTokens = 64;
+// A task's scores should stay in cache.
+constexpr int kTaskRows = 256;
 
 void rotate(float* head, const float* turns, int pairs) {
   for (int i = 0; i < pairs; ++i) {
@@ -22,136 +24,205 @@ void rotate(float* head, const float* turns, int pairs) {
   }
 }
 
-}  // namespace
-
-AttentionStage::AttentionStage(Processor processor, const Architecture& architecture,
-                               const std::vector<Segment>& segments, const std::vector<Place>& places)
-    : processor_(processor), architecture_(architecture), segments_(segments), places_(places) {
-  thread_local Scratch<float> scratch;
-  queries_ = scratch.reserve(int64_t(places.size()) * architecture.heads * architecture.head_dim);
+bool overflows_float16(const float* x, int size) {
+  int found = 0;
+  for (int i = 0; i < size; ++i) found |= std::abs(x[i]) >= 65520;  // The least that rounds to infinity.
+  return found;
 }
 
-const float* AttentionStage::turns(const Rope& rope) {
-  std::vector<float>& values = turns_[rope.frequencies];
-  if (!values.empty()) return values.data();
-  values.resize(places_.size() * 2 * rope.pairs);
-  float* row = values.data();
-  for (const Place& place : places_) {
-    const float position = segments_[place.segment].position + place.index;
-    for (int i = 0; i < rope.pairs; ++i) {
-      row[i] = std::cos(position * rope.frequencies[i]) * rope.amplitude;
-      row[rope.pairs + i] = std::sin(position * rope.frequencies[i]) * rope.amplitude;
-    }
-    row += 2 * rope.pairs;
+// One layer's attention for a whole batch. Call `remember`, and then `attend`.
+class AttentionStep {
+ public:
+  explicit AttentionStep(Batch& batch)
+      : batch_(batch),
+        block_(batch.block<Attention>()),
+        routes_(batch.routes([&](int segment) { return batch.block<Attention>(segment).linears; })),
+        size_(block_.head_dim),
+        kv_heads_(block_.kv_heads()),
+        group_(block_.heads() / kv_heads_) {}
+
+  // Writes the new keys and values to the caches, and keeps the queries.
+  void remember(const Activations& x) {
+    thread_local Buffer query_buffer, key_buffer, value_buffer, grouped_buffer;
+    const int tokens = batch_.tokens();
+    const Activations queries = query_buffer.reserve(tokens, block_.heads() * size_),
+                      keys = key_buffer.reserve(tokens, kv_heads_ * size_),
+                      values = value_buffer.reserve(tokens, kv_heads_ * size_);
+    queries_ = grouped_buffer.reserve(tokens, queries.width).values;
+    Projector(batch_.processor, routes_, x, Attention::kQuery, 3)
+        .compute_all({queries.values, keys.values, values.values});
+
+    const float* turns = batch_.turns(block_.rope);
+    std::atomic<bool> overflowed{false};
+    for_each_token(batch_.processor, tokens, [&](int token) {
+      const float* own_turns = turns + int64_t{token} * 2 * block_.rope.pairs;
+      keep_query(token, queries.row(token), own_turns);
+      if (!store(token, keys.row(token), values.row(token), own_turns)) overflowed = true;
+    });
+    if (overflowed) throw std::overflow_error("a key or a value is too large for a float16 cache");
   }
-  return values.data();
-}
 
-void AttentionStage::plan(int layer) {
-  layer_ = layer;
-  layer_turns_ = turns(segments_[0].layers[layer].rope);
-  splits_.clear();
-  tasks_.clear();
-  const int task_tokens = std::min(kTaskTokens, kQueryRows / group());
-  int64_t results = 0;
-  int first_token = 0;
-  for (const Segment& segment : segments_) {
-    const int64_t window = std::min(segment.window, segment.layers[layer].window);
-    const int64_t begin = std::max<int64_t>(0, segment.slot + 1 - window);
-    const int64_t keys = segment.slot + segment.tokens - begin;
-    const int64_t range_keys = segment.tokens <= kFewTokens ? kRangeKeys : keys;
-    const int64_t ranges = ceiling_divide(keys, range_keys);
-    for (int kv_head = 0; kv_head < architecture_.kv_heads; ++kv_head) {
-      // The last tokens see the most keys, so they go first and the short tasks fill the gaps.
-      for (int end = segment.tokens; end > 0; end -= task_tokens) {
-        const int first = std::max(0, end - task_tokens);
-        for (int64_t range = 0; range < ranges; ++range) {
-          tasks_.push_back({int(splits_.size()), kv_head, first, end - first, range});
-        }
+  void attend(float* out) {
+    plan();
+    parallel_for(batch_.processor.threads, tasks_.size(),
+                 [&](int64_t index, TaskScratch& scratch) { run(tasks_[index], scratch); });
+    thread_local Buffer buffer;
+    const Forms forms{true, forms_read(routes_, Attention::kOutput).groups};
+    const Activations attended = buffer.reserve(batch_.tokens(), block_.heads() * size_, forms);
+    for_each_token(batch_.processor, batch_.tokens(), [&](int token) {
+      gather(token, attended.row(token));
+      attended.quantize(batch_.processor.kernels, token);
+    });
+    Projector(batch_.processor, routes_, attended, Attention::kOutput).compute_all({out});
+  }
+
+ private:
+  // A segment's visible keys, from slot `begin`, cut into ranges that are attended to separately.
+  struct KeyRanges {
+    int64_t begin;
+    int64_t size;
+    int64_t count;
+    int64_t first_result;
+  };
+  // Some tokens of a segment, counted from its first, against one range of one KV head.
+  struct Task {
+    int segment;
+    int kv_head;
+    int first;
+    int tokens;
+    int64_t range;
+  };
+
+  float* queries_of(int kv_head, int token) const {
+    return queries_ + (kv_head * int64_t{batch_.tokens()} + token) * group_ * size_;
+  }
+
+  int64_t first_slot(int segment) const {
+    return batch_.segments[segment].position - batch_.cache(segment).start;
+  }
+
+  // `half` is 0 for keys and 1 for values.
+  char* cached(const Cache& cache, int half, int kv_head, int64_t slot) const {
+    const int element_bytes = cache.format == Format::kFloat32 ? 4 : 2;
+    return static_cast<char*>(cache.data) +
+           ((half * kv_heads_ + kv_head) * cache.capacity + slot) * size_ * element_bytes;
+  }
+
+  int64_t result_row(int segment, int64_t range, int kv_head, int index) const {
+    const int64_t token = (range * kv_heads_ + kv_head) * batch_.segments[segment].tokens + index;
+    return ranges_[segment].first_result + token * group_;
+  }
+
+  void keep_query(int token, float* query, const float* turns) const {
+    batch_.normalize(batch_.block<Attention>(batch_.segment_of(token)).query_norm, query,
+                     kv_heads_ * group_ * size_, query);
+    float scale = block_.scale;
+    if (block_.growth != 0)
+      scale *= 1 + block_.growth * std::log1p(batch_.position(token) / block_.growth_period);
+    for (int kv_head = 0; kv_head < kv_heads_; ++kv_head) {
+      float* scaled = queries_of(kv_head, token);
+      for (int member = 0; member < group_; ++member, query += size_, scaled += size_) {
+        rotate(query, turns, block_.rope.pairs);
+        for (int i = 0; i < size_; ++i) scaled[i] = query[i] * scale;
       }
     }
-    splits_.push_back({first_token, window, begin, range_keys, ranges, results});
-    first_token += segment.tokens;
-    results += ranges * segment.tokens * architecture_.heads;
   }
-  thread_local Scratch<float> scratch;
-  outputs_ = scratch.reserve(results * (architecture_.head_dim + 2));
-  peaks_ = outputs_ + results * architecture_.head_dim;
-  totals_ = peaks_ + results;
-}
 
-int64_t AttentionStage::result_row(int segment, int64_t range, int kv_head, int index) const {
-  const int64_t token = (range * architecture_.kv_heads + kv_head) * segments_[segment].tokens + index;
-  return splits_[segment].first_result + token * group();
-}
-
-char* AttentionStage::cached(const Cache& cache, int half, int kv_head, int64_t slot) const {
-  const int64_t head = (half * cache.layers + layer_) * architecture_.kv_heads + kv_head;
-  const int element_bytes = cache.format == Format::kFloat32 ? 4 : 2;
-  return static_cast<char*>(cache.data) +
-         (head * cache.capacity + slot) * architecture_.head_dim * element_bytes;
-}
-
-void AttentionStage::prepare(int token, float* query, float* key, const float* value) const {
-  const Kernels& kernels = processor_.kernels;
-  const Segment& segment = segments_[places_[token].segment];
-  const Layer& layer = segment.layers[layer_];
-  const int size = architecture_.head_dim, pairs = segments_[0].layers[layer_].rope.pairs;
-  const auto place = [&](float* head, Norm norm) {
-    if (layer.norms[norm]) kernels.normalize(head, layer.norms[norm], architecture_.epsilon, size, head);
-    rotate(head, layer_turns_ + int64_t{token} * 2 * pairs, pairs);
-  };
-  const int64_t slot = segment.slot + places_[token].index;
-  const float scale = architecture_.attention_scale;
-  for (int kv_head = 0; kv_head < architecture_.kv_heads; ++kv_head, key += size, value += size) {
-    place(key, kKeyNorm);
-    kernels.narrow(key, size, segment.cache.format, cached(segment.cache, 0, kv_head, slot));
-    kernels.narrow(value, size, segment.cache.format, cached(segment.cache, 1, kv_head, slot));
-    float* scaled = queries_ + query_row(kv_head, token) * size;
-    for (int member = 0; member < group(); ++member, query += size, scaled += size) {
-      place(query, kQueryNorm);
-      for (int i = 0; i < size; ++i) scaled[i] = query[i] * scale;
+  // Whether the key and the value fit the cache's format.
+  bool store(int token, float* key, const float* value, const float* turns) const {
+    const int segment = batch_.segment_of(token), width = kv_heads_ * size_;
+    const Cache& cache = batch_.cache(segment);
+    const int64_t slot = batch_.position(token) - cache.start;
+    batch_.normalize(batch_.block<Attention>(segment).key_norm, key, width, key);
+    for (int head = 0; head < kv_heads_; ++head) {
+      rotate(key + head * size_, turns, block_.rope.pairs);
+      batch_.processor.kernels.narrow(key + head * size_, size_, cache.format, cached(cache, 0, head, slot));
+      batch_.processor.kernels.narrow(value + head * size_, size_, cache.format,
+                                      cached(cache, 1, head, slot));
     }
+    return cache.format != Format::kFloat16 ||
+           !(overflows_float16(key, width) || overflows_float16(value, width));
   }
-}
 
-void AttentionStage::run() const {
-  parallel_for(processor_.threads, tasks_.size(), [&](int64_t index) {
-    const Task& task = tasks_[index];
-    const Segment& segment = segments_[task.segment];
-    const Split& split = splits_[task.segment];
-    const int size = architecture_.head_dim;
-    const int64_t slot = segment.slot + task.first, begin = split.begin + task.range * split.range_keys;
+  void plan() {
+    const int task_tokens = std::clamp(kTaskRows / group_, 1, kTaskTokens);
+    int64_t results = 0;
+    for (int segment = 0; segment < int(batch_.segments.size()); ++segment) {
+      const int tokens = batch_.segments[segment].tokens;
+      const int64_t begin = std::max<int64_t>(0, first_slot(segment) + 1 - batch_.cache(segment).window);
+      const int64_t keys = first_slot(segment) + tokens - begin;
+      const int64_t size = tokens <= kFewTokens ? kRangeKeys : keys, count = divide_up(keys, size);
+      for (int kv_head = 0; kv_head < kv_heads_; ++kv_head) {
+        // The last tokens see the most keys, so they go first and the short tasks fill the gaps.
+        for (int end = tokens; end > 0; end -= task_tokens) {
+          const int first = std::max(0, end - task_tokens);
+          for (int64_t range = 0; range < count; ++range)
+            tasks_.push_back({segment, kv_head, first, end - first, range});
+        }
+      }
+      ranges_.push_back({begin, size, count, results});
+      results += count * tokens * block_.heads();
+    }
+    thread_local Scratch<float> memory;
+    outputs_ = memory.reserve(results * (size_ + 2));
+    peaks_ = outputs_ + results * size_;
+    totals_ = peaks_ + results;
+  }
+
+  void run(const Task& task, TaskScratch& scratch) const {
+    const Cache& cache = batch_.cache(task.segment);
+    const KeyRanges& ranges = ranges_[task.segment];
+    const int64_t slot = first_slot(task.segment) + task.first,
+                  begin = ranges.begin + task.range * ranges.size;
     const int64_t row = result_row(task.segment, task.range, task.kv_head, task.first);
-    TaskScratch& scratch = task_scratch();
-    processor_.kernels.attend(
-        {queries_ + query_row(task.kv_head, split.first_token + task.first) * size, task.tokens, group(),
-         size, cached(segment.cache, 0, task.kv_head, 0), cached(segment.cache, 1, task.kv_head, 0),
-         segment.cache.format, slot, split.window, std::max(begin, slot + 1 - split.window),
-         std::min(begin + split.range_keys, slot + task.tokens), architecture_.attention_softcap,
-         outputs_ + row * size, peaks_ + row, totals_ + row, scratch.results, scratch.panel});
-  });
+    batch_.processor.kernels.attend(
+        {queries_of(task.kv_head, batch_.first_token(task.segment) + task.first), task.tokens, group_, size_,
+         cached(cache, 0, task.kv_head, 0), cached(cache, 1, task.kv_head, 0), cache.format, slot,
+         cache.window, std::max(begin, slot + 1 - cache.window),
+         std::min(begin + ranges.size, slot + task.tokens), block_.softcap, outputs_ + row * size_,
+         peaks_ + row, totals_ + row, scratch.results, scratch.panel});
+  }
+
+  // Joins the token's results over all ranges into out[heads][head_dim].
+  void gather(int token, float* out) const {
+    const int segment = batch_.segment_of(token), index = token - batch_.first_token(segment);
+    const int size = size_, heads = kv_heads_ * group_;
+    const int64_t stride = int64_t{batch_.segments[segment].tokens} * heads;
+    for (int head = 0; head < heads; ++head, out += size) {
+      const int64_t first = result_row(segment, 0, head / group_, index) + head % group_;
+      const int64_t end = first + ranges_[segment].count * stride;
+      float peak = peaks_[first], total = 0;
+      for (int64_t row = first; row < end; row += stride) peak = std::max(peak, peaks_[row]);
+      std::fill(out, out + size, 0.0f);
+      for (int64_t row = first; row < end; row += stride) {
+        const float weight = std::exp(peaks_[row] - peak);
+        total += weight * totals_[row];
+        batch_.processor.kernels.add_scaled(outputs_ + row * size, weight, size, out);
+      }
+      const float inverse = 1 / total;
+      for (int i = 0; i < size; ++i) out[i] *= inverse;
+    }
+  }
+
+  Batch& batch_;
+  const Attention& block_;
+  const std::vector<Route> routes_;
+  const int size_, kv_heads_;
+  const int group_;           // the query heads that share a KV head
+  float* queries_ = nullptr;  // [kv_heads][tokens][group][head_dim]
+  std::vector<KeyRanges> ranges_;
+  std::vector<Task> tasks_;
+  float *outputs_ = nullptr, *peaks_ = nullptr, *totals_ = nullptr;  // by result_row
+};
+
+}  // namespace
+
+void run_attention(Batch& batch, const Activations& x, float* out) {
+  AttentionStep step(batch);
+  step.remember(x);
+  step.attend(out);
 }
 
-void AttentionStage::gather(int token, float* out) const {
-  const auto [segment, index] = places_[token];
-  const int size = architecture_.head_dim;
-  const int64_t stride = int64_t{segments_[segment].tokens} * architecture_.heads;
-  for (int head = 0; head < architecture_.heads; ++head, out += size) {
-    const int64_t first = result_row(segment, 0, head / group(), index) + head % group();
-    const int64_t end = first + splits_[segment].ranges * stride;
-    float peak = peaks_[first], total = 0;
-    for (int64_t row = first; row < end; row += stride) peak = std::max(peak, peaks_[row]);
-    std::fill(out, out + size, 0.0f);
-    for (int64_t row = first; row < end; row += stride) {
-      const float weight = std::exp(peaks_[row] - peak);
-      const float* part = outputs_ + row * size;
-      total += weight * totals_[row];
-      for (int i = 0; i < size; ++i) out[i] += weight * part[i];
-    }
-    const float inverse = 1 / total;
-    for (int i = 0; i < size; ++i) out[i] *= inverse;
-  }
-}
+void cache_keys_and_values(Batch& batch, const Activations& x) { AttentionStep(batch).remember(x); }
 
 }  // namespace tlu

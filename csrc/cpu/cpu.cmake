@@ -1,8 +1,9 @@
 # The library tlu_cpu: the CPU kernels, with no dependence on Python or torch.
 find_package(Threads REQUIRED)
 set(cpu ${CMAKE_CURRENT_LIST_DIR})
-add_library(tlu_cpu STATIC ${cpu}/attention.cpp ${cpu}/buffers.cpp ${cpu}/decoder.cpp
-                           ${cpu}/instruction_sets.cpp ${cpu}/platform.cpp ${cpu}/projector.cpp ${cpu}/team.cpp)
+set(sources attention batch buffers decoder dense experts instruction_sets platform projector team)
+list(TRANSFORM sources REPLACE ".+" "${cpu}/\\0.cpp")
+add_library(tlu_cpu STATIC ${sources})
 target_include_directories(tlu_cpu PUBLIC ${cpu}/..)
 target_link_libraries(tlu_cpu PUBLIC Threads::Threads)
 

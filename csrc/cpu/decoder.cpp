@@ -1,238 +1,115 @@
 #include "cpu/decoder.h"
 
-#include <algorithm>
 #include <cstring>
 
-#include "cpu/attention.h"
-#include "cpu/projector.h"
+#include "cpu/blocks.h"
 
 namespace tlu {
 namespace {
 
-// Work on one token takes less than a hand-over between threads, so tokens go in bunches.
-template <class Body>
-void for_each_token(Processor processor, int tokens, const Body& body) {
-  constexpr int kBunch = 4;
-  parallel_for(processor.threads, ceiling_divide(tokens, kBunch), [&](int64_t bunch) {
-    for (int token = bunch * kBunch; token < std::min<int64_t>(tokens, (bunch + 1) * kBunch); ++token)
-      body(token);
+Buffer& input_buffer() {
+  thread_local Buffer buffer;
+  return buffer;
+}
+
+void multiply_by(float scale, float* x, int64_t size) {
+  if (scale == 1) return;
+  for (int64_t i = 0; i < size; ++i) x[i] *= scale;
+}
+
+// The input of the block that the batch stands at.
+Activations block_input(const Batch& batch, const float* hidden) {
+  Forms forms;
+  for (size_t segment = 0; segment < batch.segments.size(); ++segment)
+    forms.groups |= batch.residual(segment).quantized;
+  const Activations x = input_buffer().reserve(batch.tokens(), batch.segments[0].decoder->hidden(), forms);
+  for_each_token(batch.processor, batch.tokens(), [&](int token) {
+    batch.normalize(batch.residual(batch.segment_of(token)).before, hidden + token * x.width, x.width,
+                    x.row(token));
+    x.quantize(batch.processor.kernels, token);
+  });
+  return x;
+}
+
+void run_residual(Batch& batch, float* hidden) {
+  thread_local Buffer buffer;
+  const Activations x = block_input(batch, hidden), update = buffer.reserve(batch.tokens(), x.width);
+  const Block& block = batch.residual(0).block;
+  if (std::holds_alternative<Attention>(block)) run_attention(batch, x, update.values);
+  if (std::holds_alternative<Dense>(block)) run_dense(batch, x, update.values);
+  if (std::holds_alternative<Experts>(block)) run_experts(batch, x, update.values);
+  for_each_token(batch.processor, batch.tokens(), [&](int token) {
+    const Residual& own = batch.residual(batch.segment_of(token));
+    batch.normalize(own.after, update.row(token), x.width, update.row(token));
+    batch.processor.kernels.add_scaled(update.row(token), own.scale, x.width, hidden + token * x.width);
   });
 }
 
-// Room for one batch of activations.
-class Buffer {
- public:
-  Input reserve(int64_t tokens, int64_t width, bool quantized = false, int terms = 1) {
-    const int64_t groups = tokens * terms * ceiling_divide(width, kGroupColumns);
-    return {values_.reserve(tokens * width), quantized ? groups_.reserve(groups) : nullptr, width, terms};
+void run_layer(Batch& batch, int layer, float* hidden) {
+  for (Residual Layer::* side : {&Layer::mixer, &Layer::feed_forward}) {
+    batch.go_to(layer, side);
+    run_residual(batch, hidden);
   }
-
- private:
-  Scratch<float> values_;
-  Scratch<Group> groups_;
-};
-
-// Each calling thread keeps its own, so that steps after the first touch no new memory.
-struct Workspace {
-  Buffer normed, queries, keys, values, attended, gates, ups, update;
-};
-
-Workspace& workspace() {
-  thread_local Workspace buffers;
-  return buffers;
 }
-
-class Step {
- public:
-  Step(Processor processor, const Architecture& architecture, const std::vector<Segment>& segments,
-       float* hidden)
-      : processor_(processor),
-        architecture_(architecture),
-        segments_(segments),
-        places_(list_places(segments)),
-        tokens_(places_.size()),
-        hidden_{hidden, nullptr, architecture.hidden},
-        attention_(processor, architecture, segments, places_) {}
-
-  // Puts a layer's keys and values in the caches.
-  void begin(int layer) {
-    layer_ = layer;
-    spans_.clear();
-    int first = 0;
-    for (const Segment& segment : segments_) {
-      spans_.push_back({segment.layers[layer].linears, first, segment.tokens});
-      first += segment.tokens;
-    }
-    remember(normalize(kBeforeAttention, kQuery, 3));
-  }
-
-  // Runs the rest of that layer.
-  void finish() {
-    add(kOutput, attend(), kAfterAttention);
-    add(kDown, expand(normalize(kBeforeMlp, kGate, 2)), kAfterMlp);
-  }
-
-  int tokens() const { return tokens_; }
-  float* copy_hidden(float* to) const { return std::copy(hidden_.row(0), hidden_.row(tokens_), to); }
-
- private:
-  static std::vector<Place> list_places(const std::vector<Segment>& segments) {
-    std::vector<Place> places;
-    for (size_t segment = 0; segment < segments.size(); ++segment) {
-      for (int index = 0; index < segments[segment].tokens; ++index) places.push_back({int(segment), index});
-    }
-    return places;
-  }
-
-  const float* gains(int token, Norm norm) const {
-    return segments_[places_[token].segment].layers[layer_].norms[norm];
-  }
-
-  // Room for the input of `count` projections from `first`.
-  Input input_of(Buffer& buffer, Projection first, int count) const {
-    bool quantized = false;
-    for (const Span& span : spans_) {
-      for (int linear = first; linear < first + count; ++linear)
-        quantized |= bool(span.linears[linear].weight.scales);
-    }
-    return buffer.reserve(tokens_, spans_[0].linears[first].weight.columns, quantized);
-  }
-
-  Input output_of(Buffer& buffer, Projection projection) const {
-    return buffer.reserve(tokens_, spans_[0].linears[projection].weight.rows);
-  }
-
-  Input normalize(Norm norm, Projection first, int count) const {
-    const Input x = input_of(buffers_.normed, first, count);
-    for_each_token(processor_, tokens_, [&](int token) {
-      processor_.kernels.normalize(hidden_.row(token), gains(token, norm), architecture_.epsilon, x.width,
-                                   x.row(token));
-      x.quantize(processor_.kernels, token, 0, x.width);
-    });
-    return x;
-  }
-
-  void remember(const Input& x) {
-    const Input queries = output_of(buffers_.queries, kQuery), keys = output_of(buffers_.keys, kKey),
-                values = output_of(buffers_.values, kValue);
-    Projector(processor_, spans_, x, kQuery, 3).compute_all({queries.values, keys.values, values.values});
-    attention_.plan(layer_);
-    for_each_token(processor_, tokens_, [&](int token) {
-      attention_.prepare(token, queries.row(token), keys.row(token), values.row(token));
-    });
-  }
-
-  Input attend() const {
-    const Input attended = input_of(buffers_.attended, kOutput, 1);
-    attention_.run();
-    for_each_token(processor_, tokens_, [&](int token) {
-      attention_.gather(token, attended.row(token));
-      attended.quantize(processor_.kernels, token, 0, attended.width);
-    });
-    return attended;
-  }
-
-  // activation(gate x) * up x. A task does the same patch of both, and finishes it while it is in cache.
-  Input expand(const Input& x) const {
-    const Input gates = input_of(buffers_.gates, kDown, 1), ups = output_of(buffers_.ups, kUp);
-    const Projector projector(processor_, spans_, x, kGate, 2);
-    parallel_for(processor_.threads, projector.patches(kGate), [&](int64_t index) {
-      const Patch patch = projector.patch(kGate, index);
-      projector.compute(kGate, patch, gates.values);
-      projector.compute(kUp, patch, ups.values);
-      for (int token = patch.first_token; token < patch.first_token + patch.tokens; ++token) {
-        processor_.kernels.activate(architecture_.activation, gates.row(token) + patch.first_row,
-                                    ups.row(token) + patch.first_row, patch.rows);
-        gates.quantize(processor_.kernels, token, patch.first_row, patch.rows);
-      }
-    });
-    return gates;
-  }
-
-  // hidden += norm(projection x), without the norm where the family has none.
-  void add(Projection projection, const Input& x, Norm norm) const {
-    const Input update = output_of(buffers_.update, projection);
-    Projector(processor_, spans_, x, projection, 1).compute_all({update.values});
-    for_each_token(processor_, tokens_, [&](int token) {
-      float *from = update.row(token), *to = hidden_.row(token);
-      const float* gain = gains(token, norm);
-      if (gain) processor_.kernels.normalize(from, gain, architecture_.epsilon, update.width, from);
-      for (int64_t i = 0; i < update.width; ++i) to[i] += from[i];
-    });
-  }
-
-  Processor processor_;
-  const Architecture& architecture_;
-  const std::vector<Segment>& segments_;
-  Workspace& buffers_ = workspace();
-  const std::vector<Place> places_;
-  const int tokens_;
-  const Input hidden_;
-  AttentionStage attention_;
-  int layer_ = 0;
-  std::vector<Span> spans_;
-};
 
 }  // namespace
 
-void run_layers(Processor processor, const Architecture& architecture, const std::vector<Segment>& segments,
-                float* hidden, float* trace) {
-  Step step(processor, architecture, segments, hidden);
-  for (int layer = 0; layer < segments[0].cache.layers; ++layer) {
-    step.begin(layer);
-    step.finish();
-    if (trace) trace = step.copy_hidden(trace);
+void embed(const Kernels& kernels, const Decoder& decoder, const int64_t* ids, int64_t count, float* hidden) {
+  for (int64_t token = 0; token < count; ++token, hidden += decoder.hidden()) {
+    kernels.widen_row(decoder.embedding, ids[token], hidden);
+    multiply_by(decoder.embedding_scale, hidden, decoder.hidden());
   }
 }
 
-void run_layers_for_last(Processor processor, const Architecture& architecture,
-                         const std::vector<Segment>& segments, float* hidden) {
-  const int last_layer = segments[0].cache.layers - 1;
-  Step step(processor, architecture, segments, hidden);
-  for (int layer = 0; layer < last_layer; ++layer) {
-    step.begin(layer);
-    step.finish();
-  }
-  if (step.tokens() > int(segments.size())) step.begin(last_layer);
+void run_layers(Processor processor, const std::vector<Segment>& segments, Outputs outputs, float* hidden) {
+  Batch batch(processor, segments);
+  const int last = segments[0].decoder->layers.size() - 1;
+  for (int layer = 0; layer < last; ++layer) run_layer(batch, layer, hidden);
+  const bool all_are_last = batch.tokens() == int(segments.size());
+  if (outputs == Outputs::kAll || (outputs == Outputs::kLastOfEachSegment && all_are_last))
+    return run_layer(batch, last, hidden);
 
-  std::vector<Segment> ends = segments;
-  int64_t row = -1;
-  for (size_t i = 0; i < ends.size(); ++i) {
-    row += ends[i].tokens;
-    std::memmove(hidden + i * architecture.hidden, hidden + row * architecture.hidden,
-                 architecture.hidden * sizeof(float));
-    ends[i].slot += ends[i].tokens - 1;
-    ends[i].position += ends[i].tokens - 1;
-    ends[i].tokens = 1;
+  batch.go_to(last, &Layer::mixer);
+  cache_keys_and_values(batch, block_input(batch, hidden));
+  if (outputs == Outputs::kNone) return;
+  const int64_t width = segments[0].decoder->hidden();
+  for (size_t i = 0; i < segments.size(); ++i) {
+    const int token = batch.first_token(i) + segments[i].tokens - 1;
+    std::memmove(hidden + i * width, hidden + token * width, width * sizeof(float));
   }
-  Step end(processor, architecture, ends, hidden);
-  end.begin(last_layer);
-  end.finish();
+  const std::vector<Segment> ends = last_tokens(segments);
+  Batch rest(processor, ends);
+  run_layer(rest, last, hidden);
 }
 
-void run_head(Processor processor, const Architecture& architecture, const std::vector<HeadSegment>& segments,
-              const float* hidden, float* logits) {
-  std::vector<Span> spans;
-  std::vector<const float*> gains;
-  bool quantized = false;
-  for (const auto& [head, tokens] : segments) {
-    spans.push_back({&head->linear, int(gains.size()), tokens});
-    gains.insert(gains.end(), tokens, head->norm);
-    quantized |= bool(head->linear.weight.scales);
-  }
-  const Kernels& kernels = processor.kernels;
+void run_head(Processor processor, const std::vector<Segment>& segments, const float* hidden, float* logits) {
+  const Batch batch(processor, segments);
+  const Decoder& decoder = *segments[0].decoder;
+  const auto routes = batch.routes([&](int segment) { return &segments[segment].decoder->head; });
   // Rounding here reaches the logits whole, and with one term would be a quarter of int8's error.
-  const Input x = workspace().normed.reserve(gains.size(), architecture.hidden, quantized, 2);
-  for_each_token(processor, gains.size(), [&](int token) {
-    kernels.normalize(hidden + token * x.width, gains[token], architecture.epsilon, x.width, x.row(token));
-    x.quantize(kernels, token, 0, x.width);
+  const Forms forms{true, forms_read(routes, 0).groups};
+  const Activations x = input_buffer().reserve(batch.tokens(), decoder.hidden(), forms, 2);
+  for_each_token(processor, batch.tokens(), [&](int token) {
+    batch.normalize(segments[batch.segment_of(token)].decoder->norm, hidden + token * x.width, x.width,
+                    x.row(token));
+    x.quantize(processor.kernels, token);
   });
-  const Projector projector(processor, spans, x, 0, 1);
-  projector.compute_all({logits});
-  if (architecture.logit_softcap == 0) return;
-  for_each_token(processor, gains.size(), [&](int token) {
-    kernels.soften(logits + token * projector.rows(0), architecture.logit_softcap, projector.rows(0));
+  Projector(processor, routes, x, 0).compute_all({logits});
+  if (decoder.logit_scale == 1 && decoder.logit_softcap == 0) return;
+  const int64_t vocabulary = decoder.head.weight.rows;
+  for_each_token(processor, batch.tokens(), [&](int token) {
+    float* row = logits + token * vocabulary;
+    multiply_by(decoder.logit_scale, row, vocabulary);
+    if (decoder.logit_softcap != 0) processor.kernels.soften(row, decoder.logit_softcap, vocabulary);
   });
+}
+
+std::vector<Segment> last_tokens(std::vector<Segment> segments) {
+  for (Segment& segment : segments) {
+    segment.position += segment.tokens - 1;
+    segment.tokens = 1;
+  }
+  return segments;
 }
 
 }  // namespace tlu

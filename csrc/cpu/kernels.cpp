@@ -18,19 +18,10 @@ void multiply(const Product& product) {
 }  // namespace
 
 namespace sets {
-extern const Kernels TLU_SET = {TLU_NAME(TLU_SET),
-                                multiply,
-                                attend,
-                                normalize,
-                                activate,
-                                soften,
-                                narrow,
-                                widen_row,
-                                quantize_activations,
-                                quantize_block,
-                                probe_reading,
-                                probe_floats,
-                                probe_integers};
+extern const Kernels TLU_SET = {
+    TLU_NAME(TLU_SET), multiply,      attend,       normalize,     activate,
+    add_scaled,        soften,        narrow,       widen_row,     quantize_activations,
+    quantize_block,    probe_reading, probe_floats, probe_integers};
 }
 
 }  // namespace tlu

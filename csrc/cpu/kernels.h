@@ -4,15 +4,11 @@
 
 #include <cstdint>
 
+#include "formats.h"
+
 namespace tlu {
 
-enum class Format { kFloat32, kFloat16, kBFloat16, kInt8, kInt4 };
 enum class Activation { kSilu, kGeluTanh };
-
-// The quantised layout, which torch_lm_utils/quant/matrix.py describes.
-constexpr int kBlockRows = 16;
-constexpr int kGroupColumns = 32;
-constexpr int kRunBytes = 64;
 
 // A product is computed in strips of this many rows.
 constexpr int kStripRows = 64;
@@ -60,7 +56,7 @@ struct Product {
 
 // Attention of some tokens' queries, which share one KV head, over a range of cache slots. It leaves the
 // softmax unnormalised, so that the results of several ranges can be joined.
-struct Attention {
+struct AttentionTask {
   const float* queries;  // [tokens][heads][head_dim], already scaled
   int tokens;
   int heads;
@@ -83,11 +79,13 @@ struct Attention {
 struct Kernels {
   const char* name;
   void (*multiply)(const Product&);
-  void (*attend)(const Attention&);
+  void (*attend)(const AttentionTask&);
   // out = x / sqrt(mean(x^2) + epsilon) * gain. `out` may be `x`.
   void (*normalize)(const float* x, const float* gain, float epsilon, int64_t size, float* out);
   // gate = activation(gate) * up.
   void (*activate)(Activation, float* gate, const float* up, int64_t size);
+  // out += scale * x.
+  void (*add_scaled)(const float* x, float scale, int64_t size, float* out);
   // x = cap * tanh(x / cap).
   void (*soften)(float* x, float cap, int64_t size);
   // Rounds floats to a float format.

@@ -9,8 +9,6 @@
 
 namespace tlu {
 
-constexpr int64_t ceiling_divide(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
 // An uninitialised array on a cache-line boundary. It only grows, and forgets its contents when it does.
 template <class Element>
 class Scratch {
@@ -34,18 +32,13 @@ class Scratch {
   int64_t capacity_ = 0;
 };
 
-// The most query rows that one attention task takes.
-constexpr int kQueryRows = 256;
+// The most query heads that a model may have. An attention task needs a row of scores for each.
+constexpr int kMaxHeads = 1024;
 
-// What one task needs, whichever thread it lands on.
+// What a task may use while it runs. Each thread has one, so that no task allocates.
 struct alignas(64) TaskScratch {
   float panel[kPanelFloats];
-  float results[kQueryRows * kKeyBlock];
+  float results[kMaxHeads * kKeyBlock];
 };
-
-inline TaskScratch& task_scratch() {
-  thread_local const std::unique_ptr<TaskScratch> scratch(new TaskScratch);
-  return *scratch;
-}
 
 }  // namespace tlu

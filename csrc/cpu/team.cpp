@@ -4,8 +4,8 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <exception>
 #include <mutex>
-#include <system_error>
 #include <thread>
 
 #include "cpu/platform.h"
@@ -56,7 +56,7 @@ class alignas(64) Share {
 // has lost its core delays nobody, unless it holds a task.
 class Team {
  public:
-  bool try_run(int threads, int64_t count, TaskFunction function, const void* context) {
+  bool try_run(int threads, int64_t count, TaskFunction function, const void* context, TaskScratch& scratch) {
     if (busy_.exchange(true, std::memory_order_acquire)) return false;
     const int size = resize(std::min(threads, kMaxThreads));
     function_ = function;
@@ -69,7 +69,7 @@ class Team {
       std::lock_guard lock(sleep_mutex_);
       wake_.notify_all();
     }
-    work(0);
+    work(0, scratch);
     while (!spin_briefly([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
     }
     busy_.store(false, std::memory_order_release);
@@ -81,9 +81,12 @@ class Team {
 
   int resize(int size) {
     try {
-      for (; hired_ < size; ++hired_) std::thread([this, rank = hired_] { serve(rank); }).detach();
-    } catch (const std::system_error&) {
-      size = hired_;  // The system has no more threads to give, and fewer do the same job.
+      for (; hired_ < size; ++hired_) {
+        std::unique_ptr<TaskScratch> scratch(new TaskScratch);
+        std::thread([this, rank = hired_, scratch = std::move(scratch)] { serve(rank, *scratch); }).detach();
+      }
+    } catch (const std::exception&) {
+      size = hired_;  // The system has no more threads or memory to give, and fewer do the same job.
     }
     if (size_.load() != size) {
       std::lock_guard lock(sleep_mutex_);
@@ -94,17 +97,17 @@ class Team {
   }
 
   // The job's fields are read only after a claim, which keeps the job from ending.
-  void work(int rank) {
+  void work(int rank, TaskScratch& scratch) {
     const int size = size_.load();
     int64_t done = 0;
     for (int offset = 0; offset < size; ++offset) {
       Share& share = shares_[(rank + offset) % size];
-      for (int64_t task; (task = share.claim(offset == 0)) >= 0; ++done) function_(context_, task);
+      for (int64_t task; (task = share.claim(offset == 0)) >= 0; ++done) function_(context_, task, scratch);
     }
     if (done) unfinished_.fetch_sub(done, std::memory_order_release);
   }
 
-  [[noreturn]] void serve(int rank) {
+  [[noreturn]] void serve(int rank, TaskScratch& scratch) {
     const auto needed = [&] { return !shares_[rank].empty(); };
     while (true) {
       const auto bedtime = std::chrono::steady_clock::now() + kAwakeTime;
@@ -118,7 +121,7 @@ class Team {
       }
       // A scheduler that saves power may wake a worker on the core of its waker, and leave it there.
       platform::leave_core(leader_core_.load(std::memory_order_relaxed));
-      work(rank);
+      work(rank, scratch);
     }
   }
 
@@ -139,10 +142,10 @@ class Team {
 };
 
 // Never destroyed, because its threads live until the process exits. A fork's child has none of those
-// threads, so it starts a new team.
+// threads, so it starts a new team in the old one's memory.
 Team& team() {
   static Team* current = [] {
-    platform::after_fork([] { current = new Team; });
+    platform::after_fork([] { new (current) Team; });
     return new Team;
   }();
   return *current;
@@ -151,9 +154,10 @@ Team& team() {
 }  // namespace
 
 void run_tasks(int threads, int64_t count, TaskFunction function, const void* context) {
-  if (threads > 1 && count > 1 && count <= INT32_MAX && team().try_run(threads, count, function, context))
-    return;
-  for (int64_t index = 0; index < count; ++index) function(context, index);
+  thread_local const std::unique_ptr<TaskScratch> scratch(new TaskScratch);
+  const bool is_shared = threads > 1 && count > 1 && count <= INT32_MAX;
+  if (is_shared && team().try_run(threads, count, function, context, *scratch)) return;
+  for (int64_t index = 0; index < count; ++index) function(context, index, *scratch);
 }
 
 }  // namespace tlu

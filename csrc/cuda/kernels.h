@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "cpu/buffers.h"
+#include "formats.h"
 
 namespace tlu::cuda {
 
@@ -13,10 +14,6 @@ struct Stream {
   void* handle;  // A cudaStream_t.
 };
 
-// Quantised matrices have the layout that torch_lm_utils/quant/matrix.py describes.
-enum class Format { kFloat32, kFloat16, kBfloat16, kInt8, kInt4 };
-constexpr int kBlockRows = 16;
-constexpr int kGroupColumns = 32;
 constexpr int kMaxTokens = 8;
 
 // out[tokens, rows] = x[tokens, columns] times the transpose of a matrix [rows, columns].

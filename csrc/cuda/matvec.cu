@@ -99,7 +99,7 @@ void matvec(const Matvec& job, Stream stream) {
       return launch_for<Dense<float>>(job, stream);
     case Format::kFloat16:
       return launch_for<Dense<__half>>(job, stream);
-    case Format::kBfloat16:
+    case Format::kBFloat16:
       return launch_for<Dense<__nv_bfloat16>>(job, stream);
     case Format::kInt8:
       return launch_for<Quantized<8>>(job, stream);

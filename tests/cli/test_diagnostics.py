@@ -10,6 +10,7 @@ import transformers
 import torch_lm_utils as tlu
 from support.adapters import peft_adapter, save_gguf
 from support.tiny import FAMILIES, reference_logits, save_tiny, tiny_model
+from support.tokenizers import add_tokenizer
 from torch_lm_utils import diagnostics, native
 from torch_lm_utils.diagnostics.limits import Limits
 
@@ -97,3 +98,16 @@ def test_check_runs_no_code_from_the_folder(run, tmp_path):
 def test_check_names_its_extra(run, saved, monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
     assert 'pip install "torch_lm_utils[check]"' in run("check", saved.model, status=2).err
+
+
+@pytest.mark.parametrize(("bias", "fault"), [(5e3, "loses precision in"), (1e5, "overflows")])
+def test_check_tells_when_the_default_cache_is_the_fault(run, tmp_path, bias, fault):
+    """A bias on a key's slowest channel shifts all scores nearly alike, and drowns the rest in float16."""
+    model = tiny_model(
+        "qwen2", rope_theta=1e18, num_hidden_layers=1, use_sliding_window=False, vocab_size=280
+    )
+    model.model.layers[0].self_attn.k_proj.bias.data[[9, 19, 29, 39]] = bias
+    out = run("check", add_tokenizer(save_tiny(model, tmp_path)), "--max-kl", 5e-4, status=1).out
+    assert out.startswith("DIFFERS")
+    assert f"{fault} the default float16 cache; run it with --cache-dtype float32" in out
+    run("generate", tmp_path, "a", "--max-new-tokens", 2, "--cache-dtype", "float32")

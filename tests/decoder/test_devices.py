@@ -70,11 +70,11 @@ def test_a_decode_step_neither_waits_for_the_card_nor_moves_its_cache(
         model = tlu.load_model(folders[kind], device="cuda", cuda_graphs=cuda_graphs)
         session = model.session(adapter=adapter)
         session.feed([1, 2])
-        buffer = session._context.caches[0].data
+        buffer = session._log.state.caches[0].buffer
         with Calls() as calls:
             assert_on("cuda", session.feed([3]), 131)
     assert not calls.crossings()
-    assert session._context.caches[0].data is buffer
+    assert session._log.state.caches[0].buffer is buffer
     matrices = [args[1] for operator, args, *_ in calls.log if "matvec" in str(operator)]
     assert len({id(matrix) for matrix in matrices}) == 2 * 7 + 1
 
@@ -97,7 +97,7 @@ def test_weights_go_over_once_in_bounded_blocks_and_as_they_are_stored(folders, 
     monkeypatch.setattr(transfer, "BLOCK_BYTES", 2048)
     stored = tlu.open_tensors(folders[kind])
     with fake_devices(), Calls() as calls:
-        held = named_tensors(tlu.load_model(folders[kind], device=device)._engine.weights)
+        held = named_tensors(tlu.load_model(folders[kind], device=device)._base.weights)
     sizes = [block.nbytes for block in calls.crossings()]
     assert max(sizes) <= 2048
     assert sum(sizes) == sum(tensor.nbytes for tensor in stored.values())

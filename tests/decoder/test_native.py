@@ -89,28 +89,34 @@ def sound_calls():
     def ones(*sizes):
         return [torch.ones(size) for size in sizes]
 
-    settings = [HIDDEN, INNER, HEADS, 1, HEAD_DIM, 1e-5, module.Activation.silu, 0.5, 0.0, 0.0]
-    model = module.architecture(*settings)
-    queries = HEADS * HEAD_DIM
-    attention = [(queries, HIDDEN), (HEAD_DIM, HIDDEN), (HEAD_DIM, HIDDEN), (HIDDEN, queries)]
-    linears = [linear(*shape) for shape in [*attention, (INNER, HIDDEN), (INNER, HIDDEN), (HIDDEN, INNER)]]
-    layer = [model, linears, ones(*[HIDDEN] * 4, HEAD_DIM, HEAD_DIM), torch.ones(HEAD_DIM // 2), 1.0, 9]
-    layers = [module.layer(*layer), module.layer(*layer)]
-    head = [model, torch.ones(HIDDEN), linear(VOCAB, HIDDEN)]
-    segments = [[module.stack(layers), torch.zeros(2, 2, 1, 5, HEAD_DIM), 3, 3, 9, 2] for _ in range(2)]
-    heads = [[module.head(*head), 2] for _ in range(2)]
-    table = matrix(VOCAB, HIDDEN)
+    queries, table = HEADS * HEAD_DIM, matrix(VOCAB, HIDDEN)
+    shapes = [(queries, HIDDEN), (HEAD_DIM, HIDDEN), (HEAD_DIM, HIDDEN), (HIDDEN, queries)]
+    norms_and_rope = ones(queries, HEAD_DIM, HEAD_DIM // 2)
+    attention = [[linear(*shape) for shape in shapes], HEAD_DIM, 0.5, 0.0, *norms_and_rope, 1.0, 0.1, 4]
+    dense = [[linear(INNER, HIDDEN), linear(INNER, HIDDEN), linear(HIDDEN, INNER)], module.Activation.silu]
+    experts = [linear(3, HIDDEN), [module.dense(*dense) for _ in range(3)], 2, True]
+    residual = [module.attention(*attention), *ones(HIDDEN, HIDDEN), 1.0]
+    layers = [
+        [module.residual(*residual), module.residual(block, None, None, 1.0)]
+        for block in (module.dense(*dense), module.experts(*experts))
+    ]
+    decoder = [table, 1.0, layers, 1e-5, torch.ones(HIDDEN), linear(VOCAB, HIDDEN), 1.0, 0.0]
+    caches = [[torch.zeros(2, 1, 5, HEAD_DIM), 1, 9] for _ in layers]
+    segments = [[module.decoder(*decoder), module.caches(caches), 4, 2] for _ in range(2)]
     return {
-        "architecture": (module.architecture, settings),
         "float_matrix": (module.float_matrix, ones((VOCAB, HIDDEN))),
         "quantized_matrix": (module.quantized_matrix, [*packed(), VOCAB, HIDDEN]),
         "linear": (module.linear, [table, *ones((3, HIDDEN), (VOCAB, 3)), 1.0, *ones(VOCAB, VOCAB)]),
-        "layer": (module.layer, layer),
-        "stack": (module.stack, [layers]),
-        "head": (module.head, head),
-        "run_layers": (kernels.run_layers, [2, segments, *ones((4, HIDDEN), (2, 4, HIDDEN)), False]),
-        "run_head": (kernels.run_head, [2, heads, *ones((4, HIDDEN), (4, VOCAB))]),
-        "take_rows": (kernels.take_rows, [table, [0, VOCAB - 1], torch.ones(2, HIDDEN)]),
+        "attention": (module.attention, attention),
+        "dense": (module.dense, dense),
+        "experts": (module.experts, experts),
+        "residual": (module.residual, residual),
+        "decoder": (module.decoder, decoder),
+        "caches": (module.caches, [caches]),
+        "step": (kernels.step, [2, segments, None, *ones((4, HIDDEN), (2, VOCAB)), False]),
+        "step on ids": (kernels.step, [2, segments, [0, 1, 2, VOCAB - 1], None, *ones((2, VOCAB)), False]),
+        "embed": (kernels.embed, [segments[0][0], [0, VOCAB - 1], torch.ones(2, HIDDEN)]),
+        "head": (kernels.head, [2, segments[0][0], *ones((4, HIDDEN), (4, VOCAB))]),
         "quantize": (kernels.quantize, [2, table, *packed()]),
         "probe_reading": (kernels.probe_reading, [2, torch.ones(64, 256), 4]),
         "probe_arithmetic": (kernels.probe_arithmetic, [1, True]),
@@ -133,7 +139,7 @@ def leaves(value, path=()):
     if isinstance(value, list):
         for index, item in enumerate(value):
             yield from leaves(item, (*path, index))
-    else:
+    elif value is not None:
         yield path, value
 
 
@@ -144,7 +150,7 @@ def test_every_entry_point_is_listed_and_takes_its_sound_arguments():
     members = vars(native.module) | vars(native.module.Kernels)
     functions = {name for name, value in members.items() if type(value).__name__ in ("nb_func", "nb_method")}
     buffers = {name for name in functions if name.startswith("cuda") or name == "join_rows"}
-    assert functions - buffers - {"supported_kernels"} == set(NAMES)
+    assert functions - buffers - {"supported_kernels"} == {name.split()[0] for name in NAMES}
     for name in NAMES:
         call(name)
 
@@ -164,7 +170,7 @@ def spoiled_tensors(name, path, tensor):
     yield "on another device", tensor.to("meta")
     yield "sparse", tensor.to_sparse()
     # The others are read once, from a contiguous copy if need be.
-    if name not in ("linear", "layer", "head"):
+    if name not in ("linear", "attention", "residual", "decoder"):
         yield "strided", torch.stack([tensor, tensor], dim=-1)[..., 0]
         yield "expanded", tensor.flatten()[:1].clone().expand(tensor.shape)
     if name in ("probe_reading", "prefer_huge_pages"):  # They take any bytes.
@@ -179,7 +185,9 @@ def spoiled_tensors(name, path, tensor):
     yield "with another axis", tensor[None]
     yield "without an axis", tensor[0].clone()
     # A new matrix may have any size, and a rope fewer pairs. `a` may have fewer rows than `b` has columns.
-    free = {("float_matrix", (0,)): (0, 1), ("layer", (3,)): (0,), ("linear", (1,)): (0,)}
+    free = {("float_matrix", (0,)): (0, 1), ("attention", (6,)): (0,), ("linear", (1,)): (0,)}
+    # A step compares a cache's sizes with its layer's.
+    free |= {("caches", (0, layer, 0)): (1, 2, 3) for layer in range(2)}
     for axis in set(range(tensor.ndim)) - set(free.get((name, path), ())):
         yield f"short on axis {axis}", shortened(tensor, axis)
 
@@ -206,21 +214,25 @@ def test_wrong_shapes_dtypes_strides_and_types_are_refused(name):
     assert not accepted
 
 
-def sibling(kind):
-    """A well-formed handle of a model with another epsilon."""
-    calls = sound_calls()
-    settings = calls["architecture"][1]
-    model = native.module.architecture(*settings[:5], 0.5, *settings[6:])
-    layer = native.module.layer(model, *calls["layer"][1][1:])
-    head = native.module.head(model, *calls["head"][1][1:])
-    return {"layer": layer, "stack": native.module.stack([layer, layer]), "head": head}[kind]
+def sibling_decoder(_):
+    """A well-formed decoder whose experts block picks another number."""
+    arguments = sound_calls()["decoder"][1]
+    arguments[2][1][1] = native.module.residual(call("experts", (2,), 1), None, None, 1.0)
+    return native.module.decoder(*arguments)
+
+
+def other_caches(*shape):
+    return lambda _: call("caches", (0, 1, 0), torch.zeros(shape))
+
+
+def wide_linear(rows, columns=HIDDEN):
+    return lambda _: native.module.linear(
+        call("float_matrix", (0,), torch.ones(rows, columns)), None, None, 1.0, None, None
+    )
 
 
 BIG = 2**31 - 1
 OUT_OF_RANGE = [
-    *[("architecture", (index,), size, "out of range") for index in range(5) for size in (0, -1, BIG)],
-    ("architecture", (3,), 3, "query heads"),
-    ("architecture", (2,), 257, "query heads"),
     ("float_matrix", (0,), torch.ones(0, 4), "a matrix"),
     ("float_matrix", (0,), torch.ones(4, 0), "a matrix"),
     *[("quantized_matrix", (index,), size, "out of range") for index in (2, 3) for size in (0, -1, 2**62)],
@@ -230,29 +242,38 @@ OUT_OF_RANGE = [
     ("linear", (2,), None, "go together"),
     ("linear", (1,), torch.ones(4, HIDDEN), "do not fit"),
     ("linear", (4,), torch.Tensor.half, "float32"),
-    ("layer", (1,), lambda linears: linears[::-1], "does not fit"),
-    ("layer", (2, 0), None, "need a norm"),
-    ("layer", (2, 2), None, "need a norm"),
-    ("layer", (3,), torch.ones(HEAD_DIM // 2 + 1), "out of range"),
-    *[("layer", (5,), window, "out of range") for window in (0, -1, 2**62)],
-    ("stack", (0,), [], "needs a layer"),
-    ("stack", (0, 1), lambda _: sibling("layer"), "different models"),
-    ("head", (2,), lambda _: sound_calls()["layer"][1][1][-1], "does not fit"),
-    ("run_layers", (1,), [], "no layers"),
-    ("run_layers", (1, 1, 0), lambda _: sibling("stack"), "different models"),
-    ("run_layers", (1, 1, 0), lambda _: call("stack", (0,), lambda layers: layers[:1]), "different layers"),
-    *[("run_layers", (1, 1, 2), slot, "do not fit") for slot in (-1, 4, 2**63 - 1)],
-    *[("run_layers", (1, 1, 3), position, "out of range") for position in (-1, 2**63 - 1)],
-    *[("run_layers", (1, 1, 4), window, "out of range") for window in (0, -(2**63))],
-    *[("run_layers", (1, 1, 5), tokens, "do not fit") for tokens in (0, -1, 3, BIG)],
-    ("run_layers", (1, 1, 5), 1, "wrong shape"),
-    ("run_layers", (2,), torch.Tensor.half, "float32"),
-    ("run_layers", (4,), True, "every token"),
-    ("run_head", (1,), [], "no head"),
-    ("run_head", (1, 1, 0), lambda _: sibling("head"), "different models"),
-    *[("run_head", (1, 1, 1), tokens, "a token") for tokens in (0, -1)],
-    ("run_head", (1, 1, 1), BIG, "too many"),
-    *[("take_rows", (1, 1), row, "out of range") for row in (-1, VOCAB, 2**63 - 1)],
+    ("attention", (0, 2), wide_linear(HEAD_DIM + 1), "does not fit"),
+    ("attention", (0, 1), wide_linear(3 * HEAD_DIM), "query heads"),
+    ("attention", (0, 0), wide_linear(1025 * HEAD_DIM), "query heads"),
+    *[("attention", (index,), size, "out of range") for index in (1, 9) for size in (0, -1, BIG)],
+    ("attention", (6,), torch.ones(HEAD_DIM // 2 + 1), "out of range"),
+    ("dense", (0,), lambda linears: linears[::-1], "does not fit"),
+    ("experts", (0,), wide_linear(4), "does not fit"),
+    ("experts", (1,), [], "out of range"),
+    ("experts", (1, 1), lambda _: call("attention"), "MLPs of one size"),
+    *[("experts", (2,), chosen, "out of range") for chosen in (0, -1, 4)],
+    ("decoder", (2, 0), lambda layer: layer[::-1], "a mixer and then"),
+    ("decoder", (5,), wide_linear(VOCAB, HIDDEN + 1), "does not fit"),
+    *[("caches", (0, 0, 1), start, "out of range") for start in (-1, 2**63 - 1)],
+    *[("caches", (0, 0, 2), window, "out of range") for window in (0, -(2**63))],
+    ("step", (1,), [], "needs a segment"),
+    ("step", (1, 1, 0), sibling_decoder, "different models"),
+    ("step", (1, 1, 1), lambda _: call("caches", (0,), lambda caches: caches[:1]), "each with a cache"),
+    ("step", (1, 1, 1), other_caches(2, 2, 5, HEAD_DIM), "does not fit its layer"),
+    ("step", (1, 1, 1), other_caches(2, 1, 5, HEAD_DIM - 1), "does not fit its layer"),
+    ("step", (1, 1, 1), other_caches(2, 1, 4, HEAD_DIM), "do not fit the cache"),
+    *[("step", (1, 1, 2), position, "do not fit the cache") for position in (0, 5)],
+    *[("step", (1, 1, 2), position, "out of range") for position in (-1, 2**63 - 1)],
+    *[("step", (1, 1, 3), tokens, "out of range") for tokens in (0, -1)],
+    *[("step", (1, 1, 3), tokens, "do not fit the cache") for tokens in (3, BIG)],
+    ("step", (1, 1, 3), 1, "wrong shape"),
+    ("step", (2,), [0] * 4, "one input"),
+    ("step", (3,), torch.Tensor.half, "float32"),
+    ("step", (5,), True, "last row alone"),
+    ("step on ids", (2,), [0] * 3, "one input"),
+    *[("step on ids", (2, 3), token, "out of range") for token in (-1, VOCAB, 2**63 - 1)],
+    *[("embed", (1, 1), token, "out of range") for token in (-1, VOCAB, 2**63 - 1)],
+    ("head", (2,), torch.ones(0, HIDDEN), "out of range"),
     ("quantize", (1,), lambda _: call("quantized_matrix"), "already"),
     *[("probe_reading", (2,), streams, "a stream") for streams in (0, -1)],
     *[
@@ -272,9 +293,10 @@ def test_values_out_of_range_are_refused(name, path, change, message):
 
 
 def test_a_refused_step_writes_nothing():
-    function, arguments = sound_calls()["run_layers"]
-    arguments[1][1][2] = 4
-    tensors = [value for _, value in leaves(arguments) if torch.is_tensor(value)]
+    calls = sound_calls()
+    function, arguments = calls["step"]
+    arguments[1][1][2] = 5
+    tensors = [value for _, value in leaves([arguments, calls["caches"][1]]) if torch.is_tensor(value)]
     before = deepcopy(tensors)
     with pytest.raises(ValueError, match="do not fit"):
         function(*arguments)
@@ -283,8 +305,8 @@ def test_a_refused_step_writes_nothing():
 
 def test_a_handle_keeps_its_tensor_alive():
     # Large enough for the allocator to unmap it when it is freed.
-    matrix = native.module.float_matrix(torch.full((4096, 4096), 3.0))
+    decoder = call("decoder", (0,), lambda _: native.module.float_matrix(torch.full((2**22, HIDDEN), 3.0)))
     gc.collect()
-    out = torch.zeros(1, 4096)
-    native.module.supported_kernels()[0].take_rows(matrix, [4095], out)
+    out = torch.zeros(1, HIDDEN)
+    native.module.supported_kernels()[0].embed(decoder, [2**22 - 1], out)
     assert (out == 3).all()

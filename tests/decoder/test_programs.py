@@ -12,7 +12,7 @@ from support.adapters import ATTENTION, peft_adapter
 from support.chunks import one_shot, random_rows, random_walk, refused, run_all, run_padded
 from support.parity import assert_close
 from support.stored import linux_only, mapped_file
-from support.tiny import FAMILIES, save_tiny, tiny_model
+from support.tiny import DENSE_FAMILIES, save_tiny, tiny_model
 from torch_lm_utils import external
 
 LAYERS = range(1, 3)
@@ -32,9 +32,11 @@ def programs(model):
     return {chunk.token_batch: chunk.export(lora_rank=6) for chunk in chunks}
 
 
-# Ten families meet each mask dtype twice, once with split rotary and once without.
+# The families take turns at each mask dtype, with split rotary and without.
 @pytest.mark.parametrize(
-    ("family", "mask_dtype", "split"), list(zip(FAMILIES, cycle(MASK_DTYPES), cycle([False, True]))), ids=str
+    ("family", "mask_dtype", "split"),
+    list(zip(DENSE_FAMILIES, cycle(MASK_DTYPES), cycle([False, True]))),
+    ids=str,
 )
 def test_every_family_and_form_matches_transformers(saved, family, mask_dtype, split):
     oracle, folder = saved(family)

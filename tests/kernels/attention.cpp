@@ -76,7 +76,7 @@ TEST(attention_of_every_shape) {
     for (int slot : {0, 1, 15, 16, kKeyBlock - 2, kKeyBlock - 1, kKeyBlock, 2 * kKeyBlock + 5}) {
       for (int tokens : {1, 2, 11}) check_attention(format, {tokens, 2, 20, slot});
     }
-    check_attention(format, {kQueryRows / 4, 4, 6, kKeyBlock - 20});
+    check_attention(format, {kMaxHeads / 4, 4, 6, kKeyBlock - 20});
   }
 }
 

@@ -54,6 +54,19 @@ TEST(activations_of_small_and_huge_gates) {
   }
 }
 
+TEST(scaled_sums) {
+  for (int size = 1; size <= kLongest; ++size) {
+    const Floats x = random_floats(size), before = random_floats(size);
+    Expected expected;
+    for (int i = 0; i < size; ++i) expected.add(before[i] + 0.75 * x[i], 4 * kRounding);
+    compare(text("size", size), expected, [&](const Kernels& kernels) {
+      Floats out = before;
+      kernels.add_scaled(x.data(), 0.75f, size, out.data());
+      return out;
+    });
+  }
+}
+
 TEST(soft_caps) {
   for (int size = 1; size <= kLongest; ++size) {
     for (float peak : {1.0f, 100.0f, 1e6f}) {

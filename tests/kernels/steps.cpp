@@ -10,10 +10,15 @@ namespace {
 
 constexpr int kLayers = 2, kVocabulary = 131;
 constexpr int64_t kNoWindow = 1 << 20;
-// No size is a multiple of a vector. The second has every option, and more KV heads than most teams have
-// threads.
-constexpr Architecture kPlain{38, 70, 6, 2, 10, 1e-3, Activation::kSilu, 0.4, 0, 0};
-constexpr Architecture kOrnate{67, 45, 3, 3, 22, 1e-5, Activation::kGeluTanh, 0.3, 3, 4};
+struct Shape {
+  int hidden, inner, heads, kv_heads, head_dim;
+  bool ornate;  // has every option
+  int experts = 0;
+};
+// No size is a multiple of a vector. The second has more KV heads than most teams have threads.
+constexpr Shape kPlain{38, 70, 6, 2, 10, false};
+constexpr Shape kOrnate{67, 45, 3, 3, 22, true};
+constexpr Shape kSparse{38, 70, 2, 1, 10, false, 5};
 
 struct Sequence {
   int tokens;
@@ -23,88 +28,74 @@ struct Sequence {
 };
 
 // Random weights, caches and inputs for one step.
-class Batch {
+class Step {
  public:
-  Batch(const Architecture& model, Format format, Format cache_format, const std::vector<Sequence>& sequences)
-      : model_(model), ornate_(model.logit_softcap > 0) {
-    const std::vector<Layer> base = {make_layer(format, kNoWindow),
-                                     make_layer(format, ornate_ ? 9 : kNoWindow)};
-    const Head head{gains(model.hidden), make_linear(format, kVocabulary, model.hidden)};
+  Step(const Shape& shape, Format format, Format cache_format, const std::vector<Sequence>& sequences)
+      : shape_(shape), ornate_(shape.ornate) {
+    const Decoder base{make_matrix(format, kVocabulary, shape.hidden),
+                       1,
+                       {make_layer(format, 0), make_layer(format, 1)},
+                       ornate_ ? 1e-5f : 1e-3f,
+                       make_norm(shape.hidden),
+                       make_linear(format, kVocabulary, shape.hidden),
+                       ornate_ ? 1.5f : 1,
+                       ornate_ ? 4.0f : 0};
     for (const auto& [tokens, slot, rank, window] : sequences) {
-      Layer* layers = stacks_.emplace_back(base).data();
-      for (int i = 0; i < kLayers * kProjections; ++i) {
-        if (i % 5 != rank % 5) adapt(layers[i / kProjections].linears[i % kProjections], rank);
+      adapt(decoders_.emplace_back(base), rank);
+      for (int depth = 0; depth < kLayers; ++depth) {
+        memory_.push_back(Stored::random(cache_format, 2 * shape.kv_heads * (slot + tokens), shape.head_dim));
+        const int64_t own_window = std::min(window, ornate_ && depth ? 9 : kNoWindow);
+        caches_.push_back({nullptr, cache_format, slot + tokens, rank, own_window});
       }
-      adapt(heads_.emplace_back(head).linear, rank);
-      caches_.push_back(
-          Stored::random(cache_format, 2 * kLayers * model.kv_heads * (slot + tokens), model.head_dim));
-      segments_.push_back(
-          {layers, {nullptr, cache_format, kLayers, slot + tokens}, slot, slot + rank, window, tokens});
+      segments_.push_back({&decoders_.back(), nullptr, slot + rank, tokens});
       tokens_ += tokens;
     }
-    hidden_ = random_floats(tokens_ * model.hidden, 2);
+    hidden_ = random_floats(tokens_ * shape.hidden, 2);
   }
 
-  // Each layer's output, the last one's again, the logits and the caches. Then the same step for the last
-  // tokens alone: their outputs, and the caches.
+  // The outputs, their logits and the caches. Then the same step for the last tokens alone: their outputs and
+  // the caches. Then the caches of a step that wants no output.
   Floats run(Processor processor) const {
-    std::vector<Stored> caches = caches_, other_caches = caches_;
-    std::vector<HeadSegment> heads;
-    for (size_t i = 0; i < segments_.size(); ++i) heads.push_back({&heads_[i], segments_[i].tokens});
-    Floats hidden = hidden_, lasts = hidden_, found(kLayers * hidden.size()), logits(tokens_ * kVocabulary);
+    Floats found;
     // A new thread has no scratch memory left over from larger steps, in which an overrun could hide.
     std::thread([&] {
-      run_layers(processor, model_, segments_on(caches), hidden.data(), found.data());
-      run_head(processor, model_, heads, hidden.data(), logits.data());
-      run_layers_for_last(processor, model_, segments_on(other_caches), lasts.data());
+      for (Outputs outputs : {Outputs::kAll, Outputs::kLastOfEachSegment, Outputs::kNone}) {
+        std::vector<Stored> memory = memory_;
+        std::vector<Cache> caches = caches_;
+        for (size_t i = 0; i < caches.size(); ++i) caches[i].data = memory[i].bytes.data();
+        Floats hidden = hidden_, logits(outputs == Outputs::kAll ? tokens_ * kVocabulary : 0);
+        run_layers(processor, segments_on(caches), outputs, hidden.data());
+        if (outputs == Outputs::kAll) run_head(processor, segments_, hidden.data(), logits.data());
+        if (outputs == Outputs::kLastOfEachSegment) hidden.resize(segments_.size() * shape_.hidden);
+        if (outputs != Outputs::kNone) append(found, hidden);
+        append(found, logits);
+        for (const Stored& cache : memory) append(found, cache.values());
+      }
     }).join();
-    lasts.resize(segments_.size() * model_.hidden);
-    append(found, hidden);
-    append(found, logits);
-    for (const Stored& cache : caches) append(found, cache.values());
-    append(found, lasts);
-    for (const Stored& cache : other_caches) append(found, cache.values());
-    return found;
-  }
-
-  // Each segment's last output, from a run that wants only those or from one that wants all.
-  Floats last_rows(Processor processor, bool last_only) const {
-    std::vector<Stored> caches = caches_;
-    std::vector<Segment> segments = segments_;
-    for (size_t i = 0; i < segments.size(); ++i) segments[i].cache.data = caches[i].bytes.data();
-    Floats hidden = hidden_, found;
-    last_only ? run_layers_for_last(processor, model_, segments, hidden.data())
-              : run_layers(processor, model_, segments, hidden.data(), nullptr);
-    auto end = hidden.begin();
-    for (const Segment& segment : segments) {
-      end += (last_only ? 1 : segment.tokens) * model_.hidden;
-      found.insert(found.end(), end - model_.hidden, end);
-    }
     return found;
   }
 
   // The same list, as the scalar model gives it.
   template <class Real>
   std::vector<Real> run_scalar() const {
-    const ScalarModel<Real> scalar(model_, weights_);
-    std::vector<Real> outputs[kLayers], logits, caches, lasts, found;
+    std::vector<Real> outputs, logits, caches, lasts, found;
     auto input = hidden_.begin();
-    for (size_t i = 0; i < segments_.size(); ++i) {
-      std::vector<Real> cache;
-      append(cache, caches_[i].values());
-      for (int index = 0; index < segments_[i].tokens; ++index, input += model_.hidden) {
-        std::vector<Real> hidden(input, input + model_.hidden);
-        for (int depth = 0; depth < kLayers; ++depth) {
-          hidden = scalar.run_layer(segments_[i], depth, index, cache, hidden);
-          append(outputs[depth], hidden);
-        }
-        append(logits, scalar.run_head(heads_[i], hidden));
+    const std::vector<Segment> segments = segments_on(caches_);
+    for (size_t i = 0; i < segments.size(); ++i) {
+      const ScalarModel<Real> scalar(segments[i], weights_);
+      std::vector<Real> own[kLayers];
+      for (int depth = 0; depth < kLayers; ++depth) append(own[depth], memory_[i * kLayers + depth].values());
+      for (int index = 0; index < segments[i].tokens; ++index, input += shape_.hidden) {
+        std::vector<Real> hidden(input, input + shape_.hidden);
+        for (int depth = 0; depth < kLayers; ++depth)
+          hidden = scalar.run_layer(depth, index, own[depth], hidden);
+        append(outputs, hidden);
+        append(logits, scalar.run_head(hidden));
       }
-      append(caches, cache);
-      lasts.insert(lasts.end(), outputs[kLayers - 1].end() - model_.hidden, outputs[kLayers - 1].end());
+      for (const auto& cache : own) append(caches, cache);
+      lasts.insert(lasts.end(), outputs.end() - shape_.hidden, outputs.end());
     }
-    for (const auto& output : outputs) append(found, output);
-    for (const auto& part : {outputs[kLayers - 1], logits, caches, lasts, caches}) append(found, part);
+    for (const auto& part : {outputs, logits, caches, lasts, caches, caches}) append(found, part);
     return found;
   }
 
@@ -114,9 +105,9 @@ class Batch {
     to.insert(to.end(), from.begin(), from.end());
   }
 
-  std::vector<Segment> segments_on(std::vector<Stored>& caches) const {
+  std::vector<Segment> segments_on(const std::vector<Cache>& caches) const {
     std::vector<Segment> segments = segments_;
-    for (size_t i = 0; i < segments.size(); ++i) segments[i].cache.data = caches[i].bytes.data();
+    for (size_t i = 0; i < segments.size(); ++i) segments[i].caches = &caches[i * kLayers];
     return segments;
   }
 
@@ -141,18 +132,53 @@ class Batch {
     return {make_matrix(format, rows, columns), {}, {}, 1, nullptr, ornate_ ? values(rows, 0.5) : nullptr};
   }
 
-  Layer make_layer(Format format, int64_t window) {
-    const int hidden = model_.hidden, inner = model_.inner, size = model_.head_dim;
-    const int queries = model_.heads * size, keys = model_.kv_heads * size, pairs = ornate_ ? 7 : size / 2;
-    const auto optional = [&](int count) { return ornate_ ? gains(count) : nullptr; };
-    return {
-        {make_linear(format, queries, hidden), make_linear(format, keys, hidden),
-         make_linear(format, keys, hidden), make_linear(format, hidden, queries),
-         make_linear(format, inner, hidden), make_linear(format, inner, hidden),
-         make_linear(format, hidden, inner)},
-        {gains(hidden), optional(hidden), gains(hidden), optional(hidden), optional(size), optional(size)},
-        {values(pairs, 1), pairs, ornate_ ? 1.2f : 1},
-        window};
+  Norm make_norm(int size, bool present = true) { return {present ? gains(size) : nullptr, size}; }
+
+  Dense make_dense(Format format) {
+    const int hidden = shape_.hidden, inner = shape_.inner;
+    return {{make_linear(format, inner, hidden), make_linear(format, inner, hidden),
+             make_linear(format, hidden, inner)},
+            ornate_ ? Activation::kGeluTanh : Activation::kSilu};
+  }
+
+  // An ornate model's first layer norms each head, and its second the whole projections and nothing before.
+  Layer make_layer(Format format, int depth) {
+    const int hidden = shape_.hidden, size = shape_.head_dim;
+    const int queries = shape_.heads * size, keys = shape_.kv_heads * size, pairs = ornate_ ? 7 : size / 2;
+    const Attention attention{{make_linear(format, queries, hidden), make_linear(format, keys, hidden),
+                               make_linear(format, keys, hidden), make_linear(format, hidden, queries)},
+                              size,
+                              0.35f,
+                              ornate_ ? 3.0f : 0,
+                              make_norm(depth ? queries : size, ornate_),
+                              make_norm(depth ? keys : size, ornate_),
+                              {values(pairs, 1), pairs, ornate_ ? 1.2f : 1},
+                              ornate_ ? 0.2f : 0,
+                              7};
+    Experts experts{make_linear(Format::kFloat32, std::max(shape_.experts, 1), hidden), {}, 2, depth == 0};
+    for (int i = 0; i < shape_.experts; ++i) experts.experts.push_back(make_dense(format));
+    const auto residual = [&](const Block& block) {
+      return Residual{block, make_norm(hidden, !(ornate_ && depth)), make_norm(hidden, ornate_),
+                      ornate_ ? 0.7f : 1, is_quantized(format)};
+    };
+    return {residual(attention), shape_.experts ? residual(experts) : residual(make_dense(format))};
+  }
+
+  // Leaves out every fifth linear layer.
+  void adapt(Decoder& decoder, int rank) {
+    int count = 0;
+    const auto adapt_all = [&](auto& block) {
+      for (Linear& linear : block.linears) adapt(linear, count++ % 5 == rank % 5 ? 0 : rank);
+    };
+    for (Layer& layer : decoder.layers) {
+      adapt_all(std::get<Attention>(layer.mixer.block));
+      if (auto* dense = std::get_if<Dense>(&layer.feed_forward.block)) adapt_all(*dense);
+      if (auto* experts = std::get_if<Experts>(&layer.feed_forward.block)) {
+        adapt(experts->router, rank);
+        for (Dense& expert : experts->experts) adapt_all(expert);
+      }
+    }
+    adapt(decoder.head, rank);
   }
 
   // Odd ranks come with gains, as in DoRA, and with padding in `b`.
@@ -165,24 +191,23 @@ class Batch {
     linear.gain = rank % 2 ? gains(linear.weight.rows) : nullptr;
   }
 
-  const Architecture& model_;
+  const Shape shape_;
   const bool ornate_;
   std::deque<Floats> vectors_;
   std::deque<Stored> matrices_;
   std::map<const void*, Floats> weights_;
-  std::deque<std::vector<Layer>> stacks_;
-  std::vector<Head> heads_;
-  std::vector<Stored> caches_;
+  std::deque<Decoder> decoders_;
+  std::vector<Stored> memory_;  // of each cache
+  std::vector<Cache> caches_;   // [segments][layers]
   std::vector<Segment> segments_;
   int64_t tokens_ = 0;
   Floats hidden_;
 };
 
-void check_step(const Architecture& model, Format format, Format cache,
-                const std::vector<Sequence>& sequences) {
-  const Batch batch(model, format, cache, sequences);
-  const std::vector<double> exact = batch.run_scalar<double>();
-  const Floats rounded = batch.run_scalar<float>();
+void check_step(const Shape& model, Format format, Format cache, const std::vector<Sequence>& sequences) {
+  const Step step(model, format, cache, sequences);
+  const std::vector<double> exact = step.run_scalar<double>();
+  const Floats rounded = step.run_scalar<float>();
   double noise = 0;
   for (size_t i = 0; i < exact.size(); ++i) noise = std::max(noise, std::abs(exact[i] - rounded[i]));
   const std::string what = text(format, "cache", cache, "hidden", model.hidden, "segments", sequences.size(),
@@ -191,9 +216,9 @@ void check_step(const Architecture& model, Format format, Format cache,
   // ones.
   const double margin = is_quantized(format) || cache != Format::kFloat32 ? 2 : 8;
   compare(what, {exact, std::vector<double>(exact.size(), margin * noise)}, [&](const Kernels& kernels) {
-    const Floats alone = batch.run({kernels, 1});
+    const Floats alone = step.run({kernels, 1});
     for (int threads : {2, 5}) {
-      expect(batch.run({kernels, threads}) == alone,
+      expect(step.run({kernels, threads}) == alone,
              text(kernels.name, what, "changes with", threads, "threads"));
     }
     return alone;
@@ -213,16 +238,17 @@ TEST(steps_of_sequences_with_different_adapters) {
   const std::vector<Sequence> sequences = {
       {1, 3, 0}, {3, 300, kStripRows + 1, 280}, {1, 0, 2}, {11, 40, 1, 6}};
   for (Format format : {Format::kBFloat16, Format::kInt8, Format::kInt4}) {
-    for (const Architecture* model : {&kPlain, &kOrnate})
-      check_step(*model, format, Format::kFloat32, sequences);
+    for (const Shape* model : {&kPlain, &kOrnate}) check_step(*model, format, Format::kFloat32, sequences);
   }
 }
 
-TEST(steps_that_want_only_the_last_tokens) {
-  const Batch batch(kOrnate, Format::kBFloat16, Format::kFloat32, {{20, 3, 2}, {1, 300, 0}, {3, 0, 1, 2}});
-  const Floats whole = batch.last_rows({*supported_kernels().back(), 1}, false);
-  compare("last tokens", {{whole.begin(), whole.end()}, std::vector<double>(whole.size(), 1e-4)},
-          [&](const Kernels& kernels) { return batch.last_rows({kernels, 2}, true); });
+TEST(steps_through_experts) {
+  check_step(kSparse, Format::kBFloat16, Format::kFloat32, {{1, 3, 0}});
+  check_step(kSparse, Format::kFloat16, Format::kFloat32, {{60, 0, 2}, {1, 9, 0}, {3, 4, 5}});
+  for (Format format : {Format::kInt8, Format::kInt4}) {
+    check_step(kSparse, format, Format::kFloat32, {{1, 3, 0}});
+    check_step(kSparse, format, Format::kFloat32, {{5, 0, 0}, {2, 9, 3}});
+  }
 }
 
 TEST(steps_that_are_split_between_tasks_by_token) {

@@ -33,6 +33,16 @@ TEST(several_callers_share_the_team) {
   for (bool result : right) expect(result, "tasks ran once");
 }
 
+TEST(tasks_that_run_at_once_have_their_own_scratch) {
+  std::vector<int> intact(64);
+  parallel_for(5, intact.size(), [&](int64_t task, TaskScratch& scratch) {
+    scratch.results[0] = task;
+    std::this_thread::yield();
+    intact[task] = scratch.results[0] == task;
+  });
+  expect(intact == std::vector<int>(64, 1), "no other task wrote to the scratch");
+}
+
 TEST(a_task_can_start_a_job) {
   std::vector<int> runs(36);
   parallel_for(3, 6,

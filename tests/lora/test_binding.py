@@ -12,7 +12,8 @@ from support.adapters import peft_adapter
 from support.tiny import reference_logits, save_tiny, tiny_model
 from support.tokenizers import add_tokenizer
 from torch_lm_utils.decoder.binding import bind, fold
-from torch_lm_utils.models.weights import EMBEDDING, HEAD, widen
+from torch_lm_utils.models.weights import EMBEDDING, HEAD
+from torch_lm_utils.quant.matrix import to_float32
 
 IDS = list(range(0, 131, 7))
 Q, UP = "model.layers.0.self_attn.q_proj", "model.layers.0.mlp.up_proj"
@@ -24,7 +25,7 @@ def checkpoint(llama, tmp_path_factory):
 
 
 def weights_of(model):
-    return model._engine.weights
+    return model._base.weights
 
 
 def fed(model, adapter=None):
@@ -77,7 +78,7 @@ def test_dora_on_quantised_weights(quantize, llama, checkpoint, tmp_path):
     peft_adapter(llama, tmp_path, use_dora=True)
     model, rounded = tlu.load_model(checkpoint, quantize=quantize, backend="torch"), deepcopy(llama)
     for path, linear in weights_of(model).linears.items():
-        rounded.get_submodule(path).weight.data = widen(linear.weight)
+        rounded.get_submodule(path).weight.data = to_float32(linear.weight)
     expected = reference_logits(peft.PeftModel.from_pretrained(rounded, tmp_path), IDS)
     assert_equal(fed(model, tlu.load_adapter(tmp_path)), expected)
 
@@ -138,3 +139,24 @@ def test_a_resized_vocabulary_comes_with_its_tokenizer(tmp_path):
     generation = model.generate("the <tool>", adapter=adapter, max_new_tokens=1, temperature=0)
     assert generation.token_ids == [reference_logits(oracle, ids)[-1].argmax()]
     assert model.merged(adapter).tokenizer.encode("the <tool>") == ids
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_an_edit_in_place_reaches_new_and_running_sessions(backend, llama, checkpoint, trained):
+    model, adapter = tlu.load_model(checkpoint, backend=backend), tlu.load_adapter(trained[0])
+    running, chunk = (
+        model.session(adapter=adapter, cache_dtype=torch.float32),
+        model.chunk(range(1), token_batch=1, cache_length=4, adapter=adapter),
+    )
+    running.feed(IDS[:9])
+    unread = running.generate([5])
+    for update in adapter.values():
+        update.b.zero_()
+    expected = reference_logits(llama, IDS)
+    with pytest.raises(RuntimeError, match="session has changed"):
+        _ = unread.token_ids
+    assert_equal(running.feed(IDS[9:]), expected[-1])
+    assert_equal(fed(model, adapter), expected)
+    assert_equal(fed(model.merged(adapter)), expected)
+    with pytest.raises(tlu.AdapterError, match="edited in place"):
+        chunk.run(model.embed([5]))

@@ -11,7 +11,7 @@ import transformers
 
 import torch_lm_utils as tlu
 from support.adapters import peft_adapter
-from support.tiny import FAMILIES, reference_logits, save_tiny, tiny_model
+from support.tiny import EAGER, FAMILIES, WRAPPERS, reference_logits, save_tiny, tiny_model
 
 VOCABULARY = ["embed_tokens", "lm_head"]
 TEXT_ONLY = r".*(?:language|text)_model.*_proj"
@@ -65,7 +65,7 @@ for label, tie in (("tied", TIED), ("untied", UNTIED)):
             "resized, tokens": {"vocab_size": 140, "trainable_token_indices": {"embed_tokens": [133, 139]}},
         }.items()
     }
-CASES |= {f: (f, {}, {"target_modules": TEXT_ONLY} if f in ("idefics3", "gemma3") else {}) for f in FAMILIES}
+CASES |= {f: (f, {}, {"target_modules": TEXT_ONLY} if f in WRAPPERS else {}) for f in FAMILIES}
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -107,7 +107,7 @@ def test_merged_model_and_its_checkpoint(case, tmp_path):
     assert_equal(fed(merged, case), case)
     merged.save(tmp_path)
     assert_equal(
-        reference_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), case.ids), case
+        reference_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **EAGER), case.ids), case
     )
 
 
@@ -128,7 +128,7 @@ def test_merge_and_its_checkpoint(case, tmp_path):
     tlu.merge(model, case.adapter).save_pretrained(tmp_path)
     assert all(torch.equal(*pair) for pair in old)
     assert_equal(reference_logits(model, case.ids), case)
-    reloaded = type(model).from_pretrained(tmp_path, attn_implementation="eager")
+    reloaded = type(model).from_pretrained(tmp_path, **EAGER)
     assert_equal(reference_logits(reloaded, case.ids), case)
 
 

@@ -34,7 +34,7 @@ def random_matrix(kind, rows, columns, generator):
     tiles = (-(-rows // 16), -(-columns // 32))
     codes = torch.randint(256, (*tiles, kind, 16, 4), generator=generator, dtype=torch.uint8)
     scales = torch.randn(*tiles, 16, generator=generator).half()
-    return codes, scales, Quantized(codes, scales, (rows, columns)).widen().double()
+    return codes, scales, Quantized(codes, scales, (rows, columns)).dequantize().double()
 
 
 def fenced(tensor, shift, device):
@@ -95,7 +95,7 @@ def test_each_quantised_weight_is_exact_at_any_scale(multiply, bits):
     scales[0, 0, :3] = torch.tensor([0, 1, 0x7BFF])
     matrix = Quantized(codes, scales.view(torch.float16), (32, 32))
     columns = [multiply(x, codes, matrix.scales, 32) for x in torch.eye(32).split(8)]
-    assert torch.equal(torch.cat(columns).T, matrix.widen())
+    assert torch.equal(torch.cat(columns).T, matrix.dequantize())
 
 
 @pytest.mark.parametrize("kind", FORMATS, ids=str)
@@ -119,6 +119,7 @@ def test_fake_tensors_go_through(kind):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("kind", FORMATS, ids=str)
+@pytest.mark.captures
 def test_a_replayed_graph_gives_the_same_bits(card, kind):
     generator = torch.Generator().manual_seed(3)
     weight, scales, values = random_matrix(kind, 512, 2048, generator)

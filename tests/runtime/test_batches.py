@@ -3,6 +3,7 @@ import torch
 
 import torch_lm_utils as tlu
 from support.parity import EXACT, assert_close, mean_kl, random_ids, reference_greedy
+from support.steps import step_sizes
 from support.tiny import reference_logits
 
 
@@ -49,6 +50,22 @@ def test_generate_batch_is_greedy_search_for_each(model, tunes):
     sessions[2].reset()
     for generation, prompt, (_, oracle) in zip(generations, prompts, tunes, strict=True):
         assert generation.token_ids == reference_greedy(oracle, prompt, min(10, 30 - len(prompt)))
+
+
+def test_the_list_of_generations_is_the_callers_own(model, llama):
+    prompts = [random_ids(count, count) for count in (3, 7, 12)]
+    generations = model.generate_batch([model.session(**EXACT) for _ in prompts], prompts, max_new_tokens=5)
+    for prompt in prompts[::-1]:
+        assert generations.pop().token_ids == reference_greedy(llama, prompt, 5)
+
+
+def test_a_step_takes_at_most_512_rows_or_one_token_batch(model, llama):
+    prompts = [random_ids(count, count) for count in (250, 240, 100, 1, 200, 230)]
+    sessions = [model.session(token_batch=200 if i else 1000, **EXACT) for i in range(6)]
+    with step_sizes() as sizes:
+        logits = model.feed_batch(sessions, prompts)
+    assert sizes == [250 + 200 + 1, 40 + 100 + 200, 200, 30]
+    assert_close(logits, torch.stack([reference_logits(llama, prompt)[-1] for prompt in prompts]))
 
 
 def test_sampled_batch_equals_running_alone(model, tunes):

@@ -4,6 +4,7 @@ import itertools
 import multiprocessing
 import signal
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -11,7 +12,7 @@ import pytest
 import torch
 
 import torch_lm_utils as tlu
-from support.parity import EXACT, assert_close, random_ids, scripted
+from support.parity import EXACT, assert_close, random_ids, reference_greedy, scripted
 from support.tiny import reference_logits
 
 IDS = random_ids(30)
@@ -26,7 +27,9 @@ def interrupted(work, point):
 
     def profile(frame, event, argument):
         code = frame.f_code
-        stateful = "runtime" in code.co_filename or code.co_filename.endswith(("cache.py", "/engine.py"))
+        stateful = "runtime" in code.co_filename or code.co_filename.endswith(
+            ("kv_cache.py", "/state.py", "/base.py")
+        )
         is_place = event == "c_return" or (event == "call" and code.co_name != "<genexpr>")
         if stateful and is_place and code.co_filename != __file__ and next(places) == point:
             raise KeyboardInterrupt
@@ -58,7 +61,7 @@ CALLS = {
 @pytest.mark.parametrize("call", CALLS)
 def test_call_interrupted_anywhere_is_undone(model, call):
     start = model.session(token_batch=4, chunks=2, max_length=6, slide=True, **EXACT)
-    start.feed(random_ids(122))  # The next tokens make the cache drop entries.
+    start.feed(random_ids(378))  # The next tokens make the cache drop entries.
     start.feed(model.embed([5, 6]))
     expected = start.fork().feed([9])
     for point in points(model):
@@ -102,6 +105,21 @@ def test_chat_interrupted_anywhere_keeps_its_pieces_and_can_go_on(model, llama):
     assert point > 100
 
 
+@pytest.mark.parametrize("options", [{"top_k": 0, "repetition_penalty": 1.3}, {"top_p": 0.9}], ids=str)
+def test_a_seeded_generation_that_is_interrupted_anywhere_goes_on_with_the_same_text(folder, options):
+    model = tlu.load_model(folder, backend="native")
+    start = partial(
+        model.generate, IDS[:3], temperature=1.5, seed=7, max_new_tokens=5, stop="\x00q", **options
+    )
+    expected = start().token_ids
+    for point in itertools.count():
+        generation = start()
+        if not interrupted(partial(str, generation), point):
+            break
+        assert generation.token_ids == expected
+    assert point > 100
+
+
 def test_real_signal_stops_a_long_feed(model, llama):
     session = model.session(token_batch=1, slide=True, **EXACT)
     session.feed(IDS[:20])
@@ -127,16 +145,72 @@ def test_threads_share_a_model(model, tunes):
         assert_close(logits, reference_logits(tunes[index % 4][1], IDS))
 
 
+def test_a_busy_session_refuses_other_threads_and_finishes_its_reply(model, llama, tmp_path):
+    session, idle = model.session(**EXACT), model.session()
+    inside, go_on = threading.Event(), threading.Event()
+
+    def wait(_, logits):
+        inside.set()
+        assert go_on.wait(60)
+        return logits
+
+    generation = session.generate(IDS, max_new_tokens=4, logits_processor=wait)
+    calls = [
+        *(
+            partial(method, [9])
+            for method in (session.feed, session.score, session.hidden_states, session.generate)
+        ),
+        *(session.fork, session.reset, generation.__next__),
+        partial(session.rollback, 1),
+        partial(session.chat, "hi"),
+        partial(session.set_adapter, None),
+        partial(session.save, tmp_path / "session"),
+        partial(model.feed_batch, [idle, session], [[9], [9]]),
+    ]
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(lambda: generation.token_ids)
+        try:
+            assert inside.wait(60)
+            for call in calls:
+                with pytest.raises(RuntimeError, match="Another thread is using this session"):
+                    call()
+        finally:
+            go_on.set()
+        assert reply.result() == reference_greedy(llama, IDS, 4)
+        assert pool.submit(idle.feed, [9]).result().shape == session.feed([9]).shape
+
+
+def test_a_processor_may_look_ahead_in_its_session_but_not_change_it(model, llama):
+    session = model.session(**EXACT)
+
+    def look_ahead(_, logits):
+        session.fork().feed([9])
+        session.score([9])
+        session.rollback(1)
+        return logits
+
+    assert session.generate(IDS, max_new_tokens=4, logits_processor=look_ahead).token_ids == reference_greedy(
+        llama, IDS, 4
+    )
+    before = session.tokens
+    with pytest.raises(RuntimeError, match="logits_processor changed the session"):
+        str(session.generate([5], logits_processor=lambda _, logits: session.feed([9])))
+    assert session.tokens == before
+
+
 @pytest.mark.parametrize("backend", ["native", "torch"])
-def test_session_goes_on_in_a_forked_process(folder, llama, backend):
+def test_session_goes_on_in_a_forked_process(folder, llama, backend, tmp_path):
     session = tlu.load_model(folder, backend=backend).session(**EXACT)
     session.feed(IDS[:20])
+    torch.ones(2**22).exp()  # Starts torch's pool of threads.
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe()
 
     def child():
-        if backend == "torch":  # torch's own thread pool does not survive a fork.
-            torch.set_num_threads(1)
+        twin = session.fork()
+        twin.score(random_ids(230))  # Large enough for torch to use its threads.
+        twin.fork().save(tmp_path / "session")
+        assert torch.ones(2**22).sum() == 2**22
         sender.send(session.feed(IDS[20:]).tolist())
 
     process = context.Process(target=child)

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import torch_lm_utils as tlu
-from support.adapters import peft_adapter
+from support.adapters import EXPERTS_AND_ROUTERS, peft_adapter
 from support.parity import EXACT, assert_close, mean_kl, random_ids
-from support.tiny import FAMILIES, reference_logits, save_tiny, tiny_model
+from support.tiny import DENSE_FAMILIES, FAMILIES, reference_logits, save_tiny, tiny_model
 
 IDS = random_ids(48)
 family_model = cache(tiny_model)
@@ -29,13 +29,19 @@ def test_family_matches_through_prefill_and_decode_past_its_window(family, spell
     assert_close(prefill_then_decode(model, token_batch=7, chunks=2), reference_logits(reference, IDS))
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "phi3", "idefics3"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_family_takes_a_peft_adapter(family, target, tmp_path):
     model = tlu.load_model(save_tiny(family_model(family), tmp_path / "model"), **target)
-    modules = r".*(text_model|model\.model|^model)\.layers.*_proj"
-    oracle = peft_adapter(family_model(family), tmp_path / "adapter", target_modules=modules)
-    logits = prefill_then_decode(model, adapter=tlu.load_adapter(tmp_path / "adapter"))
-    assert_close(logits, reference_logits(oracle, IDS))
+    settings = {"target_modules": r".*((text|language)_model|model\.model|^model)\.layers.*_proj"}
+    if family not in DENSE_FAMILIES:
+        settings["target_parameters"] = EXPERTS_AND_ROUTERS
+    oracle = peft_adapter(family_model(family), tmp_path / "adapter", **settings)
+    adapter, expected = tlu.load_adapter(tmp_path / "adapter"), reference_logits(oracle, IDS)
+    assert (expected - reference_logits(family_model(family), IDS)).abs().max() > 0.1
+    for token_batch, chunks in [(1, 4), (7, 2), (None, 1)]:
+        assert_close(
+            prefill_then_decode(model, adapter=adapter, token_batch=token_batch, chunks=chunks), expected
+        )
 
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -45,6 +51,12 @@ VARIANTS = {
     "no biases": {"attention_bias": False, "mlp_bias": False},
     "one KV head": {"num_key_value_heads": 1},
     "no grouping": {"num_key_value_heads": 6},
+    "300 query heads for a KV head": {
+        "num_attention_heads": 300,
+        "num_key_value_heads": 1,
+        "hidden_size": 300,
+        "head_dim": 2,
+    },
     "smallest": {"hidden_size": 6, "intermediate_size": 1, "head_dim": 2},
     "over a tile": {"hidden_size": 138, "intermediate_size": 259, "head_dim": 66, "vocab_size": 517},
     "linear": {"rope_parameters": {"rope_type": "linear", "rope_theta": 500.0, "factor": 3.0}},
@@ -99,7 +111,7 @@ def test_long_context_model_allocates_only_what_it_uses(target, tmp_path):
     ids = random_ids(400)
     logits = [session.feed(ids[start : start + 50], all_logits=True) for start in range(0, 400, 50)]
     assert_close(torch.cat(logits), reference_logits(reference, ids))
-    assert session._context.caches[0].data.shape[3] < 2 * len(ids)
+    assert len(session._log.state.caches[0].slots) < 2 * len(ids)
 
 
 def test_torch_defaults_and_modes_change_nothing(folder, llama, target):

@@ -315,3 +315,23 @@ def test_adapters_own_tokenizer_and_template_win(own_folder, llama, tmp_path):
     session = tlu.load_model(own_folder).session(adapter=tlu.load_adapter(tmp_path / "adapter"))
     assert session.chat("hi", logits_processor=scripted([4])).stop_reason == "eos"
     assert session.tokenizer.decode(session.tokens) == "tuned<image>"
+
+
+def test_a_processor_gets_all_the_ids_so_far_without_a_copy_for_each_token(model):
+    session, seen = model.session(), []
+    generation = session.generate(
+        [5] * 100, max_new_tokens=20, logits_processor=lambda ids, logits: seen.append(ids) or logits
+    )
+    new = generation.token_ids
+    assert [ids.tolist() for ids in seen] == [[5] * 100 + new[:count] for count in range(20)]
+    assert len({ids.data_ptr() for ids in seen}) == 1
+
+
+def test_a_seed_gives_the_draws_of_pythons_generator(model):
+    """The released text for a seed: each token is where one number falls among the running totals."""
+    numbers, flat = (
+        random.Random(11),
+        lambda _, logits: torch.zeros_like(logits).index_fill(0, torch.arange(24), -torch.inf),
+    )
+    options = {"temperature": 1.0, "top_k": 0, "seed": 11, "max_new_tokens": 70, "logits_processor": flat}
+    assert model.generate([5], **options).token_ids == [24 + int(numbers.random() * 256) for _ in range(70)]

@@ -250,3 +250,19 @@ def test_an_adapter_in_a_models_folder_is_not_passed_over_in_silence(own_folder,
     peft_adapter(llama, own_folder)
     with pytest.warns(UserWarning, match="also holds an adapter, which is not applied"):
         assert_is(tlu.load_model(own_folder), llama)
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        lambda name: f"_orig_mod.{name}",
+        lambda name: f"module.{name}",
+        lambda name: name.replace(".self_attn", "._checkpoint_wrapped_module.self_attn").replace(
+            "model.layers", "model._orig_mod.layers"
+        ),
+    ],
+)
+def test_names_that_a_trainer_left_in_the_keys_are_ignored(own_folder, llama, rename):
+    path, ids = own_folder / "model.safetensors", random_ids(9)
+    tlu.save_tensors({rename(name): tensor for name, tensor in tlu.open_tensors(path).items()}, path)
+    assert_close(tlu.load_model(own_folder).session(**EXACT).feed(ids), reference_logits(llama, ids)[-1])

@@ -1,4 +1,5 @@
 import itertools
+import json
 import random
 
 import numpy as np
@@ -7,7 +8,15 @@ import torch
 import transformers as hf
 
 import torch_lm_utils as tlu
-from torch_lm_utils.runtime.sampling import Sampler, sampling_defaults
+from torch_lm_utils.runtime.options import resolve_options
+from torch_lm_utils.runtime.sampling import Sampler
+from torch_lm_utils.storage.text_file import TextFile
+
+
+def resolved(config, **given):
+    options = resolve_options(given, TextFile(json.dumps(config).encode(), "here.json"))
+    del options["max_new_tokens"]
+    return options
 
 
 def random_logits(vocab, spread=3):
@@ -63,7 +72,7 @@ def test_top_k_keeps_ties():
 def test_draws_follow_the_distribution(options):
     logits, draws = random_logits(5003), 8000
     sampler = Sampler(seed=1, **options)
-    counts = np.bincount([sampler(logits, []) for _ in range(draws)], minlength=len(logits))
+    counts = np.bincount([sampler(logits, range(i)) for i in range(draws)], minlength=len(logits))
     share = expected(logits, [0], **options)
     assert not counts[share == 0].any()
     assert (abs(counts - draws * share) <= 5 * np.sqrt(draws * share) + 2).all()
@@ -87,10 +96,11 @@ def test_a_temperature_near_zero_is_greedy(temperature):
 def test_a_seed_fixes_the_choices_and_no_global_state_is_used():
     def run(seed):
         sampler = Sampler(seed=seed)
-        return [sampler(random_logits(300, 1), []) for _ in range(20)]
+        return [sampler(random_logits(300, 1), range(i)) for i in range(20)]
 
     before = random.getstate()
     assert run(5) == run(5) != run(6)
+    assert run(-5) == run(-5) != run(5)
     assert run(None) != run(None)
     assert random.getstate() == before
 
@@ -115,10 +125,10 @@ def test_logits_with_no_choice_are_an_error(temperature):
 )
 def test_bad_arguments_are_named(name, value):
     with pytest.raises((TypeError, ValueError), match=name):
-        Sampler(**{name: value})
+        resolved({}, **{name: value})
 
 
-@pytest.mark.filterwarnings("error:generation_config.json")
+@pytest.mark.filterwarnings("error:here.json")
 @pytest.mark.parametrize(
     "config",
     [
@@ -145,12 +155,27 @@ def test_defaults_give_what_generate_uses(config):
     theirs = output.scores[0][0].softmax(-1).numpy()
     if not config.get("do_sample"):
         theirs = np.eye(200)[output.sequences[0, -1]]
-    sampler = Sampler(**sampling_defaults(config, "generation_config.json"))
+    sampler = Sampler(**resolved(config))
     np.testing.assert_allclose(probabilities(sampler, output.logits[0][0].numpy(), ids), theirs, rtol=1e-4)
 
 
 def test_defaults_name_what_is_not_applied_and_what_is_wrong():
     with pytest.warns(UserWarning, match="here.json sets num_beams, typical_p,"):
-        sampling_defaults({"do_sample": True, "num_beams": 4, "typical_p": 0.5, "min_length": 0}, "here.json")
+        resolved({"do_sample": True, "num_beams": 4, "typical_p": 0.5, "min_length": 0})
     with pytest.raises(tlu.FormatError, match=r"here\.json: top_p"):
-        sampling_defaults({"top_p": "high"}, "here.json")
+        resolved({"top_p": "high", "do_sample": True})
+
+
+@pytest.mark.parametrize(
+    ("name", "bad", "good"), [("top_k", -1, 5), ("temperature", "hot", 0.5), ("repetition_penalty", 0, 1.1)]
+)
+def test_a_bad_value_in_the_file_does_not_block_a_call_that_overrides_it(name, bad, good):
+    config = {"do_sample": True, name: bad}
+    assert resolved(config, **{name: good})[name] == good
+    with pytest.raises(tlu.FormatError, match=f"here.json: {name} .* or pass {name}="):
+        resolved(config)
+
+
+def test_a_greedy_call_needs_nothing_of_the_sampling_values():
+    config = {"do_sample": "yes", "top_k": -1, "max_new_tokens": -1}
+    assert resolved(config, temperature=0, max_new_tokens=3) == {"temperature": 0, "repetition_penalty": 1}

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import torch_lm_utils as tlu
 from support.adapters import peft_adapter
-from support.tiny import FAMILIES, reference_logits, save_tiny, tiny_model
+from support.tiny import EAGER, FAMILIES, reference_logits, save_tiny, tiny_model
 from support.tokenizers import CHATML, add_tokenizer
 
 IDS = list(range(5, 25))
@@ -30,9 +30,7 @@ def edit(path, *dropped, **fields):
 
 
 def loaded(folder, **options):
-    model, report = AutoModelForCausalLM.from_pretrained(
-        folder, attn_implementation="eager", output_loading_info=True, **options
-    )
+    model, report = AutoModelForCausalLM.from_pretrained(folder, **EAGER, output_loading_info=True, **options)
     assert not any(report.values())
     return model
 

@@ -23,7 +23,7 @@ from support.parity import (
     mutated,
     random_ids,
 )
-from support.tiny import FAMILIES, reference_logits, save_tiny, tiny_model
+from support.tiny import EAGER, FAMILIES, reference_logits, save_tiny, tiny_model
 from torch_lm_utils.models import checkpoint
 
 IDS = random_ids(64)
@@ -39,7 +39,7 @@ def logits_of(model, ids=IDS, **options):
 
 def text_model(folder):
     config = transformers.AutoConfig.from_pretrained(folder)
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    return transformers.AutoModelForCausalLM.from_config(config, **EAGER).eval()
 
 
 def assert_runs_as(model, oracle, ids=IDS, **options):
@@ -60,7 +60,7 @@ def test_transformers_reads_a_float_save(family, target, tmp_path):
     reference = family_model(family)
     tlu.load_model(save_tiny(reference, tmp_path / "source"), **target).save(tmp_path / "saved")
     loaded, report = transformers.AutoModelForCausalLM.from_pretrained(
-        tmp_path / "saved", attn_implementation="eager", output_loading_info=True
+        tmp_path / "saved", **EAGER, output_loading_info=True
     )
     assert not any(report.values())
     assert_close(reference_logits(loaded, IDS), reference_logits(reference, IDS), atol=1e-5)

@@ -100,20 +100,20 @@ def test_a_model_is_its_own_copy_and_pickling_says_what_to_do(model):
 
 @pytest.mark.parametrize("window", [1, 16])
 def test_slide_goes_past_the_models_length_and_rolls_back_to_any_depth(model, llama, window):
-    ids, session = random_ids(400), model.session(max_length=window, slide=True, token_batch=33, **EXACT)
+    ids, session = random_ids(500), model.session(max_length=window, slide=True, token_batch=33, **EXACT)
     expected = windowed_logits(llama, ids, window)
     assert_close(session.feed(ids, all_logits=True), expected)
-    assert session._context.caches[0].held < 200
-    for position in (399, 300, 20, 0):
+    assert session._log.state.caches[0].start > 0
+    for position in (499, 300, 20, 0):
         session.rollback(session.position - position)
         assert_close(session.feed([ids[position]]), expected[position])
 
 
 def test_rollback_is_exact_across_a_familys_own_window(target, tmp_path):
-    reference = tiny_model("mistral")
-    session = tlu.load_model(save_tiny(reference, tmp_path), **target).session(**EXACT)
-    session.feed(IDS[:12] + random_ids(200, seed=1))
-    session.rollback(200)
+    reference = tiny_model("mistral", max_position_embeddings=600)
+    session = tlu.load_model(save_tiny(reference, tmp_path), **target).session(token_batch=64, **EXACT)
+    session.feed(IDS[:12] + random_ids(500, seed=1))
+    session.rollback(500)
     assert_close(session.feed(IDS[12:]), reference_logits(reference, IDS)[-1])
 
 
@@ -159,12 +159,12 @@ def test_keep_cache_keeps_the_old_adapters_keys_and_values(model, tunes):
 
 
 def test_keep_cache_survives_a_replay(model, tunes):
-    ids, (adapter, _) = random_ids(300), tunes[1]
+    ids, (adapter, _) = random_ids(500), tunes[1]
     session = model.session(max_length=16, slide=True, token_batch=9, **EXACT)
     session.feed(ids[:20])
     session.set_adapter(adapter, keep_cache=True)
     first = session.feed(ids[20:], all_logits=True)[0]
-    session.rollback(280)
+    session.rollback(480)
     assert_close(session.feed([ids[20]]), first)
 
 

@@ -46,8 +46,8 @@ def test_restored_session_goes_on_with_either_backend(saved, folder, llama):
 def test_restore_uses_the_saved_cache(model, saved):
     session, path = saved
     with safe_open(path, "pt") as file:
-        emptied = torch.zeros_like(file.get_tensor("cache.1"))
-    edit_safetensors(path, {"cache.1": emptied})
+        emptied = torch.zeros_like(file.get_tensor("layers.2.cache"))
+    edit_safetensors(path, {"layers.2.cache": emptied})
     assert (model.restore(path).feed([9]) - session.feed([9])).abs().max() > 0.05
 
 
@@ -91,8 +91,8 @@ def test_other_files_and_versions_are_refused(model, folder, saved):
         model.restore(folder / "model.safetensors")
     with pytest.raises(FileNotFoundError):
         model.restore(path.with_name("missing"))
-    edit_safetensors(path, metadata={"torch_lm_utils.session": "2"})
-    with pytest.raises(tlu.FormatError, match=r"version 2, .* upgrade"):
+    edit_safetensors(path, metadata={"torch_lm_utils.session": "3"})
+    with pytest.raises(tlu.FormatError, match=r"version 3, .* upgrade"):
         model.restore(path)
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(tlu.FormatError, match="incomplete"):
@@ -115,7 +115,14 @@ def test_wrong_fields_and_tensors_are_damage(model, saved):
         state = json.loads(file.metadata()["state"])
         tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     turns = [[[{}, 1000, None]], [["text", 1, None]], [[{}, 1, 2]], [[{}]], 5]
-    fields = [("chunks", 3), ("token_batch", 0), ("max_length", 5), ("max_length", 10**9), ("kept", 1000)]
+    fields = [
+        ("chunks", 4),
+        ("cache_dtype", "torch.float16"),
+        ("token_batch", 0),
+        ("max_length", 5),
+        ("max_length", 10**9),
+        ("kept", 1000),
+    ]
     fields += [("turns", value) for value in turns]
     edits = [({}, {"state": json.dumps(state | {name: value})}) for name, value in fields]
     edits += [({}, {"state": text}) for text in ("", "[]", "{}", "[" * 100_000)]
@@ -144,12 +151,13 @@ def test_mutated_files_give_our_errors_or_a_session_that_runs(model, saved):
     assert 100 < refused < 300
 
 
-def test_version_1_file_opens_whole(target):
-    """The file holds a chat of two turns, then the embeddings of tokens 9 and 10, in a window of 8."""
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_file_of_each_version_opens_whole(target, version):
+    """Each holds a chat of two turns, then the embeddings of tokens 9 and 10, in a window of 8."""
     checkpoint = FIXTURES / "quantized_v1"
     config = transformers.AutoConfig.from_pretrained(checkpoint)
     reference = dequantized(transformers.AutoModelForCausalLM.from_config(config).eval(), checkpoint)
-    session = tlu.load_model(checkpoint, **target).restore(FIXTURES / "session_v1.safetensors")
+    session = tlu.load_model(checkpoint, **target).restore(FIXTURES / f"session_v{version}.safetensors")
     assert session.tokens == [3, 5, 6, 7, 4, 8, 11, -1, -1]
     assert session.messages == [{"role": "user", "content": "a b c"}, {"role": "assistant", "content": "d g"}]
     expected = windowed_logits(reference, [*session.tokens[:-2], 9, 10, 12], 8)[-1]

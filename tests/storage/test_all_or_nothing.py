@@ -19,7 +19,6 @@ from support.adapters import peft_adapter
 from support.saving_process import FAILED, SURVIVED, context, run, save_in_turn, start, stumble, without_links
 from support.tiny import reference_logits, save_tiny, tiny_model
 from support.tokenizers import add_tokenizer
-from torch_lm_utils.storage.source import Source
 
 IDS = list(range(5, 15))
 SAVES = {
@@ -54,11 +53,10 @@ class Variants:
             head = tlu.open_tensors(folder)
             sources = map(tlu.open_tensors, self.sources)
             return [all(map(torch.equal, head.values(), each.values())) for each in sources].index(True)
-        with Source(folder).reading():
-            if self.kind == "model":
-                model = tlu.load_model(folder)
-            else:
-                model = tlu.load_model(self._base).merged(tlu.load_adapter(folder))
+        if self.kind == "model":
+            model = tlu.load_model(folder)
+        else:
+            model = tlu.load_model(self._base).merged(tlu.load_adapter(folder))
         logits = model.session(cache_dtype=torch.float32).feed(IDS)
         return self._variant(logits, model.tokenizer.render_chat([{"role": "user", "content": "hi"}]))
 

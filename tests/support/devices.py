@@ -1,5 +1,6 @@
 """Stand-ins for a GPU, which catch what they can of the mistakes that only one would show."""
 
+import gc
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
@@ -83,6 +84,8 @@ class _Graph:
 
 @contextmanager
 def _capture(graph, **_):
+    assert not torch.is_inference_mode_enabled(), "a capture would make torch's own state inference tensors"
+    assert not gc.isenabled(), "a collection could free another graph during the capture"
     with Calls() as calls:
         yield
     assert not calls.crossings(), "a capture cannot copy to or from the host"
@@ -93,7 +96,7 @@ def _capture(graph, **_):
 def record_graphs(monkeypatch):
     """Make `torch.cuda`'s graphs and streams work on any tensors."""
     stream = SimpleNamespace(wait_stream=lambda other: None)
-    monkeypatch.setattr("torch_lm_utils.decoder.graph_engine._capture_stream", lambda device: stream)
+    monkeypatch.setattr("torch_lm_utils.decoder.backends.cuda_graphs._capture_stream", lambda device: stream)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: stream)
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
     monkeypatch.setattr(torch.cuda, "device", nullcontext)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 import torch_lm_utils as tlu
-from torch_lm_utils.decoder.native_engine import kernels
+from torch_lm_utils.native import kernels
 
 SUPPORTED = tlu.info()["supported_instruction_sets"]
 

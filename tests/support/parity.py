@@ -82,6 +82,12 @@ def dequantized(model, folder):
         path = name.removesuffix(".weight")
         if name in stored:
             parameter.data = stored[name].float()
+        elif ".experts." in name:  # Each expert's projections are stored apart.
+            block, stacked = name.rsplit(".", 1)
+            parts = ["gate_proj", "up_proj"] if stacked == "gate_up_proj" else ["down_proj"]
+            for expert, weight in enumerate(parameter.data):
+                for part, rows in zip(parts, weight.chunk(len(parts)), strict=True):
+                    rows.copy_(matrix(f"{block}.{expert}.{part}")[: rows.shape[0], : rows.shape[1]])
         else:
             parameter.data = matrix(path)[: parameter.shape[0], : parameter.shape[1]].clone()
     return model

@@ -24,6 +24,20 @@ _SIZES = {
 }
 _QWEN = {"rope_theta": 700.0, "use_sliding_window": True, "sliding_window": 8, "max_window_layers": 2}
 _GEMMA = {"sliding_window": 8, "query_pre_attn_scalar": 13, "attn_logit_softcapping": 3.0}
+_GRANITE = {
+    "rope_theta": 300.0,
+    "attention_bias": True,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.3,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 0.8,
+}
+# These have no model of their own in transformers, outside a wrapper.
+_INNER_DECODERS = {
+    "qwen3_vl_text": {
+        "rope_parameters": {"rope_type": "default", "rope_theta": 700.0, "mrope_section": [4, 3, 3]},
+    }
+}
 _DECODERS = {
     "llama": {"rope_theta": 500.0, "attention_bias": True, "mlp_bias": True},
     "mistral": {"rope_theta": 600.0, "sliding_window": 8},
@@ -50,6 +64,38 @@ _DECODERS = {
         "use_sliding_window": True,
         "sliding_window": 7,
     },
+    "granite": {**_GRANITE, "mlp_bias": True},
+    "granitemoe": {**_GRANITE, "num_local_experts": 5, "num_experts_per_tok": 2},
+    "qwen3_moe": {
+        "rope_theta": 700.0,
+        "use_sliding_window": True,
+        "sliding_window": 8,
+        "num_experts": 7,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 38,
+        "mlp_only_layers": [1],
+    },
+    "ministral": {
+        "rope_theta": 600.0,
+        "sliding_window": 8,
+    },
+    "ministral3": {
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 600.0,
+            "factor": 32.0,
+            "original_max_position_embeddings": 8,
+            "mscale": 2.0,
+            "mscale_all_dim": 1.0,
+            "llama_4_scaling_beta": 0.4,
+        }
+    },
+    "olmo3": {
+        "rope_theta": 300.0,
+        "sliding_window": 8,
+        "attention_bias": True,
+        "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64},
+    },
 }
 _VISION = {
     "hidden_size": 8,
@@ -59,12 +105,32 @@ _VISION = {
     "image_size": 8,
     "patch_size": 2,
 }
+_QWEN_VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "depth": 1,
+    "num_heads": 2,
+    "out_hidden_size": 54,
+    "patch_size": 2,
+    "num_position_embeddings": 4,
+    "deepstack_visual_indexes": [0],
+}
 _WRAPPERS = {
     "idefics3": ("llama", {"image_token_id": 131}),
     "gemma3": ("gemma3_text", {"image_token_index": 131, "mm_tokens_per_image": 4}),
+    "smolvlm": ("llama", {"image_token_id": 131}),
+    "mistral3": ("ministral3", {"image_token_index": 131, "vision_config": _VISION | {"head_dim": 4}}),
+    "qwen3_vl": (
+        "qwen3_vl_text",
+        {"image_token_id": 131, "vision_config": _QWEN_VISION},
+    ),
 }
 
+EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
+"""For transformers. Its other kernels leave out soft caps, and take only some widths of experts."""
+WRAPPERS = tuple(_WRAPPERS)
 FAMILIES = (*_DECODERS, *_WRAPPERS)
+DENSE_FAMILIES = tuple(family for family in FAMILIES if "moe" not in family)
 
 
 def tiny_model(family="llama", *, seed=0, **config_overrides):
@@ -80,13 +146,15 @@ def tiny_model(family="llama", *, seed=0, **config_overrides):
         owned = [name for name in config_overrides if name.startswith(("tie_word", "image_token_"))]
         outer = outer | {name: config_overrides.pop(name) for name in owned}
         text = _decoder_config(text_type, config_overrides)
-        config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=_VISION, **outer)
+        config = transformers.AutoConfig.for_model(
+            family, text_config=text, **deepcopy({"vision_config": _VISION} | outer)
+        )
         auto = transformers.AutoModelForImageTextToText
     else:
         config, auto = _decoder_config(family, config_overrides), transformers.AutoModelForCausalLM
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = auto.from_config(config, attn_implementation="eager", dtype=torch.float32)
+        model = auto.from_config(config, **EAGER, dtype=torch.float32)
         _randomize(model)
     return model.eval()
 
@@ -115,7 +183,10 @@ def reference_logits(model, ids):
 
 
 def _decoder_config(model_type, overrides):
-    fields = deepcopy(_SIZES | _DECODERS[model_type])
+    fields = deepcopy(_SIZES | (_DECODERS | _INNER_DECODERS)[model_type])
+    if model_type == "ministral":
+        layers = range((fields | overrides)["num_hidden_layers"])
+        fields["layer_types"] = ["sliding_attention" if i % 2 else "full_attention" for i in layers]
     if "rope_parameters" in overrides:
         fields.pop("rope_scaling", None)
     return transformers.AutoConfig.for_model(model_type, **fields | overrides)
@@ -134,7 +205,10 @@ def _randomize(model):
             parameter.data += 0.3 * torch.randn_like(parameter)
         else:
             gain = 1.5 if name.endswith(("q_proj.weight", "lm_head.weight", "embed_tokens.weight")) else 1.0
-            torch.nn.init.normal_(parameter, std=gain * parameter[0].numel() ** -0.5)
+            torch.nn.init.normal_(
+                parameter,
+                std=gain * (parameter.shape[-1] if "experts" in name else parameter[0].numel()) ** -0.5,
+            )
 
 
 def _old_spelling(fields):
@@ -146,7 +220,8 @@ def _old_spelling(fields):
         # Gemma 3's older files spell the kind of scaling the new way.
         kind_field = "rope_type" if "full_attention" in rope else "type"
         if "full_attention" in rope:
-            fields["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+            if fields["model_type"] == "gemma3_text":
+                fields["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
             rope = rope["full_attention"]
         fields |= {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
         kind = rope.pop("rope_type")

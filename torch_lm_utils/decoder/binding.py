@@ -12,8 +12,9 @@ from torch_lm_utils.lora.adapter import Adapter
 from torch_lm_utils.lora.matching import Kind, Target, match, same_values
 from torch_lm_utils.lora.update import Update
 from torch_lm_utils.models.config_file import parse_config
-from torch_lm_utils.models.weights import EMBEDDING, HEAD, Linear, Weights, widen
+from torch_lm_utils.models.weights import EMBEDDING, HEAD, Linear, Weights
 from torch_lm_utils.progress import progress
+from torch_lm_utils.quant.matrix import to_float32
 
 
 def bind(weights: Weights, adapter: Adapter) -> Weights:
@@ -28,7 +29,7 @@ def bind(weights: Weights, adapter: Adapter) -> Weights:
             linears[path] = _bound(linears[path], update)
         elif update.weight is not None:
             norms[path] = update.weight
-    return Weights(weights.config, linears, norms)
+    return Weights(weights.config, linears, norms, unadapted=weights)
 
 
 def fold(weights: Weights) -> Weights:
@@ -66,7 +67,7 @@ def _bound(base: Linear, update: Update) -> Linear:
         weight = update.weight
     gain = token_rows = None
     if update.magnitude is not None:
-        gain = update.gain(widen(weight).T if update.embedding else widen(weight))
+        gain = update.gain(to_float32(weight).T if update.embedding else to_float32(weight))
     if update.token_rows is not None:
         token_rows = torch.tensor(update.token_ids, device=update.token_rows.device), update.token_rows
     return Linear(weight, update.folded_bias(base.bias), update.a, update.b, update.scale, gain, token_rows)
@@ -75,7 +76,7 @@ def _bound(base: Linear, update: Update) -> Linear:
 def _folded(linear: Linear, *, transposed: bool) -> Linear:
     if linear.a is None and linear.token_rows is None:
         return linear
-    matrix = widen(linear.weight)
+    matrix = to_float32(linear.weight)
     if linear.token_rows is not None:
         matrix = matrix.index_copy(0, *linear.token_rows)
     if linear.a is not None:

@@ -1,49 +1,45 @@
-"""Linear layers and embeddings in torch, in float32 whatever the weights are stored as."""
-
-from collections.abc import Sequence
+"""Linear layers and embeddings with their LoRA, in float32 whatever the weights are stored as."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_lm_utils.models.weights import Linear, Matrix, widen
+from torch_lm_utils.models.weights import Linear
 from torch_lm_utils.ops.matvec import matvec, matvec_applies
-from torch_lm_utils.precision import no_autocast
-from torch_lm_utils.quant.matrix import BLOCK_ROWS, Quantized
+from torch_lm_utils.quant.matrix import BLOCK_ROWS, Matrix, Quantized, to_float32
 
-# Weights widened at once. On the CPU they should stay in cache; on a GPU, only the head exceeds the limit.
+# Weights upcast at once. On the CPU they should stay in cache; on a GPU, only the head exceeds the limit.
 _CPU_BLOCK = 2**20
 _GPU_BLOCK = 2**26
-
-
-def project(linears: Sequence[Linear], counts: Sequence[int], x: Tensor) -> Tensor:
-    """`linears[i]` applied to the next `counts[i]` rows of `x`. A shared base matrix is read once."""
-    if len(linears) == 1:
-        return _finish(linears[0], x, multiply(x, linears[0].weight))
-    inputs = x.split(list(counts))
-    if all(linear.weight is linears[0].weight for linear in linears):
-        products = multiply(x, linears[0].weight).split(list(counts))
-    else:
-        products = tuple(multiply(rows, linear.weight) for linear, rows in zip(linears, inputs, strict=True))
-    return torch.cat(list(map(_finish, linears, inputs, products)))
 
 
 def multiply(x: Tensor, weight: Matrix) -> Tensor:
     """`x @ weight.T`, with no float32 copy of more than a block of the weight."""
     rows, columns = weight.shape
     if torch.compiler.is_exporting():
-        return F.linear(x, widen(weight))
+        return F.linear(x, to_float32(weight))
     data, scales = (weight.codes, weight.scales) if isinstance(weight, Quantized) else (weight, None)
     if matvec_applies(x, data):
         return matvec(x, data, scales, rows)
     step = max(1, (_CPU_BLOCK if x.is_cpu else _GPU_BLOCK) // columns // BLOCK_ROWS) * BLOCK_ROWS
-    blocks = [F.linear(x, widen(weight, first, first + step)) for first in range(0, rows, step)]
+    blocks = [F.linear(x, to_float32(weight, first, first + step)) for first in range(0, rows, step)]
     return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)
 
 
-@no_autocast()
+def adapt(linear: Linear, x: Tensor, y: Tensor) -> Tensor:
+    """The layer's output for `x`, given the product `y` with its base weight: the adapter, then the bias."""
+    if linear.token_rows is not None:
+        replaced, replacements = linear.token_rows
+        y = y.index_copy(1, replaced, F.linear(x, replacements.float()))
+    if linear.a is not None and linear.b is not None:
+        y = y + F.linear(F.linear(x, linear.a.float()) * linear.scale, linear.b.float())
+    if linear.gain is not None:
+        y = y * linear.gain
+    return y if linear.bias is None else y + linear.bias
+
+
 def look_up(embedding: Linear, ids: Tensor) -> Tensor:
-    """The rows `[n, hidden]` of an embedding, before the family's scale."""
+    """The rows `[n, features]` of an embedding, with its adapter."""
     weight = embedding.weight
     rows = weight.take(ids) if isinstance(weight, Quantized) else weight.index_select(0, ids).float()
     if embedding.token_rows is not None:
@@ -54,14 +50,3 @@ def look_up(embedding: Linear, ids: Tensor) -> Tensor:
         reduced = embedding.a.index_select(1, ids).float().T
         rows = rows + F.linear(reduced * embedding.scale, embedding.b.float())
     return rows if embedding.gain is None else rows * embedding.gain
-
-
-def _finish(linear: Linear, x: Tensor, y: Tensor) -> Tensor:
-    if linear.token_rows is not None:
-        replaced, replacements = linear.token_rows
-        y = y.index_copy(1, replaced, F.linear(x, replacements.float()))
-    if linear.a is not None and linear.b is not None:
-        y = y + F.linear(F.linear(x, linear.a.float()) * linear.scale, linear.b.float())
-    if linear.gain is not None:
-        y = y * linear.gain
-    return y if linear.bias is None else y + linear.bias

@@ -8,13 +8,19 @@ from torch import Tensor
 
 from torch_lm_utils.arguments import count_of, real_rows
 from torch_lm_utils.errors import ContextOverflowError, UnsupportedError
+from torch_lm_utils.models.blocks import QueryGrowth, Rope
 from torch_lm_utils.models.config import DecoderConfig
-from torch_lm_utils.models.config_file import MAX_HEAD_DIM, parse_config
-from torch_lm_utils.models.fields import MAX_LENGTH, Fields
-from torch_lm_utils.models.rope import frequencies, kind_field, read_rope, static_length
+from torch_lm_utils.models.config_file import parse_config
+from torch_lm_utils.models.fields import MAX_HEAD_DIM, MAX_LENGTH, Fields
+from torch_lm_utils.models.rope_scaling import frequencies, kind_field, read_rope, static_length
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int16)
 _INT16_ONE = 32767
+
+
+def query_scale(growth: QueryGrowth, positions: Tensor) -> Tensor:
+    """What the queries at `positions` `[n]` are multiplied by: float32 `[n, 1]`."""
+    return 1 + growth.beta * (positions[:, None] // growth.period).float().log1p()
 
 
 class RotaryTable:
@@ -130,3 +136,11 @@ class RotaryTable:
         return (
             f"RotaryTable({self.dim}, {self.max_length}, base={self._rope.base}{scaling}, dtype={self.dtype})"
         )
+
+
+def rotary_tables(config: DecoderConfig) -> dict[Rope, RotaryTable]:
+    """A table for each different rope among a model's layers."""
+    ropes = {rope for rope in config.ropes if rope}
+    return {
+        rope: RotaryTable(rope.dim, config.max_length, base=rope.base, scaling=rope.scaling) for rope in ropes
+    }

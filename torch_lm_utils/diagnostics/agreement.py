@@ -8,18 +8,20 @@ from typing import Any
 
 import torch
 
-from torch_lm_utils.decoder.quantize import check_kind
+from torch_lm_utils.decoder.kv_cache import CacheOverflowError
 from torch_lm_utils.diagnostics.reference import Outputs, reference_outputs
 from torch_lm_utils.display import Summarized, Summary
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.lora import Adapter, load_adapter
-from torch_lm_utils.models.weights import storage_kinds
+from torch_lm_utils.models.weights import check_quantize
 from torch_lm_utils.runtime.loading import load_model
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.storage.source import Source, StrPath
 
 # Float32 rounding alone gives under 1e-8. The quantised limits tell a broken model from a merely lossy one.
 _MAX_KL = {None: 1e-6, "int8": 0.02, "int4": 0.5}
+# A float16 cache usually costs under 1e-5. Large keys, such as Qwen2.5's, lose more in it.
+_MAX_CACHE_KL = 1e-3
 _LAYER_TOLERANCE = 1e-3
 _MAX_TOKENS = 1024
 _RANDOM_TOKENS = 128
@@ -64,10 +66,16 @@ class Difference:
 class Agreement(Summarized):
     facts: Mapping[str, object]
     differences: list[Difference]
-    """With the weights as they are stored, and then quantised if that was asked for."""
+    """With the weights as they are stored, and then quantised if that was asked for, on a float32 cache."""
+    default_cache: Difference | None
+    """The stored weights on the default float16 cache, or None if their keys or values overflow it."""
 
     @property
     def agrees(self) -> bool:
+        return self._weights_agree and self.default_cache is not None and self.default_cache.agrees
+
+    @property
+    def _weights_agree(self) -> bool:
         return all(difference.agrees for difference in self.differences)
 
     def _summary(self) -> Summary:
@@ -81,14 +89,20 @@ class Agreement(Summarized):
                 f"{each.logit_error:.1e}",
                 "none" if (i := each.first_layer) is None else f"{i} (by {each.layer_errors[i]:.1%})",
             )
-            for each in self.differences
+            for each in filter(None, [*self.differences, self.default_cache])
         ]
         verdict = "Agrees with" if self.agrees else "DIFFERS from"
         peft = " + PEFT" if "adapter" in self.facts else ""
         lossy = "".join(
             f", within the limit for {each.weights}" for each in self.differences[1:] if self.agrees
         )
-        return Summary(f"{verdict} transformers{peft}{lossy}", self.facts, columns, rows)
+        facts = dict(self.facts)
+        if self._weights_agree and not self.agrees:
+            fault = "loses precision in" if self.default_cache else "overflows"
+            facts["cause"] = (
+                f"this model {fault} the default float16 cache; run it with --cache-dtype float32"
+            )
+        return Summary(f"{verdict} transformers{peft}{lossy}", facts, columns, rows)
 
 
 def check(
@@ -105,11 +119,11 @@ def check(
 
     With `quantize`, the stored weights must still agree exactly, and `max_kl` is for the quantised ones.
     """
-    check_kind(quantize)
+    check_quantize(quantize)
     if max_kl is not None and not max_kl >= 0:
         raise ValueError(f"max_kl must be 0 or more, not {max_kl}.")
     model, options = load_model(source, **loading), adapter_options or {}
-    stored = storage_kinds(model._engine.weights)[0]
+    stored = model._base.weights.formats()[0]
     if stored.startswith("int"):
         raise UnsupportedError(
             f"{source} is quantised, so transformers cannot read it. "
@@ -133,10 +147,17 @@ def check(
 
     limits = _MAX_KL if max_kl is None else _MAX_KL | {quantize: max_kl}
     differences = [_difference(stored, found, expected, limits[None])]
+    try:
+        found = _outputs(model, ours, ids, torch.float16)
+        default_cache = _difference(
+            f"{stored}, float16 cache", found, expected, max(_MAX_CACHE_KL, limits[None])
+        )
+    except CacheOverflowError:
+        default_cache = None
     if quantize:
         found = _outputs(load_model(source, quantize=quantize, **loading), ours, ids)
         differences.append(_difference(quantize, found, expected, limits[quantize]))
-    return Agreement(facts | {"tokens": f"{len(ids):,}"}, differences)
+    return Agreement(facts | {"tokens": f"{len(ids):,}"}, differences, default_cache)
 
 
 def _source(source: StrPath, options: Mapping[str, Any]) -> Source:
@@ -153,7 +174,7 @@ def _peft_folder(files: Source, adapter: Adapter) -> Path | None:
 
 def _token_ids(model: Model, adapter: Adapter | None, text: str | None) -> list[int]:
     session = model.session(adapter=adapter)
-    if text is None and not session._assets.has_tokenizer:
+    if text is None and not session._log.binding.assets.has_tokenizer:
         generator = torch.Generator().manual_seed(0)
         ids = torch.randint(model.config.vocab_size, (_RANDOM_TOKENS,), generator=generator).tolist()
     elif text == "":
@@ -163,10 +184,12 @@ def _token_ids(model: Model, adapter: Adapter | None, text: str | None) -> list[
     return ids[: min(_MAX_TOKENS, model.config.max_length)]
 
 
-def _outputs(model: Model, adapter: Adapter | None, ids: list[int]) -> Outputs:
+def _outputs(
+    model: Model, adapter: Adapter | None, ids: list[int], cache_dtype: torch.dtype = torch.float32
+) -> Outputs:
     """Prefill and decode have kernels of their own, so the last tokens go one at a time."""
     session, split = (
-        model.session(adapter=adapter, cache_dtype=torch.float32),
+        model.session(adapter=adapter, cache_dtype=cache_dtype),
         max(1, len(ids) - _DECODED_TOKENS),
     )
     steps = [session.hidden_states(step) for step in [ids[:split], *([token] for token in ids[split:])]]

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 
 from torch_lm_utils import native
-from torch_lm_utils.decoder.native_engine import kernels
 from torch_lm_utils.errors import UnsupportedError
-from torch_lm_utils.models.weights import HEAD, Matrix
-from torch_lm_utils.quant.matrix import Quantized
+from torch_lm_utils.models.blocks import Attention, Experts
+from torch_lm_utils.models.weights import HEAD, layer_prefix
+from torch_lm_utils.quant.matrix import Matrix, Quantized
 from torch_lm_utils.runtime.model import Model
 
 # Far more than any processor's caches hold.
@@ -41,7 +41,7 @@ def measure_limits() -> Limits:
     """Time loops that only read or only multiply, and keep each one's best run. Takes about a second."""
     if not native.module:
         raise UnsupportedError(f"The machine's limits cannot be measured: {native.why_missing}.")
-    probes, threads = kernels(), torch.get_num_threads()
+    probes, threads = native.kernels(), torch.get_num_threads()
     data = torch.empty(_PROBE_BYTES, dtype=torch.uint8, device="cpu")
     native.module.prefer_huge_pages(data)
     data.numpy().fill(1)  # Pages that were never written are all the same one.
@@ -55,26 +55,38 @@ def measure_limits() -> Limits:
 def step_cost(model: Model, tokens: int, context: int) -> StepCost:
     """The least work to feed `tokens` tokens after `context` others, and get the last one's logits.
 
-    In the last layer, the other tokens need only their keys and values.
+    In the last layer, the other tokens need only their keys and values. Tokens are taken to choose their
+    experts evenly.
     """
-    config, weights = model.config, model._engine.weights
-    uses: list[tuple[Matrix, int]] = [(weights.linears[HEAD].weight, 1)]
-    pairs = entries = 0
-    for index, window in enumerate(config.windows):
+    config, weights = model.config, model._base.weights
+    costs = [_product_cost(weights.linears[HEAD].weight, 1)]
+    for index, layer in enumerate(config.layers):
         wanted = 1 if index == config.num_hidden_layers - 1 else tokens
-        for name, linear in weights.layer(index).linears.items():
-            uses.append((linear.weight, tokens if name in ("k_proj", "v_proj") else wanted))
-        reach = window or context + tokens
-        pairs += sum(min(reach, context + tokens - i) for i in range(wanted))
-        entries += min(reach + wanted - 1, context + tokens)
+        for block in (residual.block for residual in layer):
+            for name in block.projections(config.hidden_size):
+                matrix = weights.linears[f"{layer_prefix(index)}{block.name}.{name}"].weight
+                share = (
+                    block.chosen / block.count if isinstance(block, Experts) and name != block.router else 1.0
+                )
+                costs.append(_product_cost(matrix, tokens if name in ("k_proj", "v_proj") else wanted, share))
+        costs.append(_attention_cost(layer.mixer.block, wanted, context + tokens))
+    return StepCost(*map(sum, zip(*costs, strict=True)))
 
-    def operations(*, quantized: bool) -> int:
-        return sum(2 * m.shape[0] * m.shape[1] * n for m, n in uses if isinstance(m, Quantized) == quantized)
 
+def _product_cost(matrix: Matrix, tokens: int, share: float = 1.0) -> StepCost:
+    """For a matrix that each token takes with a chance of `share`."""
+    read = round(matrix.nbytes * (1 - (1 - share) ** tokens))
+    operations = round(2 * matrix.shape[0] * matrix.shape[1] * tokens * share)
+    return StepCost(read, 0, operations) if isinstance(matrix, Quantized) else StepCost(read, operations, 0)
+
+
+def _attention_cost(block: Attention, queries: int, length: int) -> StepCost:
+    """For the last `queries` of `length` tokens."""
+    reach = block.window or length
+    pairs = sum(min(reach, length - i) for i in range(queries))
+    entries = min(reach + queries - 1, length)
     return StepCost(
-        sum(matrix.nbytes for matrix, _ in uses) + 4 * entries * config.num_key_value_heads * config.head_dim,
-        operations(quantized=False) + 4 * pairs * config.num_attention_heads * config.head_dim,
-        operations(quantized=True),
+        4 * entries * block.kv_heads * block.head_dim, 4 * pairs * block.heads * block.head_dim, 0
     )
 
 

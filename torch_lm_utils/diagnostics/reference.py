@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.extras import import_extra
-from torch_lm_utils.models.family_table import WRAPPERS
+from torch_lm_utils.models.families import WRAPPERS
 from torch_lm_utils.storage.json_file import read_json
 
 
@@ -46,6 +46,8 @@ def _load(folder: Path, adapter: Path | None, vocab_size: int) -> Any:
             use_safetensors=True,
             local_files_only=True,
         )
+        if hasattr(model, "set_experts_implementation"):  # The default takes only some widths.
+            model.set_experts_implementation("eager")
         if model.get_input_embeddings().num_embeddings != vocab_size:
             model.resize_token_embeddings(vocab_size, mean_resizing=False)
         if adapter:

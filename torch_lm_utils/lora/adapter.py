@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from torch_lm_utils.display import Summarized, Summary, format_bytes, listing
-from torch_lm_utils.lora.base_model import BaseModel
+from torch_lm_utils.lora.base_facts import BaseFacts
 from torch_lm_utils.lora.formats import gguf, litert, peft_writer
 from torch_lm_utils.lora.fusion import fused_for
 from torch_lm_utils.lora.module_paths import Layers, bare, select
@@ -33,7 +33,7 @@ class Adapter(Summarized, Mapping[str, Update]):
     """The module paths that filters have removed."""
     tokenizer_files: Mapping[str, bytes] = field(default_factory=dict)
     """The tokenizer that was saved with it, by file name. Empty if there was none."""
-    _base: BaseModel = field(default_factory=BaseModel)
+    _base: BaseFacts = field(default_factory=BaseFacts)
     """What `config=` told when it was loaded."""
     _peft_fields: Mapping[str, Any] = field(default_factory=dict)
     """What its own config said about its base model and task."""
@@ -132,7 +132,7 @@ class Adapter(Summarized, Mapping[str, Update]):
         """
         if format not in _WRITTEN_FORMATS:
             raise ValueError(f"format must be one of {', '.join(_WRITTEN_FORMATS)}, not {format!r}.")
-        base = self._base if config is None else BaseModel.read(config)
+        base = self._base if config is None else BaseFacts.read(config)
         if format == "peft":
             updates = fused_for(base, self, self.filtered_out)
             peft_writer.write(updates, path, base, self._peft_fields, self.tokenizer_files)

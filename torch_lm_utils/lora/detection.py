@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError, FormatError
-from torch_lm_utils.lora.base_model import BaseModel
+from torch_lm_utils.lora.base_facts import BaseFacts
 from torch_lm_utils.lora.formats import gguf, litert, mlx, peft, tflite, torchtune
 from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE, PeftConfig
 from torch_lm_utils.lora.raw_adapter import RawAdapter
@@ -28,13 +28,13 @@ _USUAL_NAMES = (*_PEFT_NAMES, "adapters.safetensors", "adapter_model.pt")
 _TORCHTUNE_NAME = re.compile(r"adapter_(model|[0-9]+)\.pt")
 
 
-def base_beside(source: Source) -> BaseModel:
+def base_beside(source: Source) -> BaseFacts:
     """What a torchtune folder says about the base model, whose `config.json` it has a copy of."""
     config = source.find("config.json") if _torchtune_file(source) else None
-    return BaseModel.read(config and read_json(config))
+    return BaseFacts.read(config and read_json(config))
 
 
-def read_source(source: Source, base: BaseModel) -> RawAdapter:
+def read_source(source: Source, base: BaseFacts) -> RawAdapter:
     """The adapter in a file or folder of any format."""
     if source.file and source.file.name not in (CONFIG_FILE, *_PEFT_NAMES):
         return _read_file(source.file, source, base)
@@ -52,7 +52,7 @@ def read_source(source: Source, base: BaseModel) -> RawAdapter:
     return raw
 
 
-def _read_file(path: Path, source: Source, base: BaseModel) -> RawAdapter:
+def _read_file(path: Path, source: Source, base: BaseFacts) -> RawAdapter:
     check_not_lfs_pointer(path)
     with path.open("rb") as file:
         start = file.read(9)
@@ -73,7 +73,7 @@ def _read_file(path: Path, source: Source, base: BaseModel) -> RawAdapter:
     return raw
 
 
-def read_tensors(named: Mapping[Any, Any], origin: str, settings: Path | None, base: BaseModel) -> RawAdapter:
+def read_tensors(named: Mapping[Any, Any], origin: str, settings: Path | None, base: BaseFacts) -> RawAdapter:
     """A state dict in any layout. `settings` is the `adapter_config.json` beside it."""
     if len(named) > MAX_TENSORS:
         raise FormatError(f"{origin} has {len(named):,} tensors, and the limit is {MAX_TENSORS:,}.")

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
-from torch_lm_utils.lora.base_model import BaseModel
+from torch_lm_utils.lora.base_facts import BaseFacts
 from torch_lm_utils.lora.update import Update, add_update, refuse_parts
 
 EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
@@ -125,7 +125,7 @@ def fuse(updates: Mapping[str, Update], shape: tuple[int, ...]) -> Update:
     return Update(filled["a"], filled["b"], b_bias=filled.get("b_bias"), magnitude=filled.get("magnitude"))
 
 
-def fused_for(base: BaseModel, updates: Mapping[str, Update], left_out: Iterable[str]) -> dict[str, Update]:
+def fused_for(base: BaseFacts, updates: Mapping[str, Update], left_out: Iterable[str]) -> dict[str, Update]:
     """`updates` on the weights that transformers has: experts are stacked, and so are a Phi's projections.
 
     Where `base` does not count the experts, they are taken to be those in `updates` and the paths `left_out`.

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_lm_utils.display import Summary, listing
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.adapter import Adapter
-from torch_lm_utils.lora.base_model import BaseModel
+from torch_lm_utils.lora.base_facts import BaseFacts
 from torch_lm_utils.lora.detection import base_beside, read_source, read_tensors, read_tokenizer
 from torch_lm_utils.lora.formats.tflite import NoWeightsError
 from torch_lm_utils.lora.module_paths import Layers, select
@@ -54,7 +54,7 @@ def load_adapter(
             f"source must be a path, a hub id or a state dict, not {type(source).__name__}. "
             "For a PEFT model, pass the folder that its save_pretrained wrote."
         )
-    base = BaseModel.read(config)
+    base = BaseFacts.read(config)
     if isinstance(source, Mapping):
         raw, tokenizer = read_tensors(source, "The state dict", None, base), {}
     else:
@@ -97,8 +97,8 @@ def describe_adapter(source: Source) -> Summary:
         facts["scales"] = "unknown: the file has none, so load it with lora_scaling (alpha / rank)"
     if raw.strays:
         facts["cannot be applied"] = listing([f"{name} ({why})" for name, why in raw.strays.items()])
-    if raw.warnings:
-        facts["note"] = " ".join(raw.warnings)
+    for message in raw.warnings:
+        warnings.warn(message, stacklevel=2)
     return replace(summary, facts=facts)
 
 

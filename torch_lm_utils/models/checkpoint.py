@@ -4,73 +4,91 @@ A quantised checkpoint is an ordinary safetensors file with our version in its m
 matrix's `<module>.weight` is replaced by `<module>.codes` and `<module>.scales`, and nothing is fused.
 """
 
-import hashlib
-import json
+import math
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import FormatError, UnsupportedError
+from torch_lm_utils.models.blocks import Block
 from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.families import FAMILIES
+from torch_lm_utils.models.names import strip_wrappers
 from torch_lm_utils.models.weights import (
     EMBEDDING,
     FINAL_NORM,
-    FUSED,
     HEAD,
     Linear,
-    Matrix,
     Weights,
-    norm_paths,
-    projection_shapes,
+    blocks_of,
+    layer_prefix,
 )
-from torch_lm_utils.quant.matrix import Quantized, layout
+from torch_lm_utils.quant.matrix import Matrix, Quantized, layout
 from torch_lm_utils.storage import TensorMap, save_tensors
-from torch_lm_utils.storage.hashing import in_threads, tensor_digest
 from torch_lm_utils.storage.json_file import check_version
+
+Value = TypeVar("Value")
 
 _FORMAT, _VERSION = "torch_lm_utils.quantized", 1
 _SIZES = "torch_lm_utils.sizes"
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_IN_LAYER = re.compile(r"(model\.layers\.[0-9]+\.)(.*)")
 
 
 def read_weights(config: DecoderConfig, tensors: TensorMap, origin: str) -> Weights:
     """Views of the decoder's tensors, checked against `config`. No data is read."""
     check_stored_version(tensors.metadata.get(_FORMAT, "1"), _VERSION, f"The quantised checkpoint {origin}")
-    if (sizes := tensors.metadata.get(_SIZES, _sizes(config))) != _sizes(config):
+    if (found := tensors.metadata.get(_SIZES, _sizes(config))) != _sizes(config):
         raise FormatError(
-            f"{origin}: config.json disagrees with the weights, which are for {sizes[:200]!r}, "
+            f"{origin}: config.json disagrees with the weights, which are for {found[:200]!r}, "
             f"not {_sizes(config)!r}."
         )
-    reader = _Reader(tensors, origin)
+    reader = _Reader(config, tensors, origin)
     vocabulary = (config.vocab_size, config.hidden_size)
     # A tied pair is stored once, under either name. Where both are there, transformers uses both.
-    stored = [path for path in (EMBEDDING, HEAD) if reader.has(path) or not config.tie_word_embeddings]
+    stored = [path for path in (EMBEDDING, HEAD) if reader.has_matrix(path) or not config.tie_word_embeddings]
     ends = {path: Linear(reader.matrix(path, *vocabulary)) for path in stored or [EMBEDDING]}
     linears = {path: ends.get(path) or next(iter(ends.values())) for path in (EMBEDDING, HEAD)}
     norms = {FINAL_NORM: reader.floats(f"{FINAL_NORM}.weight", config.hidden_size)}
 
-    shapes = projection_shapes(config)
-    for index in range(config.num_hidden_layers):
-        prefix = f"model.layers.{index}."
-        matrices: dict[str, Matrix] = {}
-        for fused, members in FUSED.items():
-            if reader.has(prefix + fused):
-                rows = [shapes[member][0] for member in members]
-                whole = reader.floats(f"{prefix}{fused}.weight", sum(rows), config.hidden_size)
-                matrices |= zip(members, whole.split(rows), strict=True)
-        for path, shape in shapes.items():
-            matrix = matrices[path] if path in matrices else reader.matrix(prefix + path, *shape)
-            bias = reader.floats(f"{prefix}{path}.bias", shape[0]) if path in config.biased else None
-            linears[prefix + path] = Linear(matrix, bias)
-        for role, path in norm_paths(config).items():
-            size = config.head_dim if role in ("query", "key") else config.hidden_size
-            norms[prefix + path] = reader.floats(f"{prefix}{path}.weight", size)
+    for index, layer in enumerate(config.layers):
+        for residual in layer:
+            block, prefix = residual.block, layer_prefix(index)
+            sizes = dict.fromkeys(
+                filter(None, (residual.norm_before, residual.norm_after)), config.hidden_size
+            )
+            sizes |= {f"{block.name}.{name}": size for name, size in block.norms().items()}
+            norms |= {prefix + name: reader.floats(f"{prefix}{name}.weight", sizes[name]) for name in sizes}
+            linears |= _read_projections(config, block, f"{prefix}{block.name}.", reader)
     reader.refuse_leftovers()
     return Weights(config, linears, norms)
+
+
+def _read_projections(
+    config: DecoderConfig, block: Block, prefix: str, reader: "_Reader"
+) -> dict[str, Linear]:
+    shapes = block.projections(config.hidden_size)
+    fused: dict[str, Tensor] = {}
+    for name, (members, leading) in block.fusions().items():
+        if reader.holds(prefix + name):
+            rows, columns = [shapes[member][0] for member in members], shapes[members[0]][1]
+            whole = reader.floats(prefix + name, *leading, sum(rows) // math.prod(leading), columns)
+            fused |= zip(members, whole.view(-1, columns).split(rows), strict=True)
+    return {
+        prefix + name: Linear(
+            fused[name] if name in fused else reader.matrix(prefix + name, *shape),
+            reader.floats(f"{prefix}{name}.bias", shape[0])
+            if f"{block.name}.{name}" in config.biased
+            else None,
+        )
+        for name, shape in shapes.items()
+    }
 
 
 def named_tensors(weights: Weights) -> dict[str, Tensor]:
@@ -93,22 +111,35 @@ def write_weights(weights: Weights, path: Path) -> None:
     tensors, metadata = named_tensors(weights), {"format": "pt"}
     if any(isinstance(linear.weight, Quantized) for linear in weights.linears.values()):
         metadata |= {_FORMAT: str(_VERSION), _SIZES: _sizes(weights.config)}
-    elif weights.config.fused:
-        for prefix in (f"model.layers.{index}." for index in range(weights.config.num_hidden_layers)):
-            for fused, members in FUSED.items():
-                parts = [tensors.pop(f"{prefix}{member}.weight") for member in members]
-                tensors[f"{prefix}{fused}.weight"] = torch.cat(parts)
+    else:
+        _fuse(weights.config, tensors)
+        tensors = _renamed(tensors, FAMILIES[weights.config.model_type].stored_names)
     save_tensors(tensors, path, metadata=metadata)
 
 
-def fingerprint(weights: Weights) -> str:
-    """A SHA-256 of all that decides a model's keys and values. It must not change: session files hold it."""
-    config, tensors = weights.config, named_tensors(weights)
-    ropes = [rope and (rope.dim, rope.base, sorted((rope.scaling or {}).items())) for rope in config.ropes]
-    scales = (config.attention_scale, config.attention_softcap, config.embedding_scale, config.norm_offset)
-    settings = [config.head_dim, config.rms_norm_eps, config.activation, config.windows, ropes, scales]
-    digests = in_threads(lambda name: tensor_digest(tensors[name]), sorted(tensors), "Hashing")
-    return hashlib.sha256(json.dumps([settings, digests]).encode()).hexdigest()
+def _fuse(config: DecoderConfig, tensors: dict[str, Tensor]) -> None:
+    """Put the projections of each block that the family stores fused back into their one tensor."""
+    for prefix, block in blocks_of(config):
+        for name, (members, leading) in block.fusions().items():
+            if name in FAMILIES[config.model_type].fused:
+                whole = _concatenated([tensors.pop(f"{prefix}{member}.weight") for member in members])
+                tensors[prefix + name] = whole.view(*leading, -1, whole.shape[-1])
+
+
+def _concatenated(parts: Sequence[Tensor]) -> Tensor:
+    """Parts that were cut from one tensor give that back, so that saving does not copy a mapped model."""
+    whole = parts[0]._base
+    if whole is not None and all(part._base is whole for part in parts):
+        return whole.view(-1, parts[0].shape[1])
+    return torch.cat(list(parts))
+
+
+def _renamed(named: Mapping[str, Value], names: Mapping[str, str]) -> dict[str, Value]:
+    """`named` with other keys, where `names` has one for the part after a layer's prefix."""
+    return {
+        _IN_LAYER.sub(lambda found: found[1] + names.get(found[2], found[2]), name) if names else name: value
+        for name, value in named.items()
+    }
 
 
 def check_stored_version(text: str, newest: int, where: str) -> None:
@@ -119,30 +150,41 @@ def check_stored_version(text: str, newest: int, where: str) -> None:
 def _sizes(config: DecoderConfig) -> str:
     """The sizes that padding to whole blocks and groups would hide."""
     names = ("vocab_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
-    return " ".join(f"{name}={getattr(config, name)}" for name in names)
+    sizes = {name: getattr(config, name) for name in names}
+    if config.experts:
+        sizes["expert_size"] = config.experts.width
+    return " ".join(f"{name}={size}" for name, size in sizes.items())
 
 
 class _Reader:
-    """Finds tensors by their names in a plain Llama checkpoint, and notes which it has given out."""
+    """Finds tensors by the names of a text-only model's modules, and notes which it has given out."""
 
-    def __init__(self, tensors: TensorMap, origin: str) -> None:
+    def __init__(self, config: DecoderConfig, tensors: TensorMap, origin: str) -> None:
         self._tensors, self._origin = tensors, origin
-        landmark = "layers.0.input_layernorm.weight"
-        prefixes = [name.removesuffix(landmark) for name in tensors if name.endswith(landmark)]
+        stored = {strip_wrappers(name): name for name in tensors}
+        if len(stored) < len(tensors):
+            raise FormatError(f"{origin} holds the same tensor twice, with and without a trainer's prefix.")
+        first = config.layers[0].mixer
+        landmark = f"layers.0.{first.norm_before or first.norm_after}.weight"
+        prefixes = [name.removesuffix(landmark) for name in stored if name.endswith(landmark)]
         prefix = min(
             prefixes, key=lambda found: "language" not in found and "text" not in found, default="model."
         )
-        self._names = {
-            f"model.{name.removeprefix(prefix)}": name for name in tensors if name.startswith(prefix)
-        }
-        for name in tensors:
+        names = {}
+        for name in stored:
             if (start := name.find(f"{HEAD}.")) >= 0:
-                self._names.pop(f"model.{name.removeprefix(prefix)}", None)
-                self._names[name[start:]] = name
+                names[name[start:]] = stored[name]
+            elif name.startswith(prefix):
+                names[f"model.{name.removeprefix(prefix)}"] = stored[name]
+        module_names = {old: new for new, old in FAMILIES[config.model_type].stored_names.items()}
+        self._names = _renamed(names, module_names)
         self._unread = set(self._names)
 
-    def has(self, path: str) -> bool:
-        return f"{path}.weight" in self._names or f"{path}.codes" in self._names
+    def holds(self, name: str) -> bool:
+        return name in self._names
+
+    def has_matrix(self, path: str) -> bool:
+        return self.holds(f"{path}.weight") or self.holds(f"{path}.codes")
 
     def matrix(self, path: str, rows: int, columns: int) -> Matrix:
         if f"{path}.codes" not in self._names:

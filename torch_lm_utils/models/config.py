@@ -1,22 +1,18 @@
-"""What a decoder computes, as data. `families.py` fills it from a `config.json`."""
+"""What a decoder computes, as data. `config_file.py` fills it from a `config.json`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
-
-@dataclass(frozen=True)
-class Rope:
-    """The arguments of one `RotaryTable`. `dim` is under `head_dim` for partial rotary."""
-
-    dim: int
-    base: float
-    scaling: Mapping[str, Any] | None = field(default=None, hash=False)
+from torch_lm_utils.models.blocks import Activation, Experts, Layer, Rope
 
 
 @dataclass(frozen=True)
 class DecoderConfig:
-    """One decoder. Fields that transformers also has keep its names."""
+    """One decoder. Fields that transformers also has keep its names.
+
+    Most fields sum up the whole model. `layers` spells out each layer's blocks, and is what gets run.
+    """
 
     model_type: str
     vocab_size: int
@@ -38,7 +34,7 @@ class DecoderConfig:
     """Per layer: how many tokens a token sees, itself included. None: all before it."""
     attention_scale: float
     """Multiplies each query-key product."""
-    activation: Literal["silu", "gelu_tanh"] = "silu"
+    activation: Activation = "silu"
     biased: frozenset[str] = frozenset()
     """The projections that have a bias, such as `self_attn.q_proj`."""
     fused: bool = False
@@ -56,3 +52,12 @@ class DecoderConfig:
     """The token that image rows replace, in a multimodal checkpoint."""
     fields: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     """A `config.json` for this decoder alone, outside any multimodal wrapper."""
+    logit_scale: float = 1.0
+    """Multiplies the logits, before any soft cap."""
+    layers: tuple[Layer, ...] = field(default=(), repr=False)
+
+    @property
+    def experts(self) -> Experts | None:
+        """The mixture of experts in its sparse layers, or None for a dense model."""
+        blocks = (layer.feed_forward.block for layer in self.layers)
+        return next((block for block in blocks if isinstance(block, Experts)), None)

@@ -2,29 +2,46 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any
 
 from torch_lm_utils.errors import FormatError
-from torch_lm_utils.models.config import DecoderConfig, Rope
-from torch_lm_utils.models.family_table import FAMILIES, QKV, SIZES, WRAPPERS, Family, Wrapper, rotates
-from torch_lm_utils.models.fields import Fields
-from torch_lm_utils.models.rope import TRAINED_LENGTH, kind_field, read_base, read_rope, static_length
+from torch_lm_utils.models.blocks import Activation, Attention, Dense, Layer, Residual, Rope
+from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.families import FAMILIES, WRAPPERS
+from torch_lm_utils.models.family import Family, Wrapper
+from torch_lm_utils.models.fields import MAX_HEAD_DIM, MAX_LAYERS, MAX_LENGTH, MAX_WIDTH, Fields
+from torch_lm_utils.models.rope_scaling import (
+    TRAINED_LENGTH,
+    kind_field,
+    read_base,
+    read_rope,
+    rope_settings,
+    static_length,
+)
 
-MAX_HEAD_DIM = 1024
-
+_SIZE_LIMITS = {
+    "vocab_size": 2**22,
+    "hidden_size": 2**16,
+    "intermediate_size": MAX_WIDTH,
+    "num_hidden_layers": MAX_LAYERS,
+    "num_attention_heads": 2**10,
+    "max_position_embeddings": MAX_LENGTH,
+}
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _PARTIAL = "partial_rotary_factor"
-_ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
+_ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
 }
 _BIASES = {
-    "attention_bias": QKV | {"self_attn.o_proj"},
+    "attention_bias": frozenset(f"self_attn.{name}_proj" for name in "qkvo"),
     "mlp_bias": frozenset({"mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"}),
 }
-_COMMON = {
+_COMMON_DEFAULTS = {
+    "hidden_act": "silu",
     "num_key_value_heads": None,
     "head_dim": None,
     "rms_norm_eps": 1e-6,
@@ -83,7 +100,7 @@ def _unwrap(config: Fields, wrapper: Wrapper) -> Fields:
     values["architectures"] = [family.architecture]
     # The head belongs to the wrapper, which ties it by its own field and never caps it.
     values["tie_word_embeddings"] = config.flag("tie_word_embeddings")
-    if "final_logit_softcapping" in family.options:
+    if "final_logit_softcapping" in family.defaults:
         values["final_logit_softcapping"] = None
     placeholder = "image_token_id" if config.has("image_token_id") else wrapper.placeholder_field
     values["image_token_id"] = config.integer(placeholder, low=0)
@@ -91,28 +108,24 @@ def _unwrap(config: Fields, wrapper: Wrapper) -> Fields:
 
 
 def _read_decoder(given: Fields) -> DecoderConfig:
-    model_type = given.values["model_type"]
-    family = FAMILIES[model_type]
-    defaults = {**dict(zip(SIZES, family.sizes, strict=True)), **_COMMON, **family.options}
+    family = FAMILIES[given.values["model_type"]]
+    defaults = {**_COMMON_DEFAULTS, **family.defaults}
     known = {name: given.values.get(name, default) for name, default in defaults.items()}
     config = Fields(known, given.origin, given.path)
 
-    sizes: dict[str, Any] = {name: config.integer(name, high=limit) for name, limit in SIZES.items()}
+    sizes = {name: config.integer(name, high=limit) for name, limit in _SIZE_LIMITS.items()}
     kv_heads, head_dim = _heads(config, family)
     windows = _windows(config, family)
     ropes = _ropes(config, family, head_dim, windows)
     limits = [static_length(rope) for rope in ropes if rope]
-    biased = frozenset().union(*(names for flag, names in _BIASES.items() if config.flag(flag)))
     activation = "hidden_activation" if "hidden_activation" in known else "hidden_act"
-    scalar = config.number("query_pre_attn_scalar") if "query_pre_attn_scalar" in known else head_dim
-    attention_cap, logit_cap = (
-        config.number(name) if config.has(name) else None
-        for name in ("attn_logit_softcapping", "final_logit_softcapping")
-    )
-    traits: dict[str, Any] = {"biased": biased, **family.traits}
-    return DecoderConfig(
-        model_type=model_type,
+    usual: dict[str, Any] = {
         **sizes,
+        "attention_scale": head_dim**-0.5,
+        "biased": frozenset().union(*(names for flag, names in _BIASES.items() if config.flag(flag))),
+    }
+    decoder = DecoderConfig(
+        model_type=family.model_type,
         num_key_value_heads=kv_heads,
         head_dim=head_dim,
         rms_norm_eps=config.number("rms_norm_eps"),
@@ -120,15 +133,35 @@ def _read_decoder(given: Fields) -> DecoderConfig:
         max_length=min([sizes["max_position_embeddings"], *filter(None, limits)]),
         ropes=ropes,
         windows=windows,
-        attention_scale=scalar**-0.5,
         activation=_ACTIVATIONS[config.choice(activation, _ACTIVATIONS)],
-        embedding_scale=sizes["hidden_size"] ** 0.5 if family.scaled_embedding else 1.0,
-        attention_softcap=attention_cap,
-        logit_softcap=logit_cap,
+        fused="qkv_proj.weight" in family.fused,
         placeholder_id=config.integer("image_token_id", low=0) if config.has("image_token_id") else None,
-        fields=deepcopy(dict(given.values)),
-        **traits,
+        fields=deepcopy({**given.values, **(family.standalone(config) if family.standalone else {})}),
+        **{**usual, **family.traits(config)},
     )
+    layers = (family.layer(_usual_layer(decoder, i), config, i) for i in range(decoder.num_hidden_layers))
+    return replace(decoder, layers=tuple(layers))
+
+
+def _usual_layer(config: DecoderConfig, index: int) -> Layer:
+    attention = Attention(
+        "self_attn",
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_dim=config.head_dim,
+        scale=config.attention_scale,
+        rope=config.ropes[index],
+        window=config.windows[index],
+        softcap=config.attention_softcap,
+        qk_norm="head" if config.qk_norm else None,
+    )
+    dense = Dense("mlp", config.intermediate_size, config.activation)
+    if config.sandwich_norms:
+        return Layer(
+            Residual(attention, "input_layernorm", "post_attention_layernorm"),
+            Residual(dense, "pre_feedforward_layernorm", "post_feedforward_layernorm"),
+        )
+    return Layer(Residual(attention, "input_layernorm"), Residual(dense, "post_attention_layernorm"))
 
 
 def _heads(config: Fields, family: Family) -> tuple[int, int]:
@@ -137,7 +170,7 @@ def _heads(config: Fields, family: Family) -> tuple[int, int]:
     kv_heads = config.integer("num_key_value_heads") if config.has("num_key_value_heads") else heads
     if heads % kv_heads:
         raise config.invalid("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
-    if config.has("head_dim") or "head_dim" in family.options:
+    if config.has("head_dim") or "head_dim" in family.defaults:
         head_dim = config.integer("head_dim", high=MAX_HEAD_DIM)
         if head_dim % 2:
             raise config.invalid("head_dim", "even, as rope turns pairs of channels")
@@ -159,7 +192,7 @@ def _windows(config: Fields, family: Family) -> tuple[int | None, ...]:
             raise config.invalid("use_sliding_window", f"true, as layer_types has {_SLIDING} layers")
     else:
         # With a second rope table, the kind of a layer matters even without a window.
-        windowed = enabled and (config.has("sliding_window") or "rope_local_base_freq" in config.values)
+        windowed = enabled and (config.has("sliding_window") or family.sliding_theta is not None)
         sliding = [windowed and family.slides(config, layer) for layer in range(count)]
     return tuple(config.integer("sliding_window") if slides else None for slides in sliding)
 
@@ -167,43 +200,44 @@ def _windows(config: Fields, family: Family) -> tuple[int | None, ...]:
 def _ropes(
     config: Fields, family: Family, head_dim: int, windows: tuple[int | None, ...]
 ) -> tuple[Rope | None, ...]:
-    scaling, parameters = config.section("rope_scaling"), config.section("rope_parameters")
-    if "rope_local_base_freq" in config.values:
+    if family.sliding_theta:
+        scaling, parameters = config.section("rope_scaling"), config.section("rope_parameters")
         full = parameters.section(_FULL) if parameters.values else parameters.over({"rope_type": "default"})
         full = scaling.over(full.values) if scaling.values else full
-        wide = _rope(config, family, head_dim, full, "rope_theta")
-        local = _rope(config, family, head_dim, parameters.section(_SLIDING), "rope_local_base_freq")
+        sliding = parameters.section(_SLIDING)
+        if "rope_theta" not in sliding.values:
+            sliding = sliding.over({"rope_theta": family.sliding_theta(config)})
+        wide, local = (_rope(config, family, head_dim, settings) for settings in (full, sliding))
         return tuple(local if window else wide for window in windows)
 
-    settings = scaling if scaling.values else parameters
+    settings = rope_settings(config)
     for name in (_FULL, _SLIDING):
         if name in settings.values:
             raise settings.unsupported(name, "This model_type has one rope table for all its layers.")
     if config.has(TRAINED_LENGTH):
         trained = {TRAINED_LENGTH: config.integer(TRAINED_LENGTH, low=2)}
         settings = Fields({**settings.values, **trained}, settings.origin, settings.path)
-    rope = _rope(config, family, head_dim, settings, "rope_theta")
-    skips = "no_rope_layers" in config.values
-    return tuple(None if skips and not rotates(config, layer) else rope for layer in range(len(windows)))
+    rope = _rope(config, family, head_dim, settings)
+    return tuple(rope if family.rotates(config, layer) else None for layer in range(len(windows)))
 
 
-def _rope(config: Fields, family: Family, head_dim: int, settings: Fields, theta: str) -> Rope:
+def _rope(config: Fields, family: Family, head_dim: int, settings: Fields) -> Rope:
     """One table, from its `settings` and from what the older spelling keeps beside them in `config`."""
     values = dict(settings.values)
     if "rope_theta" not in values:
-        values["rope_theta"] = read_base(config, theta)
+        values["rope_theta"] = read_base(config, "rope_theta")
     kind = values.get(kind_field(settings), "default")
     if isinstance(kind, str) and kind in family.rope_aliases:
         values["rope_type"] = family.rope_aliases[kind]
     if kind == "dynamic":  # It starts to stretch at max_position_embeddings, whatever else is given.
         values.pop(TRAINED_LENGTH, None)
-    if "rope_local_base_freq" in config.values:  # transformers does not look for it in a per-layer table.
+    if family.sliding_theta:  # transformers does not look for it in a per-layer table.
         values.pop("truncate", None)
 
     settings = Fields(values, settings.origin, settings.path)
     dim = head_dim
     owner = settings if _PARTIAL in values else config
-    if _PARTIAL in family.options:
+    if _PARTIAL in family.defaults:
         dim = int(head_dim * owner.number(_PARTIAL))
         if not 0 < dim <= head_dim:
             raise owner.invalid(_PARTIAL, f"from {2 / head_dim:.3g} to 1")

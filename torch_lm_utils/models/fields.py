@@ -9,6 +9,11 @@ from torch_lm_utils.errors import FormatError, UnsupportedError
 
 MAX_LENGTH = 2**24
 """Rotary angles are computed from float32 positions, which are exact up to here."""
+MAX_WIDTH = 2**18
+"""Of a feed-forward block."""
+MAX_LAYERS = 2**10
+MAX_EXPERTS = 2**10
+MAX_HEAD_DIM = 2**10
 
 # Inside these bounds, no product of a setting with a position or a logit overflows float32.
 _SMALLEST, _LARGEST = 1e-20, 1e20
@@ -50,6 +55,13 @@ class Fields:
         if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
             raise self.invalid(name, f"a whole number from {low} to the limit of {high:,}")
         return value
+
+    def integers(self, name: str) -> list[int]:
+        """A list of whole numbers, which is empty if it is absent or null."""
+        value = self.values[name] if self.has(name) else []
+        if not isinstance(value, list | tuple) or any(type(item) is not int for item in value):
+            raise self.invalid(name, "a list of whole numbers")
+        return list(value)
 
     def number(self, name: str) -> float:
         """A positive, finite number."""

@@ -1,28 +1,37 @@
 """A decoder's weights, with or without an adapter bound to them. All of it is immutable."""
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_lm_utils.errors import UnsupportedError
+from torch_lm_utils.models.blocks import Block
 from torch_lm_utils.models.config import DecoderConfig
-from torch_lm_utils.quant.matrix import Quantized
+from torch_lm_utils.quant.matrix import Matrix, Quantized, format_name
+from torch_lm_utils.quant.quantizer import quantize
 from torch_lm_utils.storage.transfer import to_device
-
-Matrix = Tensor | Quantized
 
 EMBEDDING = "model.embed_tokens"
 FINAL_NORM = "model.norm"
 HEAD = "lm_head"
 
-FUSED = {
-    "self_attn.qkv_proj": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    "mlp.gate_up_proj": ("mlp.gate_proj", "mlp.up_proj"),
-}
-"""The fused modules of a checkpoint, and the projections whose rows they stack."""
+_BITS = {"int8": 8, "int4": 4}
+
+
+def layer_prefix(index: int) -> str:
+    """What the paths of a layer's modules start with."""
+    return f"model.layers.{index}."
+
+
+def blocks_of(config: DecoderConfig) -> Iterator[tuple[str, Block]]:
+    """Every block of the model in order, after what the paths of its modules start with."""
+    for index, layer in enumerate(config.layers):
+        for residual in layer:
+            yield f"{layer_prefix(index)}{residual.block.name}.", residual.block
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,16 +53,8 @@ class Linear:
 
 
 @dataclass(frozen=True, eq=False)
-class LayerWeights:
-    """One layer's projections by name (`q_proj`), and its norms' stored weights by role (`before_mlp`)."""
-
-    linears: Mapping[str, Linear]
-    norms: Mapping[str, Tensor]
-
-
-@dataclass(frozen=True, eq=False)
 class Weights:
-    """Every module by its path in a plain Llama checkpoint: no wrapper's prefix, and nothing fused.
+    """Every module by its path in a text-only checkpoint: no wrapper's prefix, and nothing fused.
 
     Tied `EMBEDDING` and `HEAD` have the same `weight` object. Norms hold their weights as stored, without
     `config.norm_offset`.
@@ -62,6 +63,8 @@ class Weights:
     config: DecoderConfig
     linears: Mapping[str, Linear]
     norms: Mapping[str, Tensor]
+    unadapted: "Weights | None" = None
+    """If an adapter is bound to these weights, the same without it."""
 
     @property
     def device(self) -> torch.device:
@@ -72,69 +75,59 @@ class Weights:
         """Differs from the config's when an adapter has resized the vocabulary."""
         return self.linears[EMBEDDING].weight.shape[0]
 
-    def layer(self, index: int) -> LayerWeights:
-        prefix = f"model.layers.{index}."
-        return LayerWeights(
-            {path.split(".")[1]: self.linears[prefix + path] for path in projection_shapes(self.config)},
-            {role: self.norms[prefix + path] for role, path in norm_paths(self.config).items()},
-        )
+    def formats(self) -> list[str]:
+        """How the matrices are stored, such as `["int4", "int8"]`, the commonest first."""
+        counts = Counter(format_name(linear.weight) for linear in self.linears.values())
+        return [name for name, _ in counts.most_common()]
+
+    def quantized(self, kind: str | None) -> "Weights":
+        """These weights in `"int8"` or `"int4"`, or as they are for None.
+
+        The head keeps 8 bits, because its errors reach the logits whole, and routers stay in float.
+        """
+        check_quantize(kind)
+        if kind is None:
+            return self
+        floats = {prefix + name for prefix, block in blocks_of(self.config) for name in block.kept_in_float()}
+        # By identity, so that a tied pair is quantised once.
+        paths = {id(self.linears[path].weight): path for path in self.linears if path not in floats}
+        jobs = {}
+        for path in paths.values():
+            matrix, bits = self.linears[path].weight, 8 if path == HEAD else _BITS[kind]
+            if isinstance(matrix, Tensor):
+                jobs[path] = matrix, bits
+            elif matrix.bits != bits:
+                raise UnsupportedError(
+                    f"{path} is already int{matrix.bits}. Quantise the original checkpoint to {kind} instead."
+                )
+        done = {id(jobs[path][0]): matrix for path, matrix in quantize(jobs).items()}
+        linears = {
+            path: replace(old, weight=done.get(id(old.weight), old.weight))
+            for path, old in self.linears.items()
+        }
+        return replace(self, linears=linears)
+
+    def to(self, device: torch.device) -> "Weights":
+        """The same weights on `device`. What was shared stays shared."""
+        if device.type == self.device.type == "cpu":
+            return self
+        done: dict[int, Any] = {}
+
+        def move(value: Any) -> Any:
+            if id(value) not in done:
+                if isinstance(value, Tensor):
+                    done[id(value)] = to_device(value, device)
+                elif isinstance(value, Linear | Quantized):
+                    done[id(value)] = type(value)(**{name: move(part) for name, part in vars(value).items()})
+                else:
+                    return value
+            return done[id(value)]
+
+        linears = {path: move(linear) for path, linear in self.linears.items()}
+        return Weights(self.config, linears, {path: move(norm) for path, norm in self.norms.items()})
 
 
-def projection_shapes(config: DecoderConfig) -> dict[str, tuple[int, int]]:
-    """`(out, in)` of a layer's seven projections, by their path in the layer."""
-    hidden, inner = config.hidden_size, config.intermediate_size
-    queries = config.num_attention_heads * config.head_dim
-    keys = config.num_key_value_heads * config.head_dim
-    return {
-        "self_attn.q_proj": (queries, hidden),
-        "self_attn.k_proj": (keys, hidden),
-        "self_attn.v_proj": (keys, hidden),
-        "self_attn.o_proj": (hidden, queries),
-        "mlp.gate_proj": (inner, hidden),
-        "mlp.up_proj": (inner, hidden),
-        "mlp.down_proj": (hidden, inner),
-    }
-
-
-def norm_paths(config: DecoderConfig) -> dict[str, str]:
-    """A layer's norms by role. Names will not do: `post_attention_layernorm` has two meanings."""
-    paths = {"before_attention": "input_layernorm", "before_mlp": "post_attention_layernorm"}
-    if config.sandwich_norms:
-        paths["after_attention"] = "post_attention_layernorm"
-        paths["before_mlp"] = "pre_feedforward_layernorm"
-        paths["after_mlp"] = "post_feedforward_layernorm"
-    if config.qk_norm:
-        paths |= {"query": "self_attn.q_norm", "key": "self_attn.k_norm"}
-    return paths
-
-
-def widen(matrix: Matrix, start: int = 0, stop: int | None = None) -> Tensor:
-    """Rows `start` (a multiple of 16) to `stop` as float32. The result may be a view: do not write to it."""
-    return matrix.widen(start, stop) if isinstance(matrix, Quantized) else matrix[start:stop].float()
-
-
-def storage_kinds(weights: Weights) -> list[str]:
-    """How the matrices are stored, such as `["int4", "int8"]`, the commonest first."""
-    matrices = [linear.weight for linear in weights.linears.values()]
-    kinds = (
-        f"int{m.bits}" if isinstance(m, Quantized) else str(m.dtype).removeprefix("torch.") for m in matrices
-    )
-    return [kind for kind, _ in Counter(kinds).most_common()]
-
-
-def moved(weights: Weights, device: torch.device) -> Weights:
-    """The same weights on `device`. What was shared stays shared."""
-    done: dict[int, Any] = {}
-
-    def move(value: Any) -> Any:
-        if id(value) not in done:
-            if isinstance(value, Tensor):
-                done[id(value)] = to_device(value, device)
-            elif isinstance(value, Linear | Quantized):
-                done[id(value)] = type(value)(**{name: move(part) for name, part in vars(value).items()})
-            else:
-                return value
-        return done[id(value)]
-
-    linears = {path: move(linear) for path, linear in weights.linears.items()}
-    return Weights(weights.config, linears, {path: move(norm) for path, norm in weights.norms.items()})
+def check_quantize(kind: str | None) -> None:
+    """Refuse a wrong `quantize=` argument."""
+    if kind not in (None, *_BITS):
+        raise ValueError(f"quantize must be 'int8', 'int4' or None, not {kind!r}.")

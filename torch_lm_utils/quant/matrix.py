@@ -11,9 +11,12 @@ float16 scale per group, and a weight is `scale * (code - 2 ** (bits - 1))`.
 """
 
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+
+from torch_lm_utils import native
 
 BLOCK_ROWS = 16
 GROUP_COLUMNS = 32
@@ -41,7 +44,7 @@ class Quantized:
     def nbytes(self) -> int:
         return self.codes.nbytes + self.scales.nbytes
 
-    def widen(self, start: int = 0, stop: int | None = None) -> Tensor:
+    def dequantize(self, start: int = 0, stop: int | None = None) -> Tensor:
         """Rows `start` to `stop` as float32. `start` is a multiple of 16."""
         rows = range(self.shape[0])[start:stop]
         blocks = slice(start // BLOCK_ROWS, -(-rows.stop // BLOCK_ROWS))
@@ -61,3 +64,23 @@ class Quantized:
             codes = torch.cat([codes & 15, codes >> 4], dim=2)
         values = codes.float().sub_(2 ** (self.bits - 1)).mul_(scales[..., None])
         return values.flatten(1)[:, : self.shape[1]]
+
+
+Matrix: TypeAlias = Tensor | Quantized
+
+
+def to_float32(matrix: Matrix, start: int = 0, stop: int | None = None) -> Tensor:
+    """Rows `start` (a multiple of 16) to `stop`, upcast or dequantised. Do not write to the result."""
+    return matrix.dequantize(start, stop) if isinstance(matrix, Quantized) else matrix[start:stop].float()
+
+
+def format_name(matrix: Matrix) -> str:
+    """Such as `"int4"` or `"bfloat16"`."""
+    return f"int{matrix.bits}" if isinstance(matrix, Quantized) else str(matrix.dtype).removeprefix("torch.")
+
+
+def native_matrix(matrix: Matrix) -> Any:
+    """The native module's handle on a matrix's memory."""
+    if isinstance(matrix, Quantized):
+        return native.module.quantized_matrix(matrix.codes, matrix.scales, *matrix.shape)
+    return native.module.float_matrix(matrix.contiguous())

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from torch_lm_utils import native
-from torch_lm_utils.decoder.native_engine import kernels
 from torch_lm_utils.display import Summarized, Summary
 
 
@@ -25,7 +24,7 @@ def info() -> Info:
         torch=str(torch.__version__),
         backend="native" if module else "torch",
         fallback_reason=native.why_missing,
-        instruction_set=kernels().name if module else None,
+        instruction_set=native.kernels().name if module else None,
         supported_instruction_sets=[found.name for found in module.supported_kernels()] if module else [],
         threads=torch.get_num_threads(),
         cuda_build=module.cuda_version if module else None,

@@ -8,14 +8,15 @@ from pathlib import Path
 import torch
 
 from torch_lm_utils import native
-from torch_lm_utils.decoder.engine import Engine
-from torch_lm_utils.decoder.graph_engine import GraphEngine
-from torch_lm_utils.decoder.native_engine import NativeEngine
-from torch_lm_utils.decoder.quantize import check_kind, quantize_weights
+from torch_lm_utils.decoder.backends.base import Backend
+from torch_lm_utils.decoder.backends.cuda_graphs import GraphBackend
+from torch_lm_utils.decoder.backends.eager import TorchBackend
+from torch_lm_utils.decoder.backends.native import NativeBackend
 from torch_lm_utils.errors import FormatError, UnsupportedError
 from torch_lm_utils.models.checkpoint import read_weights
 from torch_lm_utils.models.config_file import parse_config
-from torch_lm_utils.models.weights import moved
+from torch_lm_utils.models.weights import Weights, check_quantize
+from torch_lm_utils.runtime.base_model import BaseModel
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.storage import open_tensors
 from torch_lm_utils.storage.json_file import read_json
@@ -45,13 +46,31 @@ def load_model(
 ) -> Model:
     """Map a Hugging Face checkpoint as it is. No weight is read until it is used, quantised or moved.
 
-    `quantize` is `"int8"` or `"int4"`. `backend` is `"native"`, `"torch"`, or `"auto"` for the first that
-    can run on `device`. `cuda_graphs` replays each decode step as a CUDA graph.
+    Args:
+        source: A hub id, a folder, one of the folder's files, or a manifest with `config.json` beside it.
+        quantize: `"int8"` or `"int4"`, to quantise the weights while loading.
+        device: `"cpu"`, `"cuda"` or `"mps"`.
+        backend: `"native"`, `"torch"`, or `"auto"` for the first of those that can run on `device`.
+        cuda_graphs: Replay each decode step as a CUDA graph.
+        revision, subfolder: A branch, tag or commit on the hub, and a folder inside the source.
+        weight_dir: Where a manifest's weights are, if not beside it.
+
+    Raises:
+        FileNotFoundError: The source, or a file that it needs, is missing.
+        FormatError: A file is damaged, or the config disagrees with the weights.
+        UnsupportedError: The model cannot be run exactly, or the device or backend is not available.
     """
-    check_kind(quantize)
+    check_quantize(quantize)
     device = _checked_device(device)
-    engine = _engine_type(backend, device, cuda_graphs)
+    backend_type = _backend_type(backend, device, cuda_graphs)
     files = Source(source, revision=revision, subfolder=subfolder)
+    with files.reading():
+        weights, assets = _read_checkpoint(files, weight_dir)
+    runner = backend_type(weights.config)
+    return Model(str(source), BaseModel(weights.quantized(quantize).to(device), assets, runner))
+
+
+def _read_checkpoint(files: Source, weight_dir: StrPath | None) -> tuple[Weights, TextAssets]:
     config_path = _find_config(files)
     fields = read_json(config_path)
     config = parse_config(fields, str(config_path))
@@ -63,13 +82,12 @@ def load_model(
     if files.find("adapter_config.json"):
         warnings.warn(
             f"{files} also holds an adapter, which is not applied. Pass adapter=load_adapter(...) to use it.",
-            stacklevel=2,
+            stacklevel=3,
         )
     weights = read_weights(config, tensors, str(files))
-    weights = moved(quantize_weights(weights, quantize), device)
     # A multimodal model's tokenizer goes by the wrapper's model_type, not by its text decoder's.
-    assets = TextAssets({**config.fields, "model_type": fields["model_type"]}, read_tokenizer_files(files))
-    return Model(str(source), engine(weights), assets)
+    text_fields = {**config.fields, "model_type": fields["model_type"]}
+    return weights, TextAssets(text_fields, read_tokenizer_files(files))
 
 
 def _find_config(files: Source) -> Path:
@@ -110,7 +128,7 @@ def _checked_device(name: str | torch.device) -> torch.device:
     return device
 
 
-def _engine_type(backend: str, device: torch.device, cuda_graphs: bool) -> type[Engine]:
+def _backend_type(backend: str, device: torch.device, cuda_graphs: bool) -> type[Backend]:
     if backend not in ("auto", "native", "torch"):
         raise ValueError(f"backend must be 'auto', 'native' or 'torch', not {backend!r}.")
     if backend == "native" and device.type != "cpu":
@@ -118,15 +136,15 @@ def _engine_type(backend: str, device: torch.device, cuda_graphs: bool) -> type[
     if cuda_graphs and device.type != "cuda":
         raise UnsupportedError(f"cuda_graphs=True needs device='cuda'. Leave it out for {device}.")
     if cuda_graphs:
-        return GraphEngine
+        return GraphBackend
     if backend == "torch" or device.type != "cpu":
-        return Engine
+        return TorchBackend
     if native.module:
-        return NativeEngine
+        return NativeBackend
     if backend == "native":
         raise UnsupportedError(f"backend='native' is not available: {native.why_missing}.")
     _warn_of_fallback()
-    return Engine
+    return TorchBackend
 
 
 @cache

@@ -5,60 +5,28 @@ This is numpy and not torch, whose threads spin after each operation and take co
 
 import math
 import random
-import warnings
-from collections.abc import Mapping, Sequence
-from numbers import Integral, Real
-from typing import Any
+from collections.abc import Callable, Sequence
+from itertools import repeat, starmap
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from torch_lm_utils.errors import Error, FormatError
+from torch_lm_utils.errors import Error
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
+LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
 
 # A running sum is slow, so a long array is first summed or searched in blocks of this many.
 _BLOCK = 512
 
-_TRANSFORMERS_DEFAULTS = {
-    "temperature": 1.0,
-    "top_k": 50,
-    "top_p": 1.0,
-    "min_p": 0.0,
-    "repetition_penalty": 1.0,
-}
-
-# Fields of generation_config.json that are not implemented, each with the value that turns it off.
-_IGNORED_ALWAYS: dict[str, object] = {
-    "bad_words_ids": [],
-    "begin_suppress_tokens": [],
-    "dola_layers": None,
-    "encoder_no_repeat_ngram_size": 0,
-    "encoder_repetition_penalty": 1,
-    "exponential_decay_length_penalty": None,
-    "force_words_ids": [],
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-    "guidance_scale": 1,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "no_repeat_ngram_size": 0,
-    "num_beams": 1,
-    "penalty_alpha": 0,
-    "sequence_bias": [],
-    "stop_strings": [],
-    "suppress_tokens": [],
-    "token_healing": False,
-    "watermarking_config": None,
-}
-_IGNORED_IN_SAMPLING = {"epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None, "typical_p": 1}
-
 
 class Sampler:
-    """Picks the tokens of one sequence: repetition penalty, temperature, top-k, top-p, then min-p.
+    """Picks the tokens of one sequence: processor, repetition penalty, temperature, top-k, top-p, then min-p.
 
-    Temperature 0 is greedy, and `top_k=0` keeps every token. A seed fixes the choices; no global
+    Temperature 0 is greedy, and `top_k=0` keeps every token. `options.py` checks the arguments. No global
     random state is read or changed.
     """
 
@@ -71,28 +39,31 @@ class Sampler:
         min_p: float = 0.0,
         repetition_penalty: float = 1.0,
         seed: int | None = None,
+        logits_processor: LogitsProcessor | None = None,
     ) -> None:
-        self._temperature = _number("temperature", temperature, Real, 0, math.inf)
-        self._top_k = int(_number("top_k", top_k, Integral, 0, math.inf))
-        self._top_p = _number("top_p", top_p, Real, 0, 1)
-        self._min_p = _number("min_p", min_p, Real, 0, 1)
-        self._penalty = _number("repetition_penalty", repetition_penalty, Real, 0, math.inf)
-        if self._penalty == 0:
-            raise ValueError("repetition_penalty must be above 0, and is 1 for no penalty")
-        if seed is not None and not isinstance(seed, Integral):
-            raise TypeError(f"seed must be a whole number or None, got {seed!r}")
-        self._random = random.Random(None if seed is None else int(seed)).random
+        self._temperature, self._top_k, self._top_p, self._min_p = temperature, top_k, top_p, min_p
+        self._penalty, self._process = repetition_penalty, logits_processor
+        self._dice = _Dice(seed)
+        self._ids = _IdArray()
         self._seen: set[int] = set()
         self._seen_ids: Ids = np.empty(0, np.intp)
         self._seen_length = 0
 
     def __call__(self, logits: Floats, token_ids: Sequence[int]) -> int:
-        """Choose from float32 `logits` `[vocab]`, which are left as they are.
+        """Choose from float32 `logits` `[vocab]`, which only a processor may change.
 
         `token_ids` is the sequence so far; only what it has gained since the last call is read.
         """
+        if self._process is not None:
+            result = self._process(self._ids.of(token_ids), torch.from_numpy(logits))
+            if not isinstance(result, Tensor) or result.shape != logits.shape:
+                raise TypeError(f"logits_processor must return a tensor of shape {list(logits.shape)}.")
+            logits = result.float().numpy(force=True)
         ids, weights = self.candidates(logits, token_ids)
-        choice = self._draw(weights) if len(weights) > 1 else 0
+        choice = 0
+        if self._temperature:
+            self._dice.go_to(len(token_ids))
+            choice = self._draw(weights) if len(weights) > 1 else 0
         return choice if ids is None else int(ids[choice])
 
     def candidates(
@@ -106,7 +77,8 @@ class Sampler:
         if not top > -math.inf:
             found = "hold NaN" if math.isnan(top) else "are all -inf"
             raise Error(
-                f"no token can be chosen: the logits {found}; check the weights, adapter and processor"
+                f"no token can be chosen: the logits {found}; check the weights, adapter and processor, "
+                "and on a GPU try cache_dtype=torch.float32"
             )
         if self._temperature == 0 or top == math.inf:
             return (best,), _CERTAIN
@@ -129,10 +101,9 @@ class Sampler:
         if len(token_ids) < self._seen_length:
             self._seen, self._seen_ids, self._seen_length = set(), self._seen_ids[:0], 0
         new = {i for i in token_ids[self._seen_length :] if 0 <= i < len(logits)} - self._seen
-        self._seen_length = len(token_ids)
-        if new:
-            self._seen |= new
-            self._seen_ids = np.concatenate((self._seen_ids, list(new)))
+        seen_ids, length = np.append(self._seen_ids, list(new)) if new else self._seen_ids, len(token_ids)
+        self._seen_ids, self._seen_length = seen_ids, length
+        self._seen |= new
         scores = logits[self._seen_ids]
         logits = logits.copy()
         with np.errstate(over="ignore"):
@@ -145,10 +116,48 @@ class Sampler:
             start = _BLOCK * self._draw(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)))
             return start + self._draw(weights[start : start + _BLOCK])
         totals = weights.cumsum(dtype=np.float64)
-        return int(totals.searchsorted(self._random() * totals.item(-1), "right"))
+        return int(totals.searchsorted(self._dice.roll() * totals.item(-1), "right"))
 
 
 _CERTAIN = np.ones(1, np.float32)
+
+
+class _Dice:
+    """A seed's random numbers. A token that is chosen again, after an interrupt, gets the same ones again."""
+
+    def __init__(self, seed: int | None) -> None:
+        # Python's generator drops an integer's sign, but not a string's.
+        self._random = random.Random(str(seed) if seed and seed < 0 else seed).random
+        self._numbers: list[float] = []
+        self._first_number: dict[int, int] = {}
+        self._next = 0
+
+    def go_to(self, position: int) -> None:
+        """Start on the token at `position`, after choosing the one before it or one at or past it."""
+        self._next = self._first_number.setdefault(position, self._next)
+
+    def roll(self) -> float:
+        """The next number, from 0 to 1."""
+        if self._next == len(self._numbers):
+            self._numbers += starmap(self._random, repeat((), 64))  # One step, which no interrupt can split.
+        self._next += 1
+        return self._numbers[self._next - 1]
+
+
+class _IdArray:
+    """A sequence's ids as a tensor, at a cost for each token that does not grow with their number."""
+
+    def __init__(self) -> None:
+        self._buffer = np.empty(0, np.int64)
+        self._length = 0
+
+    def of(self, token_ids: Sequence[int]) -> Tensor:
+        known, length = min(self._length, len(token_ids)), len(token_ids)
+        if length > len(self._buffer):
+            self._buffer = np.resize(self._buffer, 2 * length)
+        self._buffer[known:length] = token_ids[known:]
+        self._length = length
+        return torch.from_numpy(self._buffer[:length])
 
 
 def _largest(logits: Floats, count: int) -> Ids:
@@ -174,40 +183,3 @@ def _nucleus(weights: Floats, share: float) -> Ids:
     order = values.argsort()[::-1]
     count = values[order].cumsum(dtype=np.float64).searchsorted(needed) + 1
     return indices[order[:count]]
-
-
-def _number(name: str, value: Any, kind: type, low: float, high: float) -> float:
-    if isinstance(value, bool) or not isinstance(value, kind):
-        raise TypeError(f"{name} must be a {'whole ' if kind is Integral else ''}number, got {value!r}")
-    number: Any = value
-    if not low <= number <= min(high, 1e30):
-        expected = f"a finite number from {low} up" if high == math.inf else f"from {low} to {high}"
-        raise ValueError(f"{name} must be {expected}, got {value!r}")
-    return float(number)
-
-
-def sampling_defaults(generation_config: Mapping[str, Any], origin: str) -> dict[str, Any]:
-    """The `Sampler` arguments, all but the seed, that a generation_config.json stands for.
-
-    Without `do_sample` the temperature is 0, and the other values apply once a caller raises it.
-    `origin` names the file in messages.
-    """
-    given = {name: value for name, value in generation_config.items() if value is not None}
-    arguments = {name: given.get(name, default) for name, default in _TRANSFORMERS_DEFAULTS.items()}
-    sampled = given.get("do_sample", False)
-    if not isinstance(sampled, bool):
-        raise FormatError(f"{origin}: do_sample must be true or false, got {sampled!r}")
-    if not sampled:
-        arguments["temperature"] = 0.0
-    try:
-        Sampler(**arguments)
-    except (TypeError, ValueError) as error:
-        raise FormatError(f"{origin}: {error}") from None
-    ignored = _IGNORED_ALWAYS | (_IGNORED_IN_SAMPLING if sampled else {})
-    if names := [name for name, off in ignored.items() if given.get(name, off) != off]:
-        warnings.warn(
-            f"{origin} sets {', '.join(names)}, which generation here does not apply, so its text can "
-            "differ from transformers'; pass logits_processor= or stop= for the same effect",
-            stacklevel=2,
-        )
-    return arguments

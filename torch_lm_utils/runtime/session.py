@@ -1,57 +1,66 @@
-"""One sequence being decoded: its tokens, its cache, its adapter and its conversation."""
+"""One sequence being decoded: its tokens, its state, its adapter and its conversation."""
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, Unpack
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar, Unpack
 
 import torch
 from torch import Tensor
 
 from torch_lm_utils.arguments import count_of, hidden_rows, token_ids
 from torch_lm_utils.display import Summarized, Summary, format_bytes
-from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora import Adapter
-from torch_lm_utils.runtime.context import NO_TOKEN, Inputs, edited, next_logits
-from torch_lm_utils.runtime.generation import Generation, Options
-from torch_lm_utils.runtime.prompt import Media, media_rows, place_rows
+from torch_lm_utils.runtime.batch import hidden_outputs, next_logits
+from torch_lm_utils.runtime.continuation import Continuation
+from torch_lm_utils.runtime.generation import Generation
+from torch_lm_utils.runtime.log import NO_TOKEN, Inputs, TokenLog, edited, exclusively
+from torch_lm_utils.runtime.options import Options
+from torch_lm_utils.runtime.placeholders import Media, media_rows, place_rows
 from torch_lm_utils.runtime.session_file import save_session
-from torch_lm_utils.runtime.settings import Settings
 from torch_lm_utils.storage.source import StrPath
-from torch_lm_utils.text.chat_template import Message
 from torch_lm_utils.text.conversation import Turn, next_messages, prompted, reply, rolled_back
+from torch_lm_utils.text.messages import Message
 from torch_lm_utils.text.prompts import encode_chat, encode_prompt
 from torch_lm_utils.text.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from torch_lm_utils.runtime.model import Model
-
 Tokens: TypeAlias = Sequence[int] | Tensor
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 # `score` holds the logits of this many tokens at once.
 _SCORED_ROWS = 128
 
 
-class Session(Summarized):
-    """Get one from `Model.session`. Use each from one thread at a time; any number can share a model.
+def _one_thread(
+    method: Callable[Concatenate["Session", Arguments], Result],
+) -> Callable[Concatenate["Session", Arguments], Result]:
+    @wraps(method)
+    def guarded(self: "Session", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return exclusively((self._log,), partial(method, self, *args, **kwargs))
 
-    A call that fails or is interrupted leaves the session as it was.
+    return guarded
+
+
+class Session(Summarized):
+    """One sequence of tokens. Get one from `Model.session`; any number can share a model.
+
+    A call that fails or is interrupted leaves the session as it was. One that would pass its length raises
+    `ContextOverflowError`, and one made while another thread is using it raises RuntimeError.
     """
 
-    def __init__(self, model: "Model", adapter: Adapter | None, settings: Settings) -> None:
-        self._model, self._adapter, self._settings = model, adapter, settings
-        engine, self._assets = model._bound(adapter)
-        self._context = settings.new_context(engine)
-        self._turns: list[Turn] = []
+    def __init__(self, log: TokenLog, turns: Sequence[Turn] = ()) -> None:
+        self._log, self._turns = log, turns
 
     @property
     def position(self) -> int:
         """How many tokens the session holds."""
-        return len(self._context.tokens)
+        return len(self._log.tokens)
 
     @property
     def tokens(self) -> list[int]:
         """Their ids, with -1 for an embedding that was fed directly."""
-        return self._context.tokens.copy()
+        return self._log.tokens.copy()
 
     @property
     def messages(self) -> list[dict[str, Any]]:
@@ -60,85 +69,101 @@ class Session(Summarized):
 
     @property
     def adapter(self) -> Adapter | None:
-        return self._adapter
+        """The adapter in use, or None."""
+        return self._log.adapter
 
     @property
     def tokenizer(self) -> Tokenizer:
         """The adapter's, if it brings one, and otherwise the model's."""
-        return self._assets.tokenizer
+        return self._log.binding.assets.tokenizer
 
+    @_one_thread
     def feed(self, tokens: Tokens, *, all_logits: bool = False) -> Tensor:
-        """Append ids or embeddings `[n, hidden]`. Gives the next logits `[vocab]`, or all `[n, vocab]`."""
-        context, start = self._context, self.position
-        if all_logits:
-            return self._fed(tokens, lambda: torch.cat(list(map(context.head, context.outputs(start)))))
-        return self._fed(tokens, lambda: next_logits([context])[0])
+        """Append `tokens`: ids `[n]`, or embeddings `[n, hidden]` such as `Model.embed` gives.
 
+        Gives the float32 logits of the next token, `[vocab]`, or with `all_logits` those after each of the
+        new ones, `[n, vocab]`. Raises ValueError for an id outside the vocabulary, or no tokens.
+        """
+        log, start = self._log, len(self._log.tokens)
+        if all_logits:
+            return self._fed(tokens, lambda: torch.cat(list(map(self._head, hidden_outputs(log, start)))))
+        return self._fed(tokens, partial(next_logits, (log,)))[0]
+
+    @_one_thread
     def score(self, tokens: Tokens) -> Tensor:
-        """Append ids, and give each one's log-probability `[n]`. The first in an empty session gets NaN."""
-        context, start = self._context, self.position
-        ids = token_ids(tokens, context.engine.weights.vocab_size)
+        """Append ids `[n]`, and give their log-probabilities `[n]`. The first of an empty session is NaN."""
+        weights, start = self._log.binding.weights, self.position
+        ids = token_ids(tokens, weights.vocab_size)
 
         def scores() -> Tensor:
             # The last token's output has nothing to predict, and fills a place that is then cut off.
-            targets = torch.tensor([*ids, 0], device=self._model.device)
+            targets = torch.tensor([*ids, 0], device=weights.device)
             found, done = torch.full_like(targets, torch.nan, dtype=torch.float32), 0 if start else 1
-            for output in context.outputs(max(start - 1, 0)):
+            for output in hidden_outputs(self._log, max(start - 1, 0)):
                 for hidden in output.split(_SCORED_ROWS):
                     rows = slice(done, done := done + len(hidden))
-                    found[rows] = context.head(hidden).log_softmax(-1).gather(1, targets[rows, None])[:, 0]
+                    found[rows] = self._head(hidden).log_softmax(-1).gather(1, targets[rows, None])[:, 0]
             return found[:-1]
 
         return self._fed(ids, scores)
 
+    @_one_thread
     def hidden_states(self, tokens: Tokens, *, layers: Iterable[int] | None = None) -> Tensor:
-        """Append tokens, and give these layers' outputs (all by default): `[len(layers), n, hidden]`."""
-        count = self._model.config.num_hidden_layers
+        """Append `tokens` as `feed` does, and give the outputs of `layers`: `[len(layers), n, hidden]`.
+
+        The default is all layers. Index `i` is transformers' `hidden_states[i + 1]`, except that the last
+        has not been through the final norm.
+        """
+        count = len(self._log.state.layers)
         layers = range(count) if layers is None else layers
         chosen = [count_of("a layer", layer, -count, count - 1) for layer in layers]
-        steps = self._context.outputs(self.position, trace=True)
+        steps = hidden_outputs(self._log, self.position, every_layer=True)
         return self._fed(tokens, lambda: torch.cat([trace[chosen] for trace in steps], dim=1))
 
+    @_one_thread
     def rollback(self, n: int) -> None:
-        """Forget the last `n` tokens, exactly. What a sliding cache has dropped is computed again."""
-        position, tokens = self.position - count_of("n", n), self._context.tokens
+        """Forget the last `n` tokens, exactly. What a sliding layer has dropped is computed again.
+
+        Raises ValueError if the session holds fewer.
+        """
+        position, tokens = self.position - count_of("n", n), self._log.tokens
         if position < 0:
             raise ValueError(f"Cannot roll back {n} tokens: the session holds only {self.position}.")
         turns = rolled_back(self._turns, position, lambda i: self.tokenizer.decode(tokens[i:position]))
-        self._context.replace(position, Inputs([]))
+        self._log.replace(position, Inputs([]))
         self._turns = turns
 
+    @_one_thread
     def reset(self) -> None:
         """Forget all tokens and messages. The adapter stays."""
         self.rollback(self.position)
 
-    def fork(self) -> Self:
+    @_one_thread
+    def fork(self) -> "Session":
         """An independent session in the same state, with a copy of the cache."""
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _context=self._context.fork())
-        return twin
+        return type(self)(self._log.fork(), self._turns)
 
-    __copy__ = fork
-
-    def __deepcopy__(self, memo: object) -> Self:
+    def __copy__(self) -> "Session":
         return self.fork()
 
+    def __deepcopy__(self, memo: object) -> "Session":
+        return self.fork()
+
+    @_one_thread
     def set_adapter(self, adapter: Adapter | None, *, keep_cache: bool = False) -> None:
-        """Go on as a session that always had `adapter`: the cache is rebuilt when next needed.
+        """Go on as a session that always had `adapter`, or none: the cache is rebuilt when next needed.
 
-        With `keep_cache`, the tokens so far keep the keys and values that the old adapter gave them.
+        With `keep_cache`, the tokens so far keep the keys and values that the old adapter gave them. Raises
+        `AdapterError` if the adapter does not fit the model, or lacks a token that the session holds.
         """
-        context, (engine, assets) = self._context, self._model._bound(adapter)
-        size = engine.weights.vocab_size
-        if any(token >= size and i not in context.rows for i, token in enumerate(context.tokens)):
-            raise AdapterError("The session holds tokens that only its present adapter has. Reset it first.")
-        context.set_engine(engine, keep_cache)
-        self._adapter, self._assets = adapter, assets
+        self._log.set_adapter(adapter, keep_cache)
 
+    @_one_thread
     def save(self, path: StrPath) -> None:
-        """Write the session, cache included, as a safetensors file for `Model.restore`."""
-        save_session(self, path)
+        """Write the session, cache included, to the safetensors file `path`, for `Model.restore`."""
+        save_session(self._log, self._turns, path)
 
+    @_one_thread
     def generate(
         self,
         prompt: str | Tokens = "",
@@ -147,19 +172,25 @@ class Session(Summarized):
         placeholder_id: int | None = None,
         **options: Unpack[Options],
     ) -> Generation:
-        """Append `prompt`, with no template, and continue it. `media` fills its placeholder tokens."""
+        """Append `prompt`, a text or ids `[n]`, with no template, and continue it as the result is read.
+
+        The rows of `media` take the places of the tokens `placeholder_id`, by default the model's own.
+        `options` are those of sampling and stopping: see docs/generation.md.
+        """
+        log, weights = self._log, self._log.binding.weights
         if isinstance(prompt, str):
-            tokens, room = self._context.tokens, self._context.limit - self.position
-            prompt = encode_prompt(self.tokenizer, prompt, after=tokens, room=room) if prompt else []
+            room = log.limit - self.position
+            prompt = encode_prompt(self.tokenizer, prompt, after=log.tokens, room=room) if prompt else []
         elif isinstance(prompt, list) and prompt and isinstance(prompt[0], str | Mapping):
             raise TypeError("A prompt is one text or its ids. Use chat for messages, or else generate_batch.")
         placeholder = self._placeholder(placeholder_id)
-        ids = token_ids(prompt, self._context.engine.weights.vocab_size, placeholder)
+        ids = token_ids(prompt, weights.vocab_size, placeholder)
         if not ids and not self.position:
             raise ValueError("The prompt is empty, and the session holds nothing to continue.")
-        inputs = place_rows(ids, placeholder, media_rows(media, self._context.engine.weights))
-        return Generation(self._context, self._assets, self.position, inputs, options)
+        inputs = place_rows(ids, placeholder, media_rows(media, weights))
+        return Generation(Continuation(log, self.position, inputs, options))
 
+    @_one_thread
     def chat(
         self,
         message: str | Sequence[Message],
@@ -170,58 +201,65 @@ class Session(Summarized):
         placeholder_id: int | None = None,
         **options: Unpack[Options],
     ) -> Generation:
-        """Reply to the next user turn (a string) or to a whole conversation (a list of messages).
+        """Reply, as the result is read, to the next user turn (a string) or a whole conversation (messages).
 
         The templated conversation replaces the session's tokens, and what it shares with them stays cached.
+        `system` sets the system message, and `template_kwargs`, such as `tools`, go to the chat template.
+        The other arguments are as in `generate`.
         """
-        context, placeholder = self._context, self._placeholder(placeholder_id)
+        log, weights, placeholder = self._log, self._log.binding.weights, self._placeholder(placeholder_id)
         messages = next_messages(self._turns, message, system)
-        ids = encode_chat(self.tokenizer, messages, template_kwargs or {}, room=context.limit)
-        ids = token_ids(ids, context.engine.weights.vocab_size, placeholder)
+        ids = encode_chat(self.tokenizer, messages, template_kwargs or {}, room=log.limit)
+        ids = token_ids(ids, weights.vocab_size, placeholder)
         if not ids:
             raise ValueError("The chat template made an empty prompt of these messages.")
         # Earlier turns keep their media: all of them if the conversation goes on, else the unchanged ones.
         if isinstance(message, str):
             known = self._turns[-1].end if self._turns else 0
         else:
-            known = context.shared_prefix(Inputs(ids, context.rows))
-        earlier = [row for i, row in context.rows.items() if i < known and context.tokens[i] == placeholder]
-        inputs = place_rows(ids, placeholder, media_rows(media, context.engine.weights), earlier)
-        kept = context.shared_prefix(inputs)
+            known = log.shared_prefix(Inputs(ids, log.rows))
+        earlier = [row for i, row in log.rows.items() if i < known and log.tokens[i] == placeholder]
+        inputs = place_rows(ids, placeholder, media_rows(media, weights), earlier)
+        kept = log.shared_prefix(inputs)
         turns = prompted(self._turns, messages, kept, len(ids))
 
         def on_reply(text: str, start: int) -> None:
             self._turns = [*turns, reply(text, start, self.position)]
 
-        return Generation(context, self._assets, kept, inputs.after(kept), options, on_reply)
+        return Generation(Continuation(log, kept, inputs.after(kept), options, on_reply))
 
     def _fed(self, tokens: Tokens, result: Callable[[], Tensor]) -> Tensor:
-        return edited([(self._context, self.position, self._inputs(tokens))], result)
+        return edited([self._appending(tokens)], result)
 
-    def _inputs(self, tokens: Tokens) -> Inputs:
-        weights = self._context.engine.weights
+    def _appending(self, tokens: Tokens) -> tuple[TokenLog, int, Inputs]:
+        """The edit of the log that appends these ids or embeddings."""
+        log, weights = self._log, self._log.binding.weights
         if isinstance(tokens, Tensor) and tokens.is_floating_point() and tokens.numel():
             rows = hidden_rows(tokens, weights.config.hidden_size, weights.device)
-            return Inputs([NO_TOKEN] * len(rows), dict(enumerate(rows)))
+            return log, len(log.tokens), Inputs([NO_TOKEN] * len(rows), dict(enumerate(rows)))
         if ids := token_ids(tokens, weights.vocab_size):
-            return Inputs(ids)
+            return log, len(log.tokens), Inputs(ids)
         raise ValueError("There are no tokens to feed: the input is empty.")
+
+    def _head(self, hidden: Tensor) -> Tensor:
+        return self._log.base.backend.head(self._log.binding.weights, hidden)
 
     def _placeholder(self, given: int | None) -> int | None:
         """The caller's placeholder id, else the one last used, else the config's."""
         if given is not None:
             return count_of("placeholder_id", given)
-        used = (self._context.tokens[i] for i in reversed(self._context.rows))
-        return next((token for token in used if token != NO_TOKEN), self._model.config.placeholder_id)
+        used = (self._log.tokens[i] for i in reversed(self._log.rows))
+        default = self._log.base.weights.config.placeholder_id
+        return next((token for token in used if token != NO_TOKEN), default)
 
     def _summary(self) -> Summary:
-        caches = self._context.caches
-        bound = "a sliding window of" if self._settings.slide else "at most"
+        log = self._log
+        bound = "a sliding window of" if log.slide else "at most"
         facts = {
-            "tokens": f"{self.position:,} ({bound} {caches[0].length + 1:,})",
-            "adapter": "none" if self._adapter is None else f"{len(self._adapter):,} modules",
-            "chunks": len(caches),
-            "cache": f"{caches[0].data.dtype}, {format_bytes(sum(cache.data.nbytes for cache in caches))}",
+            "tokens": f"{self.position:,} ({bound} {log.max_length:,})",
+            "adapter": "none" if log.adapter is None else f"{len(log.adapter):,} modules",
+            "chunks": len(log.chunks),
+            "cache": f"{log.state.dtype}, {format_bytes(log.state.nbytes)}",
         }
         rows = [(message.get("role"), _clipped(str(message.get("content")))) for message, *_ in self._turns]
         return Summary("Session", facts, ("role", "content"), rows)

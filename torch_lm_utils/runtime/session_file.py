@@ -1,111 +1,119 @@
-"""A session as a safetensors file.
-
-docs/sessions.md describes the format.
-"""
+"""A session as a safetensors file. docs/sessions.md describes the format."""
 
 import json
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from torch_lm_utils.arguments import token_ids
+from torch_lm_utils.decoder.state import CACHE_DTYPES
 from torch_lm_utils.errors import AdapterError, FormatError
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.models.checkpoint import check_stored_version
-from torch_lm_utils.runtime.context import Inputs
-from torch_lm_utils.storage import TensorMap, open_tensors, save_tensors
+from torch_lm_utils.models.fields import MAX_LAYERS
+from torch_lm_utils.runtime.base_model import BaseModel
+from torch_lm_utils.runtime.batch import settle
+from torch_lm_utils.runtime.log import Inputs, TokenLog
+from torch_lm_utils.storage import open_tensors, save_tensors
 from torch_lm_utils.storage.source import StrPath, local_path
 from torch_lm_utils.text.conversation import Turn
 
-if TYPE_CHECKING:
-    from torch_lm_utils.runtime.model import Model
-    from torch_lm_utils.runtime.session import Session
-
-_FORMAT, _VERSION = "torch_lm_utils.session", 1
+_FORMAT, _VERSION = "torch_lm_utils.session", 2
 
 
-def save_session(session: "Session", path: StrPath) -> None:
-    context, model = session._context, session._model
-    context.settle()
-    state = {
-        "model": model._fingerprint,
-        "adapter": _fingerprint(session.adapter),
-        "token_batch": context.token_batch,
-        "chunks": len(context.caches),
-        "max_length": context.caches[0].length + 1,
-        "slide": session._settings.slide,
-        "kept": max((end for end, engine in context.earlier if engine is not context.engine), default=0),
-        "turns": session._turns,
+def save_session(log: TokenLog, turns: Sequence[Turn], path: StrPath) -> None:
+    settle(log)
+    fields = {
+        "model": log.base.fingerprint,
+        "adapter": _fingerprint(log.adapter),
+        "token_batch": log.token_batch,
+        "chunks": len(log.chunks),
+        "max_length": log.max_length,
+        "slide": log.slide,
+        "cache_dtype": str(log.state.dtype),
+        "kept": max((end for end, weights in log.earlier if weights is not log.binding.weights), default=0),
+        "turns": turns,
     }
     try:
-        metadata = {_FORMAT: str(_VERSION), "state": json.dumps(state)}
+        metadata = {_FORMAT: str(_VERSION), "state": json.dumps(fields)}
     except TypeError as error:
         raise TypeError(f"A session's messages are saved as JSON, but: {error}.") from None
-    rows = (
-        torch.stack(list(context.rows.values())) if context.rows else torch.empty(0, model.config.hidden_size)
-    )
+    hidden_size = log.base.weights.config.hidden_size
     tensors = {
-        "tokens": torch.tensor(context.tokens, dtype=torch.int64),
-        "row_positions": torch.tensor(list(context.rows), dtype=torch.int64),
-        "rows": rows.float(),
+        "tokens": torch.tensor(log.tokens, dtype=torch.int64),
+        "row_positions": torch.tensor(list(log.rows), dtype=torch.int64),
+        "rows": (torch.stack(list(log.rows.values())) if log.rows else torch.empty(0, hidden_size)).float(),
     }
-    tensors |= {f"cache.{i}": cache.data[..., : cache.held, :] for i, cache in enumerate(context.caches)}
-    save_tensors(tensors, path, metadata=metadata)
+    save_tensors(tensors | log.state.saved(), path, metadata=metadata)
 
 
-def restore_session(model: "Model", path: StrPath, adapter: Adapter | None) -> "Session":
+def restore_session(base: BaseModel, path: StrPath, adapter: Adapter | None) -> tuple[TokenLog, list[Turn]]:
     tensors = open_tensors(local_path(path))
     if _FORMAT not in tensors.metadata:
         raise FormatError(f"{path} is not a saved session.")
     check_stored_version(tensors.metadata[_FORMAT], _VERSION, f"The session file {path}")
-    model._bound(adapter)
+    base.bind(adapter)
     try:
-        state = json.loads(tensors.metadata["state"])
-        if state["model"] != model._fingerprint:
+        fields = json.loads(tensors.metadata["state"])
+        if fields["model"] != base.fingerprint:
             raise FormatError(f"{path} was saved with another model, or another quantisation of this one.")
-        if state["adapter"] != _fingerprint(adapter):
+        if fields["adapter"] != _fingerprint(adapter):
             wanted = "an adapter" if adapter is None else "another adapter"
-            saved_with = "no adapter" if state["adapter"] is None else wanted
+            saved_with = "no adapter" if fields["adapter"] is None else wanted
             raise AdapterError(f"{path} was saved with {saved_with}. Restore it with the same adapter=.")
-        return _rebuild(model, adapter, state, tensors)
+        if int(tensors.metadata[_FORMAT]) == 1:
+            return _rebuild(base, adapter, *_from_version_1(fields, tensors))
+        return _rebuild(base, adapter, fields, tensors)
     except (FormatError, AdapterError):
         raise
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise FormatError(f"{path} is a damaged session file ({error!r}).") from None
 
 
-def _rebuild(model: "Model", adapter: Adapter | None, state: dict[str, Any], tensors: TensorMap) -> "Session":
-    options = {name: state[name] for name in ("token_batch", "chunks", "max_length", "slide")}
-    session = model.session(adapter=adapter, cache_dtype=tensors["cache.0"].dtype, **options)
-    context = session._context
+def _from_version_1(
+    fields: dict[str, Any], tensors: Mapping[str, Tensor]
+) -> tuple[dict[str, Any], Mapping[str, Tensor]]:
+    """It has one `[2, layers, kv_heads, entries, head_dim]` for each chunk."""
+    layers: list[Tensor] = []
+    for index in range(fields["chunks"]):
+        chunk = tensors[f"cache.{index}"]
+        _require(chunk.ndim == 5 and chunk.shape[1] <= MAX_LAYERS, "cache shape")
+        layers += chunk.unbind(1)
+    by_layer = {f"layers.{index}.cache": entries for index, entries in enumerate(layers)}
+    return fields | {"cache_dtype": str(tensors["cache.0"].dtype)}, {**tensors, **by_layer}
+
+
+def _rebuild(
+    base: BaseModel, adapter: Adapter | None, fields: dict[str, Any], tensors: Mapping[str, Tensor]
+) -> tuple[TokenLog, list[Turn]]:
+    options = {name: fields[name] for name in ("token_batch", "chunks", "max_length", "slide")}
+    cache_dtype = {str(dtype): dtype for dtype in CACHE_DTYPES}[fields["cache_dtype"]]
+    log = TokenLog(base, adapter, cache_dtype=cache_dtype, **options)
 
     for name, dtype in {"tokens": torch.int64, "row_positions": torch.int64, "rows": torch.float32}.items():
         _require(tensors[name].dtype == dtype, f"dtype of {name}")
     _require(tensors["tokens"].ndim == 1, "shape of tokens")
-    context.check_room(0, len(tensors["tokens"]))
+    log.check_room(0, len(tensors["tokens"]))
     tokens, rows = tensors["tokens"].tolist(), tensors["rows"]
     positions = token_ids(tensors["row_positions"], len(tokens))
-    _require(rows.shape == (len(positions), model.config.hidden_size), "shape of rows")
-    inputs = Inputs(tokens, dict(zip(positions, rows.to(model.device, copy=True), strict=True)))
-    ids = [token for i, token in enumerate(tokens) if i not in inputs.rows]
-    token_ids(ids, context.engine.weights.vocab_size)
-    context.replace(0, inputs)
+    _require(rows.shape == (len(positions), base.weights.config.hidden_size), "shape of rows")
+    inputs = Inputs(tokens, dict(zip(positions, rows.to(base.weights.device, copy=True), strict=True)))
+    token_ids(
+        [token for i, token in enumerate(tokens) if i not in inputs.rows], log.binding.weights.vocab_size
+    )
+    log.replace(0, inputs)
+    log.state.restore(tensors, len(tokens))
+    log.computed = len(tokens)
+    _require(type(fields["kept"]) is int and 0 <= fields["kept"] <= len(tokens), "kept")
+    log.earlier = [(fields["kept"], None)] if fields["kept"] else []
 
-    for index, cache in enumerate(context.caches):
-        entries, empty = tensors[f"cache.{index}"], cache.data
-        _require(entries.ndim == 5 and entries[..., :0, :].shape == empty.shape, "cache shape")
-        _require(entries.dtype == empty.dtype, "cache dtype")
-        _require(min(len(tokens), cache.length) <= entries.shape[3] <= len(tokens), "cache length")
-        cache.hold(entries, len(tokens))
-    context.cached = len(tokens)
-    _require(type(state["kept"]) is int and 0 <= state["kept"] <= len(tokens), "kept")
-    context.earlier = [(state["kept"], None)] if state["kept"] else []
-
-    session._turns = [Turn(*turn) for turn in state["turns"]]
-    for message, end, start in session._turns:
+    turns = [Turn(*turn) for turn in fields["turns"]]
+    for message, end, start in turns:
         _require(isinstance(message, dict) and type(end) is int and 0 <= end <= len(tokens), "turn")
         _require(start is None or (type(start) is int and 0 <= start <= end), "turn")
-    return session
+    return log, turns
 
 
 def _require(condition: bool, part: str) -> None:

@@ -9,8 +9,7 @@ from torch_lm_utils.display import listing
 from torch_lm_utils.errors import Error, FormatError, UnsupportedError
 from torch_lm_utils.storage.text_file import TextFile
 from torch_lm_utils.storage.tokenizer_files import TEMPLATE_FOLDER
-from torch_lm_utils.text.messages import Message as Message
-from torch_lm_utils.text.messages import checked_messages, tool_schemas, with_parts, with_string
+from torch_lm_utils.text.messages import Message, checked_messages, tool_schemas, with_parts, with_string
 from torch_lm_utils.text.omissions import report_omissions
 
 _MAX_CHARACTERS = 2**20

@@ -10,7 +10,7 @@ namespace {
 
 // Turns one row's scores of a block into weights, of which only [begin, end) are visible, and brings the
 // row's earlier sums to the same peak.
-inline void weigh(const Attention& a, int row, int keys, int64_t begin, int64_t end) {
+inline void weigh(const AttentionTask& a, int row, int keys, int64_t begin, int64_t end) {
   float* scores = a.scores + row * kKeyBlock;
   const int padded = divide_up(keys, kLanes) * kLanes;
   if (a.softcap > 0) soften(scores, a.softcap, keys);
@@ -36,7 +36,7 @@ inline void weigh(const Attention& a, int row, int keys, int64_t begin, int64_t 
   a.totals[row] += reduce(total, plus)[0];
 }
 
-void attend(const Attention& a) {
+void attend(const AttentionTask& a) {
   const int rows = a.tokens * a.heads;
   __builtin_memset(a.out, 0, sizeof(float) * rows * a.head_dim);
   for (int row = 0; row < rows; ++row) {

@@ -44,7 +44,7 @@ inline Float nearest_codes(Float weights, Float inverse_scale, float offset) {
 
 inline Float invert(Float value) { return value * value < 1e-36f ? Float{} : 1 / value; }
 
-// The scale of each lane's group. decoder/quantize.py describes the search, and does the same one.
+// The scale of each lane's group. quant/quantizer.py describes the search, and does the same one.
 inline Float search_scale(const Float (&weights)[kGroupColumns], int bits) {
   const float offset = 1 << (bits - 1), spacing = bits == 8 ? 0.5f : 0.2f;
   Float peak = {};

@@ -27,6 +27,12 @@ void activate(Activation activation, float* gate, const float* up, int64_t size)
   }
 }
 
+void add_scaled(const float* x, float scale, int64_t size, float* out) {
+  for (int64_t i = 0; i < size; i += kLanes) {
+    store(out + i, multiply_add(load(x + i, size - i), splat(scale), load(out + i, size - i)), size - i);
+  }
+}
+
 void soften(float* x, float cap, int64_t size) {
   for (int64_t i = 0; i < size; i += kLanes) {
     store(x + i, cap - 2 * cap / (exponential(load(x + i, size - i) * (2 / cap)) + 1), size - i);

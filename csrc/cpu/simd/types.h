@@ -33,7 +33,6 @@ inline void write(void* to, Value value) {
 
 constexpr int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 constexpr int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
-constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // Into the second-level cache, which can wait for many more lines at once than the first. The address may lie
 // past the data, so it is computed as an integer.

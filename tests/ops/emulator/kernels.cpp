@@ -19,6 +19,6 @@ extern "C" const char* join_rows(std::byte* dst, int64_t rows, int64_t width,
 }
 
 extern "C" const char* matvec(float* out, const float* x, const void* weight, const void* scales,
-                              tlu::cuda::Format format, int tokens, int rows, int columns) {
+                              tlu::Format format, int tokens, int rows, int columns) {
   return error_of([&] { tlu::cuda::matvec({out, x, weight, scales, format, tokens, rows, columns}, {}); });
 }

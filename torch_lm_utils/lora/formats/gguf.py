@@ -13,7 +13,7 @@ from torch import Tensor
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError, Error, FormatError, UnsupportedError
 from torch_lm_utils.extras import import_extra
-from torch_lm_utils.lora.base_model import BaseModel
+from torch_lm_utils.lora.base_facts import BaseFacts
 from torch_lm_utils.lora.formats.peft_config import VariantError, is_number
 from torch_lm_utils.lora.module_paths import bare
 from torch_lm_utils.lora.raw_adapter import RawAdapter, interleave_rows
@@ -54,7 +54,7 @@ _HEADS = {
 }
 
 
-def read(path: Path, base: BaseModel) -> RawAdapter:
+def read(path: Path, base: BaseFacts) -> RawAdapter:
     fields, tensors = _parse(path)
     architecture, alpha = fields.get("general.architecture"), fields.get("adapter.lora.alpha", 0.0)
     if fields.get("adapter.type") != "lora":
@@ -92,7 +92,7 @@ def read(path: Path, base: BaseModel) -> RawAdapter:
     return raw
 
 
-def write(updates: Mapping[str, Update], path: StrPath, base: BaseModel) -> None:
+def write(updates: Mapping[str, Update], path: StrPath, base: BaseFacts) -> None:
     refuse_parts(
         updates, "be written as GGUF", "magnitude", "b_bias", "weight", "base_weight", "bias", "token_rows"
     )
@@ -139,7 +139,7 @@ def _inner_names(architecture: str) -> dict[str, str]:
     return _INNER | {"ffn_up": "mlp.gate_up_proj"} if architecture == "phi3" else _INNER
 
 
-def _gguf_names(updates: Mapping[str, Update], architecture: str, base: BaseModel) -> dict[str, str]:
+def _gguf_names(updates: Mapping[str, Update], architecture: str, base: BaseFacts) -> dict[str, str]:
     layers = range(base.size("num_hidden_layers", "Writing GGUF"))
     inner = _inner_names(architecture).items()
     known = {f"layers.{index}.{module}": f"blk.{index}.{name}" for index in layers for name, module in inner}

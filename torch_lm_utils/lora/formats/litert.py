@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
-from torch_lm_utils.lora.base_model import BaseModel
+from torch_lm_utils.lora.base_facts import BaseFacts
 from torch_lm_utils.lora.formats import tflite
 from torch_lm_utils.lora.litert_names import input_name, parse_input_name
 from torch_lm_utils.lora.module_paths import bare
@@ -44,7 +44,7 @@ def read(tensors: Mapping[str, Tensor], origin: str) -> RawAdapter:
     return raw
 
 
-def write(adapter: Mapping[str, Update], path: StrPath, base: BaseModel) -> None:
+def write(adapter: Mapping[str, Update], path: StrPath, base: BaseFacts) -> None:
     """litert-torch's names and layout. It wants every projection of every layer, all of one rank."""
     refuse_parts(
         adapter, "be written for LiteRT", "magnitude", "b_bias", "weight", "base_weight", "bias", "token_rows"
@@ -73,7 +73,7 @@ def write(adapter: Mapping[str, Update], path: StrPath, base: BaseModel) -> None
     tflite.write(tensors, path, rank)
 
 
-def _shape(projection: str, base: BaseModel) -> tuple[int, int]:
+def _shape(projection: str, base: BaseFacts) -> tuple[int, int]:
     heads = "num_key_value_heads" if projection in ("k_proj", "v_proj") else "num_attention_heads"
     hidden, inner = (
         base.size("hidden_size", _PURPOSE),
@@ -82,6 +82,6 @@ def _shape(projection: str, base: BaseModel) -> tuple[int, int]:
     return (hidden, inner) if projection == "o_proj" else (inner, hidden)
 
 
-def _zeros(projection: str, base: BaseModel) -> Update:
+def _zeros(projection: str, base: BaseFacts) -> Update:
     outputs, inputs = _shape(projection, base)
     return Update(torch.zeros(1, inputs), torch.zeros(outputs, 1))

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from torch_lm_utils.errors import AdapterError, FormatError
-from torch_lm_utils.lora.base_model import BaseModel
+from torch_lm_utils.lora.base_facts import BaseFacts
 from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE, is_number
 from torch_lm_utils.lora.raw_adapter import RawAdapter
 
@@ -19,7 +19,7 @@ def is_name(name: str) -> bool:
 
 
 def read(
-    tensors: Mapping[str, Tensor], origin: str, fields: Mapping[str, Any] | None, base: BaseModel
+    tensors: Mapping[str, Tensor], origin: str, fields: Mapping[str, Any] | None, base: BaseFacts
 ) -> RawAdapter:
     fields = fields or {}
     if fields.get("fine_tune_type", "lora") not in ("lora", "dora"):

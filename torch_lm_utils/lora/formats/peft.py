@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
-from torch_lm_utils.lora.base_model import BaseModel
+from torch_lm_utils.lora.base_facts import BaseFacts
 from torch_lm_utils.lora.formats import peft_experts
 from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE, PeftConfig
 from torch_lm_utils.lora.raw_adapter import RawAdapter
@@ -35,7 +35,7 @@ _PARTS = {
 }
 
 
-def read(tensors: Mapping[str, Tensor], origin: str, config: PeftConfig, base: BaseModel) -> RawAdapter:
+def read(tensors: Mapping[str, Tensor], origin: str, config: PeftConfig, base: BaseFacts) -> RawAdapter:
     """`config` is empty where there is no config file."""
     raw = RawAdapter("peft", origin, peft_fields=config.carried, warnings=config.warnings())
     names = {found[2] for key in tensors if (found := _NAMED.search(key))}

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from torch_lm_utils.errors import AdapterError
-from torch_lm_utils.lora.base_model import BaseModel
+from torch_lm_utils.lora.base_facts import BaseFacts
 from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE, PeftConfig
 from torch_lm_utils.lora.fusion import EXPERT_WEIGHTS
 from torch_lm_utils.lora.module_paths import is_router
@@ -43,7 +43,7 @@ class _Flat(NamedTuple):
 
 
 def unflatten(
-    raw: RawAdapter, config: PeftConfig, frozen: Mapping[str, Tensor], base: BaseModel
+    raw: RawAdapter, config: PeftConfig, frozen: Mapping[str, Tensor], base: BaseFacts
 ) -> dict[str, str]:
     """Replace the experts' wrappers in `raw` by an entry for each weight, with factors stacked by expert.
 
@@ -120,7 +120,7 @@ def _by_weight(
 
 
 def _expert_count(
-    raw: RawAdapter, block: str, flat: _Flat, config: PeftConfig, weight: Tensor | None, base: BaseModel
+    raw: RawAdapter, block: str, flat: _Flat, config: PeftConfig, weight: Tensor | None, base: BaseFacts
 ) -> int:
     rows, where = len(flat.a), f"{raw.origin}: {flat.parameter}"
     routers = (

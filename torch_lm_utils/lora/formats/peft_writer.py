@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
-from torch_lm_utils.lora.base_model import BaseModel
+from torch_lm_utils.lora.base_facts import BaseFacts
 from torch_lm_utils.lora.formats import peft_experts
 from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE
 from torch_lm_utils.lora.module_paths import bare, current_name, is_router
@@ -30,7 +30,7 @@ _TASKS_WITH_HEADS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 def write(
     updates: Mapping[str, Update],
     folder: StrPath,
-    base: BaseModel,
+    base: BaseFacts,
     carried: Mapping[str, Any],
     tokenizer_files: Mapping[str, bytes],
 ) -> None:
@@ -110,7 +110,7 @@ def _named_tensors(update: Update, *, lora_bias: bool) -> Iterator[tuple[str, Te
 
 
 def _base_fields(
-    updates: Mapping[str, Update], base: BaseModel, carried: Mapping[str, Any]
+    updates: Mapping[str, Update], base: BaseFacts, carried: Mapping[str, Any]
 ) -> dict[str, Any]:
     """What lets `AutoPeftModel` and transformers find the base model, and choose its class."""
     fields = {"base_model_name_or_path": base.name, **carried}

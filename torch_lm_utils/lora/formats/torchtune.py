@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from torch import Tensor
 
 from torch_lm_utils.errors import UnsupportedError
-from torch_lm_utils.lora.base_model import BaseModel
+from torch_lm_utils.lora.base_facts import BaseFacts
 from torch_lm_utils.lora.formats.peft_config import PeftConfig
 from torch_lm_utils.lora.raw_adapter import RawAdapter
 
@@ -34,14 +34,14 @@ def is_name(name: str) -> bool:
     return name.endswith((".lora_a.weight", ".lora_b.weight"))
 
 
-def only_the_copy_will_do(names: Collection[str], base: BaseModel) -> bool:
+def only_the_copy_will_do(names: Collection[str], base: BaseFacts) -> bool:
     """Whether too little is known to order the rows of these tensors, and the PEFT copy may be right."""
     known = base.get("model_type") in (*_INTERLEAVED, *_HALVED)
     has_heads = any(f".{projection}." in name for name in names for projection in _HEADS)
     return has_heads and not known and not any(name.endswith(".magnitude") for name in names)
 
 
-def read(tensors: Mapping[str, Tensor], origin: str, config: PeftConfig, base: BaseModel) -> RawAdapter:
+def read(tensors: Mapping[str, Tensor], origin: str, config: PeftConfig, base: BaseFacts) -> RawAdapter:
     """`config` is that of the PEFT copy, or empty."""
 
     def interleaved_heads(path: str) -> int | None:

@@ -1,0 +1,37 @@
+#include "cpu/batch.h"
+
+#include <cmath>
+
+namespace tlu {
+
+Batch::Batch(Processor processor, const std::vector<Segment>& segments)
+    : processor(processor), segments(segments) {
+  for (const Segment& segment : segments) {
+    first_tokens_.push_back(tokens());
+    segment_of_.insert(segment_of_.end(), segment.tokens, first_tokens_.size() - 1);
+  }
+}
+
+void Batch::normalize(const Norm& norm, const float* x, int64_t count, float* out) const {
+  if (!norm.gains && x != out) std::copy_n(x, count, out);
+  for (int64_t i = 0; norm.gains && i < count; i += norm.size) {
+    processor.kernels.normalize(x + i, norm.gains, segments[0].decoder->epsilon, norm.size, out + i);
+  }
+}
+
+const float* Batch::turns(const Rope& rope) {
+  std::vector<float>& values = turns_[{rope.frequencies, rope.pairs}];
+  if (!values.empty()) return values.data();
+  values.resize(int64_t{tokens()} * 2 * rope.pairs);
+  for_each_token(processor, tokens(), [&](int token) {
+    float* row = values.data() + int64_t{token} * 2 * rope.pairs;
+    for (int i = 0; i < rope.pairs; ++i) {
+      const float angle = float(position(token)) * rope.frequencies[i];
+      row[i] = std::cos(angle) * rope.amplitude;
+      row[rope.pairs + i] = std::sin(angle) * rope.amplitude;
+    }
+  });
+  return values.data();
+}
+
+}  // namespace tlu

@@ -1,0 +1,174 @@
+// The decoder's kernels, as methods of one instruction set.
+#include "cpu/decoder.h"
+
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <numeric>
+
+#include "cpu/instruction_sets.h"
+#include "cpu/platform.h"
+#include "cpu/scratch.h"
+#include "cpu/team.h"
+#include "python/weights.h"
+
+namespace tlu::python {
+namespace {
+
+using namespace nb::literals;
+
+using Caches = Handle<std::vector<Cache>>;
+// (decoder, caches, position, tokens)
+using SegmentArguments = std::tuple<const Handle<Decoder>*, const Caches*, int64_t, int>;
+
+// From (buffer, start, window) for each layer.
+Caches make_caches(const std::vector<std::tuple<OutputArray, int64_t, int64_t>>& layers) {
+  Caches handle;
+  for (const auto& [buffer, start, window] : layers) {
+    require(buffer.ndim() == 4 && buffer.shape(0) == 2, "a cache must be [2, kv_heads, capacity, head_dim]");
+    require(start >= 0 && start <= kMaxSize && window > 0, "a cache's start or window is out of range");
+    handle.view.push_back({buffer.data(), float_format(buffer), int64_t(buffer.shape(2)), start, window});
+    handle.arrays.push_back(Array(buffer));
+    handle.sizes.insert(handle.sizes.end(), {int64_t(buffer.shape(1)), int64_t(buffer.shape(3))});
+  }
+  return handle;
+}
+
+Segment check_segment(const SegmentArguments& arguments, const Handle<Decoder>* first) {
+  const auto& [decoder, caches, position, tokens] = arguments;
+  require(decoder && caches, "a segment needs a decoder and caches");
+  require(decoder == first || decoder->sizes == first->sizes, "the decoders belong to different models");
+  const std::vector<Layer>& layers = decoder->view.layers;
+  require(!layers.empty() && caches->view.size() == layers.size(), "there must be layers, each with a cache");
+  require(tokens > 0 && position >= 0 && position <= kMaxSize, "the position or the tokens are out of range");
+  for (size_t i = 0; i < layers.size(); ++i) {
+    const Attention& block = std::get<Attention>(layers[i].mixer.block);
+    const Cache& cache = caches->view[i];
+    require(caches->sizes[2 * i] == block.kv_heads() && caches->sizes[2 * i + 1] == block.head_dim,
+            "a cache does not fit its layer");
+    require(position >= cache.start && position - cache.start + tokens <= cache.capacity,
+            "the tokens do not fit the cache");
+  }
+  return {&decoder->view, caches->view.data(), position, tokens};
+}
+
+void check_ids(const Decoder& decoder, const int64_t* ids, int64_t count) {
+  const auto is_token = [&](int64_t id) { return id >= 0 && id < decoder.embedding.rows; };
+  require(std::all_of(ids, ids + count, is_token), "a token id is out of range");
+}
+
+// The inputs are `ids`, or else `hidden`, whose first rows then become the last layer's outputs: all of them
+// with `all_rows`. `logits` has a row for each segment, or no row if they are not wanted.
+void step(const Kernels& kernels, int threads, const std::vector<SegmentArguments>& arguments,
+          const std::optional<std::vector<int64_t>>& ids, const std::optional<OutputArray>& hidden,
+          const OutputArray& logits, bool all_rows) {
+  require(!arguments.empty(), "a step needs a segment");
+  std::vector<Segment> segments;
+  int64_t tokens = 0;
+  for (const SegmentArguments& segment : arguments) {
+    segments.push_back(check_segment(segment, std::get<0>(arguments[0])));
+    tokens += segments.back().tokens;
+  }
+  const Decoder& decoder = *segments[0].decoder;
+  const bool has_logits = logits.size() > 0;
+  require(tokens <= kMaxSize, "there are too many tokens");
+  require(ids ? !hidden && int64_t(ids->size()) == tokens : hidden.has_value(), "each token needs one input");
+  require(!(all_rows && has_logits), "logits are for each segment's last row alone");
+  if (hidden) require_floats(*hidden, {tokens, decoder.hidden()});
+  require_floats(logits, {has_logits ? int64_t(segments.size()) : 0, decoder.head.weight.rows});
+
+  nb::gil_scoped_release release;
+  thread_local Scratch<float> embedded;
+  float* rows = hidden ? static_cast<float*>(hidden->data()) : embedded.reserve(tokens * decoder.hidden());
+  for (int64_t i = 0, first = 0; ids && i < int64_t(segments.size()); first += segments[i++].tokens) {
+    check_ids(*segments[i].decoder, &(*ids)[first], segments[i].tokens);
+    embed(kernels, *segments[i].decoder, &(*ids)[first], segments[i].tokens, rows + first * decoder.hidden());
+  }
+  const Outputs outputs = all_rows     ? Outputs::kAll
+                          : has_logits ? Outputs::kLastOfEachSegment
+                                       : Outputs::kNone;
+  run_layers({kernels, threads}, segments, outputs, rows);
+  if (has_logits)
+    run_head({kernels, threads}, last_tokens(segments), rows, static_cast<float*>(logits.data()));
+}
+
+void call_embed(const Kernels& kernels, const Handle<Decoder>& decoder, const std::vector<int64_t>& ids,
+                const OutputArray& hidden) {
+  require_floats(hidden, {int64_t(ids.size()), decoder.view.hidden()});
+  check_ids(decoder.view, ids.data(), ids.size());
+  embed(kernels, decoder.view, ids.data(), ids.size(), static_cast<float*>(hidden.data()));
+}
+
+void call_head(const Kernels& kernels, int threads, const Handle<Decoder>& decoder, const Array& hidden,
+               const OutputArray& logits) {
+  require(hidden.ndim() == 2 && in_range(hidden.shape(0)), "the number of tokens is out of range");
+  const int tokens = hidden.shape(0);
+  require_floats(hidden, {tokens, decoder.view.hidden()});
+  require_floats(logits, {tokens, decoder.view.head.weight.rows});
+  nb::gil_scoped_release release;
+  run_head({kernels, threads}, {{&decoder.view, nullptr, 0, tokens}},
+           static_cast<const float*>(hidden.data()), static_cast<float*>(logits.data()));
+}
+
+void quantize(const Kernels& kernels, int threads, const Handle<Matrix>& matrix, const OutputArray& codes,
+              const OutputArray& scales) {
+  const Matrix& source = matrix.view;
+  require(!source.scales, "the matrix is quantised already");
+  const Matrix target = quantized_matrix(Array(codes), Array(scales), source.rows, source.columns);
+  nb::gil_scoped_release release;
+  parallel_for(threads, divide_up(source.rows, kBlockRows), [&](int64_t block) {
+    kernels.quantize_block(source, block, target.format == Format::kInt4 ? 4 : 8,
+                           static_cast<uint8_t*>(codes.data()), scales.data());
+  });
+}
+
+// Runs probe(task) in even shares on the team, and adds up the work done.
+template <class Probe>
+int64_t run_probe(int threads, const Probe& probe) {
+  require(threads > 0 && threads <= 1024, "the thread count is out of range");
+  nb::gil_scoped_release release;
+  const int tasks = 8 * threads;
+  std::vector<int64_t> done(tasks);
+  parallel_for(threads, tasks, [&](int64_t task) { done[task] = probe(task, tasks); });
+  return std::accumulate(done.begin(), done.end(), int64_t{0});
+}
+
+int64_t probe_reading(const Kernels& kernels, int threads, const Array& data, int streams) {
+  require(streams > 0 && data.data(), "there must be a stream, and memory to read");
+  return run_probe(threads, [&](int64_t task, int tasks) {
+    const int64_t share = data.nbytes() / tasks / 64 * 64;
+    return kernels.probe_reading(static_cast<const uint8_t*>(data.data()) + task * share, share, streams);
+  });
+}
+
+int64_t probe_arithmetic(const Kernels& kernels, int threads, bool integers) {
+  constexpr int64_t kRounds = 1 << 18;
+  return run_probe(threads, [&](int64_t, int) {
+    return (integers ? kernels.probe_integers : kernels.probe_floats)(kRounds);
+  });
+}
+
+}  // namespace
+
+void define_decoder(nb::module_& module) {
+  define_weights(module);
+  nb::class_<Caches>(module, "Caches");
+  module.def("caches", make_caches, "layers"_a.noconvert());
+  nb::class_<Kernels>(module, "Kernels")
+      .def_prop_ro("name", [](const Kernels& kernels) { return kernels.name; })
+      .def("step", step, "threads"_a, "segments"_a.noconvert(), "ids"_a.none(), "hidden"_a.noconvert().none(),
+           "logits"_a.noconvert(), "all_rows"_a)
+      .def("embed", call_embed, "decoder"_a, "ids"_a, "hidden"_a.noconvert())
+      .def("head", call_head, "threads"_a, "decoder"_a, "hidden"_a.noconvert(), "logits"_a.noconvert())
+      .def("quantize", quantize, "threads"_a, "matrix"_a, "codes"_a.noconvert(), "scales"_a.noconvert())
+      .def("probe_reading", probe_reading, "threads"_a, "data"_a.noconvert(), "streams"_a)
+      .def("probe_arithmetic", probe_arithmetic, "threads"_a, "integers"_a);
+  module.def(
+      "prefer_huge_pages",
+      [](const OutputArray& data) { platform::prefer_huge_pages(data.data(), data.nbytes()); },
+      "data"_a.noconvert());
+  module.def("supported_kernels", supported_kernels, nb::rv_policy::reference);
+}
+
+}  // namespace tlu::python

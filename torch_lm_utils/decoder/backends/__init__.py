@@ -1,0 +1,1 @@
+"""The ways to run weights over state. `base.py` has the one step that all of them share."""

@@ -1,0 +1,84 @@
+"""The torch backend, which runs `forward.py` on any device."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from torch_lm_utils.decoder import forward
+from torch_lm_utils.decoder.backends.base import Backend, Segment, StepInputs, Wanted
+from torch_lm_utils.decoder.mask import visible
+from torch_lm_utils.decoder.modules import Modules
+from torch_lm_utils.decoder.rotary import RotaryTable, query_scale
+from torch_lm_utils.decoder.state import State
+from torch_lm_utils.models.blocks import QueryGrowth, Rope
+from torch_lm_utils.models.weights import Weights
+
+
+class TorchBackend(Backend):
+    """Reads nothing back from the device, except which experts a router has chosen."""
+
+    name = "torch"
+
+    def embed(self, weights: Weights, ids: Sequence[int]) -> Tensor:
+        return forward.embed(Modules([weights], [len(ids)]), id_tensor(ids, weights.device))
+
+    def head(self, weights: Weights, hidden: Tensor) -> Tensor:
+        return forward.head(Modules([weights], [len(hidden)]), hidden)
+
+    def _run(self, segments: Sequence[Segment], inputs: StepInputs, layers: range, wanted: Wanted) -> Tensor:
+        modules = modules_of(segments)
+        if not isinstance(inputs, Tensor):
+            inputs = forward.embed(modules, id_tensor(inputs, segments[0].weights.device))
+        hidden = self._run_layers(segments, inputs, layers)
+        if wanted != "logits":
+            return hidden
+        last_rows = modules.join([hidden[end - 1 : end] for end in accumulate(modules.counts)])
+        return forward.head(Modules(modules.weights, [1] * len(segments)), last_rows)
+
+    def _run_layers(self, segments: Sequence[Segment], hidden: Tensor, layers: range) -> Tensor:
+        histories = []
+        for _, state, tokens in segments:
+            positions = torch.arange(state.position, state.position + tokens, device=hidden.device)
+            histories.append(StateHistory(state, positions, self.rotary_tables))
+        return forward.run_layers(modules_of(segments), layers, histories, hidden)
+
+
+class StateHistory:
+    """The `History` of a state, for new tokens at `positions`. Layers share its rotary rows and masks."""
+
+    def __init__(self, state: State, positions: Tensor, tables: Mapping[Rope, RotaryTable]) -> None:
+        self._state, self._positions = state, positions
+        self._rotary = cache(lambda rope: tables[rope].rows(positions))
+        self._mask = cache(
+            lambda keys, window: visible(
+                positions, torch.arange(keys.start, keys.stop, device=positions.device), window
+            )
+        )
+
+    def rotary(self, rope: Rope) -> Tensor:
+        return self._rotary(rope)
+
+    def query_scale(self, growth: QueryGrowth) -> Tensor:
+        return query_scale(growth, self._positions)
+
+    def extend_cache(self, layer: int, new: Tensor) -> tuple[Tensor, Tensor]:
+        own, keys = self._state.caches[layer], self._key_positions(layer)
+        own.write(self._positions, new)
+        return own.entries(keys.start, keys.stop), self._mask(keys, own.window)
+
+    def _key_positions(self, layer: int) -> range:
+        position, window = self._state.position, self._state.caches[layer].window
+        return range(max(position + 1 - window, 0), position + len(self._positions))
+
+
+def modules_of(segments: Sequence[Segment]) -> Modules:
+    return Modules([segment.weights for segment in segments], [segment.tokens for segment in segments])
+
+
+def id_tensor(ids: Sequence[int], device: torch.device) -> Tensor:
+    if len(ids) == 1:  # A decode step must not wait for the device, and a copy to it would.
+        return torch.full((1,), ids[0], dtype=torch.int64, device=device)
+    return torch.tensor(ids, dtype=torch.int64, device=device)

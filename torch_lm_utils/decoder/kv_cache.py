@@ -1,0 +1,107 @@
+"""An attention layer's state: the keys and values of the tokens that it can still see."""
+
+import copy
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from torch_lm_utils.errors import UnsupportedError
+from torch_lm_utils.models.blocks import Attention
+from torch_lm_utils.ops import expand_buffer
+
+_SLOT_STEP = 128
+
+
+class KVCache:
+    """One layer's entries, in order from position `start`. Its `State` knows where they end.
+
+    Old entries are dropped only when the buffer is full and moves to a new one. So the kernels never meet a
+    ring, and the last step can always be rolled back.
+    """
+
+    buffer: Tensor
+    """`[2, kv_heads, capacity, head_dim]`: keys, then values. Outside this class, only kernels read it."""
+
+    def __init__(self, block: Attention, window: int, reach: int, dtype: torch.dtype, device: torch.device):
+        """A token sees `window` tokens, itself included. The `reach` entries before it are always held."""
+        self.window, self.reach, self.start = window, reach, 0
+        self.buffer = torch.empty((2, block.kv_heads, 0, block.head_dim), dtype=dtype, device=device)
+
+    @property
+    def slots(self) -> range:
+        """The positions that the buffer has a place for."""
+        return range(self.start, self.start + self.buffer.shape[2])
+
+    @property
+    def earliest(self) -> int:
+        """The first position from which the layer can go on, short of starting again."""
+        return self.start + self.reach if self.start else 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.buffer.nbytes
+
+    def entries(self, first: int, end: int) -> Tensor:
+        """A view `[2, kv_heads, n, head_dim]` of those from position `first` to `end` that are held."""
+        return self.buffer[:, :, max(first - self.start, 0) : max(end - self.start, 0)]
+
+    def write(self, positions: Tensor, new: Tensor) -> None:
+        """Store `new` `[2, kv_heads, n, head_dim]` at `positions` `[n]`.
+
+        A value too large for float16 is an error on the CPU. A GPU cannot be asked without waiting for it,
+        so there the value becomes NaN, which reaches the logits.
+        """
+        stored = new.to(self.buffer.dtype)
+        if stored.dtype == torch.float16 and not stored.is_cpu:
+            stored = stored.nan_to_num(torch.nan, torch.nan, torch.nan)
+        elif stored.dtype == torch.float16 and stored.isinf().any():
+            raise CacheOverflowError
+        self.buffer.index_copy_(2, positions - self.start, stored)
+
+    def clear_from(self, position: Tensor) -> None:
+        """Zero the values that a rollback left from `position` `[1]` on: a weight of 0 cannot hide NaN."""
+        unused = torch.arange(self.slots.start, self.slots.stop, device=position.device) >= position
+        self.buffer[1].masked_fill_(unused[:, None], 0)
+
+    def move(self, since: int, end: int, room: int) -> None:
+        """Take a new buffer with `room` after `end`. Keep what going on from `since` or later needs."""
+        self.load(self.entries(since - self.reach, end), end, room)
+
+    def load(self, entries: Tensor, end: int, room: int = 1) -> None:
+        """Become a copy of `entries`, the last of which is just before position `end`."""
+        pair, heads, count, size = entries.shape
+        # A sixteenth to spare keeps the copies' total cost linear, and little memory unused.
+        capacity = -(-(count + max(room, count // 16)) // _SLOT_STEP) * _SLOT_STEP
+        with torch.inference_mode(False):  # A buffer made in inference mode could not be written outside it.
+            buffer = expand_buffer(entries.to(self.buffer.device), [pair, heads, capacity, size])
+        self.buffer, self.start = buffer, end - count
+
+    def copy(self, end: int) -> Self:
+        twin = copy.copy(self)
+        twin.load(self.saved(end), end)
+        return twin
+
+    def saved(self, end: int) -> Tensor:
+        """All that is held before position `end`, for `restore`."""
+        return self.entries(0, end)
+
+    def restore(self, saved: Tensor, end: int) -> None:
+        """`load` what a file holds. Raises ValueError if it is not this layer's."""
+        if saved.ndim != 4 or saved[:, :, :0].shape != self.buffer[:, :, :0].shape:
+            raise ValueError("wrong cache shape")
+        if saved.dtype != self.buffer.dtype:
+            raise ValueError("wrong cache dtype")
+        if not min(end, self.reach) <= saved.shape[2] <= end:
+            raise ValueError("wrong cache length")
+        self.load(saved, end)
+
+
+class CacheOverflowError(UnsupportedError):
+    """A model's keys or values do not fit in float16."""
+
+    def __str__(self) -> str:
+        return (
+            "A key or value of this model is past 65,504, the largest number that a float16 cache holds. "
+            "Pass cache_dtype=torch.float32, or torch.bfloat16 to save memory."
+        )

@@ -1,0 +1,72 @@
+"""A model's modules by name, for a batch whose sequences may each have their own adapter."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_lm_utils.decoder.linear import adapt, look_up, multiply
+from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.weights import Weights
+
+
+@dataclass(frozen=True)
+class Modules:
+    """`weights[i]` apply to the next `counts[i]` rows. Names are looked up after `prefix`."""
+
+    weights: Sequence[Weights]
+    counts: Sequence[int]
+    prefix: str = ""
+
+    @property
+    def config(self) -> DecoderConfig:
+        return self.weights[0].config
+
+    def under(self, prefix: str) -> "Modules":
+        """The modules whose names start with `prefix`, by the rest of their names."""
+        return replace(self, prefix=self.prefix + prefix)
+
+    def for_rows(self, rows: Sequence[int]) -> "Modules":
+        """The same modules for a batch of only these rows, which are in rising order."""
+        bounds = [bisect_left(rows, bound) for bound in accumulate(self.counts, initial=0)]
+        counts = [stop - start for start, stop in pairwise(bounds)]
+        weights = [own for own, count in zip(self.weights, counts, strict=True) if count]
+        return replace(self, weights=weights, counts=[count for count in counts if count])
+
+    def linear(self, name: str, x: Tensor) -> Tensor:
+        """A linear layer, from `[tokens, in]` to `[tokens, out]`. A shared base matrix is read once."""
+        linears, inputs = [own.linears[self.prefix + name] for own in self.weights], self.split(x)
+        if all(linear.weight is linears[0].weight for linear in linears):
+            products = self.split(multiply(x, linears[0].weight))
+        else:
+            products = [multiply(rows, linear.weight) for linear, rows in zip(linears, inputs, strict=True)]
+        return self.join(list(map(adapt, linears, inputs, products)))
+
+    def norm(self, name: str | None, x: Tensor) -> Tensor:
+        """An RMS norm over the last axis, or `x` itself if `name` is None."""
+        if name is None:
+            return x
+        offset, epsilon = self.config.norm_offset, self.config.rms_norm_eps
+        stored = [own.norms[self.prefix + name].float() for own in self.weights]
+        gains = [weight + offset for weight in stored] if offset else stored
+        pairs = zip(self.split(x), gains, strict=True)
+        return self.join([F.rms_norm(rows, x.shape[-1:], gain, epsilon) for rows, gain in pairs])
+
+    def look_up(self, name: str, ids: Tensor) -> Tensor:
+        """An embedding's rows `[tokens, features]`."""
+        tables = [own.linears[self.prefix + name] for own in self.weights]
+        return self.join(list(map(look_up, tables, self.split(ids))))
+
+    # A single sequence skips these two, which keeps them out of exported graphs.
+
+    def split(self, x: Tensor) -> Sequence[Tensor]:
+        """Each sequence's rows."""
+        return [x] if len(self.counts) == 1 else x.split(list(self.counts))
+
+    def join(self, rows: list[Tensor]) -> Tensor:
+        """The inverse of `split`."""
+        return rows[0] if len(rows) == 1 else torch.cat(rows)

@@ -1,0 +1,60 @@
+"""Weights as the flat, named constants of a program, and back."""
+
+from collections.abc import Iterable, Mapping
+
+from torch import Tensor
+
+from torch_lm_utils.models.weights import Linear, Weights, layer_prefix
+
+_PARTS = ("weight", "bias", "a", "b", "gain", "token_ids", "token_rows")
+
+
+def layer_paths(weights: Weights, layers: range) -> list[str]:
+    prefixes = tuple(map(layer_prefix, layers))
+    return [path for path in (*weights.linears, *weights.norms) if path.startswith(prefixes)]
+
+
+def flatten(weights: Weights, paths: Iterable[str]) -> dict[str, Tensor]:
+    """The float tensors of these modules, with names like `model_layers_3_mlp_up_proj_weight`."""
+    named: dict[str, Tensor] = {}
+    for path in paths:
+        parts: tuple[object, ...] = (weights.norms.get(path),)
+        if linear := weights.linears.get(path):
+            scaled = None if linear.a is None else linear.a.float() * linear.scale
+            parts = (linear.weight, linear.bias, scaled, linear.b, linear.gain, *(linear.token_rows or ()))
+        named |= {
+            constant_name(path, name): part
+            for name, part in zip(_PARTS, parts, strict=False)
+            if isinstance(part, Tensor)
+        }
+    return named
+
+
+def unflatten(like: Weights, paths: Iterable[str], named: Mapping[str, Tensor]) -> Weights:
+    """The modules that `flatten` took apart, from tensors with its names."""
+    linears, norms = {}, {}
+    for path in paths:
+        weight = named[constant_name(path, "weight")]
+        bias, a, b, gain, ids, rows = (named.get(constant_name(path, name)) for name in _PARTS[1:])
+        if path in like.norms:
+            norms[path] = weight
+        else:
+            token_rows = None if ids is None or rows is None else (ids, rows)
+            linears[path] = Linear(weight, bias, a, b, 1.0, gain, token_rows)
+    return Weights(like.config, linears, norms)
+
+
+def adapter_constants(weights: Weights, layers: range) -> dict[str, Tensor]:
+    """The constants of these layers that the bound adapter adds or replaces."""
+    paths = layer_paths(weights, layers)
+    base = flatten(weights.unadapted or weights, paths)
+    return {name: tensor for name, tensor in flatten(weights, paths).items() if tensor is not base.get(name)}
+
+
+def is_layer_constant(name: str) -> bool:
+    """Whether `flatten` could have given this name. A program from elsewhere has its own."""
+    return name.startswith("model_layers_")
+
+
+def constant_name(path: str, part: str) -> str:
+    return f"{path}.{part}".replace(".", "_")

@@ -1,0 +1,117 @@
+"""The facts about an adapter's base model that some formats need and do not store."""
+
+import os
+import reprlib
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch_lm_utils.errors import AdapterError, Error
+from torch_lm_utils.models.config_file import parse_config
+from torch_lm_utils.storage.json_file import read_json
+from torch_lm_utils.storage.source import Source, local_path
+
+_MAX_SIZE = 2**20
+_SHAPE = (
+    "model_type",
+    "vocab_size",
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "tie_word_embeddings",
+)
+_EXPERT_COUNTS = ("num_experts", "num_local_experts")
+
+
+@dataclass(frozen=True)
+class BaseFacts:
+    """What the `config=` argument tells. All of it may be unknown."""
+
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    """The text decoder's shape, with its family's defaults if `load_model` knows the family."""
+    name: str | None = None
+    """Its hub id or folder."""
+    architecture: str | None = None
+    """Its class in transformers."""
+    decoder_path: str | None = None
+    """The module that holds its `layers` in transformers, if `load_model` knows the family."""
+
+    @classmethod
+    def read(cls, config: object) -> "BaseFacts":
+        """From a mapping, a path, a hub id, a config object or None."""
+        if config is None:
+            return cls()
+        whole, name = _contents(config)
+        wrapped = isinstance(whole.get("text_config"), Mapping)
+        stated = {**whole, **whole["text_config"]} if wrapped else whole
+        fields = {key: stated.get(key) for key in _SHAPE}
+        fields["num_experts"] = next(filter(None, map(stated.get, _EXPERT_COUNTS)), None)
+        decoder_path = None
+        # An adapter can be converted for a model that cannot be run here. What its config states then stands.
+        with suppress(Error):
+            decoder = parse_config(_shape_only(whole))
+            fields |= {key: getattr(decoder, key) for key in (*_SHAPE, "fused")}
+            inner = "text_model" if whole["model_type"] in ("idefics3", "smolvlm") else "language_model"
+            decoder_path = f"model.{inner}" if wrapped else "model"
+        classes = whole.get("architectures")
+        return cls(
+            fields, name, str(classes[0]) if classes and isinstance(classes, list) else None, decoder_path
+        )
+
+    @property
+    def given(self) -> bool:
+        return bool(self.fields)
+
+    def get(self, name: str) -> Any:
+        """A field of the text decoder, or None."""
+        return self.fields.get(name)
+
+    def need(self, name: str, purpose: str) -> Any:
+        """A field without which `purpose`, such as "Writing GGUF", cannot be done."""
+        if self.get(name) is None:
+            advice = (
+                "which config= lacks" if self.given else "so pass its folder, hub id or config as config="
+            )
+            raise AdapterError(f"{purpose} needs the base model's {name}, {advice}.")
+        return self.get(name)
+
+    def size(self, name: str, purpose: str) -> int:
+        """A count or a width, with the defaults that all families share."""
+        if name == "num_key_value_heads" and self.get(name) is None:
+            return self.size("num_attention_heads", purpose)
+        if name == "head_dim" and self.get(name) is None:
+            return self.size("hidden_size", purpose) // self.size("num_attention_heads", purpose)
+        value = self.need(name, purpose)
+        if type(value) is not int or not 0 < value <= _MAX_SIZE:
+            raise AdapterError(f"config= has {name} {reprlib.repr(value)}; expected 1 to {_MAX_SIZE:,}.")
+        return value
+
+
+def _contents(config: object) -> tuple[Mapping[str, Any], str | None]:
+    """The fields of `config`, and the name under which transformers would find the model."""
+    if isinstance(config, str | os.PathLike):
+        source, local = Source(config), local_path(config).absolute()
+        path = source.file if source.file and source.file.suffix == ".json" else source.find("config.json")
+        if path is None:
+            raise FileNotFoundError(f"config={source} has no config.json")
+        return read_json(path), str(path.parent if local.exists() else config)
+    name = getattr(config, "name_or_path", None) or None
+    if hasattr(config, "to_dict"):
+        config = config.to_dict()
+    elif hasattr(config, "num_attention_heads"):
+        config = {**getattr(config, "fields", {}), **vars(config)}
+    if not isinstance(config, Mapping):
+        raise TypeError(
+            f"config= takes a mapping, a path, a hub id or a config, not {type(config).__name__}."
+        )
+    return config, name
+
+
+def _shape_only(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Without fields that could be refused and mean nothing to an adapter, such as `quantization_config`."""
+    shape = {key: fields[key] for key in _SHAPE if key in fields}
+    text = fields.get("text_config")
+    return shape | {"text_config": _shape_only(text)} if isinstance(text, Mapping) else shape

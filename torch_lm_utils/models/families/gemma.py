@@ -1,0 +1,68 @@
+"""Gemma 2 and 3: a scaled embedding, a norm on both sides of each block, and gains stored less 1."""
+
+from typing import Any
+
+from torch_lm_utils.models.family import Family, Wrapper
+from torch_lm_utils.models.fields import Fields
+from torch_lm_utils.models.rope_scaling import read_base
+
+_SHARED = {
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "tie_word_embeddings": True,
+    "attention_bias": False,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "layer_types": None,
+}
+
+
+def _traits(fields: Fields) -> dict[str, Any]:
+    caps = {"attention_softcap": "attn_logit_softcapping", "logit_softcap": "final_logit_softcapping"}
+    return {
+        "sandwich_norms": True,
+        "norm_offset": 1.0,
+        "embedding_scale": fields.integer("hidden_size") ** 0.5,
+        "attention_scale": fields.number("query_pre_attn_scalar") ** -0.5,
+        **{trait: fields.number(name) for trait, name in caps.items() if fields.has(name)},
+    }
+
+
+GEMMA2 = Family(
+    "gemma2",
+    "Gemma2ForCausalLM",
+    {
+        **_SHARED,
+        "vocab_size": 256000,
+        "max_position_embeddings": 8192,
+        "attn_logit_softcapping": 50.0,
+        "final_logit_softcapping": 30.0,
+    },
+    traits=_traits,
+    slides=lambda fields, index: index % 2 == 0,
+)
+GEMMA3_TEXT = Family(
+    "gemma3_text",
+    "Gemma3ForCausalLM",
+    {
+        **_SHARED,
+        "vocab_size": 262208,
+        "max_position_embeddings": 131072,
+        "final_logit_softcapping": None,
+        "sliding_window_pattern": 6,
+        "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4,
+    },
+    traits=lambda fields: _traits(fields) | {"qk_norm": True},
+    slides=lambda fields, index: (index + 1) % fields.integer("sliding_window_pattern") != 0,
+    sliding_theta=lambda fields: read_base(fields, "rope_local_base_freq"),
+    why_no_images="Gemma 3's image tokens attend to each other in both directions; this decoder is causal",
+)
+GEMMA3 = Wrapper(
+    "gemma3", "gemma3_text", tied=True, placeholder_field="image_token_index", placeholder_id=262144
+)

@@ -1,0 +1,34 @@
+"""Olmo 3: norms after each block and none before, and a window in three layers of four."""
+
+from torch_lm_utils.models.blocks import Layer, Residual
+from torch_lm_utils.models.families.llama import SIZES
+from torch_lm_utils.models.family import Family, with_mixer
+from torch_lm_utils.models.fields import Fields
+
+_THETA = 5e5
+
+
+def _layer(usual: Layer, fields: Fields, index: int) -> Layer:
+    mixer, feed_forward = with_mixer(usual, qk_norm="projection")
+    return Layer(
+        Residual(mixer.block, None, "post_attention_layernorm"),
+        Residual(feed_forward.block, None, "post_feedforward_layernorm"),
+    )
+
+
+OLMO3 = Family(
+    "olmo3",
+    "Olmo3ForCausalLM",
+    {
+        **SIZES,
+        "vocab_size": 50304,
+        "rms_norm_eps": 1e-5,
+        "attention_bias": False,
+        "rope_theta": _THETA,
+        "sliding_window": 4096,
+        "layer_types": None,
+    },
+    layer=_layer,
+    slides=lambda fields, index: (index + 1) % 4 != 0,
+    sliding_theta=lambda fields: _THETA,  # In transformers, a top-level rope_theta reaches full layers only.
+)

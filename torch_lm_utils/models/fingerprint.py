@@ -1,0 +1,32 @@
+"""Telling whether a saved session came from this very model."""
+
+import hashlib
+import json
+
+from torch_lm_utils.models.blocks import Experts, Layer
+from torch_lm_utils.models.checkpoint import named_tensors
+from torch_lm_utils.models.weights import Weights
+from torch_lm_utils.storage.hashing import in_threads, tensor_digest
+
+
+def fingerprint(weights: Weights) -> str:
+    """A SHA-256 of all that decides a model's keys and values. It must not change: session files hold it."""
+    config, tensors = weights.config, named_tensors(weights)
+    ropes = [rope and (rope.dim, rope.base, sorted((rope.scaling or {}).items())) for rope in config.ropes]
+    scales = (config.attention_scale, config.attention_softcap, config.embedding_scale, config.norm_offset)
+    settings = [config.head_dim, config.rms_norm_eps, config.activation, config.windows, ropes, scales]
+    unusual = [found for layer in config.layers if (found := _unusual_settings(layer))]
+    digests = in_threads(lambda name: tensor_digest(tensors[name]), sorted(tensors), "Hashing")
+    return hashlib.sha256(json.dumps([[*settings, *unusual], digests]).encode()).hexdigest()
+
+
+def _unusual_settings(layer: Layer) -> dict[str, object]:
+    """What few families have, and no tensor's name or size shows. It is left out where it has no effect."""
+    found: dict[str, object] = {}
+    if layer.mixer.scale != 1:
+        found["residual scale"] = layer.mixer.scale
+    if layer.mixer.block.query_growth:
+        found["query growth"] = layer.mixer.block.query_growth
+    if isinstance(block := layer.feed_forward.block, Experts):
+        found["routing"] = block.chosen, block.renormalize
+    return found

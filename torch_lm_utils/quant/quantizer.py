@@ -1,0 +1,91 @@
+"""Turning float matrices into int8 or int4 ones.
+
+A group's scale is found by search. Each trial maps the group's largest weight to a point at or near the most
+negative code (so the scale has a sign, and the extra negative code is not wasted), rounds the weights, and
+refits the scale to those codes by least squares. The trial with the least squared error wins.
+"""
+
+import math
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_lm_utils import native
+from torch_lm_utils.errors import UnsupportedError
+from torch_lm_utils.progress import progress
+from torch_lm_utils.quant.matrix import BLOCK_ROWS, GROUP_COLUMNS, Quantized, layout, native_matrix
+
+_TRIALS = range(-8, 5)
+_TRIAL_SPACING = {8: 0.5, 4: 0.2}
+_STEP_ELEMENTS = 2**18
+
+
+def quantize(matrices: Mapping[str, tuple[Tensor, int]]) -> dict[str, Quantized]:
+    """Quantise each named `(matrix, bits)`, one at a time, so that a mapped one is never copied whole.
+
+    Raises `UnsupportedError`, with the name, for a matrix whose scales do not fit in float16.
+    """
+    results = dict(zip(matrices, _allocate(list(matrices.values())), strict=True))
+    for name, result in progress(results.items(), "Quantising"):
+        _quantize_into(result, matrices[name][0])
+        if not result.scales.isfinite().all():
+            raise UnsupportedError(f"{name} cannot be quantised: it holds NaN, infinite or enormous weights.")
+    return results
+
+
+def _allocate(matrices: list[tuple[Tensor, int]]) -> list[Quantized]:
+    """Empty results in one block of memory, which can have huge pages. Those are read a tenth faster."""
+    if not matrices:
+        return []
+    shapes = [(matrix.shape[0], matrix.shape[1]) for matrix, _ in matrices]
+    layouts = [layout(*shape, bits) for shape, (_, bits) in zip(shapes, matrices, strict=True)]
+    sizes = [math.prod(codes) for codes, _ in layouts] + [2 * math.prod(scales) for _, scales in layouts]
+    memory = torch.empty(sum(sizes), dtype=torch.uint8, device=matrices[0][0].device)
+    if native.module and memory.is_cpu:
+        native.module.prefer_huge_pages(memory)
+    parts = memory.split(sizes)
+    return [
+        Quantized(parts[i].view(codes), parts[len(shapes) + i].view(torch.float16).view(scales), shapes[i])
+        for i, (codes, scales) in enumerate(layouts)
+    ]
+
+
+def _quantize_into(out: Quantized, matrix: Tensor) -> None:
+    if native.module and matrix.is_cpu:
+        native.kernels().quantize(torch.get_num_threads(), native_matrix(matrix), out.codes, out.scales)
+        return
+    step = max(1, _STEP_ELEMENTS // (BLOCK_ROWS * matrix.shape[1]))
+    for part in zip(
+        matrix.split(step * BLOCK_ROWS), out.codes.split(step), out.scales.split(step), strict=True
+    ):
+        _quantize_blocks(*part)
+
+
+def _quantize_blocks(matrix: Tensor, codes: Tensor, scales: Tensor) -> None:
+    blocks, groups, bits = codes.shape[:3]
+    padding = (0, groups * GROUP_COLUMNS - matrix.shape[1], 0, blocks * BLOCK_ROWS - matrix.shape[0])
+    weights = F.pad(matrix.float(), padding).view(blocks, BLOCK_ROWS, groups, GROUP_COLUMNS).transpose(1, 2)
+    offset = 2 ** (bits - 1)
+
+    def invert(x: Tensor) -> Tensor:
+        return torch.where(x.abs() < 1e-18, 0, 1 / x)
+
+    def nearest(inverse_scale: Tensor) -> Tensor:
+        return (weights * inverse_scale).clamp_(-offset, offset - 1).round_()
+
+    peak = weights.gather(-1, weights.abs().argmax(-1, keepdim=True))
+    best, least_error = torch.zeros_like(peak), torch.full_like(peak, torch.inf)
+    for trial in _TRIALS:
+        guess = nearest(invert(peak) * -(offset + _TRIAL_SPACING[bits] * trial))
+        fitted = (guess * weights).sum(-1, keepdim=True) * invert(guess.square().sum(-1, keepdim=True))
+        scale = fitted.half().float()
+        error = (weights - scale * nearest(invert(scale))).square().sum(-1, keepdim=True)
+        best, least_error = torch.where(error >= least_error, best, scale), torch.minimum(error, least_error)
+
+    chosen = (nearest(invert(best)) + offset).to(torch.uint8)
+    if bits == 4:
+        chosen = chosen[..., :16] | chosen[..., 16:] << 4
+    codes.copy_(chosen.unflatten(-1, (bits, 4)).transpose(2, 3))
+    scales.copy_(best.squeeze(-1))

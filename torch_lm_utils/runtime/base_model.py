@@ -1,0 +1,56 @@
+"""What all sessions of a model share: its weights, its backend, and a binding for each adapter in use."""
+
+from collections.abc import Hashable
+from functools import cached_property
+from typing import NamedTuple, NoReturn
+from weakref import WeakKeyDictionary
+
+from torch_lm_utils.decoder.backends.base import Backend
+from torch_lm_utils.decoder.binding import bind
+from torch_lm_utils.lora import Adapter
+from torch_lm_utils.models.fingerprint import fingerprint
+from torch_lm_utils.models.weights import Weights
+from torch_lm_utils.text.assets import TextAssets
+
+
+class Binding(NamedTuple):
+    """The model as one adapter makes it: its weights, and its tokenizer's files."""
+
+    weights: Weights
+    assets: TextAssets
+    revision: Hashable = None
+    """The adapter's, when this was made."""
+
+    def is_stale(self, adapter: Adapter | None) -> bool:
+        """Whether the tensors of its adapter have been edited in place since."""
+        return adapter is not None and adapter._revision != self.revision
+
+
+class BaseModel:
+    """A model with no adapter. Nothing in it belongs to a sequence, so threads can share it."""
+
+    def __init__(self, weights: Weights, assets: TextAssets, backend: Backend) -> None:
+        self.weights, self.assets, self.backend = weights, assets, backend
+        self._bindings: WeakKeyDictionary[Adapter, Binding] = WeakKeyDictionary()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(self.weights)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A Model, its sessions and its chunks cannot be pickled. Call load_model in each process, which "
+            "shares the mapped weights, and use Model.save or Session.save for files."
+        )
+
+    def bind(self, adapter: Adapter | None) -> Binding:
+        """The adapter's binding. It is made once, and lives until the adapter is edited or freed."""
+        if adapter is None:
+            return Binding(self.weights, self.assets)
+        if not isinstance(adapter, Adapter):
+            raise TypeError(f"adapter must come from load_adapter, but is {type(adapter).__name__}.")
+        binding = self._bindings.get(adapter)
+        if binding is None or binding.is_stale(adapter):
+            weights, assets = bind(self.weights, adapter), self.assets.overlaid(adapter.tokenizer_files)
+            binding = self._bindings[adapter] = Binding(weights, assets, adapter._revision)
+        return binding

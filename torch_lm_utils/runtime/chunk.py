@@ -1,0 +1,239 @@
+"""A range of layers with its KV cache, behind the fixed-shape interface of an on-device runtime."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_lm_utils.arguments import count_of, hidden_rows
+from torch_lm_utils.decoder.backends.base import Segment
+from torch_lm_utils.decoder.state import State
+from torch_lm_utils.display import Summarized, Summary, format_bytes
+from torch_lm_utils.errors import AdapterError, ContextOverflowError
+from torch_lm_utils.export import (
+    Program,
+    ProgramBackend,
+    ProgramSource,
+    Signature,
+    export_layers,
+    lora_slots,
+    lora_values,
+)
+from torch_lm_utils.lora import Adapter
+from torch_lm_utils.models.fields import MAX_LENGTH
+from torch_lm_utils.models.rope_scaling import describe_max_length
+from torch_lm_utils.runtime.base_model import BaseModel
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+
+class _ExportOptions(NamedTuple):
+    lora_rank: int | None = None
+    mask_dtype: torch.dtype = torch.float32
+    split_rotary: bool = False
+
+
+class DecoderChunk(Summarized):
+    """Layers that take exactly `token_batch` rows a run. Get one from `Model.chunk`.
+
+    Results do not depend on the token batch, on padding, or on how a model is cut into chunks. Each token
+    sees at most the `cache_length` tokens before it.
+    """
+
+    def __init__(
+        self,
+        base: BaseModel,
+        adapter: Adapter | None,
+        layers: range,
+        token_batch: int,
+        cache_length: int,
+        cache_dtype: torch.dtype | None,
+        programs: Mapping[int, ProgramSource] | None,
+    ) -> None:
+        self._base, self._adapter, self._binding = base, adapter, base.bind(adapter)
+        weights, count = self._binding.weights, base.weights.config.num_hidden_layers
+        if not isinstance(layers, range):
+            raise TypeError(f"layers must be a range, not {type(layers).__name__}.")
+        if layers.step != 1 or not 0 <= layers.start < layers.stop <= count:
+            raise ValueError(f"layers must be consecutive and within range({count}), not {layers}.")
+        if programs is not None and not isinstance(programs, Mapping):
+            raise TypeError("programs must map each token batch to its exported program or file.")
+        if programs is not None and not programs:
+            raise ValueError("programs is empty. Give one for each token batch, or None for the backend.")
+        length = count_of("cache_length", cache_length, 1, MAX_LENGTH)
+        self._programs = {
+            batch: Program(source, weights, layers, count_of("token_batch", batch, 1), length, cache_dtype)
+            for batch, source in (programs or {}).items()
+        }
+        dtypes = {program.signature.cache_dtype for program in self._programs.values()}
+        if len(dtypes) > 1:
+            raise ValueError(f"The programs must share one cache, but their cache dtypes are {dtypes}.")
+        dtype = dtypes.pop() if dtypes else cache_dtype
+        self._state = State(weights.config, layers, length, dtype, weights.device, fixed_shape=True)
+        self._left = self._right = 0
+        self._exported = _ExportOptions()
+        self.set_token_batch(token_batch)
+
+    @property
+    def layers(self) -> range:
+        return self._state.layers
+
+    @property
+    def token_batch(self) -> int:
+        return self._token_batch
+
+    @property
+    def cache_length(self) -> int:
+        return self._state.length
+
+    @property
+    def token_index(self) -> int:
+        """How many real tokens have been run, which is the next one's position."""
+        return self._state.position
+
+    def set_token_batch(self, n: int) -> None:
+        """Take `n` rows a run from now on, with the same cache."""
+        n = count_of("token_batch", n, 1, MAX_LENGTH)
+        if self._programs and n not in self._programs:
+            raise ValueError(
+                f"There is no program for a token batch of {n}, only for {sorted(self._programs)}."
+            )
+        _check_padding(self._left, self._right, n)
+        self._token_batch = n
+
+    def set_left_padding(self, n: int) -> None:
+        """Ignore the first `n` rows of the next run, which must start at token index 0."""
+        n = count_of("left padding", n)
+        if n and self.token_index:
+            raise ValueError(
+                f"Left padding is allowed only at token index 0, not {self.token_index}. Pad on the right."
+            )
+        _check_padding(n, self._right, self._token_batch)
+        self._left = n
+
+    def set_right_padding(self, n: int) -> None:
+        """Ignore the last `n` rows of the next run."""
+        n = count_of("right padding", n)
+        _check_padding(self._left, n, self._token_batch)
+        self._right = n
+
+    def run(self, hidden: Tensor) -> Tensor:
+        """Run `[token_batch, hidden]`, with or without a leading 1. Gives float32, zero in padded rows."""
+        rows = self._real_rows(hidden)
+        if len(rows):
+            backend = self._base.backend
+            if self._programs:
+                backend = ProgramBackend(self._programs[self._token_batch], self._left)
+            rows = backend.step(
+                [Segment(self._binding.weights, self._state, len(rows))], rows, [self.layers], "hidden"
+            )
+        padding, self._left, self._right = (0, 0, self._left, self._right), 0, 0
+        return F.pad(rows, padding).view(hidden.shape)
+
+    def rollback(self, n: int) -> None:
+        """Forget the last `n` real tokens, exactly."""
+        n = count_of("n", n)
+        if n > self.token_index:
+            raise ValueError(f"Cannot roll back {n} tokens: the chunk has run only {self.token_index}.")
+        undoable = self.token_index - self._state.earliest
+        if undoable < n < self.token_index:
+            raise ValueError(
+                f"Cannot roll back {n} tokens: the cache has dropped entries, and can go back at most "
+                f"{undoable}. Reset the chunk and run the tokens again."
+            )
+        self._state.rewind(self.token_index - n)
+
+    def reset(self) -> None:
+        """Return to token index 0, with no padding set."""
+        self._state.rewind(0)
+        self._left = self._right = 0
+
+    def cache(self) -> tuple[Tensor, Tensor]:
+        """Copies of the keys (after rope) and values that the next token sees, oldest first.
+
+        Each is `[layers, kv_heads, min(token_index, cache_length), head_dim]`.
+        """
+        keys, values = torch.stack(self._state.visible(), dim=1)
+        return keys, values
+
+    def export(
+        self,
+        *,
+        lora_rank: int | None = None,
+        mask_dtype: torch.dtype = torch.float32,
+        split_rotary: bool = False,
+    ) -> "ExportedProgram":
+        """These layers as a program of ATen operators, for the present token batch.
+
+        With `lora_rank`, attention's LoRA weights are inputs. Without it, the chunk's adapter is built in.
+        """
+        options = _ExportOptions(lora_rank, mask_dtype, split_rotary)
+        program = export_layers(self._binding.weights, self._signature(options), lora_rank)
+        self._exported = options
+        return program
+
+    def export_inputs(self, hidden: Tensor) -> tuple[Tensor, ...]:
+        """What `run(hidden)` would give a program now: the chunk's own, or else the one last exported."""
+        rows, options = self._real_rows(hidden), self._exported
+        if self._programs:
+            inputs = self._programs[self._token_batch].inputs(self._state, rows, self._left)
+            return tuple(value.clone() for value in inputs)
+        step = self._signature(options).values(self._state, rows, self._left)
+        lora = lora_slots(self._binding.weights.config, self.layers, options.lora_rank)
+        return (*step, *lora_values(self._binding.weights, self.layers, lora))
+
+    def __copy__(self) -> Self:
+        """An independent chunk in the same state. Weights and programs are shared."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _state=self._state.copy())
+        return twin
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.__copy__()
+
+    def _signature(self, options: _ExportOptions) -> Signature:
+        shape = (self.layers, self._token_batch, self.cache_length, self._state.dtype)
+        return Signature(self._base.weights.config, *shape, options.mask_dtype, options.split_rotary)
+
+    def _real_rows(self, hidden: Tensor) -> Tensor:
+        """A copy of the rows that are not padding, if they can be run now."""
+        config = self._base.weights.config
+        if self._binding.is_stale(self._adapter):
+            raise AdapterError("The adapter was edited in place after this chunk was made. Make a new chunk.")
+        rows = hidden_rows(hidden, config.hidden_size, self._base.weights.device)
+        if len(rows) != self._token_batch:
+            raise ValueError(
+                f"The chunk takes exactly token_batch = {self._token_batch} rows, not {len(rows)}. "
+                "Pad them, or call set_token_batch."
+            )
+        rows = rows[self._left : self._token_batch - self._right]
+        if self.token_index + len(rows) > config.max_length:
+            raise ContextOverflowError(
+                f"{len(rows):,} more tokens at token index {self.token_index:,} would pass "
+                f"{describe_max_length(config)}."
+            )
+        return rows
+
+    def _summary(self) -> Summary:
+        state, held = self._state, min(self.token_index, self.cache_length)
+        facts = {
+            "layers": f"{self.layers.start} to {self.layers.stop - 1}",
+            "token batch": self._token_batch,
+            "token index": f"{self.token_index:,}",
+            "next padding": f"{self._left} left, {self._right} right",
+            "cache": f"{held:,} of {self.cache_length:,} tokens, {state.dtype}, {format_bytes(state.nbytes)}",
+            "runs on": f"programs for {sorted(self._programs)}"
+            if self._programs
+            else self._base.backend.name,
+        }
+        return Summary("DecoderChunk", facts)
+
+
+def _check_padding(left: int, right: int, token_batch: int) -> None:
+    if left and right:
+        raise ValueError("A run cannot have both left and right padding. Set the other to 0 first.")
+    if left + right > token_batch:
+        raise ValueError(f"Padding of {left + right} rows is more than a token batch of {token_batch}.")

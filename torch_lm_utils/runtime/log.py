@@ -1,0 +1,241 @@
+"""What a sequence has been fed, and the state that follows it.
+
+The log of inputs is the truth, and the state catches up when a result is asked for. So a rollback, an adapter
+swap or an interrupted call only edits the log and says how much of the state is still right.
+"""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from threading import get_ident
+from typing import Self, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor
+
+from torch_lm_utils.arguments import count_of
+from torch_lm_utils.decoder.backends.base import Segment, StepInputs
+from torch_lm_utils.decoder.state import State
+from torch_lm_utils.errors import AdapterError, ContextOverflowError
+from torch_lm_utils.lora import Adapter
+from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.fields import MAX_LENGTH
+from torch_lm_utils.models.rope_scaling import describe_max_length, length_limit
+from torch_lm_utils.models.weights import Weights
+from torch_lm_utils.runtime.base_model import BaseModel
+
+Result = TypeVar("Result")
+
+NO_TOKEN = -1
+"""Stands in the log for an embedding that was fed as such."""
+TOKEN_BATCH = 512
+
+Earlier: TypeAlias = list[tuple[int, Weights | None]]
+"""`(end, weights)`: the tokens before `end` were fed under an earlier adapter, and stay so. The weights are
+None if those tokens came from a file, and only their state is left."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Token ids, and the embeddings `[hidden]` that replace some of them, by index."""
+
+    ids: Sequence[int]
+    rows: Mapping[int, Tensor] = field(default_factory=dict)
+
+    def after(self, count: int) -> "Inputs":
+        return Inputs(self.ids[count:], {i - count: row for i, row in self.rows.items() if i >= count})
+
+
+class TokenLog:
+    """One sequence's `tokens`, the `rows` that replace some of them, its adapter and its `state`."""
+
+    def __init__(
+        self,
+        base: BaseModel,
+        adapter: Adapter | None,
+        *,
+        token_batch: int | None,
+        chunks: int,
+        max_length: int | None,
+        cache_dtype: torch.dtype | None,
+        slide: bool,
+    ) -> None:
+        """An empty log. The arguments are those of `Model.session`."""
+        self.base, self.adapter, self.binding, self.slide = base, adapter, base.bind(adapter), bool(slide)
+        config, layers = base.weights.config, base.weights.config.num_hidden_layers
+        chunks = count_of("chunks", chunks, 1, layers)
+        self.chunks = [range(*ends) for ends in pairwise(layers * i // chunks for i in range(chunks + 1))]
+        self.token_batch = TOKEN_BATCH if token_batch is None else count_of("token_batch", token_batch, 1)
+        self.max_length = config.max_length if max_length is None else count_of("max_length", max_length, 1)
+        self.limit, self._limit_text = _token_limit(config, self.max_length, self.slide)
+        self.state = State(config, range(layers), self.max_length - 1, cache_dtype, base.weights.device)
+
+        self.tokens: list[int] = []
+        self.rows: dict[int, Tensor] = {}
+        self.earlier: Earlier = []
+        self.computed = 0
+        """The state is right for this many tokens. It may hold more, which are stale."""
+        self.version = 0
+        """Moves with every change."""
+        self.owner: int | None = None
+        """The thread that is using the log."""
+
+    def check_room(self, start: int, count: int) -> None:
+        if start + count > self.limit:
+            raise ContextOverflowError(
+                f"{count:,} more tokens at position {start:,} would pass {self._limit_text}."
+            )
+
+    def append(self, token: int) -> None:
+        self.tokens.append(token)
+        self.version += 1
+
+    def replace(self, start: int, inputs: Inputs) -> None:
+        """Cut the log at `start`, and continue it with `inputs`."""
+        rows, earlier = self.rows, self.earlier
+        if rows or inputs.rows:
+            kept = {i: row for i, row in rows.items() if i < start}
+            rows = kept | {start + i: row for i, row in inputs.rows.items()}
+        if earlier:
+            begins = [0, *(end for end, _ in earlier)]
+            earlier = [(min(end, start), old) for i, (end, old) in enumerate(earlier) if begins[i] < start]
+        self._set(start, inputs.ids, rows, earlier, self.version + 1)
+
+    def shared_prefix(self, inputs: Inputs) -> int:
+        """How many inputs from the start are the same as the log's."""
+        for i, (token, logged) in enumerate(zip(inputs.ids, self.tokens, strict=False)):
+            row, logged_row = inputs.rows.get(i), self.rows.get(i)
+            same_row = row is logged_row or (
+                row is not None and logged_row is not None and row.equal(logged_row)
+            )
+            if token != logged or not same_row:
+                return i
+        return min(len(inputs.ids), len(self.tokens))
+
+    def set_adapter(self, adapter: Adapter | None, keep_cache: bool) -> None:
+        """As `Session.set_adapter`."""
+        binding, earlier, computed = self.base.bind(adapter), self.earlier, self.computed
+        size = binding.weights.vocab_size
+        if any(token >= size and i not in self.rows for i, token in enumerate(self.tokens)):
+            raise AdapterError("The session holds tokens that only its present adapter has. Reset it first.")
+        if binding.weights is self.binding.weights and (keep_cache or not earlier):
+            return
+        if not keep_cache:
+            earlier, computed = [], 0
+        elif self._earlier_end() < len(self.tokens):
+            earlier = [*earlier, (len(self.tokens), self.binding.weights)]
+        self.adapter, self.binding, self.earlier, self.computed = adapter, binding, earlier, computed
+        self.version += 1
+
+    def follow_adapter(self) -> None:
+        """If the adapter's tensors were edited in place, go on as if they had always had these values."""
+        if self.binding.is_stale(self.adapter):
+            self.binding, self.computed = (
+                self.base.bind(self.adapter),
+                min(self.computed, self._earlier_end()),
+            )
+            self.version += 1
+
+    def fork(self) -> Self:
+        twin = copy.copy(self)
+        twin.tokens, twin.state, twin.owner = self.tokens.copy(), self.state.copy(), None
+        return twin
+
+    def rewind_state(self, position: int) -> None:
+        """Make the state end at `position` or before. From there, `next_segment` brings it forward."""
+        state, start = self.state, min(self.computed, position)
+        if start != state.position and not state.earliest <= start < state.position:
+            start = 0
+        if self.earlier and self.earlier[0][1] is None and start < self.earlier[0][0]:
+            raise AdapterError(
+                "This needs tokens computed again that were fed under an earlier adapter (keep_cache=True), "
+                "which the session's file did not hold. set_adapter(session.adapter) uses the present one."
+            )
+        self.computed = start
+        if start != state.position:
+            state.rewind(start)
+
+    def next_segment(self) -> Segment:
+        """The next token batch that the state lacks, for which it now has room."""
+        start, missing, weights = self.computed, len(self.tokens) - self.computed, self.binding.weights
+        count = min(missing, self.token_batch)
+        for end, earlier in self.earlier[::-1]:
+            if start < end and earlier:
+                count, weights = min(count, end - start), earlier
+        if count < missing:
+            self.state.reserve(count, expected=missing)
+        return Segment(weights, self.state, count)
+
+    def inputs_of(self, segment: Segment) -> StepInputs:
+        """That segment's ids or, if rows replace any of them, all its embeddings."""
+        start = self.computed
+        ids = self.tokens[start : start + segment.tokens]
+        if not self.rows or not (replaced := [i for i in range(len(ids)) if start + i in self.rows]):
+            return ids
+        for i in replaced:
+            ids[i] = 0
+        hidden = self.base.backend.embed(segment.weights, ids)
+        hidden[replaced] = torch.stack([self.rows[start + i] for i in replaced])
+        return hidden
+
+    def _earlier_end(self) -> int:
+        return self.earlier[-1][0] if self.earlier else 0
+
+    def _set(
+        self, start: int, ids: Sequence[int], rows: dict[int, Tensor], earlier: Earlier, version: int
+    ) -> None:
+        self.computed = min(self.computed, start)
+        # Python raises KeyboardInterrupt only at calls and loops, so these change together.
+        self.tokens[start:], self.rows, self.earlier, self.version = ids, rows, earlier, version
+
+
+# Neither of these is a context manager, because an interrupt can land in one's `__enter__` or `__exit__`.
+
+
+def exclusively(logs: Sequence[TokenLog], work: Callable[[], Result]) -> Result:
+    """Do `work` with the logs up to date with their adapters. Raises if another thread is using one."""
+    thread = get_ident()
+    claimed = [log for log in logs if log.owner != thread]
+    try:
+        for log in claimed:
+            # Python switches threads only at calls and loops, so two cannot both pass this.
+            if log.owner is not None:
+                raise RuntimeError(
+                    "Another thread is using this session. Give each thread its own, with fork() or "
+                    "model.session(), or take turns with a lock."
+                )
+            log.owner = thread
+            log.follow_adapter()
+        return work()
+    finally:
+        for log in claimed:
+            if log.owner == thread:
+                log.owner = None
+
+
+def edited(edits: Sequence[tuple[TokenLog, int, Inputs]], work: Callable[[], Result]) -> Result:
+    """`replace` in each log, then do `work`. All is undone if that fails or is interrupted."""
+    before = []
+    for log, start, inputs in edits:
+        log.check_room(start, len(inputs.ids))
+        before.append((start, log.tokens[start:], log.rows, log.earlier, log.version))
+    try:
+        for log, start, inputs in edits:
+            log.replace(start, inputs)
+        return work()
+    except BaseException:
+        for (log, _, _), old in zip(edits, before, strict=True):
+            log._set(*old)
+        raise
+
+
+def _token_limit(config: DecoderConfig, max_length: int, slide: bool) -> tuple[int, str]:
+    """The most tokens that a log can hold, and what to call that limit in the error past it."""
+    if max_length > config.max_length:
+        raise ValueError(f"max_length is {max_length:,}, which is past {describe_max_length(config)}.")
+    if slide and not length_limit(config):
+        return MAX_LENGTH, f"{MAX_LENGTH:,}, the last position that float32 holds exactly"
+    if slide or max_length == config.max_length:
+        return config.max_length, describe_max_length(config)
+    return max_length, f"the session's max_length of {max_length:,}"
