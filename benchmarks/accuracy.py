@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import torch_lm_utils as tlu
-from benchmarks.checkpoints import SMALL, checkpoint, prose_ids
+from benchmarks.checkpoints import SMALL, SPARSE, checkpoint, prose_ids
 from benchmarks.engines import Engine, Ours, Transformers, llama_cpp_variants
 from benchmarks.gguf_files import gguf_file
 from benchmarks.report import OURS, PEER, Table, verdict
@@ -25,11 +25,12 @@ def mean_kl(reference: torch.Tensor, logits: torch.Tensor) -> float:
 
 def divergence(settings: Settings) -> Iterator[Table]:
     """KL against float32, on the prefill path and token by token."""
-    ids = prose_ids(settings.prose)
-    note = f"Mean KL against transformers in float32, over {len(ids):,} tokens of `benchmarks/prose.txt`."
+    note = (
+        f"Mean KL against transformers in float32, over {settings.prose:,} tokens of `benchmarks/prose.txt`."
+    )
     table = Table("Accuracy", note)
-    for name in dict.fromkeys([SMALL, settings.model]):
-        folder = checkpoint(name)
+    for name in dict.fromkeys([SMALL, settings.model, SPARSE]):
+        folder, ids = checkpoint(name), prose_ids(settings.prose, name)
         reference = Transformers(folder, torch.float32).feed(ids, all_logits=True)
         for form in settings.formats:
             engine = Ours(tlu.load_model(folder, quantize=form.quantize, backend="native"))

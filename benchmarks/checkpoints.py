@@ -1,6 +1,7 @@
 """The models, adapters and text that the comparison runs on."""
 
 import itertools
+import shutil
 from functools import cache
 from pathlib import Path
 
@@ -15,22 +16,59 @@ CACHE = Path.home() / ".cache" / "torch_lm_utils-benchmarks"
 
 SMALL = "SmolLM2-135M-Instruct"
 MEDIUM = "SmolLM2-360M-Instruct"
+SPARSE = "granite-3.1-1b-a400m-instruct"
 LARGE = "Llama-3.2-1B's shape"
+WINDOWED = "Gemma-3-270M's shape"
+
+# Models that are timed on random weights.
+_SHAPES: dict[str, dict[str, object]] = {
+    LARGE: {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-5,
+        "tie_word_embeddings": True,
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 500000.0,
+            "factor": 32.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        },
+    },
+    WINDOWED: {
+        "model_type": "gemma3_text",
+        "vocab_size": 262144,
+        "hidden_size": 640,
+        "intermediate_size": 2048,
+        "num_hidden_layers": 18,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "sliding_window": 512,
+    },
+}
 
 
 @cache
 def checkpoint(name: str) -> Path:
-    """The local folder of one of the three models."""
-    if name == LARGE:
-        return _random_llama_1b()
-    return Path(snapshot_download(f"HuggingFaceTB/{name}", allow_patterns=["*.json", "model.safetensors"]))
+    """The local folder of one of the models."""
+    if name in _SHAPES:
+        return _random_checkpoint(CACHE / name.replace("'s ", "-"), _SHAPES[name])
+    owner = "ibm-granite" if name == SPARSE else "HuggingFaceTB"
+    return Path(snapshot_download(f"{owner}/{name}", allow_patterns=["*.json", "model.safetensors"]))
 
 
-def prose_ids(count: int) -> list[int]:
-    """The first `count` SmolLM2 tokens of prose.txt, which repeats only after more than 1,024."""
+def prose_ids(count: int, model: str = SMALL) -> list[int]:
+    """The first `count` tokens of prose.txt, which repeats only after more than 1,024."""
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(str(checkpoint(SMALL) / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(checkpoint(model) / "tokenizer.json"))
     ids = tokenizer.encode(Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")).ids
     return list(itertools.islice(itertools.cycle(ids), count))
 
@@ -48,42 +86,27 @@ def random_adapter(folder: Path, seed: int, rank: int = 16) -> tlu.Adapter:
     return tlu.load_adapter(state, lora_scaling=2.0)
 
 
-def _random_llama_1b() -> Path:
-    from transformers import LlamaConfig, LlamaForCausalLM
+def _random_checkpoint(folder: Path, fields: dict[str, object]) -> Path:
+    from transformers import AutoConfig, AutoModelForCausalLM
 
-    folder = CACHE / "llama-1b-shape"
     if (folder / "config.json").exists():
         return folder
-    config = LlamaConfig(
-        vocab_size=128256,
-        hidden_size=2048,
-        intermediate_size=8192,
-        num_hidden_layers=16,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        max_position_embeddings=131072,
-        rms_norm_eps=1e-5,
-        tie_word_embeddings=True,
-        dtype="bfloat16",
-        rope_parameters={
-            "rope_type": "llama3",
-            "rope_theta": 500000.0,
-            "factor": 32.0,
-            "low_freq_factor": 1.0,
-            "high_freq_factor": 4.0,
-            "original_max_position_embeddings": 8192,
-        },
-    )
+    config = AutoConfig.for_model(**fields, dtype="bfloat16")
     with torch.device("meta"):
-        shapes = {name: weight.shape for name, weight in LlamaForCausalLM(config).named_parameters()}
+        model = AutoModelForCausalLM.from_config(config)
+    config.architectures = [type(model).__name__]
     generator = torch.Generator().manual_seed(0)
     weights = {
         name: (
-            torch.randn(shape, generator=generator) * 0.02 if len(shape) == 2 else torch.ones(shape)
+            torch.randn(weight.shape, generator=generator) * 0.02
+            if weight.ndim > 1
+            else torch.ones(weight.shape)
         ).bfloat16()
-        for name, shape in shapes.items()
+        for name, weight in model.named_parameters()
     }
     folder.mkdir(parents=True, exist_ok=True)
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    for name in ("tokenizer.json", "tokenizer_config.json"):  # llama.cpp's converter insists on a tokenizer.
+        shutil.copyfile(checkpoint(SMALL) / name, folder / name)
     config.save_pretrained(folder)  # Last, so that it marks a complete folder.
     return folder

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 
 import torch
-from transformers import LlamaConfig
+from transformers import AutoConfig, LlamaConfig
 
 from benchmarks import probes
-from benchmarks.checkpoints import SMALL, checkpoint, prose_ids
+from benchmarks.checkpoints import SMALL, WINDOWED, checkpoint, prose_ids
 from benchmarks.engines import Ours, interleaved_medians, rates_trial
 from benchmarks.gguf_files import gguf_file
 from benchmarks.probes import in_fresh_process
@@ -63,6 +63,27 @@ def memory(settings: Settings) -> Iterator[Table]:
         },
     ]
     yield Table("Memory", f"{settings.model} in 16 bits, each figure from a fresh process.", rows)
+
+
+def window_memory(settings: Settings) -> Iterator[Table]:
+    """The memory that a long prompt leaves in use, in a model whose layers mostly slide."""
+    folder, length = checkpoint(WINDOWED), min(16_000, 4 * settings.long_prompt)
+    config = AutoConfig.from_pretrained(folder)
+    entries = [
+        min(length, config.sliding_window) if "sliding" in kind else length for kind in config.layer_types
+    ]
+    needed = sum(entries) * 2 * config.num_key_value_heads * config.head_dim * 2
+    held = in_fresh_process(probes.cache_memory, folder, length)["bytes"]
+    row = {
+        "held, MB": f"{held / 1e6:.1f}",
+        "needed, MB": f"{needed / 1e6:.1f}",
+        "ratio": f"{held / needed:.2f}x",
+    }
+    note = (
+        f"Growth of anonymous memory over {length:,} tokens on random weights in {WINDOWED}, beside the "
+        "float16 cache that its windows and full layers need."
+    )
+    yield Table("Sliding layers", note, [row | verdict("under 1.3x", held < 1.3 * needed)])
 
 
 def extra_threads(settings: Settings) -> Iterator[Table]:

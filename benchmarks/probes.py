@@ -60,6 +60,14 @@ def peak_memory(folder: str, prompt: list[int]) -> dict[str, float]:
     return {"bytes": _status_bytes("VmHWM")}
 
 
+def cache_memory(folder: str, length: int) -> dict[str, float]:
+    model = load_model(folder, quantize="int8", backend="native")
+    model.session().feed([5] * 512)  # The kernels' working memory, which all sessions share.
+    before, session = _status_bytes("RssAnon"), model.session()
+    session.feed([5] * length)
+    return {"bytes": _status_bytes("RssAnon") - before}
+
+
 def time_outside_kernels(
     folder: str, prompt: list[int], count: int, options: dict[str, Any]
 ) -> dict[str, float]:

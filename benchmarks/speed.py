@@ -1,7 +1,7 @@
 """Compare speed, accuracy, size and memory with llama.cpp and transformers, and judge each target.
 
 Writes results.md and speed.png, and exits with status 1 if a target is missed. llama_cpp_peer.py says
-how to install llama.cpp. Models are kept under ~/.cache, about 9 GB for all cells.
+how to install llama.cpp. Models are kept under ~/.cache, about 17 GB for all cells.
 """
 
 import argparse
@@ -22,12 +22,14 @@ CELLS = {
     "formats": throughput.formats,
     "long": throughput.long_context,
     "1b": throughput.large_model,
+    "experts": throughput.experts,
     "adapter": adapted_throughput.adapter_cost,
     "batch": adapted_throughput.batched_adapters,
     "kl": accuracy.divergence,
     "size": accuracy.file_sizes,
     "load": overheads.load_time,
     "memory": overheads.memory,
+    "windows": overheads.window_memory,
     "threads": overheads.extra_threads,
     "python": overheads.python_share,
 }

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import torch_lm_utils as tlu
-from benchmarks.checkpoints import LARGE, SMALL, checkpoint, prose_ids
+from benchmarks.checkpoints import LARGE, SMALL, SPARSE, checkpoint, prose_ids
 from benchmarks.engines import Ours, Transformers, interleaved_medians, llama_cpp_variants, rates_trial
 from benchmarks.report import OURS, PEER, TRANSFORMERS, Table, verdict
 from benchmarks.settings import FORMATS, Format, Settings
@@ -85,12 +85,26 @@ def large_model(settings: Settings) -> Iterator[Table]:
     yield Table(f"Quantising {LARGE} to int4", 'The whole of `load_model(folder, quantize="int4")`.', [row])
 
 
+def experts(settings: Settings) -> Iterator[Table]:
+    """A real mixture of experts."""
+    settings = replace(settings, model=SPARSE, transformers=False)
+    prefill_target = 3 if "vnni" in tlu.info()["instruction_set"] else 1.5
+    chosen = [
+        replace(form, decode_target=1.5, prefill_target=prefill_target)
+        if form.quantize
+        else replace(form, decode_target=1, prefill_target=1)
+        for form in settings.formats
+    ]
+    results, note = _race(settings, chosen, settings.prefill, settings.short_prompt)
+    yield Table(f"{SPARSE}, a mixture of experts", note, [result.row(result.target) for result in results])
+
+
 def _race(
     settings: Settings, chosen: Sequence[Format], prefill: int, context: int
 ) -> tuple[list[_Result], str]:
     """Every engine in every format, and the machine's limits, in one interleaved run."""
     folder, decode = checkpoint(settings.model), settings.decode
-    ids = prose_ids(max(prefill, context + decode))
+    ids = prose_ids(max(prefill, context + decode), settings.model)
     models = {form: tlu.load_model(folder, quantize=form.quantize, backend="native") for form in chosen}
     engines: dict[tuple[Format, str], list[Any]] = {}
     for form, model in models.items():

@@ -11,15 +11,22 @@ from support.tiny import reference_logits, save_tiny, tiny_model
 pytestmark = pytest.mark.release
 
 
+@pytest.mark.hub
 @pytest.mark.parametrize("targets", ["all-linear", r".*(embed_tokens|lm_head|k_proj)"])
 def test_llama_cpp_applies_our_gguf_as_peft_does(targets, tmp_path):
     pytest.importorskip("llama_cpp")
-    from benchmarks.gguf_files import write_gguf
+    from benchmarks.gguf_files import convert
     from benchmarks.llama_cpp_peer import LlamaCpp
 
     sizes = {"hidden_size": 96, "intermediate_size": 96, "head_dim": 32, "tie_word_embeddings": False}
-    model, ids = tiny_model(attention_bias=False, mlp_bias=False, **sizes), list(range(0, 131, 5))
-    write_gguf(save_tiny(model, tmp_path / "model", dtype=torch.float16), tmp_path / "model.gguf")
+    model, ids = (
+        tiny_model(attention_bias=False, mlp_bias=False, vocab_size=49152, **sizes),
+        list(range(0, 131, 5)),
+    )
+    folder = save_tiny(model, tmp_path / "model", dtype=torch.float16)
+    # llama.cpp's converter takes only tokenizers that it knows.
+    transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(folder)
+    convert(folder, tmp_path / "model.gguf")
     patterns = {"rank_pattern": {"k_proj": 6}, "alpha_pattern": {"up_proj": 2}}
     oracle = peft_adapter(model, tmp_path / "peft", target_modules=targets, **patterns)
     oracle.save_pretrained(tmp_path / "peft", save_embedding_layers=False)
