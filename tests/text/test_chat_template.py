@@ -136,6 +136,24 @@ def test_what_a_template_trims_on_purpose_is_no_omission(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("template", "thought"),
+    [
+        (CHATML, {"type": "thinking", "text": "hm"}),
+        (
+            "{% for m in messages %}{{ (m.content | map(attribute='text') | join).split('</think>')[-1] }}"
+            "{% endfor %}",
+            {"type": "text", "text": "<think>hm</think>"},
+        ),
+    ],
+)
+def test_earlier_reasoning_in_a_part_is_neither_refused_nor_shown(tmp_path, template, thought):
+    reply = {"role": "assistant", "content": [thought, {"type": "text", "text": "Hi"}]}
+    text = render(tmp_path, template, [*HELLO, reply, *HELLO])
+    assert "Hi" in text
+    assert "hm" not in text
+
+
+@pytest.mark.parametrize(
     ("messages", "variables", "named"),
     [
         (CHAT, {}, "role is 'system'"),

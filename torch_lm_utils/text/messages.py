@@ -54,10 +54,11 @@ def with_parts(message: Message) -> Message:
 
 
 def with_string(message: Message) -> Message:
-    """The message with the texts of its parts joined. Its other parts are left out."""
+    """The message with the texts of its parts joined. Its other parts, and reasoning, are left out."""
     if not has_parts(message) or message["role"] in _TOOL_ROLES:
         return message
-    return {**message, "content": "".join(part.get("text") or "" for part in message["content"])}
+    parts = [part for part in message["content"] if part.get("type") not in REASONING_FIELDS]
+    return {**message, "content": "".join(str(part.get("text") or "") for part in parts)}
 
 
 def tool_schemas(tools: Any) -> Any:

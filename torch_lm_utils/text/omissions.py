@@ -47,8 +47,9 @@ def _without_parts(messages: Sequence[Message]) -> _Trials:
         for j, part in enumerate(message["content"] if has_parts(message) else ()):
             kind = str(part.get("type"))
             is_blank = kind == "text" and not str(part.get("text")).strip()
-            is_reasoning = kind in REASONING_FIELDS and message["role"] == "assistant"
-            if not is_blank and not is_reasoning:  # Templates drop earlier reasoning on purpose.
+            # Templates cut the assistant's earlier reasoning on purpose, also where it is plain text.
+            may_be_cut = message["role"] == "assistant" and kind in ("text", *REASONING_FIELDS)
+            if not is_blank and not may_be_cut:
                 places.setdefault((message["role"], kind, j == 0), []).append((i, j))
     for (role, kind, _), found in places.items():
         trial = [{**each, "content": list(each["content"])} if has_parts(each) else each for each in messages]

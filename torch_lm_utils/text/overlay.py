@@ -46,7 +46,7 @@ def overlay(base: Mapping[str, TextFile], adapter: Mapping[str, TextFile]) -> di
 
 
 def _as_text(value: Any) -> Any:
-    """Tokens as their texts. transformers takes a dict for one in special_tokens_map.json, but not here."""
+    """Each token as its text, since tokenizer_config.json cannot hold special_tokens_map.json's dicts."""
     if isinstance(value, list):
         return list(map(_as_text, value))
     return value["content"] if isinstance(value, dict) and "content" in value else value
