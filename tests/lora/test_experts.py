@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import torch_lm_utils as tlu
 from support.adapters import EXPERTS_AND_ROUTERS, older_expert_adapter, peft_adapter
-from support.tiny import reference_logits
+from support.tiny import reference_logits, save_tiny
 from torch_lm_utils.lora.matching import Target, match
 
 IDS = list(range(0, 50, 3))
@@ -180,7 +180,10 @@ def test_peft_s_version_tells_the_layout_of_a_lone_square_weight(version, tmp_pa
 def test_a_whole_state_dict(name, tmp_path):
     oracle = train("qwen3_moe", name, tmp_path)
     adapter = tlu.load_adapter(oracle.state_dict(), lora_scaling=1.5)
-    assert adapter.fingerprint == tlu.load_adapter(tmp_path).fingerprint
+    assert_same_logits(tlu.merge(deepcopy(mixture("qwen3_moe")), adapter), oracle)
+    model = tlu.load_model(save_tiny(mixture("qwen3_moe"), tmp_path / "base"))
+    logits = model.session(adapter=adapter, cache_dtype=torch.float32).feed(IDS)
+    torch.testing.assert_close(logits.flatten(), reference_logits(oracle, IDS)[-1], atol=1e-3, rtol=0)
 
 
 def test_a_bare_state_dict_is_read_only_where_it_can_be_told(tmp_path):

@@ -133,6 +133,16 @@ def test_every_kind_of_config(llama, trained, tmp_path, assert_acts_like):
         assert_acts_like(tlu.load_adapter(file, config=config), llama, trained[1])
 
 
+def test_a_config_that_cannot_be_read_is_an_error_only_where_needed(trained, tmp_path):
+    missing, gguf_file = tmp_path / "missing", adapters.save_gguf(trained[1], tmp_path / "a.gguf")
+    with pytest.warns(UserWarning, match="config= cannot be read") as caught:
+        tlu.load_adapter(trained[0], config=missing).save(tmp_path / "copy", config=missing)
+    assert [warning.filename for warning in caught] == [__file__] * 2
+    assert tlu.load_adapter(tmp_path / "copy").fingerprint == tlu.load_adapter(trained[0]).fingerprint
+    with pytest.warns(UserWarning, match="config="), pytest.raises(FileNotFoundError, match="missing"):
+        tlu.load_adapter(gguf_file, config=missing)
+
+
 def test_a_sparse_config_takes_its_family_s_defaults(tmp_path):
     """As Gemma 3's does. That the model is quantised means nothing to an adapter."""
     text = {"model_type": "gemma3_text", "hidden_size": 16, "num_hidden_layers": 1}

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import torch_lm_utils as tlu
 from support.adapters import peft_adapter
-from support.tiny import save_tiny, tiny_model
+from support.tiny import reference_logits, save_tiny, tiny_model
 from torch_lm_utils.lora.loading import describe_adapter
 from torch_lm_utils.storage.source import Source
 
@@ -76,15 +76,22 @@ def test_state_dicts(llama, tmp_path, assert_acts_like):
             tlu.load_adapter(state)
 
 
-def test_a_whole_model_s_frozen_weights_are_left_out(tmp_path, assert_acts_like):
+@pytest.mark.parametrize(
+    "settings",
+    [{"modules_to_save": ["lm_head"]}, {"vocab_size": 140}, {"init_lora_weights": "pissa"}],
+    ids=["unchanged", "resized", "pissa"],
+)
+def test_a_whole_model_s_base_weights_come_along_with_a_warning(settings, tmp_path):
     model = tiny_model("mistral", num_hidden_layers=2)
-    adapted = peft_adapter(model, tmp_path, target_modules=["q_proj"], modules_to_save=["lm_head"])
-    with pytest.warns(UserWarning, match="frozen tensors are left out: model.embed_tokens.weight") as caught:
+    adapted = peft_adapter(model, tmp_path, target_modules=["q_proj"], **settings)
+    with pytest.warns(UserWarning, match="base weights will replace .*: model.embed_tokens.weight") as caught:
         adapter = tlu.load_adapter(adapted.state_dict(), lora_scaling=1.5)
     assert caught[0].filename == __file__
-    assert adapter.fingerprint == tlu.load_adapter(tmp_path).fingerprint
-    assert "model.norm" in adapter.filtered_out
-    assert_acts_like(adapter, model, adapted)
+    tlu.attach(model, adapter)
+    ids = list(range(0, 131, 7))
+    torch.testing.assert_close(
+        reference_logits(model, ids), reference_logits(adapted, ids), atol=1e-4, rtol=0
+    )
 
 
 def test_a_state_dict_of_two_adapters(trained):
@@ -167,6 +174,8 @@ def test_a_second_scale_is_refused(folder):
         ("alpha_pattern", {".?" * 60 + "x": 2}),
         ("alpha_pattern", {"(.|.)" * 60 + "x": 2}),
         ("rank_pattern", {".*" * 9 + "x": 4}),
+        ("rank_pattern", {".*[^|]" * 9 + "x": 4}),
+        ("rank_pattern", {"(?x:" + ".*#|\n" * 9 + "x)": 4}),
         ("rank_pattern", {".{0,9}" * 20 + "x": 4}),
         ("alpha_pattern", ["q_proj"]),
     ],
@@ -175,6 +184,12 @@ def test_a_field_is_refused_by_name(name, value, folder):
     set_fields(folder, **{name: value})
     with pytest.raises(tlu.Error, match=rf"{CONFIG}.* {name}\b"):
         tlu.load_adapter(folder)
+
+
+def test_alternatives_do_not_count_as_one_long_pattern(folder):
+    set_fields(folder, alpha_pattern={"|".join(f".*layers.{i}.*[qk]_proj" for i in range(1, 9)): 2})
+    adapter = tlu.load_adapter(folder)
+    assert [adapter[f"model.layers.{i}.self_attn.q_proj"].scale for i in (0, 2)] == [1.5, 0.5]
 
 
 def test_elaborate_patterns_are_no_error(folder):

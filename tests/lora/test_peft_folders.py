@@ -121,3 +121,9 @@ def test_a_model_s_tokenizer_is_left_alone(with_template, llama, trained, tmp_pa
     with pytest.raises(FileExistsError, match="would change"):
         with_template.save(tmp_path / "model")
     assert template.read_text() == "the model's"
+
+
+def test_a_tokenizer_without_a_model_is_replaced(with_template, tmp_path):
+    (tmp_path / "chat_template.jinja").write_text("saved first")
+    with_template.save(tmp_path)
+    assert tlu.load_adapter(tmp_path).tokenizer_files == with_template.tokenizer_files

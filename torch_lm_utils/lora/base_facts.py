@@ -2,6 +2,7 @@
 
 import os
 import reprlib
+import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -38,13 +39,19 @@ class BaseFacts:
     """Its class in transformers."""
     decoder_path: str | None = None
     """The module that holds its `layers` in transformers, if `load_model` knows the family."""
+    fault: Exception | None = None
+    """Why `config=` could not be read. It is raised only where a field is needed."""
 
     @classmethod
     def read(cls, config: object) -> "BaseFacts":
-        """From a mapping, a path, a hub id, a config object or None."""
+        """From a mapping, a path, a hub id, a config object or None. Warns if it cannot be read."""
         if config is None:
             return cls()
-        whole, name = _contents(config)
+        try:
+            whole, name = _contents(config)
+        except (OSError, TypeError, Error) as error:
+            warnings.warn(f"config= cannot be read, so it is not used: {error}", stacklevel=3)
+            return cls(fault=error.with_traceback(None))
         wrapped = isinstance(whole.get("text_config"), Mapping)
         stated = {**whole, **whole["text_config"]} if wrapped else whole
         fields = {key: stated.get(key) for key in _SHAPE}
@@ -71,6 +78,8 @@ class BaseFacts:
 
     def need(self, name: str, purpose: str) -> Any:
         """A field without which `purpose`, such as "Writing GGUF", cannot be done."""
+        if self.fault:
+            raise self.fault
         if self.get(name) is None:
             advice = (
                 "which config= lacks" if self.given else "so pass its folder, hub id or config as config="

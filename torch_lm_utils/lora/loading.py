@@ -60,7 +60,7 @@ def load_adapter(
     else:
         files = Source(source, revision=revision, subfolder=subfolder)
         with files.reading():
-            base = base if base.given else base_beside(files)
+            base = base if base.given or base.fault else base_beside(files)
             raw, tokenizer = read_source(files, base), read_tokenizer(files)
     names = dict.fromkeys([*sorted(raw.modules, key=_natural_order), *raw.strays, *raw.left_out])
     kept = dict.fromkeys(select(names, include, exclude, layers))

@@ -35,7 +35,7 @@ class RawAdapter:
     strays: dict[str, str] = field(default_factory=dict)
     """The names of tensors that cannot be applied, and why not."""
     left_out: list[str] = field(default_factory=list)
-    """The names of tensors that are no part of the adapter."""
+    """The names of a whole model's tensors that no adapter can bring."""
     warnings: list[str] = field(default_factory=list)
     peft_fields: Mapping[str, Any] = field(default_factory=dict)
     """What the file says about its base model and task, as fields of PEFT's config."""

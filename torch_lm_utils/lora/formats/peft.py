@@ -42,17 +42,21 @@ def read(tensors: Mapping[str, Tensor], origin: str, config: PeftConfig, base: B
     if len(names) > 1:
         raise AdapterError(f"{origin} holds several adapters, {listing(sorted(names))}; keep one's tensors.")
     frozen = _frozen(tensors) if names else {}
+    left_out = {name for name, tensor in frozen.items() if not _is_replaceable(name, tensor)}
+    raw.left_out = sorted(left_out)
     if frozen:
-        raw.left_out = [name.removesuffix(".weight") for name in frozen]
+        # They cannot be dropped, because a resize, PiSSA or plain training may have changed them.
+        kept = [name for name in frozen if name not in left_out]
+        others = f" These cannot, and are left out: {listing(raw.left_out)}." if raw.left_out else ""
         raw.warnings.append(
-            f"{origin} is a whole model's, so its {len(frozen):,} frozen tensors are left out: "
-            f"{listing(frozen)}. Biases are kept, as they may be trained. If those weights differ from the "
-            "base model's, as after a resize, load what save_pretrained writes instead."
+            f"{origin} is a whole model's, so {len(kept):,} of its base weights will replace those of any "
+            f"model that it is put on: {listing(kept)}.{others} For the adapter alone, load "
+            "peft.get_peft_model_state_dict(model), or the folder that save_pretrained writes."
         )
 
     for key, tensor in tensors.items():
         # `original_module` is the frozen twin of a module in modules_to_save: PEFT does not use it either.
-        if ".original_module." in key or strip_wrappers(key) in frozen:
+        if ".original_module." in key or strip_wrappers(key) in left_out:
             continue
         name = _NAMED.sub(r".\1", strip_wrappers(key))
         name = name.replace(".modules_to_save.", ".").replace(".token_adapter.", ".")
@@ -91,12 +95,17 @@ def _frozen(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     frozen = {
         strip_wrappers(key): tensor
         for key, tensor in tensors.items()
-        if not (_NAMED.search(key) or ".lora_" in key or key.endswith(".bias"))
+        if not (_NAMED.search(key) or ".lora_" in key or ".original_module." in key or key.endswith(".bias"))
     }
     adapted = {strip_wrappers(key).partition(".lora_")[0] for key in tensors if ".lora_" in key}
     # PEFT's own files have the base weight of an embedding or head, but not that of every adapted module.
     wrapped = {name[: found.start()] for name in frozen for found in re.finditer(r"\.base_layer\b", name)}
     return frozen if adapted <= wrapped else {}
+
+
+def _is_replaceable(name: str, tensor: Tensor) -> bool:
+    """Whether an adapter can bring this tensor of the base model: not a buffer, nor experts under LoRA."""
+    return name.endswith(".weight") and not (tensor.ndim == 3 and ".base_layer." in name)
 
 
 def _put_token_rows(raw: RawAdapter, path: str, rows: Tensor, ids: tuple[int, ...] | None) -> None:

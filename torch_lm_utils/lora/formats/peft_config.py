@@ -56,9 +56,10 @@ class _Pattern(NamedTuple):
 
     @classmethod
     def of(cls, key: str, value: float) -> "_Pattern":
-        syntax = _without_escapes(key).replace("(?", "(")
-        alternatives = math.prod(run.count("|") + 1 for run in re.split("[()]", syntax))
-        repeats, branches = sum(map(syntax.count, "*+{")), alternatives * 2 ** syntax.count("?")
+        # A match takes one alternative from each stretch between parentheses.
+        stretches = [text.split("|") for text in re.split("[()]", _syntax(key))]
+        repeats = sum(max(sum(map(text.count, "*+{")) for text in options) for options in stretches)
+        branches = math.prod(map(len, stretches)) * 2 ** _syntax(key).replace("(?", "(").count("?")
         return cls(re.compile(rf"(.*\.)?({key})$"), value, repeats, branches)
 
 
@@ -155,8 +156,8 @@ class PeftConfig:
         entries = self._fields.get(name) or {}
         if not isinstance(entries, dict) or not all(map(is_number, entries.values())):
             raise self._invalid(name, "an object of numbers")
-        if any(re.search(r"\)\s*[*+{#]", _without_escapes(key)) for key in entries):
-            raise self._invalid(name, "regular expressions that repeat no group")
+        if any("#" in key or re.search(r"\)\s*[*+{]", _syntax(key)) for key in entries):
+            raise self._invalid(name, "regular expressions with no repeated group or comment")
         try:
             return [_Pattern.of(key, value) for key, value in entries.items()]
         except (re.error, OverflowError, RecursionError) as error:
@@ -176,5 +177,6 @@ class VariantError(UnsupportedError, AdapterError):
     """An adapter only looks like plain LoRA. It can be caught as either."""
 
 
-def _without_escapes(regex: str) -> str:
-    return re.sub(r"\\.", "_", regex)
+def _syntax(regex: str) -> str:
+    """`regex` with a plain character in place of each escape and each character class."""
+    return re.sub(r"\[\^?\]?[^]]*(\]|$)", "_", re.sub(r"\\.", "_", regex))

@@ -43,7 +43,7 @@ def write(
     updates = {current_name(path): update for path, update in updates.items()}
     prefixes = {path.removesuffix(bare(path)) for path in updates if bare(path).startswith("layers.")}
     # An adapter that names its own task may be for another class than the base model's config does.
-    if base.decoder_path and (len(prefixes) > 1 or not carried.keys() & {"task_type", "auto_mapping"}):
+    if base.decoder_path and (len(prefixes) > 1 or not _names_its_task(carried)):
         updates = _under(base.decoder_path, updates)
     elif len(prefixes) > 1:
         message = f"The adapter's layers lie under {listing(sorted(map(repr, prefixes)))}, and PEFT skips"
@@ -62,20 +62,23 @@ def write(
         write_files(tokenizer_files, staged)
 
 
+def _names_its_task(carried: Mapping[str, Any]) -> bool:
+    return "task_type" in carried or "auto_mapping" in carried
+
+
 def _adapters_tokenizer(folder: Source) -> list[str]:
     """The tokenizer files that belong to an adapter in `folder`. Beside a model, they are the model's."""
     return tokenizer_file_names(folder) if folder.find(CONFIG_FILE) and not folder.find("config.json") else []
 
 
 def _check_foreign_tokenizer(folder: Source, ours: Mapping[str, bytes]) -> None:
-    """A tokenizer that no adapter brought is never changed, but will be loaded with the new adapter."""
+    """Refuse to change a model's tokenizer, and warn of files that would be taken for the adapter's."""
     with folder.reading():
         theirs = {} if _adapters_tokenizer(folder) else read_tokenizer_files(folder)
-    if theirs and any(
-        name not in theirs or theirs[name].content != content for name, content in ours.items()
-    ):
+    changes = [name for name in ours if name not in theirs or theirs[name].content != ours[name]]
+    if theirs and changes and folder.find("config.json"):
         raise FileExistsError(
-            f"{folder} holds a tokenizer that the adapter's would change. Save to another folder."
+            f"{folder} holds a model, whose tokenizer the adapter's would change. Save to another folder."
         )
     if inherited := [name for name in theirs if name not in ours]:
         message = f"{folder} holds {listing(inherited)}, which will be loaded as the adapter's tokenizer."
@@ -116,10 +119,7 @@ def _base_fields(
     fields = {"base_model_name_or_path": base.name, **carried}
     if fields.get("task_type") in _TASKS_WITH_HEADS and all(u.weight is None for u in updates.values()):
         del fields["task_type"]
-    elif (base.given or fields["base_model_name_or_path"]) and not fields.keys() & {
-        "task_type",
-        "auto_mapping",
-    }:
+    elif (base.given or fields["base_model_name_or_path"]) and not _names_its_task(carried):
         if base.architecture is None or base.architecture.endswith(("ForCausalLM", "LMHeadModel")):
             fields["task_type"] = "CAUSAL_LM"
         else:
