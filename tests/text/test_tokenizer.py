@@ -10,7 +10,9 @@ from transformers import AutoTokenizer
 
 import torch_lm_utils as tlu
 from support.tokenizers import BOS, END, add_sentencepiece_tokenizer, add_tokenizer, open_tokenizer
-from torch_lm_utils.storage.tokenizer_files import TOKENIZER_FILES
+from torch_lm_utils.storage.source import Source
+from torch_lm_utils.storage.tokenizer_files import TOKENIZER_FILES, read_tokenizer_files, write_files
+from torch_lm_utils.text.assets import TextAssets
 
 TEXTS = [
     "",
@@ -20,6 +22,7 @@ TEXTS = [
     "café 日本語 🙂👍🏽",
     "a</s>the<|im_end|> a\r\n",
     "a<new>the",
+    "cafe\u0301 x\u0301 it's",
 ]
 STYLES = [add_tokenizer, add_sentencepiece_tokenizer]
 
@@ -33,6 +36,17 @@ def assert_same_as_transformers(folder, **options):
         assert ours.decode(ids) == theirs.decode(ids)
         assert ours.decode(ids, skip_special_tokens=True) == theirs.decode(ids, skip_special_tokens=True)
     return ours, theirs
+
+
+def add_qwen_tokenizer(folder, model_type, stated):
+    """A tokenizer that joins a letter and its combining mark, if they are taken for one word."""
+    path = add_tokenizer(folder, tokenizer_class=stated, unk_token=END, pad_token=END) / "tokenizer.json"
+    stored = json.loads(path.read_bytes())
+    stored["model"]["vocab"]["xÌ"] = len(stored["model"]["vocab"])
+    stored["model"]["merges"].append(["x", "Ì"])
+    path.write_text(json.dumps(stored))
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+    return folder
 
 
 def pieces(tokenizer, ids, context=()):
@@ -65,11 +79,34 @@ def pieces(tokenizer, ids, context=()):
             for model_type in ("ministral", "ministral3", "mistral3", "qwen3_moe", "qwen3_vl")
         ),
         ("idefics3", add_tokenizer, {"tokenizer_class": "GPT2Tokenizer", "unk_token": END}),
+        *(
+            (model_type, add_sentencepiece_tokenizer, {})
+            for model_type in ("gemma4", "gemma4_unified", "lfm2", "lfm2_moe", "lfm2_vl", "lfm3")
+        ),
     ],
 )
 def test_equals_transformers(tmp_path, model_type, add, config):
     (add(tmp_path, **config) / "config.json").write_text(json.dumps({"model_type": model_type}))
     assert_same_as_transformers(tmp_path, model_type=model_type)
+
+
+@pytest.mark.parametrize("stated", ["Qwen2Tokenizer", "Qwen3_5Tokenizer", "TokenizersBackend"])
+@pytest.mark.parametrize(
+    "model_type", ["qwen3", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"]
+)
+def test_qwens_classes_split_words_as_in_transformers(tmp_path, model_type, stated):
+    add_qwen_tokenizer(tmp_path, model_type, stated)
+    assert_same_as_transformers(tmp_path, model_type=model_type)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_5_moe"])
+def test_qwen3_5s_tokenizer_stays_the_same_when_saved_with_its_decoder(tmp_path, model_type):
+    source = add_qwen_tokenizer(tmp_path / "source", model_type, "Qwen2Tokenizer")
+    assets = TextAssets({"model_type": model_type}, read_tokenizer_files(Source(source)))
+    write_files({name: file.content for name, file in assets.files.items()}, tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": f"{model_type}_text"}))
+    saved, _ = assert_same_as_transformers(tmp_path, model_type=f"{model_type}_text")
+    assert saved.encode("x\u0301") == AutoTokenizer.from_pretrained(source).encode("x\u0301")
 
 
 @pytest.mark.hub

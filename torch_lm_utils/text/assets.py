@@ -8,6 +8,7 @@ from typing import Any
 
 from torch_lm_utils.errors import FormatError
 from torch_lm_utils.storage.text_file import TextFile
+from torch_lm_utils.text.fast_tokenizer import tokenizer_class
 from torch_lm_utils.text.overlay import overlay
 from torch_lm_utils.text.tokenizer import Tokenizer
 
@@ -32,10 +33,11 @@ class TextAssets:
     @cached_property
     def files(self) -> Mapping[str, TextFile]:
         """The tokenizer files by name, as a saved model should hold them."""
-        files = reduce(overlay, self._layers)
-        if self._fields["model_type"] == "smolvlm" and (file := files.get(_CONFIG)):
-            # It is saved as a Llama, for which its wrong tokenizer_class would no longer be ignored.
-            config = file.json() | {"tokenizer_class": "PreTrainedTokenizerFast"}
+        files, model_type = reduce(overlay, self._layers), self._fields["model_type"]
+        if model_type in ("smolvlm", "qwen3_5") and (file := files.get(_CONFIG)):
+            # Only its decoder is saved, for whose type the wrong tokenizer_class would no longer be ignored.
+            config = file.json()
+            config["tokenizer_class"] = tokenizer_class(config, model_type)
             return {**files, _CONFIG: TextFile(json.dumps(config, indent=2).encode(), file.origin)}
         return files
 

@@ -13,6 +13,10 @@ _CLASS_IS_IGNORED = (
     *("granite", "granitemoe", "ministral", "ministral3", "mistral", "mistral3"),
     *("olmo3", "phi3", "qwen2", "smollm3", "smolvlm"),
 )
+# For these it takes Qwen3_5Tokenizer, whatever the file says. It does not for "qwen3_5_text".
+_CLASS_IS_QWEN3_5 = ("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text")
+# What Qwen's classes take for the letters of a word.
+_QWEN_LETTERS = {"Qwen2Tokenizer": r"\p{L}", "Qwen3_5Tokenizer": r"\p{L}\p{M}"}
 _OPTION_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
 
@@ -61,20 +65,35 @@ def library_fault(file: TextFile, error: BaseException) -> FormatError:
     return FormatError(f"{file.origin} is not a usable tokenizer ({error}); download or save it again")
 
 
+def tokenizer_class(config: Mapping[str, Any], model_type: str) -> str:
+    """The name of the class that transformers takes for this tokenizer_config.json and type of model."""
+    if model_type in _CLASS_IS_IGNORED:
+        return "PreTrainedTokenizerFast"
+    if model_type in _CLASS_IS_QWEN3_5:
+        return "Qwen3_5Tokenizer"
+    return str(config.get("tokenizer_class"))
+
+
 def follow_tokenizer_class(backend: Any, config: Mapping[str, Any], model_type: str) -> None:
     """Replace the steps of tokenizer.json that transformers takes from the tokenizer's class.
 
     Its other classes for the supported families build the same steps as their files hold.
     """
-    from tokenizers import decoders, pre_tokenizers
+    from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
-    if model_type in _CLASS_IS_IGNORED:
-        return
-    name = str(config.get("tokenizer_class")).removesuffix("Fast")
+    name = tokenizer_class(config, model_type).removesuffix("Fast")
     prefix_space = config.get("add_prefix_space")
     if name == "GPT2Tokenizer":
         backend.normalizer = None
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
+    elif letters := _QWEN_LETTERS.get(name):
+        pieces = Regex(
+            rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|\p{{N}}"
+            rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        )
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space), use_regex=False)
+        backend.normalizer = normalizers.NFC()
+        backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(pieces, "isolated"), to_bytes])
     elif name == "LlamaTokenizer" and "ByteLevel" not in repr(backend.decoder):
         scheme = "never" if prefix_space is False else "always" if config.get("legacy") else "first"
         strip = [] if prefix_space is False else [decoders.Strip(content=" ", left=1)]
