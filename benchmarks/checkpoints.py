@@ -4,11 +4,11 @@ import itertools
 import shutil
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
 from safetensors import safe_open
-from safetensors.torch import save_file
 
 import torch_lm_utils as tlu
 
@@ -19,6 +19,7 @@ MEDIUM = "SmolLM2-360M-Instruct"
 SPARSE = "granite-3.1-1b-a400m-instruct"
 LARGE = "Llama-3.2-1B's shape"
 WINDOWED = "Gemma-3-270M's shape"
+HYBRIDS = QWEN, GEMMA, LFM = "Qwen3.5-0.8B's shape", "Gemma-4-E2B's shape", "LFM2-1.2B's shape"
 
 # Models that are timed on random weights.
 _SHAPES: dict[str, dict[str, object]] = {
@@ -52,6 +53,34 @@ _SHAPES: dict[str, dict[str, object]] = {
         "num_key_value_heads": 1,
         "sliding_window": 512,
     },
+    QWEN: {
+        "model_type": "qwen3_5_text",
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 16,
+        "tie_word_embeddings": True,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "mrope_section": [11, 11, 10]},
+    },
+    GEMMA: {
+        "model_type": "gemma4_text",
+        "hidden_size": 1536,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 35,
+        "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+        "num_key_value_heads": 1,
+        "num_kv_shared_layers": 20,
+        "use_double_wide_mlp": True,
+        "final_logit_softcapping": 30.0,
+    },
+    LFM: {
+        "model_type": "lfm2",
+        "hidden_size": 2048,
+        "num_hidden_layers": 16,
+        "full_attn_idxs": [2, 5, 8, 10, 12, 14],
+    },
 }
 
 
@@ -68,7 +97,7 @@ def prose_ids(count: int, model: str = SMALL) -> list[int]:
     """The first `count` tokens of prose.txt, which repeats only after more than 1,024."""
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(str(checkpoint(model) / "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(str(checkpoint(SMALL if model in _SHAPES else model) / "tokenizer.json"))
     ids = tokenizer.encode(Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")).ids
     return list(itertools.islice(itertools.cycle(ids), count))
 
@@ -97,16 +126,34 @@ def _random_checkpoint(folder: Path, fields: dict[str, object]) -> Path:
     config.architectures = [type(model).__name__]
     generator = torch.Generator().manual_seed(0)
     weights = {
-        name: (
-            torch.randn(weight.shape, generator=generator) * 0.02
-            if weight.ndim > 1
-            else torch.ones(weight.shape)
-        ).bfloat16()
-        for name, weight in model.named_parameters()
+        name: torch.empty(weight.shape, dtype=torch.bfloat16).normal_(std=0.02, generator=generator)
+        if weight.ndim > 1
+        else torch.ones(weight.shape, dtype=torch.bfloat16)
+        for name, weight in model.state_dict().items()
+        if not (name == "lm_head.weight" and config.tie_word_embeddings)
     }
     folder.mkdir(parents=True, exist_ok=True)
-    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
-    for name in ("tokenizer.json", "tokenizer_config.json"):  # llama.cpp's converter insists on a tokenizer.
-        shutil.copyfile(checkpoint(SMALL) / name, folder / name)
+    tlu.save_tensors(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    _add_tokenizer(folder, config)
     config.save_pretrained(folder)  # Last, so that it marks a complete folder.
     return folder
+
+
+def _add_tokenizer(folder: Path, config: Any) -> None:
+    """llama.cpp's converter insists on one, and for Gemma 4 on one of its own kind and size."""
+    if config.model_type != "gemma4_text":
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copyfile(checkpoint(SMALL) / name, folder / name)
+        return
+    from tokenizers import Tokenizer, decoders, models
+    from transformers import PreTrainedTokenizerFast
+
+    pieces = ["<pad>", "<eos>", "<bos>", "\n", *(f"<0x{byte:02X}>" for byte in range(256))]
+    pieces += map(str, range(config.vocab_size - len(pieces)))
+    tokenizer = Tokenizer(
+        models.BPE({piece: i for i, piece in enumerate(pieces)}, [("1", "0")], byte_fallback=True)
+    )
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback()])
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<bos>", eos_token="<eos>").save_pretrained(
+        folder
+    )

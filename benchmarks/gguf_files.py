@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import json
 import os
 import shutil
 import subprocess
@@ -35,6 +36,8 @@ def convert(folder: Path, target: Path) -> None:
     """Write the checkpoint in `folder` with float16 matrices."""
     script = _llama_cpp_source() / "convert_hf_to_gguf.py"
     command = [sys.executable, script, folder, "--outtype", "f16", "--outfile", target]
+    if json.loads((folder / "config.json").read_text())["model_type"] == "qwen3_5_text":
+        command.append("--no-mtp")  # It would look for a layer of multi-token prediction.
     if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
         raise RuntimeError(f"llama.cpp could not convert {folder}:\n{done.stderr[-2000:]}")
 

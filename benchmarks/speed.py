@@ -23,6 +23,7 @@ CELLS = {
     "long": throughput.long_context,
     "1b": throughput.large_model,
     "experts": throughput.experts,
+    "hybrids": throughput.hybrids,
     "adapter": adapted_throughput.adapter_cost,
     "batch": adapted_throughput.batched_adapters,
     "kl": accuracy.divergence,

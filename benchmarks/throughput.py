@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import torch_lm_utils as tlu
-from benchmarks.checkpoints import LARGE, SMALL, SPARSE, checkpoint, prose_ids
+from benchmarks.checkpoints import HYBRIDS, LARGE, SMALL, SPARSE, checkpoint, prose_ids
 from benchmarks.engines import Ours, Transformers, interleaved_medians, llama_cpp_variants, rates_trial
 from benchmarks.report import OURS, PEER, TRANSFORMERS, Table, verdict
 from benchmarks.settings import FORMATS, Format, Settings
@@ -97,6 +97,17 @@ def experts(settings: Settings) -> Iterator[Table]:
     ]
     results, note = _race(settings, chosen, settings.prefill, settings.short_prompt)
     yield Table(f"{SPARSE}, a mixture of experts", note, [result.row(result.target) for result in results])
+
+
+def hybrids(settings: Settings) -> Iterator[Table]:
+    """Random weights in the shapes of models with recurrent layers, borrowed caches and per-layer inputs."""
+    chosen = [
+        replace(form, decode_target=1.4, prefill_target=2) for form in settings.formats if form.quantize
+    ]
+    for model in HYBRIDS:
+        own = replace(settings, model=model, transformers=False)
+        results, note = _race(own, chosen, settings.prefill, settings.short_prompt)
+        yield Table(f"Random weights in {model}", note, [result.row(result.target) for result in results])
 
 
 def _race(

@@ -1,7 +1,7 @@
 """Checks on the counts and tensors that callers pass."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import SupportsIndex
 
 import torch
@@ -42,8 +42,10 @@ def hidden_rows(hidden: Tensor, size: int, device: torch.device) -> Tensor:
     return rows.to(device, torch.float32, copy=True, memory_format=torch.contiguous_format)
 
 
-def token_ids(tokens: Iterable[SupportsIndex], vocab_size: int, placeholder: int | None = None) -> list[int]:
-    """A list, array or tensor of ids as a new list. All but `placeholder` must be in the vocabulary."""
+def token_ids(
+    tokens: Iterable[SupportsIndex], vocab_size: int, placeholders: Collection[int] = ()
+) -> list[int]:
+    """A list, array or tensor of ids as a new list. All but `placeholders` must be in the vocabulary."""
     if isinstance(tokens, str | bytes):
         raise TypeError("Expected token ids, not text. Use model.tokenizer.encode(text).")
     if isinstance(tokens, Tensor):
@@ -57,7 +59,7 @@ def token_ids(tokens: Iterable[SupportsIndex], vocab_size: int, placeholder: int
     except TypeError as error:
         raise TypeError(f"Token ids must be a list or a 1-D tensor of integers: {error}.") from None
     for index, token in enumerate(ids):
-        if not 0 <= token < vocab_size and token != placeholder:
+        if not 0 <= token < vocab_size and token not in placeholders:
             raise ValueError(
                 f"Token id {token} at index {index} is out of range: the vocabulary has {vocab_size:,}."
             )

@@ -56,6 +56,15 @@ class Buffer {
   Scratch<Group> groups_;
 };
 
+inline void multiply_by(float scale, int64_t size, float* x) {
+  if (scale == 1) return;
+  for (int64_t i = 0; i < size; ++i) x[i] *= scale;
+}
+
+inline void multiply_each(const float* factors, int64_t size, float* x) {
+  for (int64_t i = 0; i < size; ++i) x[i] *= factors[i];
+}
+
 // Work on one token takes less than a hand-over between threads, so tokens go in bunches.
 template <class Body>
 void for_each_token(Processor processor, int64_t tokens, const Body& body) {

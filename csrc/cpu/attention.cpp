@@ -38,25 +38,30 @@ class AttentionStep {
         block_(batch.block<Attention>()),
         routes_(batch.routes([&](int segment) { return batch.block<Attention>(segment).linears; })),
         size_(block_.head_dim),
-        kv_heads_(block_.kv_heads()),
+        kv_heads_(block_.kv_heads),
         group_(block_.heads() / kv_heads_) {}
 
-  // Writes the new keys and values to the caches, and keeps the queries.
+  // Writes the new keys and values to the caches, and keeps the queries and the gates.
   void remember(const Activations& x) {
-    thread_local Buffer query_buffer, key_buffer, value_buffer, grouped_buffer;
+    thread_local Buffer query_buffer, key_buffer, value_buffer, grouped_buffer, gate_buffer;
     const int tokens = batch_.tokens();
-    const Activations queries = query_buffer.reserve(tokens, block_.heads() * size_),
+    const Activations queries = query_buffer.reserve(tokens, block_.rows(Attention::kQuery)),
                       keys = key_buffer.reserve(tokens, kv_heads_ * size_),
                       values = value_buffer.reserve(tokens, kv_heads_ * size_);
-    queries_ = grouped_buffer.reserve(tokens, queries.width).values;
-    Projector(batch_.processor, routes_, x, Attention::kQuery, 3)
-        .compute_all({queries.values, keys.values, values.values});
+    queries_ = grouped_buffer.reserve(tokens, block_.heads() * size_).values;
+    gates_ = gate_buffer.reserve(
+        tokens, block_.has_channel_gates() ? block_.heads() * size_ : block_.rows(Attention::kGate));
+    Projector(batch_.processor, routes_, x, Attention::kQuery, 4)
+        .compute_all({queries.values, keys.values, values.values, gates_.values});
 
     const float* turns = batch_.turns(block_.rope);
     std::atomic<bool> overflowed{false};
     for_each_token(batch_.processor, tokens, [&](int token) {
       const float* own_turns = turns + int64_t{token} * 2 * block_.rope.pairs;
+      if (block_.has_channel_gates()) take_out_gates(queries.row(token), gates_.row(token));
       keep_query(token, queries.row(token), own_turns);
+      if (block_.borrows()) return;
+      if (!block_.rows(Attention::kValue)) std::copy_n(keys.row(token), keys.width, values.row(token));
       if (!store(token, keys.row(token), values.row(token), own_turns)) overflowed = true;
     });
     if (overflowed) throw std::overflow_error("a key or a value is too large for a float16 cache");
@@ -71,6 +76,7 @@ class AttentionStep {
     const Activations attended = buffer.reserve(batch_.tokens(), block_.heads() * size_, forms);
     for_each_token(batch_.processor, batch_.tokens(), [&](int token) {
       gather(token, attended.row(token));
+      if (gates_.width) apply_gates(gates_.row(token), attended.row(token));
       attended.quantize(batch_.processor.kernels, token);
     });
     Projector(batch_.processor, routes_, attended, Attention::kOutput).compute_all({out});
@@ -98,11 +104,11 @@ class AttentionStep {
   }
 
   int64_t first_slot(int segment) const {
-    return batch_.segments[segment].position - batch_.cache(segment).start;
+    return batch_.segments[segment].position - batch_.state(segment).start;
   }
 
   // `half` is 0 for keys and 1 for values.
-  char* cached(const Cache& cache, int half, int kv_head, int64_t slot) const {
+  char* cached(const State& cache, int half, int kv_head, int64_t slot) const {
     const int element_bytes = cache.format == Format::kFloat32 ? 4 : 2;
     return static_cast<char*>(cache.data) +
            ((half * kv_heads_ + kv_head) * cache.capacity + slot) * size_ * element_bytes;
@@ -111,6 +117,19 @@ class AttentionStep {
   int64_t result_row(int segment, int64_t range, int kv_head, int index) const {
     const int64_t token = (range * kv_heads_ + kv_head) * batch_.segments[segment].tokens + index;
     return ranges_[segment].first_result + token * group_;
+  }
+
+  void take_out_gates(float* queries, float* gates) const {
+    for (int64_t i = 0; i < gates_.width; i += size_) {
+      std::copy_n(queries + 2 * i + size_, size_, gates + i);
+      if (i) std::copy_n(queries + 2 * i, size_, queries + i);
+    }
+  }
+
+  void apply_gates(float* gates, float* attended) const {
+    batch_.processor.kernels.activate(Activation::kSigmoid, gates, nullptr, gates_.width);
+    if (block_.has_channel_gates()) return multiply_each(gates, gates_.width, attended);
+    for (int head = 0; head < gates_.width; ++head) multiply_by(gates[head], size_, attended + head * size_);
   }
 
   void keep_query(int token, float* query, const float* turns) const {
@@ -129,11 +148,12 @@ class AttentionStep {
   }
 
   // Whether the key and the value fit the cache's format.
-  bool store(int token, float* key, const float* value, const float* turns) const {
+  bool store(int token, float* key, float* value, const float* turns) const {
     const int segment = batch_.segment_of(token), width = kv_heads_ * size_;
-    const Cache& cache = batch_.cache(segment);
+    const State& cache = batch_.state(segment);
     const int64_t slot = batch_.position(token) - cache.start;
     batch_.normalize(batch_.block<Attention>(segment).key_norm, key, width, key);
+    batch_.normalize(block_.value_norm, value, width, value);
     for (int head = 0; head < kv_heads_; ++head) {
       rotate(key + head * size_, turns, block_.rope.pairs);
       batch_.processor.kernels.narrow(key + head * size_, size_, cache.format, cached(cache, 0, head, slot));
@@ -149,7 +169,7 @@ class AttentionStep {
     int64_t results = 0;
     for (int segment = 0; segment < int(batch_.segments.size()); ++segment) {
       const int tokens = batch_.segments[segment].tokens;
-      const int64_t begin = std::max<int64_t>(0, first_slot(segment) + 1 - batch_.cache(segment).window);
+      const int64_t begin = std::max<int64_t>(0, first_slot(segment) + 1 - batch_.state(segment).window);
       const int64_t keys = first_slot(segment) + tokens - begin;
       const int64_t size = tokens <= kFewTokens ? kRangeKeys : keys, count = divide_up(keys, size);
       for (int kv_head = 0; kv_head < kv_heads_; ++kv_head) {
@@ -170,7 +190,7 @@ class AttentionStep {
   }
 
   void run(const Task& task, TaskScratch& scratch) const {
-    const Cache& cache = batch_.cache(task.segment);
+    const State& cache = batch_.state(task.segment);
     const KeyRanges& ranges = ranges_[task.segment];
     const int64_t slot = first_slot(task.segment) + task.first,
                   begin = ranges.begin + task.range * ranges.size;
@@ -210,6 +230,7 @@ class AttentionStep {
   const int size_, kv_heads_;
   const int group_;           // the query heads that share a KV head
   float* queries_ = nullptr;  // [kv_heads][tokens][group][head_dim]
+  Activations gates_ = {};
   std::vector<KeyRanges> ranges_;
   std::vector<Task> tasks_;
   float *outputs_ = nullptr, *peaks_ = nullptr, *totals_ = nullptr;  // by result_row

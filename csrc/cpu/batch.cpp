@@ -5,11 +5,26 @@
 namespace tlu {
 
 Batch::Batch(Processor processor, const std::vector<Segment>& segments)
-    : processor(processor), segments(segments) {
+    : processor(processor), segments(segments), branches_(segments.size()) {
   for (const Segment& segment : segments) {
     first_tokens_.push_back(tokens());
     segment_of_.insert(segment_of_.end(), segment.tokens, first_tokens_.size() - 1);
   }
+}
+
+void Batch::select(int layer, int branch, int inner) {
+  layer_ = layer;
+  for (size_t i = 0; i < segments.size(); ++i) {
+    const Branch& outer = segments[i].decoder->layers[layer].branches[branch];
+    branches_[i] = inner < 0 ? &outer : &std::get<Parallel>(outer.block).branches[inner];
+  }
+}
+
+const float* Batch::per_layer_input(int token) const {
+  const Segment& segment = segments[segment_of(token)];
+  const int64_t index = token - first_token(segment_of(token));
+  return segment.per_layer +
+         (index * segment.decoder->layers.size() + layer_) * segment.decoder->per_layer_size;
 }
 
 void Batch::normalize(const Norm& norm, const float* x, int64_t count, float* out) const {

@@ -9,7 +9,7 @@
 
 namespace tlu {
 
-// The segments' tokens are its rows, one segment after another. It stands at one block of one layer.
+// The segments' tokens are its rows, one segment after another. Blocks run the branch that is selected.
 class Batch {
  public:
   Batch(Processor processor, const std::vector<Segment>& segments);
@@ -24,14 +24,23 @@ class Batch {
     return segments[segment_of(token)].position + token - first_token(segment_of(token));
   }
 
-  void go_to(int layer, Residual Layer::* side) { layer_ = layer, side_ = side; }
-  const Residual& residual(int segment) const { return segments[segment].decoder->layers[layer_].*side_; }
-  const Cache& cache(int segment) const { return segments[segment].caches[layer_]; }
+  bool is_last(int token) const {
+    return token + 1 == tokens() || segment_of(token + 1) != segment_of(token);
+  }
+
+  // Selects a branch of a layer or, with `inner`, one of those in that branch's Parallel block.
+  void select(int layer, int branch, int inner = -1);
+  const Branch& branch(int segment) const { return *branches_[segment]; }
   // Sizes may be read from any segment's block. Its weights differ with its adapter.
   template <class Kind>
   const Kind& block(int segment = 0) const {
-    return std::get<Kind>(residual(segment).block);
+    return std::get<Kind>(branch(segment).block);
   }
+
+  const State& state(int segment) const { return segments[segment].states[layer_]; }
+  const float* state_before(int segment) const { return snapshot(segment, segments[segment].source); }
+  float* state_after(int segment) const { return snapshot(segment, segments[segment].target); }
+  const float* per_layer_input(int token) const;
 
   // Sends each segment's rows through the array of linear layers that linears_of(segment) points to.
   template <class Linears>
@@ -44,14 +53,30 @@ class Batch {
   // Applies `norm` to `count` values. `out` may be `x`.
   void normalize(const Norm& norm, const float* x, int64_t count, float* out) const;
 
+  // Each token's row of `x` through norm_of(its segment), in `buffer`, and as groups too if `quantize`.
+  template <class NormOf>
+  Activations normalized(const float* x, const NormOf& norm_of, bool quantize, Buffer& buffer,
+                         int terms = 1) const {
+    const Activations out = buffer.reserve(tokens(), segments[0].decoder->hidden(), {true, quantize}, terms);
+    for_each_token(processor, tokens(), [&](int token) {
+      normalize(norm_of(segment_of(token)), x + token * out.width, out.width, out.row(token));
+      out.quantize(processor.kernels, token);
+    });
+    return out;
+  }
+
   // The tokens' cosines and sines, [tokens][2][pairs]. Layers with the same rope share them.
   const float* turns(const Rope& rope);
 
  private:
+  float* snapshot(int segment, int slot) const {
+    return static_cast<float*>(state(segment).data) + slot * state(segment).size;
+  }
+
   std::vector<int> segment_of_, first_tokens_;
   std::map<std::pair<const float*, int>, std::vector<float>> turns_;
   int layer_ = 0;
-  Residual Layer::* side_ = &Layer::mixer;
+  std::vector<const Branch*> branches_;  // each segment's own
 };
 
 }  // namespace tlu

@@ -12,17 +12,20 @@ namespace tlu {
 // Writes the first layer's input for `count` ids to hidden[count][hidden].
 void embed(const Kernels&, const Decoder&, const int64_t* ids, int64_t count, float* hidden);
 
-// Which tokens' outputs the caller needs. The others skip all of the last layer that leaves no state behind.
+// Which tokens' outputs the caller needs. The others stop once they have left their mark on every state.
 enum class Outputs { kAll, kLastOfEachSegment, kNone };
 
-// Runs `hidden` ([tokens of all segments][hidden]) through the layers and fills the caches. The outputs
-// replace its first rows.
+// Runs `hidden` ([tokens of all segments][hidden]) through the layers and brings the states forward. The
+// outputs replace its first rows.
 void run_layers(Processor, const std::vector<Segment>&, Outputs, float* hidden);
 
-// logits[token] = head(norm(hidden[token])). All heads have the same number of rows. Caches are not used.
+// logits[token] = head(norm(hidden[token])). All heads have the same number of rows. States are not used.
 void run_head(Processor, const std::vector<Segment>&, const float* hidden, float* logits);
 
-// For each segment, one of its last token alone.
+// One linear layer, from x[tokens][columns] to out[tokens][rows].
+void project(Processor, const Linear&, const float* x, int tokens, float* out);
+
+// The segments, each cut down to its last token.
 std::vector<Segment> last_tokens(std::vector<Segment> segments);
 
 }  // namespace tlu

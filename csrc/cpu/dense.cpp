@@ -1,4 +1,4 @@
-// The gated MLP.
+// The gated MLP, and the smaller one that takes a token's per-layer input.
 #include "cpu/blocks.h"
 
 namespace tlu {
@@ -32,6 +32,28 @@ void run_mlps(Processor processor, const std::vector<Route>& routes, Activation 
 void run_dense(const Batch& batch, const Activations& x, float* out) {
   const auto routes = batch.routes([&](int segment) { return batch.block<Dense>(segment).linears; });
   run_mlps(batch.processor, routes, batch.block<Dense>().activation, x, out);
+  if (!batch.block<Dense>().linears[Dense::kOutputGate].weight.rows) return;
+  thread_local Buffer buffer;
+  float* gates = buffer.reserve(batch.tokens(), 1).values;
+  Projector(batch.processor, routes, x, Dense::kOutputGate).compute_all({gates});
+  batch.processor.kernels.activate(Activation::kSigmoid, gates, nullptr, batch.tokens());
+  for_each_token(batch.processor, batch.tokens(),
+                 [&](int token) { multiply_by(gates[token], x.width, out + token * x.width); });
+}
+
+void run_per_layer_gate(const Batch& batch, const Activations& x, float* out) {
+  const auto routes = batch.routes([&](int segment) { return batch.block<PerLayerGate>(segment).linears; });
+  const Projector projector(batch.processor, routes, x, PerLayerGate::kGate);
+  thread_local Buffer buffer;
+  const Forms forms{true, forms_read(routes, PerLayerGate::kOutput).groups};
+  const Activations inner = buffer.reserve(batch.tokens(), projector.rows(PerLayerGate::kGate), forms);
+  projector.compute_all({inner.values});
+  for_each_token(batch.processor, batch.tokens(), [&](int token) {
+    batch.processor.kernels.activate(batch.block<PerLayerGate>().activation, inner.row(token),
+                                     batch.per_layer_input(token), inner.width);
+    inner.quantize(batch.processor.kernels, token);
+  });
+  Projector(batch.processor, routes, inner, PerLayerGate::kOutput).compute_all({out});
 }
 
 }  // namespace tlu

@@ -15,19 +15,34 @@ struct Pick {
   int row;      // among the sorted copies
 };
 
-// The best `block.chosen` of one token's scores, best first. NaN scores still give experts that exist.
-void choose(const Experts& block, float* scores, Pick* picks) {
+// The best `block.chosen` of one token's scores, which become its shares. NaN still gives experts that exist.
+void choose(const Kernels& kernels, const Experts& block, float* shares, Pick* picks) {
   const int count = block.experts.size();
-  const float peak = *std::max_element(scores, scores + count);
-  float total = 0;
-  for (int i = 0; i < count && !block.renormalize; ++i) total += std::exp(scores[i] - peak);
+  // A softmax keeps the order of the scores, so only the chosen ones need it.
+  const float peak = *std::max_element(shares, shares + count);
+  if (block.sigmoid) kernels.activate(Activation::kSigmoid, shares, nullptr, count);
+  const auto share_of = [&](int i) { return block.sigmoid ? shares[i] : std::exp(shares[i] - peak); };
+  float merits[kMaxExperts];
+  for (int i = 0; i < count; ++i) merits[i] = shares[i] + (block.choice_bias ? block.choice_bias[i] : 0);
+
+  float total = !block.sigmoid ? 0 : block.renormalize ? 1e-6f : 1;
+  for (int i = 0; i < count && !block.sigmoid && !block.renormalize; ++i) total += share_of(i);
   for (Pick* pick = picks; pick < picks + block.chosen; ++pick) {
-    float* best = std::max_element(scores, scores + count);
-    *pick = {int(best - scores), std::exp(*best - peak), 0};
+    const int best = std::max_element(merits, merits + count) - merits;
+    *pick = {best, share_of(best), 0};
     if (block.renormalize) total += pick->share;
-    *best = -INFINITY;
+    merits[best] = -INFINITY;
   }
-  for (Pick* pick = picks; pick < picks + block.chosen; ++pick) pick->share /= total;
+  for (Pick* pick = picks; pick < picks + block.chosen; ++pick)
+    pick->share = pick->share / total * (block.scales ? block.scales[pick->expert] : 1);
+}
+
+// `x` through one of the block's own norms, if it has that one. The result lasts until the next call.
+Activations through(const Batch& batch, Norm Experts::* norm, const Activations& x) {
+  if (!(batch.block<Experts>().*norm).gains) return x;
+  thread_local Buffer buffer;
+  return batch.normalized(
+      x.values, [&](int segment) { return batch.block<Experts>(segment).*norm; }, x.groups, buffer);
 }
 
 // Each token's picks, [tokens][chosen].
@@ -40,8 +55,9 @@ std::vector<Pick> pick_experts(const Batch& batch, const Activations& x) {
   const auto routes = batch.routes([&](int segment) { return &batch.block<Experts>(segment).router; });
   Projector(batch.processor, routes, x, 0).compute_all({scores.values});
   std::vector<Pick> picks(int64_t{batch.tokens()} * block.chosen);
-  for_each_token(batch.processor, batch.tokens(),
-                 [&](int token) { choose(block, scores.row(token), &picks[int64_t{token} * block.chosen]); });
+  for_each_token(batch.processor, batch.tokens(), [&](int token) {
+    choose(batch.processor.kernels, block, scores.row(token), &picks[int64_t{token} * block.chosen]);
+  });
   return picks;
 }
 
@@ -65,9 +81,10 @@ std::vector<Route> sort_by_expert(const Batch& batch, std::vector<Pick>& picks) 
 
 }  // namespace
 
-void run_experts(const Batch& batch, const Activations& x, float* out) {
+void run_experts(const Batch& batch, const Activations& input, float* out) {
   const Experts& block = batch.block<Experts>();
-  std::vector<Pick> picks = pick_experts(batch, x);
+  std::vector<Pick> picks = pick_experts(batch, through(batch, &Experts::router_norm, input));
+  const Activations x = through(batch, &Experts::input_norm, input);
   const std::vector<Route> routes = sort_by_expert(batch, picks);
   const auto picks_of = [&](int token) { return &picks[int64_t{token} * block.chosen]; };
 

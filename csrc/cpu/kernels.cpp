@@ -2,6 +2,7 @@
 #include "cpu/kernels/attend.h"
 #include "cpu/kernels/probes.h"
 #include "cpu/kernels/quantize.h"
+#include "cpu/kernels/recurrent.h"
 
 #define TLU_QUOTED(name) #name
 #define TLU_NAME(name) TLU_QUOTED(name)
@@ -19,8 +20,8 @@ void multiply(const Product& product) {
 
 namespace sets {
 extern const Kernels TLU_SET = {
-    TLU_NAME(TLU_SET), multiply,      attend,       normalize,     activate,
-    add_scaled,        soften,        narrow,       widen_row,     quantize_activations,
+    TLU_NAME(TLU_SET), multiply,      attend,       convolve,      delta_rule, normalize,
+    activate,          add_scaled,    soften,       narrow,        widen_row,  quantize_activations,
     quantize_block,    probe_reading, probe_floats, probe_integers};
 }
 

@@ -8,7 +8,7 @@
 
 namespace tlu {
 
-enum class Activation { kSilu, kGeluTanh };
+enum class Activation { kSilu, kGeluTanh, kSigmoid };
 
 // A product is computed in strips of this many rows.
 constexpr int kStripRows = 64;
@@ -76,13 +76,45 @@ struct AttentionTask {
   float* panel;   // scratch, kPanelFloats
 };
 
+constexpr int kMaxTaps = 64;
+
+// A causal convolution of each channel on its own.
+struct Taps {
+  const float* weights;  // [count][channels], the oldest token's first
+  const float* bias;     // may be null
+  int count;
+  int64_t channels;
+};
+
+// The delta rule for consecutive tokens, on some rows of one head's memory. For each token:
+//   memory *= decay; memory += outer(rate * (value - memory key), key); out = memory query
+struct DeltaTask {
+  int tokens;
+  int rows;
+  int key_dim;
+  const float* queries;  // these three are [tokens][stride]
+  const float* keys;
+  const float* values;
+  int64_t stride;
+  const float* rates;  // these two are [tokens][heads]
+  const float* decays;
+  int heads;
+  const float* before;  // the memory, [rows][key_dim]
+  float* after;
+  float* out;  // [tokens][out_stride]
+  int64_t out_stride;
+};
+
 struct Kernels {
   const char* name;
   void (*multiply)(const Product&);
   void (*attend)(const AttentionTask&);
+  // One token's output, from its own and the earlier tokens' `rows`, the oldest first.
+  void (*convolve)(const Taps&, const float* const* rows, float* out);
+  void (*delta_rule)(const DeltaTask&);
   // out = x / sqrt(mean(x^2) + epsilon) * gain. `out` may be `x`.
   void (*normalize)(const float* x, const float* gain, float epsilon, int64_t size, float* out);
-  // gate = activation(gate) * up.
+  // gate = activation(gate) * up. `up` may be null.
   void (*activate)(Activation, float* gate, const float* up, int64_t size);
   // out += scale * x.
   void (*add_scaled)(const float* x, float scale, int64_t size, float* out);

@@ -10,8 +10,8 @@
 
 namespace tlu {
 
-// y = gain * (weight x + scale * b a x) + bias. Absent parts are null. `b` may have more columns than `a` has
-// rows; the rest are padding.
+// y = gain * (weight x + scale * b a x) + bias. Absent parts are null, and an absent layer has no rows. `b`
+// may have more columns than `a` has rows; the rest are padding.
 struct Linear {
   Matrix weight;
   Matrix a;
@@ -35,24 +35,58 @@ struct Rope {
 };
 
 struct Attention {
-  enum { kQuery, kKey, kValue, kOutput, kLinears };
+  // With no values, the keys stand in. With no keys, the cache is an earlier layer's. Gates are one for each
+  // head from kGate, or else one for each channel, after each head's queries.
+  enum { kQuery, kKey, kValue, kGate, kOutput, kLinears };
   Linear linears[kLinears];
+  int kv_heads;
   int head_dim;
   float scale;
   float softcap;  // 0: none
   Norm query_norm;
   Norm key_norm;
+  Norm value_norm;
   Rope rope;
   // Queries are multiplied by 1 + growth * log(1 + position / growth_period).
   float growth = 0;
   int64_t growth_period = 1;
 
-  int heads() const { return linears[kQuery].weight.rows / head_dim; }
-  int kv_heads() const { return linears[kKey].weight.rows / head_dim; }
+  int64_t rows(int linear) const { return linears[linear].weight.rows; }
+  int heads() const { return linears[kOutput].weight.columns / head_dim; }
+  bool borrows() const { return rows(kKey) == 0; }
+  bool has_channel_gates() const { return rows(kQuery) > linears[kOutput].weight.columns; }
+};
+
+// Its state is its convolution's last inputs.
+struct Convolution {
+  enum { kInput, kOutput, kLinears };
+  Linear linears[kLinears];
+  Taps taps;
+
+  int64_t state_size() const { return (taps.count - 1) * taps.channels; }
+};
+
+// Its state is its convolution's last inputs, and then its memory, [value_heads][value_dim][key_dim].
+struct DeltaRule {
+  enum { kMixed, kGate, kRate, kDecay, kOutput, kLinears };  // kMixed has queries, keys and values
+  Linear linears[kLinears];
+  Taps taps;
+  int key_dim;
+  // A head's memory is multiplied by exp(decay_scale * softplus(kDecay's output + decay_bias)).
+  const float* decay_scales;
+  const float* decay_biases;
+  Norm norm;
+
+  int64_t values() const { return linears[kGate].weight.rows; }
+  int value_heads() const { return linears[kRate].weight.rows; }
+  int value_dim() const { return values() / value_heads(); }
+  int key_heads() const { return (taps.channels - values()) / (2 * key_dim); }
+  int64_t memory_offset() const { return (taps.count - 1) * taps.channels; }
+  int64_t state_size() const { return memory_offset() + values() * key_dim; }
 };
 
 struct Dense {
-  enum { kGate, kUp, kDown, kLinears };
+  enum { kGate, kUp, kDown, kOutputGate, kLinears };  // The last may be absent.
   Linear linears[kLinears];
   Activation activation;
 };
@@ -62,12 +96,31 @@ struct Experts {
   std::vector<Dense> experts;  // all of one size
   int chosen;
   bool renormalize;
+  bool sigmoid = false;                // rather than softmax
+  const float* choice_bias = nullptr;  // added to the shares, only to choose among them
+  const float* scales = nullptr;       // multiply the shares
+  Norm router_norm = {};
+  Norm input_norm = {};
 };
 
-using Block = std::variant<Attention, Dense, Experts>;
+struct Branch;
 
-// hidden += scale * after(block(before(hidden))).
-struct Residual {
+struct Parallel {
+  std::vector<Branch> branches;  // Dense or Experts
+};
+
+struct PerLayerGate {
+  enum { kGate, kOutput, kLinears };
+  Linear linears[kLinears];
+  Activation activation;
+};
+
+using Block = std::variant<Attention, Convolution, DeltaRule, Dense, Experts, Parallel, PerLayerGate>;
+
+inline bool is_mixer(const Block& block) { return block.index() < 3; }
+
+// scale * after(block(before(x))).
+struct Branch {
   Block block;
   Norm before;
   Norm after;
@@ -75,9 +128,10 @@ struct Residual {
   bool quantized = false;  // whether any of the block's matrices is
 };
 
+// Each branch in turn adds its output to the hidden rows, and then those are scaled.
 struct Layer {
-  Residual mixer;
-  Residual feed_forward;
+  std::vector<Branch> branches;  // the mixer first
+  float scale = 1;
 };
 
 // Some consecutive layers of a model, between its embedding and its head, with one adapter bound.
@@ -90,25 +144,31 @@ struct Decoder {
   Linear head;
   float logit_scale;
   float logit_softcap;  // 0: none
+  int64_t per_layer_size = 0;
 
   int64_t hidden() const { return embedding.columns; }
 };
 
-// An attention layer's keys and then its values: [2][kv_heads][capacity][head_dim].
-struct Cache {
+// What a layer's mixer keeps of one sequence. For attention, that is keys and then values,
+// [2][kv_heads][capacity][head_dim]. For a recurrent mixer, it is snapshots, float [capacity][size].
+struct State {
   void* data;
   Format format;
   int64_t capacity;
-  int64_t start;   // the position in slot 0
-  int64_t window;  // the most tokens that a token sees, itself included
+  int64_t size;        // head_dim, or a snapshot's
+  int64_t start = 0;   // the position in a cache's slot 0
+  int64_t window = 0;  // the most tokens that a token sees, itself included
 };
 
 // The next tokens of one sequence. All decoders in a step have layers of the same kinds and sizes.
 struct Segment {
   const Decoder* decoder;
-  const Cache* caches;  // one for each layer
+  const State* states;  // one for each layer
   int64_t position;     // of the first token
   int tokens;
+  int source = 0;                    // the snapshot that recurrent layers start from
+  int target = 0;                    // the one that they write
+  const float* per_layer = nullptr;  // [tokens][layers][Decoder::per_layer_size]
 };
 
 // What a call runs on.

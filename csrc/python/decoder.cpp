@@ -18,39 +18,65 @@ namespace {
 
 using namespace nb::literals;
 
-using Caches = Handle<std::vector<Cache>>;
-// (decoder, caches, position, tokens)
-using SegmentArguments = std::tuple<const Handle<Decoder>*, const Caches*, int64_t, int>;
+using States = Handle<std::vector<State>>;
+// (decoder, states, position, tokens, source, target, per_layer)
+using SegmentArguments =
+    std::tuple<const Handle<Decoder>*, const States*, int64_t, int, int, int, OptionalArray>;
 
-// From (buffer, start, window) for each layer.
-Caches make_caches(const std::vector<std::tuple<OutputArray, int64_t, int64_t>>& layers) {
-  Caches handle;
+// From (buffer, start, window) for each layer. Its sizes are each layer's KV heads, or 0 for snapshots.
+States make_states(const std::vector<std::tuple<OutputArray, int64_t, int64_t>>& layers) {
+  States handle;
   for (const auto& [buffer, start, window] : layers) {
-    require(buffer.ndim() == 4 && buffer.shape(0) == 2, "a cache must be [2, kv_heads, capacity, head_dim]");
-    require(start >= 0 && start <= kMaxSize && window > 0, "a cache's start or window is out of range");
-    handle.view.push_back({buffer.data(), float_format(buffer), int64_t(buffer.shape(2)), start, window});
+    const size_t axes = buffer.ndim();
+    const bool is_cache = axes == 4 && buffer.shape(0) == 2 && buffer.shape(1) > 0;
+    require(is_cache || (axes == 2 && float_format(buffer) == Format::kFloat32),
+            "a state must be [2, kv_heads, capacity, head_dim], or float32 [slots, size]");
+    require(!is_cache || (start >= 0 && start <= kMaxSize && window > 0),
+            "a cache's start or window is out of range");
+    handle.view.push_back({buffer.data(), float_format(buffer), int64_t(buffer.shape(axes - 2)),
+                           int64_t(buffer.shape(axes - 1)), start, window});
     handle.arrays.push_back(Array(buffer));
-    handle.sizes.insert(handle.sizes.end(), {int64_t(buffer.shape(1)), int64_t(buffer.shape(3))});
+    handle.sizes.push_back(is_cache ? buffer.shape(1) : 0);
   }
   return handle;
 }
 
+void check_state(const Segment& segment, const Block& mixer, const State& state, int64_t kv_heads) {
+  if (const auto* attention = std::get_if<Attention>(&mixer)) {
+    require(kv_heads == attention->kv_heads && state.size == attention->head_dim,
+            "a cache does not fit its layer");
+    require(
+        segment.position >= state.start && segment.position - state.start + segment.tokens <= state.capacity,
+        "the tokens do not fit the cache");
+    return;
+  }
+  const auto* rule = std::get_if<DeltaRule>(&mixer);
+  require(!kv_heads && state.size == (rule ? rule->state_size() : std::get<Convolution>(mixer).state_size()),
+          "the snapshots do not fit their layer");
+  const auto [low, high] = std::minmax(segment.source, segment.target);
+  require(0 <= low && low < high && high < state.capacity, "source and target must be two of the snapshots");
+}
+
 Segment check_segment(const SegmentArguments& arguments, const Handle<Decoder>* first) {
-  const auto& [decoder, caches, position, tokens] = arguments;
-  require(decoder && caches, "a segment needs a decoder and caches");
+  const auto& [decoder, states, position, tokens, source, target, per_layer] = arguments;
+  require(decoder && states, "a segment needs a decoder and states");
   require(decoder == first || decoder->sizes == first->sizes, "the decoders belong to different models");
   const std::vector<Layer>& layers = decoder->view.layers;
-  require(!layers.empty() && caches->view.size() == layers.size(), "there must be layers, each with a cache");
+  require(!layers.empty() && states->view.size() == layers.size(), "there must be layers, each with a state");
   require(tokens > 0 && position >= 0 && position <= kMaxSize, "the position or the tokens are out of range");
-  for (size_t i = 0; i < layers.size(); ++i) {
-    const Attention& block = std::get<Attention>(layers[i].mixer.block);
-    const Cache& cache = caches->view[i];
-    require(caches->sizes[2 * i] == block.kv_heads() && caches->sizes[2 * i + 1] == block.head_dim,
-            "a cache does not fit its layer");
-    require(position >= cache.start && position - cache.start + tokens <= cache.capacity,
-            "the tokens do not fit the cache");
-  }
-  return {&decoder->view, caches->view.data(), position, tokens};
+  require(per_layer.has_value() == (decoder->view.per_layer_size > 0),
+          "per-layer inputs do not fit the layers");
+  if (per_layer) require_floats(*per_layer, {tokens, int64_t(layers.size()), decoder->view.per_layer_size});
+  const Segment segment{&decoder->view,
+                        states->view.data(),
+                        position,
+                        tokens,
+                        source,
+                        target,
+                        per_layer ? static_cast<const float*>(per_layer->data()) : nullptr};
+  for (size_t i = 0; i < layers.size(); ++i)
+    check_state(segment, layers[i].branches[0].block, states->view[i], states->sizes[i]);
+  return segment;
 }
 
 void check_ids(const Decoder& decoder, const int64_t* ids, int64_t count) {
@@ -111,6 +137,17 @@ void call_head(const Kernels& kernels, int threads, const Handle<Decoder>& decod
            static_cast<const float*>(hidden.data()), static_cast<float*>(logits.data()));
 }
 
+void call_project(const Kernels& kernels, int threads, const Handle<Linear>& linear, const Array& x,
+                  const OutputArray& out) {
+  require(x.ndim() == 2 && in_range(x.shape(0)), "the number of tokens is out of range");
+  const int tokens = x.shape(0);
+  require_floats(x, {tokens, linear.view.weight.columns});
+  require_floats(out, {tokens, linear.view.weight.rows});
+  nb::gil_scoped_release release;
+  project({kernels, threads}, linear.view, static_cast<const float*>(x.data()), tokens,
+          static_cast<float*>(out.data()));
+}
+
 void quantize(const Kernels& kernels, int threads, const Handle<Matrix>& matrix, const OutputArray& codes,
               const OutputArray& scales) {
   const Matrix& source = matrix.view;
@@ -153,14 +190,16 @@ int64_t probe_arithmetic(const Kernels& kernels, int threads, bool integers) {
 
 void define_decoder(nb::module_& module) {
   define_weights(module);
-  nb::class_<Caches>(module, "Caches");
-  module.def("caches", make_caches, "layers"_a.noconvert());
+  define_blocks(module);
+  nb::class_<States>(module, "States");
+  module.def("states", make_states, "layers"_a.noconvert());
   nb::class_<Kernels>(module, "Kernels")
       .def_prop_ro("name", [](const Kernels& kernels) { return kernels.name; })
       .def("step", step, "threads"_a, "segments"_a.noconvert(), "ids"_a.none(), "hidden"_a.noconvert().none(),
            "logits"_a.noconvert(), "all_rows"_a)
       .def("embed", call_embed, "decoder"_a, "ids"_a, "hidden"_a.noconvert())
       .def("head", call_head, "threads"_a, "decoder"_a, "hidden"_a.noconvert(), "logits"_a.noconvert())
+      .def("project", call_project, "threads"_a, "linear"_a, "x"_a.noconvert(), "out"_a.noconvert())
       .def("quantize", quantize, "threads"_a, "matrix"_a, "codes"_a.noconvert(), "scales"_a.noconvert())
       .def("probe_reading", probe_reading, "threads"_a, "data"_a.noconvert(), "streams"_a)
       .def("probe_arithmetic", probe_arithmetic, "threads"_a, "integers"_a);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <initializer_list>
+#include <optional>
 #include <vector>
 
 #include "cpu/model.h"
@@ -11,6 +12,7 @@
 namespace tlu::python {
 
 using Array = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
+using OptionalArray = std::optional<Array>;
 using OutputArray = nb::ndarray<nb::c_contig, nb::device::cpu>;
 
 // A kernel's view of some arrays, and those arrays.
@@ -59,9 +61,23 @@ void require_floats(const Any& array, std::initializer_list<int64_t> shape) {
   require_shape(array, shape);
 }
 
+template <class View>
+const float* adopt_vector(Handle<View>& handle, const OptionalArray& array, int64_t size) {
+  if (!array) return nullptr;
+  require_floats(*array, {size});
+  handle.arrays.push_back(*array);
+  return static_cast<const float*>(array->data());
+}
+
+template <class View>
+Norm adopt_norm(Handle<View>& handle, const OptionalArray& gains, int64_t size) {
+  return {adopt_vector(handle, gains, size), size};
+}
+
 // The quantised matrix of this size that the two arrays hold.
 Matrix quantized_matrix(const Array& codes, const Array& scales, int64_t rows, int64_t columns);
 
 void define_weights(nb::module_& module);
+void define_blocks(nb::module_& module);
 
 }  // namespace tlu::python

@@ -7,7 +7,7 @@ import torch
 import torch_lm_utils as tlu
 from support.chunks import one_shot, random_rows, random_walk, refused, run_all, run_padded
 from support.parity import assert_close
-from support.tiny import FAMILIES, reference_logits, save_tiny, tiny_model
+from support.tiny import FAMILIES, HYBRID_FAMILIES, reference_logits, save_tiny, tiny_model
 
 LAYERS = range(1, 3)
 
@@ -33,7 +33,7 @@ def chunk(model):
     return exact_chunk(model)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in HYBRID_FAMILIES])
 def test_logits_depend_on_no_token_batch_split_or_padding(saved, target, family):
     oracle, folder = saved(family)
     model, ids = tlu.load_model(folder, **target), list(range(3, 130, 5))

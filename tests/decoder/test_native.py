@@ -30,7 +30,12 @@ def stepwise_logits(model, adapter=None):
 
 @pytest.fixture(
     scope="module",
-    params=[("llama", torch.bfloat16), ("gemma2", torch.float16), ("qwen3", torch.float32)],
+    params=[
+        ("llama", torch.bfloat16),
+        ("gemma2", torch.float16),
+        ("qwen3", torch.float32),
+        ("qwen3_5_text", torch.bfloat16),
+    ],
     ids=lambda case: case[0],
 )
 def saved(request, tmp_path_factory):
@@ -89,30 +94,69 @@ def sound_calls():
     def ones(*sizes):
         return [torch.ones(size) for size in sizes]
 
-    queries, table = HEADS * HEAD_DIM, matrix(VOCAB, HIDDEN)
-    shapes = [(queries, HIDDEN), (HEAD_DIM, HIDDEN), (HEAD_DIM, HIDDEN), (HIDDEN, queries)]
-    norms_and_rope = ones(queries, HEAD_DIM, HEAD_DIM // 2)
-    attention = [[linear(*shape) for shape in shapes], HEAD_DIM, 0.5, 0.0, *norms_and_rope, 1.0, 0.1, 4]
-    dense = [[linear(INNER, HIDDEN), linear(INNER, HIDDEN), linear(HIDDEN, INNER)], module.Activation.silu]
-    experts = [linear(3, HIDDEN), [module.dense(*dense) for _ in range(3)], 2, True]
-    residual = [module.attention(*attention), *ones(HIDDEN, HIDDEN), 1.0]
+    queries, table, silu = HEADS * HEAD_DIM, matrix(VOCAB, HIDDEN), module.Activation.silu
+
+    def reading(*widths):
+        return [linear(width, HIDDEN) for width in widths]
+
+    attention = [
+        [*reading(queries, HEAD_DIM, HEAD_DIM, HEADS), linear(HIDDEN, queries)],
+        1,
+        HEAD_DIM,
+        0.5,
+        0.0,
+    ]
+    attention += [*ones(queries, HEAD_DIM, HEAD_DIM, HEAD_DIM // 2), 1.0, 0.1, 4]
+    convolution = [reading(3 * HIDDEN, HIDDEN), *ones((3, HIDDEN), HIDDEN)]
+    delta_rule = [[*reading(18, INNER, 2, 2), linear(HIDDEN, INNER)], *ones((3, 18)), 4, *ones(2, 2, 5)]
+    dense = [[*reading(INNER, INNER), linear(HIDDEN, INNER)], linear(1, HIDDEN), silu]
+    experts = [
+        linear(3, HIDDEN),
+        [module.dense(*dense) for _ in range(3)],
+        2,
+        True,
+        True,
+        *ones(3, 3, HIDDEN, HIDDEN),
+    ]
+    per_layer_gate = [[linear(5, HIDDEN), linear(HIDDEN, 5)], silu]
+    branch = [module.attention(*attention), *ones(HIDDEN, HIDDEN), 1.0]
+
+    def branches(*blocks):
+        return [module.branch(block, None, None, 1.0) for block in blocks]
+
+    parallel = [branches(module.dense(*dense), module.experts(*experts))]
     layers = [
-        [module.residual(*residual), module.residual(block, None, None, 1.0)]
-        for block in (module.dense(*dense), module.experts(*experts))
+        [
+            [module.branch(*branch), *branches(module.dense(*dense), module.per_layer_gate(*per_layer_gate))],
+            1.0,
+        ],
+        [branches(module.convolution(*convolution), module.experts(*experts)), 1.0],
+        [branches(module.delta_rule(*delta_rule), module.parallel(*parallel)), 1.0],
     ]
     decoder = [table, 1.0, layers, 1e-5, torch.ones(HIDDEN), linear(VOCAB, HIDDEN), 1.0, 0.0]
-    caches = [[torch.zeros(2, 1, 5, HEAD_DIM), 1, 9] for _ in layers]
-    segments = [[module.decoder(*decoder), module.caches(caches), 4, 2] for _ in range(2)]
+    states = [
+        [torch.zeros(2, 1, 5, HEAD_DIM), 1, 9],
+        [torch.zeros(2, 2 * HIDDEN), 0, 0],
+        [torch.zeros(2, 36 + 4 * INNER), 0, 0],
+    ]
+    segments = [
+        [module.decoder(*decoder), module.states(states), 4, 2, 0, 1, torch.ones(2, 3, 5)] for _ in range(2)
+    ]
     return {
         "float_matrix": (module.float_matrix, ones((VOCAB, HIDDEN))),
         "quantized_matrix": (module.quantized_matrix, [*packed(), VOCAB, HIDDEN]),
         "linear": (module.linear, [table, *ones((3, HIDDEN), (VOCAB, 3)), 1.0, *ones(VOCAB, VOCAB)]),
         "attention": (module.attention, attention),
+        "convolution": (module.convolution, convolution),
+        "delta_rule": (module.delta_rule, delta_rule),
         "dense": (module.dense, dense),
         "experts": (module.experts, experts),
-        "residual": (module.residual, residual),
+        "parallel": (module.parallel, parallel),
+        "per_layer_gate": (module.per_layer_gate, per_layer_gate),
+        "branch": (module.branch, branch),
         "decoder": (module.decoder, decoder),
-        "caches": (module.caches, [caches]),
+        "states": (module.states, [states]),
+        "project": (kernels.project, [2, linear(VOCAB, HIDDEN), *ones((4, HIDDEN), (4, VOCAB))]),
         "step": (kernels.step, [2, segments, None, *ones((4, HIDDEN), (2, VOCAB)), False]),
         "step on ids": (kernels.step, [2, segments, [0, 1, 2, VOCAB - 1], None, *ones((2, VOCAB)), False]),
         "embed": (kernels.embed, [segments[0][0], [0, VOCAB - 1], torch.ones(2, HIDDEN)]),
@@ -170,7 +214,7 @@ def spoiled_tensors(name, path, tensor):
     yield "on another device", tensor.to("meta")
     yield "sparse", tensor.to_sparse()
     # The others are read once, from a contiguous copy if need be.
-    if name not in ("linear", "attention", "residual", "decoder"):
+    if name not in ("linear", "attention", "convolution", "delta_rule", "experts", "branch", "decoder"):
         yield "strided", torch.stack([tensor, tensor], dim=-1)[..., 0]
         yield "expanded", tensor.flatten()[:1].clone().expand(tensor.shape)
     if name in ("probe_reading", "prefer_huge_pages"):  # They take any bytes.
@@ -185,9 +229,10 @@ def spoiled_tensors(name, path, tensor):
     yield "with another axis", tensor[None]
     yield "without an axis", tensor[0].clone()
     # A new matrix may have any size, and a rope fewer pairs. `a` may have fewer rows than `b` has columns.
-    free = {("float_matrix", (0,)): (0, 1), ("attention", (6,)): (0,), ("linear", (1,)): (0,)}
-    # A step compares a cache's sizes with its layer's.
-    free |= {("caches", (0, layer, 0)): (1, 2, 3) for layer in range(2)}
+    free = {("float_matrix", (0,)): (0, 1), ("attention", (8,)): (0,), ("linear", (1,)): (0,)}
+    # A step compares a state's sizes with its layer's.
+    free |= {("states", (0, 0, 0)): (1, 2, 3), ("states", (0, 1, 0)): (0, 1), ("states", (0, 2, 0)): (0, 1)}
+    free |= {("convolution", (1,)): (0,), ("delta_rule", (1,)): (0,)}  # Fewer taps.
     for axis in set(range(tensor.ndim)) - set(free.get((name, path), ())):
         yield f"short on axis {axis}", shortened(tensor, axis)
 
@@ -210,6 +255,8 @@ def test_wrong_shapes_dtypes_strides_and_types_are_refused(name):
             changes = [("None", None), ("a string", "1"), ("a list", [value])]
         if type(value) is int:
             changes += [("huge", 2**70), ("a fraction", 1.5)]
+        if (name == "attention" and path in [(0, 2), (0, 3)]) or (name, path) == ("dense", (1,)):
+            del changes[0]  # These linear layers may be absent.
         accepted += [(path, what) for what, change in changes if not is_refused(name, path, change)]
     assert not accepted
 
@@ -217,12 +264,12 @@ def test_wrong_shapes_dtypes_strides_and_types_are_refused(name):
 def sibling_decoder(_):
     """A well-formed decoder whose experts block picks another number."""
     arguments = sound_calls()["decoder"][1]
-    arguments[2][1][1] = native.module.residual(call("experts", (2,), 1), None, None, 1.0)
+    arguments[2][1][0][1] = native.module.branch(call("experts", (2,), 1), None, None, 1.0)
     return native.module.decoder(*arguments)
 
 
-def other_caches(*shape):
-    return lambda _: call("caches", (0, 1, 0), torch.zeros(shape))
+def other_state(layer, *shape):
+    return lambda _: call("states", (0, layer, 0), torch.zeros(shape))
 
 
 def wide_linear(rows, columns=HIDDEN):
@@ -243,29 +290,50 @@ OUT_OF_RANGE = [
     ("linear", (1,), torch.ones(4, HIDDEN), "do not fit"),
     ("linear", (4,), torch.Tensor.half, "float32"),
     ("attention", (0, 2), wide_linear(HEAD_DIM + 1), "does not fit"),
-    ("attention", (0, 1), wide_linear(3 * HEAD_DIM), "query heads"),
-    ("attention", (0, 0), wide_linear(1025 * HEAD_DIM), "query heads"),
-    *[("attention", (index,), size, "out of range") for index in (1, 9) for size in (0, -1, BIG)],
-    ("attention", (6,), torch.ones(HEAD_DIM // 2 + 1), "out of range"),
+    ("attention", (0, 1), None, "missing"),
+    ("attention", (1,), 3, "query heads"),
+    ("attention", (0, 4), wide_linear(HIDDEN, 1025 * HEAD_DIM), "query heads"),
+    *[("attention", (index,), size, "out of range") for index in (1, 2, 11) for size in (0, -1, BIG)],
+    ("attention", (8,), torch.ones(HEAD_DIM // 2 + 1), "out of range"),
+    *[("convolution", (1,), torch.ones(taps, HIDDEN), "taps") for taps in (1, 65)],
+    ("convolution", (0,), lambda linears: linears[::-1], "does not fit"),
+    *[("delta_rule", (2,), size, "heads do not fit") for size in (0, -1, 1, 3, BIG)],
+    ("delta_rule", (0, 0), wide_linear(INNER), "heads do not fit"),
+    ("delta_rule", (0, 3), wide_linear(3), "does not fit"),
+    ("parallel", (0,), [], "a branch"),
+    ("parallel", (0, 0), lambda _: call("branch"), "MLPs or experts"),
+    ("per_layer_gate", (0, 1), wide_linear(HIDDEN, 4), "does not fit"),
     ("dense", (0,), lambda linears: linears[::-1], "does not fit"),
     ("experts", (0,), wide_linear(4), "does not fit"),
     ("experts", (1,), [], "out of range"),
     ("experts", (1, 1), lambda _: call("attention"), "MLPs of one size"),
     *[("experts", (2,), chosen, "out of range") for chosen in (0, -1, 4)],
-    ("decoder", (2, 0), lambda layer: layer[::-1], "a mixer and then"),
+    ("decoder", (2, 0, 0), lambda layer: layer[::-1], "a mixer and then"),
+    ("decoder", (2, 0, 0), [], "needs a mixer"),
     ("decoder", (5,), wide_linear(VOCAB, HIDDEN + 1), "does not fit"),
-    *[("caches", (0, 0, 1), start, "out of range") for start in (-1, 2**63 - 1)],
-    *[("caches", (0, 0, 2), window, "out of range") for window in (0, -(2**63))],
+    *[("states", (0, 0, 1), start, "out of range") for start in (-1, 2**63 - 1)],
+    *[("states", (0, 0, 2), window, "out of range") for window in (0, -(2**63))],
     ("step", (1,), [], "needs a segment"),
     ("step", (1, 1, 0), sibling_decoder, "different models"),
-    ("step", (1, 1, 1), lambda _: call("caches", (0,), lambda caches: caches[:1]), "each with a cache"),
-    ("step", (1, 1, 1), other_caches(2, 2, 5, HEAD_DIM), "does not fit its layer"),
-    ("step", (1, 1, 1), other_caches(2, 1, 5, HEAD_DIM - 1), "does not fit its layer"),
-    ("step", (1, 1, 1), other_caches(2, 1, 4, HEAD_DIM), "do not fit the cache"),
+    ("step", (1, 1, 1), lambda _: call("states", (0,), lambda states: states[:1]), "each with a state"),
+    ("step", (1, 1, 1), other_state(0, 2, 2, 5, HEAD_DIM), "does not fit its layer"),
+    ("step", (1, 1, 1), other_state(0, 2, 1, 5, HEAD_DIM - 1), "does not fit its layer"),
+    ("step", (1, 1, 1), other_state(0, 2, 1, 4, HEAD_DIM), "do not fit the cache"),
     *[("step", (1, 1, 2), position, "do not fit the cache") for position in (0, 5)],
     *[("step", (1, 1, 2), position, "out of range") for position in (-1, 2**63 - 1)],
     *[("step", (1, 1, 3), tokens, "out of range") for tokens in (0, -1)],
-    *[("step", (1, 1, 3), tokens, "do not fit the cache") for tokens in (3, BIG)],
+    *[("step", (1, 1, 3), tokens, "wrong shape") for tokens in (3, BIG)],
+    ("step", (1, 1, 1), other_state(0, 2, HEAD_DIM), "does not fit its layer"),
+    (
+        "step",
+        (1, 1, 1),
+        lambda _: call("states", (0, 1), [torch.zeros(2, 1, 2, 2 * HIDDEN), 0, 1]),
+        "do not fit their layer",
+    ),
+    ("step", (1, 1, 1), other_state(2, 2, 75), "do not fit their layer"),
+    *[("step", (1, 1, 4), slot, "two of the snapshots") for slot in (-1, 1, 2)],
+    ("step", (1, 1, 6), None, "per-layer inputs"),
+    ("project", (2,), torch.ones(0, HIDDEN), "out of range"),
     ("step", (1, 1, 3), 1, "wrong shape"),
     ("step", (2,), [0] * 4, "one input"),
     ("step", (3,), torch.Tensor.half, "float32"),
@@ -296,7 +364,7 @@ def test_a_refused_step_writes_nothing():
     calls = sound_calls()
     function, arguments = calls["step"]
     arguments[1][1][2] = 5
-    tensors = [value for _, value in leaves([arguments, calls["caches"][1]]) if torch.is_tensor(value)]
+    tensors = [value for _, value in leaves([arguments, calls["states"][1]]) if torch.is_tensor(value)]
     before = deepcopy(tensors)
     with pytest.raises(ValueError, match="do not fit"):
         function(*arguments)

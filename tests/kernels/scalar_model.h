@@ -21,16 +21,13 @@ class ScalarModel {
   ScalarModel(const Segment& segment, const std::map<const void*, Floats>& weights)
       : segment_(segment), decoder_(*segment.decoder), weights_(weights) {}
 
-  // The token at `index` of the segment. `cache` holds the values of the layer's cache, and gains an entry.
-  Vector run_layer(int depth, int index, Vector& cache, Vector hidden) const {
-    for (const Residual* residual : {&decoder_.layers[depth].mixer, &decoder_.layers[depth].feed_forward}) {
-      Vector x = normalize(hidden, residual->before);
-      if (auto* block = std::get_if<Attention>(&residual->block)) x = attend(*block, depth, index, cache, x);
-      if (auto* block = std::get_if<Dense>(&residual->block)) x = run_dense(*block, x);
-      if (auto* block = std::get_if<Experts>(&residual->block)) x = run_experts(*block, x);
-      x = normalize(x, residual->after);
-      for (size_t i = 0; i < hidden.size(); ++i) hidden[i] += residual->scale * x[i];
-    }
+  // The token at `index` of the segment. `state` holds the values of the layer's state, which it brings
+  // forward.
+  Vector run_layer(int depth, int index, Vector& state, Vector hidden) const {
+    const Layer& layer = decoder_.layers[depth];
+    for (const Branch& branch : layer.branches)
+      add(hidden, 1, run_branch(branch, depth, index, state, hidden));
+    for (Real& value : hidden) value *= layer.scale;
     return hidden;
   }
 
@@ -45,9 +42,91 @@ class ScalarModel {
 
   static Real soften(Real x, Real cap) { return cap > 0 ? cap * std::tanh(x / cap) : x; }
 
+  static Real sigmoid(Real x) { return 1 / (1 + std::exp(-x)); }
+
+  static void add(Vector& sum, Real scale, const Vector& x) {
+    for (size_t i = 0; i < x.size(); ++i) sum[i] += scale * x[i];
+  }
+
   static Real activate(Activation activation, Real x) {
     if (activation == Activation::kSilu) return x / (1 + std::exp(-x));
     return x * (1 + std::tanh(Real(std::sqrt(2 / M_PI)) * (x + Real(0.044715) * x * x * x))) / 2;
+  }
+
+  Vector run_branch(const Branch& branch, int depth, int index, Vector& state, const Vector& input) const {
+    const Vector x = normalize(input, branch.before);
+    Vector y(x.size()), out(x.size());
+    if (auto* block = std::get_if<Attention>(&branch.block)) y = attend(*block, depth, index, state, x);
+    if (auto* block = std::get_if<Convolution>(&branch.block))
+      y = run_convolution(*block, snapshot(state, index), x);
+    if (auto* block = std::get_if<DeltaRule>(&branch.block))
+      y = run_delta_rule(*block, snapshot(state, index), x);
+    if (auto* block = std::get_if<Dense>(&branch.block)) y = run_dense(*block, x);
+    if (auto* block = std::get_if<Experts>(&branch.block)) y = run_experts(*block, x);
+    if (auto* block = std::get_if<Parallel>(&branch.block)) {
+      for (const Branch& inner : block->branches) add(y, 1, run_branch(inner, depth, index, state, x));
+    }
+    if (auto* block = std::get_if<PerLayerGate>(&branch.block)) {
+      Vector gate = project(block->linears[PerLayerGate::kGate], x);
+      const float* own = segment_.per_layer + (index * decoder_.layers.size() + depth) * gate.size();
+      for (size_t i = 0; i < gate.size(); ++i) gate[i] = activate(block->activation, gate[i]) * own[i];
+      y = project(block->linears[PerLayerGate::kOutput], gate);
+    }
+    add(out, branch.scale, normalize(y, branch.after));
+    return out;
+  }
+
+  // The target among two snapshots. It starts as the source.
+  Real* snapshot(Vector& state, int index) const {
+    const size_t size = state.size() / 2;
+    if (index == 0) std::copy_n(&state[segment_.source * size], size, &state[segment_.target * size]);
+    return &state[segment_.target * size];
+  }
+
+  static Vector convolve(const Taps& taps, Real* recent, const Vector& x) {
+    Vector rows(recent, recent + (taps.count - 1) * taps.channels), out(taps.channels);
+    rows.insert(rows.end(), x.begin(), x.begin() + taps.channels);
+    for (int64_t i = 0; taps.bias && i < taps.channels; ++i) out[i] = taps.bias[i];
+    for (size_t i = 0; i < rows.size(); ++i) out[i % taps.channels] += taps.weights[i] * rows[i];
+    std::copy(rows.begin() + taps.channels, rows.end(), recent);
+    return out;
+  }
+
+  Vector run_convolution(const Convolution& block, Real* state, const Vector& x) const {
+    Vector projected = project(block.linears[Convolution::kInput], x);
+    for (size_t i = 0; i < x.size(); ++i) projected[i] *= projected[2 * x.size() + i];
+    Vector y = convolve(block.taps, state, projected);
+    for (size_t i = 0; i < x.size(); ++i) y[i] *= projected[x.size() + i];
+    return project(block.linears[Convolution::kOutput], y);
+  }
+
+  Vector run_delta_rule(const DeltaRule& block, Real* state, const Vector& x) const {
+    Vector mixed = convolve(block.taps, state, project(block.linears[DeltaRule::kMixed], x));
+    for (Real& value : mixed) value *= sigmoid(value);
+    const int size = block.key_dim, keys = block.key_heads() * size;
+    for (int first = 0; first < 2 * keys; first += size) {
+      Real squares = 1e-6;
+      for (int i = first; i < first + size; ++i) squares += mixed[i] * mixed[i];
+      for (int i = first; i < first + size; ++i) mixed[i] /= std::sqrt(squares * (first < keys ? size : 1));
+    }
+    const Vector rates = project(block.linears[DeltaRule::kRate], x),
+                 decays = project(block.linears[DeltaRule::kDecay], x);
+    Vector out(block.values());
+    for (int row = 0; row < block.values(); ++row) {
+      const int head = row / block.value_dim();
+      const Real *query = &mixed[head / (block.value_heads() / block.key_heads()) * size],
+                 *key = query + keys;
+      const Real decay =
+          std::pow(1 + std::exp(decays[head] + block.decay_biases[head]), block.decay_scales[head]);
+      Real *memory = state + block.memory_offset() + row * size, surprise = mixed[2 * keys + row];
+      for (int i = 0; i < size; ++i) surprise -= (memory[i] *= decay) * key[i];
+      for (int i = 0; i < size; ++i)
+        out[row] += (memory[i] += sigmoid(rates[head]) * surprise * key[i]) * query[i];
+    }
+    out = normalize(out, block.norm);
+    const Vector gates = project(block.linears[DeltaRule::kGate], x);
+    for (size_t i = 0; i < out.size(); ++i) out[i] *= gates[i] * sigmoid(gates[i]);
+    return project(block.linears[DeltaRule::kOutput], out);
   }
 
   Vector normalize(Vector x, const Norm& norm) const {
@@ -75,6 +154,7 @@ class ScalarModel {
   }
 
   Vector project(const Linear& linear, const Vector& x) const {
+    if (!linear.weight.rows) return {};
     Vector y = multiply(linear.weight, x);
     const Vector update = linear.a.data ? multiply(linear.b, multiply(linear.a, x)) : Vector(y.size());
     for (size_t i = 0; i < y.size(); ++i) {
@@ -88,19 +168,26 @@ class ScalarModel {
     Vector gate = project(block.linears[Dense::kGate], x);
     const Vector up = project(block.linears[Dense::kUp], x);
     for (size_t i = 0; i < gate.size(); ++i) gate[i] = activate(block.activation, gate[i]) * up[i];
-    return project(block.linears[Dense::kDown], gate);
+    Vector y = project(block.linears[Dense::kDown], gate);
+    for (Real own : project(block.linears[Dense::kOutputGate], x)) {
+      for (Real& value : y) value *= sigmoid(own);
+    }
+    return y;
   }
 
   Vector run_experts(const Experts& block, const Vector& x) const {
-    const Vector scores = project(block.router, x);
-    Vector out(x.size());
-    Real total = 0;
-    for (size_t expert = 0; expert < scores.size(); ++expert) {
-      const auto is_better = [&](Real score) { return score > scores[expert]; };
-      const bool chosen = std::count_if(scores.begin(), scores.end(), is_better) < block.chosen;
-      if (chosen || !block.renormalize) total += std::exp(scores[expert]);
-      const Vector y = chosen ? run_dense(block.experts[expert], x) : Vector(x.size());
-      for (size_t i = 0; i < y.size(); ++i) out[i] += std::exp(scores[expert]) * y[i];
+    Vector shares = project(block.router, normalize(x, block.router_norm)), merits, out(x.size());
+    for (Real& share : shares) {
+      share = block.sigmoid ? sigmoid(share) : std::exp(share);
+      merits.push_back(share + (block.choice_bias ? block.choice_bias[merits.size()] : 0));
+    }
+    Real total = block.sigmoid ? 1e-6 : 0;
+    for (size_t expert = 0; expert < shares.size(); ++expert) {
+      const auto is_better = [&](Real merit) { return merit > merits[expert]; };
+      const bool chosen = std::count_if(merits.begin(), merits.end(), is_better) < block.chosen;
+      if (chosen || !block.renormalize) total += shares[expert];
+      const Real weight = shares[expert] * (block.scales ? block.scales[expert] : 1);
+      if (chosen) add(out, weight, run_dense(block.experts[expert], normalize(x, block.input_norm)));
     }
     for (Real& value : out) value /= total;
     return out;
@@ -119,17 +206,25 @@ class ScalarModel {
   }
 
   Vector attend(const Attention& block, int depth, int index, Vector& cached, const Vector& x) const {
-    const Cache& cache = segment_.caches[depth];
+    const State& cache = segment_.states[depth];
     const int size = block.head_dim;
     const int64_t position = segment_.position + index, own = position - cache.start;
     const auto entry = [&](int half, int kv_head, int64_t slot) {
-      return &cached[((half * block.kv_heads() + kv_head) * cache.capacity + slot) * size];
+      return &cached[((half * block.kv_heads + kv_head) * cache.capacity + slot) * size];
     };
     const auto stored = [&](Real value) { return kRounds ? round_to(cache.format, value) : value; };
-    const Vector queries = normalize(project(block.linears[Attention::kQuery], x), block.query_norm),
-                 keys = normalize(project(block.linears[Attention::kKey], x), block.key_norm),
-                 values = project(block.linears[Attention::kValue], x);
-    for (int head = 0; head < block.kv_heads(); ++head) {
+    Vector queries, gates = project(block.linears[Attention::kGate], x);
+    const Vector both = project(block.linears[Attention::kQuery], x),
+                 plain_keys = project(block.linears[Attention::kKey], x);
+    for (size_t i = 0; i < both.size(); ++i)
+      (block.has_channel_gates() && i / size % 2 ? gates : queries).push_back(both[i]);
+    queries = normalize(queries, block.query_norm);
+    const Vector keys = normalize(plain_keys, block.key_norm),
+                 values =
+                     normalize(block.rows(Attention::kValue) ? project(block.linears[Attention::kValue], x)
+                                                             : plain_keys,
+                               block.value_norm);
+    for (int head = 0; head < block.kv_heads && !block.borrows(); ++head) {
       const Vector key = turned(block, keys, head, position);
       std::transform(key.begin(), key.end(), entry(0, head, own), stored);
       std::transform(&values[head * size], &values[head * size] + size, entry(1, head, own), stored);
@@ -139,7 +234,7 @@ class ScalarModel {
     const Real scale = block.scale * (1 + block.growth * std::log(Real(1 + position / block.growth_period)));
     for (int head = 0; head < block.heads(); ++head) {
       const Vector query = turned(block, queries, head, position);
-      const int kv_head = head / (block.heads() / block.kv_heads());
+      const int kv_head = head / (block.heads() / block.kv_heads);
       Real total = 0;
       for (int64_t slot = std::max<int64_t>(0, own + 1 - cache.window); slot <= own; ++slot) {
         const Real *key = entry(0, kv_head, slot), *value = entry(1, kv_head, slot);
@@ -151,6 +246,8 @@ class ScalarModel {
       }
       for (int i = 0; i < size; ++i) out[head * size + i] /= total;
     }
+    for (size_t i = 0; !gates.empty() && i < out.size(); ++i)
+      out[i] *= sigmoid(gates[i * gates.size() / out.size()]);
     return project(block.linears[Attention::kOutput], out);
   }
 

@@ -8,17 +8,19 @@
 namespace tlu::test {
 namespace {
 
-constexpr int kLayers = 2, kVocabulary = 131;
+constexpr int kVocabulary = 131, kPerLayer = 13;
 constexpr int64_t kNoWindow = 1 << 20;
 struct Shape {
   int hidden, inner, heads, kv_heads, head_dim;
   bool ornate;  // has every option
   int experts = 0;
+  bool hybrid = false;  // has the four layers of make_hybrid_layer
 };
 // No size is a multiple of a vector. The second has more KV heads than most teams have threads.
 constexpr Shape kPlain{38, 70, 6, 2, 10, false};
 constexpr Shape kOrnate{67, 45, 3, 3, 22, true};
 constexpr Shape kSparse{38, 70, 2, 1, 10, false, 5};
+constexpr Shape kHybrid{38, 45, 4, 2, 10, false, 5, true};
 
 struct Sequence {
   int tokens;
@@ -31,23 +33,35 @@ struct Sequence {
 class Step {
  public:
   Step(const Shape& shape, Format format, Format cache_format, const std::vector<Sequence>& sequences)
-      : shape_(shape), ornate_(shape.ornate) {
-    const Decoder base{make_matrix(format, kVocabulary, shape.hidden),
-                       1,
-                       {make_layer(format, 0), make_layer(format, 1)},
-                       ornate_ ? 1e-5f : 1e-3f,
-                       make_norm(shape.hidden),
-                       make_linear(format, kVocabulary, shape.hidden),
-                       ornate_ ? 1.5f : 1,
-                       ornate_ ? 4.0f : 0};
+      : shape_(shape), ornate_(shape.ornate), layers_(shape.hybrid ? 4 : 2) {
+    Decoder base{make_matrix(format, kVocabulary, shape.hidden),
+                 1,
+                 {},
+                 ornate_ ? 1e-5f : 1e-3f,
+                 make_norm(shape.hidden),
+                 make_linear(format, kVocabulary, shape.hidden),
+                 ornate_ ? 1.5f : 1,
+                 ornate_ ? 4.0f : 0,
+                 kPerLayer};
+    for (int depth = 0; depth < layers_; ++depth)
+      base.layers.push_back(shape.hybrid ? make_hybrid_layer(format, depth) : make_layer(format, depth));
     for (const auto& [tokens, slot, rank, window] : sequences) {
       adapt(decoders_.emplace_back(base), rank);
-      for (int depth = 0; depth < kLayers; ++depth) {
+      for (int depth = 0; depth < layers_; ++depth) {
+        const Block& mixer = base.layers[depth].branches[0].block;
+        if (!std::holds_alternative<Attention>(mixer)) {
+          const auto* rule = std::get_if<DeltaRule>(&mixer);
+          const int64_t size = rule ? rule->state_size() : std::get<Convolution>(mixer).state_size();
+          memory_.push_back(Stored::random(Format::kFloat32, 2, size));
+          caches_.push_back({nullptr, Format::kFloat32, 2, size});
+          continue;
+        }
         memory_.push_back(Stored::random(cache_format, 2 * shape.kv_heads * (slot + tokens), shape.head_dim));
         const int64_t own_window = std::min(window, ornate_ && depth ? 9 : kNoWindow);
-        caches_.push_back({nullptr, cache_format, slot + tokens, rank, own_window});
+        caches_.push_back({nullptr, cache_format, slot + tokens, shape.head_dim, rank, own_window});
       }
-      segments_.push_back({&decoders_.back(), nullptr, slot + rank, tokens});
+      segments_.push_back({&decoders_.back(), nullptr, slot + rank, tokens, rank % 2, 1 - rank % 2,
+                           values(tokens * layers_ * kPerLayer, 1)});
       tokens_ += tokens;
     }
     hidden_ = random_floats(tokens_ * shape.hidden, 2);
@@ -61,8 +75,8 @@ class Step {
     std::thread([&] {
       for (Outputs outputs : {Outputs::kAll, Outputs::kLastOfEachSegment, Outputs::kNone}) {
         std::vector<Stored> memory = memory_;
-        std::vector<Cache> caches = caches_;
-        for (size_t i = 0; i < caches.size(); ++i) caches[i].data = memory[i].bytes.data();
+        std::vector<State> caches = caches_;
+        for (size_t i = 0; i < caches.size(); ++i) caches[i].data = memory[owner(i)].bytes.data();
         Floats hidden = hidden_, logits(outputs == Outputs::kAll ? tokens_ * kVocabulary : 0);
         run_layers(processor, segments_on(caches), outputs, hidden.data());
         if (outputs == Outputs::kAll) run_head(processor, segments_, hidden.data(), logits.data());
@@ -83,12 +97,12 @@ class Step {
     const std::vector<Segment> segments = segments_on(caches_);
     for (size_t i = 0; i < segments.size(); ++i) {
       const ScalarModel<Real> scalar(segments[i], weights_);
-      std::vector<Real> own[kLayers];
-      for (int depth = 0; depth < kLayers; ++depth) append(own[depth], memory_[i * kLayers + depth].values());
+      std::vector<std::vector<Real>> own(layers_);
+      for (int depth = 0; depth < layers_; ++depth) append(own[depth], memory_[i * layers_ + depth].values());
       for (int index = 0; index < segments[i].tokens; ++index, input += shape_.hidden) {
         std::vector<Real> hidden(input, input + shape_.hidden);
-        for (int depth = 0; depth < kLayers; ++depth)
-          hidden = scalar.run_layer(depth, index, own[depth], hidden);
+        for (int depth = 0; depth < layers_; ++depth)
+          hidden = scalar.run_layer(depth, index, own[owner(depth)], hidden);
         append(outputs, hidden);
         append(logits, scalar.run_head(hidden));
       }
@@ -105,11 +119,14 @@ class Step {
     to.insert(to.end(), from.begin(), from.end());
   }
 
-  std::vector<Segment> segments_on(const std::vector<Cache>& caches) const {
+  std::vector<Segment> segments_on(const std::vector<State>& caches) const {
     std::vector<Segment> segments = segments_;
-    for (size_t i = 0; i < segments.size(); ++i) segments[i].caches = &caches[i * kLayers];
+    for (size_t i = 0; i < segments.size(); ++i) segments[i].states = &caches[i * layers_];
     return segments;
   }
+
+  // The last of four layers borrows the cache before its own.
+  size_t owner(size_t index) const { return index - (shape_.hybrid && index % 4 == 3); }
 
   const float* values(int64_t size, float peak) {
     return vectors_.emplace_back(random_floats(size, peak)).data();
@@ -136,8 +153,10 @@ class Step {
 
   Dense make_dense(Format format) {
     const int hidden = shape_.hidden, inner = shape_.inner;
-    return {{make_linear(format, inner, hidden), make_linear(format, inner, hidden),
-             make_linear(format, hidden, inner)},
+    return {{make_linear(format, inner, hidden),
+             make_linear(format, inner, hidden),
+             make_linear(format, hidden, inner),
+             {}},
             ornate_ ? Activation::kGeluTanh : Activation::kSilu};
   }
 
@@ -145,23 +164,68 @@ class Step {
   Layer make_layer(Format format, int depth) {
     const int hidden = shape_.hidden, size = shape_.head_dim;
     const int queries = shape_.heads * size, keys = shape_.kv_heads * size, pairs = ornate_ ? 7 : size / 2;
-    const Attention attention{{make_linear(format, queries, hidden), make_linear(format, keys, hidden),
-                               make_linear(format, keys, hidden), make_linear(format, hidden, queries)},
+    const Attention attention{{make_linear(format, queries, hidden),
+                               make_linear(format, keys, hidden),
+                               make_linear(format, keys, hidden),
+                               {},
+                               make_linear(format, hidden, queries)},
+                              shape_.kv_heads,
                               size,
                               0.35f,
                               ornate_ ? 3.0f : 0,
                               make_norm(depth ? queries : size, ornate_),
                               make_norm(depth ? keys : size, ornate_),
+                              {},
                               {values(pairs, 1), pairs, ornate_ ? 1.2f : 1},
                               ornate_ ? 0.2f : 0,
                               7};
     Experts experts{make_linear(Format::kFloat32, std::max(shape_.experts, 1), hidden), {}, 2, depth == 0};
     for (int i = 0; i < shape_.experts; ++i) experts.experts.push_back(make_dense(format));
-    const auto residual = [&](const Block& block) {
-      return Residual{block, make_norm(hidden, !(ornate_ && depth)), make_norm(hidden, ornate_),
-                      ornate_ ? 0.7f : 1, is_quantized(format)};
+    const auto branch = [&](const Block& block) {
+      return Branch{block, make_norm(hidden, !(ornate_ && depth)), make_norm(hidden, ornate_),
+                    ornate_ ? 0.7f : 1, is_quantized(format)};
     };
-    return {residual(attention), shape_.experts ? residual(experts) : residual(make_dense(format))};
+    return {{branch(attention), shape_.experts ? branch(experts) : branch(make_dense(format))}};
+  }
+
+  // A delta rule, a convolution, attention that is gated by channel, and attention that borrows its cache.
+  Layer make_hybrid_layer(Format format, int depth) {
+    const int hidden = shape_.hidden, queries = shape_.heads * shape_.head_dim;
+    const auto reading = [&](int rows) { return make_linear(format, rows, hidden); };
+    const auto writing = [&](int columns) { return make_linear(format, hidden, columns); };
+    Layer layer = make_layer(format, 0);
+    Branch &mixer = layer.branches[0], &second = layer.branches[1];
+    Attention& attention = std::get<Attention>(mixer.block);
+    Experts& experts = std::get<Experts>(second.block);
+    if (depth == 0) {
+      // Two key heads of 19, and four value heads of 35, which is over a task.
+      static const float kDecays[] = {-0.01f, -0.3f, -2, -90};
+      mixer.block = DeltaRule{{reading(216), reading(140), reading(4), reading(4), writing(140)},
+                              {values(4 * 216, 1), nullptr, 4, 216},
+                              19,
+                              kDecays,
+                              values(4, 1),
+                              make_norm(35)};
+      experts.scales = gains(shape_.experts), experts.router_norm = make_norm(hidden),
+      experts.input_norm = make_norm(hidden);
+      Dense shared = make_dense(format);
+      shared.linears[Dense::kOutputGate] = make_linear(Format::kFloat32, 1, hidden);
+      second.block = Parallel{{second, {shared, {}, make_norm(hidden), 1, is_quantized(format)}}};
+    } else if (depth == 1) {
+      mixer.block = Convolution{{reading(3 * hidden), writing(hidden)},
+                                {values(7 * hidden, 0.5), values(hidden, 1), 7, hidden}};
+      experts.sigmoid = true, experts.choice_bias = values(shape_.experts, 0.2);
+    } else if (depth == 2) {
+      attention.linears[Attention::kQuery] = reading(2 * queries), attention.linears[Attention::kValue] = {};
+      attention.value_norm = make_norm(shape_.head_dim);
+    } else {
+      attention.linears[Attention::kKey] = attention.linears[Attention::kValue] = {};
+      attention.linears[Attention::kGate] = reading(shape_.heads);
+    }
+    const PerLayerGate gate{{reading(kPerLayer), writing(kPerLayer)}, Activation::kGeluTanh};
+    layer.branches.push_back({gate, {}, make_norm(hidden), 1, is_quantized(format)});
+    layer.scale = 0.8f;
+    return layer;
   }
 
   // Leaves out every fifth linear layer.
@@ -171,11 +235,15 @@ class Step {
       for (Linear& linear : block.linears) adapt(linear, count++ % 5 == rank % 5 ? 0 : rank);
     };
     for (Layer& layer : decoder.layers) {
-      adapt_all(std::get<Attention>(layer.mixer.block));
-      if (auto* dense = std::get_if<Dense>(&layer.feed_forward.block)) adapt_all(*dense);
-      if (auto* experts = std::get_if<Experts>(&layer.feed_forward.block)) {
-        adapt(experts->router, rank);
-        for (Dense& expert : experts->experts) adapt_all(expert);
+      for (Branch& branch : layer.branches) {
+        if (auto* attention = std::get_if<Attention>(&branch.block)) adapt_all(*attention);
+        if (auto* convolution = std::get_if<Convolution>(&branch.block)) adapt_all(*convolution);
+        if (auto* rule = std::get_if<DeltaRule>(&branch.block)) adapt_all(*rule);
+        if (auto* dense = std::get_if<Dense>(&branch.block)) adapt_all(*dense);
+        if (auto* experts = std::get_if<Experts>(&branch.block)) {
+          adapt(experts->router, rank);
+          for (Dense& expert : experts->experts) adapt_all(expert);
+        }
       }
     }
     adapt(decoder.head, rank);
@@ -183,7 +251,7 @@ class Step {
 
   // Odd ranks come with gains, as in DoRA, and with padding in `b`.
   void adapt(Linear& linear, int rank) {
-    if (rank == 0) return;
+    if (rank == 0 || !linear.weight.rows) return;
     const Format format = kFloatFormats[rank % 3];
     linear.a = make_matrix(format, rank, linear.weight.columns);
     linear.b = make_matrix(format, linear.weight.rows, rank + rank % 2 * 3);
@@ -193,12 +261,13 @@ class Step {
 
   const Shape shape_;
   const bool ornate_;
+  const int layers_;
   std::deque<Floats> vectors_;
   std::deque<Stored> matrices_;
   std::map<const void*, Floats> weights_;
   std::deque<Decoder> decoders_;
   std::vector<Stored> memory_;  // of each cache
-  std::vector<Cache> caches_;   // [segments][layers]
+  std::vector<State> caches_;   // [segments][layers]
   std::vector<Segment> segments_;
   int64_t tokens_ = 0;
   Floats hidden_;
@@ -249,6 +318,12 @@ TEST(steps_through_experts) {
     check_step(kSparse, format, Format::kFloat32, {{1, 3, 0}});
     check_step(kSparse, format, Format::kFloat32, {{5, 0, 0}, {2, 9, 3}});
   }
+}
+
+TEST(steps_through_recurrent_gated_and_borrowing_layers) {
+  check_step(kHybrid, Format::kBFloat16, Format::kFloat32, {{1, 3, 0}});
+  check_step(kHybrid, Format::kFloat16, Format::kFloat32, {{30, 0, 2}, {1, 9, 0}, {3, 4, 5}});
+  check_step(kHybrid, Format::kInt8, Format::kFloat32, {{2, 9, 3}});
 }
 
 TEST(steps_that_are_split_between_tasks_by_token) {

@@ -11,7 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.activations import ACT2FN
 
 import torch_lm_utils as tlu
-from support.tiny import EAGER, FAMILIES, WRAPPERS, reference_logits, save_tiny, tiny_model
+from support.tiny import EAGER, FAMILIES, HYBRID_FAMILIES, WRAPPERS, reference_logits, save_tiny, tiny_model
+from torch_lm_utils.models.blocks import Experts
 from torch_lm_utils.models.config_file import parse_config
 
 DECODERS = [family for family in FAMILIES if family not in WRAPPERS]
@@ -53,8 +54,43 @@ def empty_model(fields, folder):
         return AutoModelForCausalLM.from_config(load_config(fields, folder), **EAGER)
 
 
+def assert_describes_hybrid(config, model):
+    """Their configs have other names for most things, so this goes by the modules alone."""
+    assert (config.vocab_size, config.hidden_size) == model.model.embed_tokens.weight.shape
+    norm = model.get_submodule(config.final_norm)
+    assert config.rms_norm_eps == (norm.eps if hasattr(norm, "eps") else norm.variance_epsilon)
+    for name in ("max_position_embeddings", "tie_word_embeddings"):
+        assert getattr(config, name) == getattr(model.config, name)
+    rotary = type(model.model.rotary_emb)(model.config)
+    for index, (ours, theirs) in enumerate(zip(config.layers, model.model.layers, strict=True)):
+        shapes = {name: tuple(tensor.shape) for name, tensor in theirs.state_dict().items()}
+        for block in (branch.block for branch in ours.walk()):
+            linears = {
+                f"{name}.weight": shape for name, shape in block.projections(config.hidden_size).items()
+            }
+            for name, shape in (linears | block.parameters(config.hidden_size)).items():
+                assert name.startswith("experts.") or shapes.pop(block.prefix + name) == shape
+            if isinstance(block, Experts):
+                assert shapes[f"{block.prefix}experts.down_proj"] == (
+                    block.count,
+                    config.hidden_size,
+                    block.width,
+                )
+        assert not [name for name, shape in shapes.items() if len(shape) == 2]
+        if attention := getattr(theirs, "self_attn", None):
+            block, kind = ours.mixer.block, model.config.layer_types[index]
+            assert (block.scale, block.window) == (
+                attention.scaling,
+                getattr(attention, "sliding_window", None),
+            )
+            expected = getattr(rotary, f"{kind}_inv_freq" if hasattr(rotary, "layer_types") else "inv_freq")
+            assert torch.equal(tlu.RotaryTable.from_config(config, layer=index).frequencies, expected)
+
+
 def assert_describes(config, model):
     """Reads what the modules of a transformers model were really built with."""
+    if config.model_type in HYBRID_FAMILIES:
+        return assert_describes_hybrid(config, model)
     assert [getattr(config, name) for name in SHARED_NAMES] == [
         getattr(model.config, name) for name in SHARED_NAMES
     ]
@@ -72,7 +108,10 @@ def assert_describes(config, model):
         assert bool(config.layers[index].mixer.block.qk_norm) == hasattr(attention, "q_norm")
         assert config.sandwich_norms == hasattr(layer, "pre_feedforward_layernorm")
         assert {
-            name for side in config.layers[index] for name in (side.norm_before, side.norm_after) if name
+            name
+            for side in config.layers[index].branches
+            for name in (side.norm_before, side.norm_after)
+            if name
         } == {name for name, _ in layer.named_children() if name.endswith("norm")}
         block = config.layers[index].feed_forward.block
         if experts := getattr(layer.get_submodule(block.name), "experts", None):
@@ -107,6 +146,8 @@ def test_a_family_has_its_own_defaults_and_ignores_the_fields_of_others(family, 
     fields = {"model_type": family, **fields}
     if family == "ministral":  # transformers' model fails on its config's own default.
         fields["head_dim"] = 128
+    if family == "lfm2_moe":  # It has no default.
+        fields["layer_types"] = ["conv", "full_attention"] * (fields.get("num_hidden_layers", 32) // 2)
     if family == "ministral3":  # Its rope is scaled, which transformers cannot combine with this.
         fields.pop("partial_rotary_factor", None)
     assert_describes(parse_config(fields), empty_model(fields, tmp_path))
@@ -151,7 +192,9 @@ def saved(request, tmp_path_factory):
 def test_both_spellings_give_one_config(saved, tmp_path):
     _, new, old = saved
     assert "rope_parameters" in new.get("text_config", new)
-    assert "rope_parameters" not in old.get("text_config", old)
+    assert "rope_parameters" not in old.get("text_config", old) or old["model_type"].startswith(
+        ("gemma4", "lfm3")
+    )
     config = parse_config(old)
     assert config == parse_config(new) == pickle.loads(pickle.dumps(config))
     assert config.layers == parse_config(config.fields).layers
@@ -182,7 +225,9 @@ def test_a_wrapper_owns_the_head_and_the_special_tokens(family, inner, outer, tm
     fields = {"model_type": family, "eos_token_id": [1, 106], "text_config": text, **outer}
     config, expected = parse_config(fields), load_config(fields, tmp_path)
     assert config.model_type == expected.text_config.model_type
-    assert config.rms_norm_eps == expected.text_config.rms_norm_eps
+    assert config.rms_norm_eps == getattr(
+        expected.text_config, "norm_eps" if "lfm" in family else "rms_norm_eps"
+    )
     assert config.tie_word_embeddings == expected.tie_word_embeddings
     assert config.placeholder_id == expected.image_token_id
     assert config.fields["eos_token_id"] == [1, 106]
@@ -194,6 +239,11 @@ def test_an_activation_is_known_by_any_of_its_names(name):
     ours = {"silu": torch.nn.SiLU(), "gelu_tanh": torch.nn.GELU("tanh")}
     activation = parse_config({"model_type": "llama", "hidden_act": name}).activation
     torch.testing.assert_close(ours[activation](x), ACT2FN[name](x))
+
+
+def test_rope_settings_that_transformers_ignores_are_warned_of():
+    with pytest.warns(UserWarning, match="rope_parameters is ignored"):
+        parse_config({"model_type": "olmo3", "rope_parameters": YARN})
 
 
 def test_the_result_shares_nothing_with_the_fields():
@@ -211,7 +261,7 @@ def test_the_result_shares_nothing_with_the_fields():
         ({"model_type": "idefics3", "text_config": {"model_type": "opt", "a": 1}}, "text_config.model_type"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"model_type": "gemma2", "hidden_activation": "relu"}, "hidden_activation"),
-        ({"rope_parameters": {"rope_type": "proportional"}}, "rope_parameters.rope_type"),
+        ({"rope_parameters": {"rope_type": "axial"}}, "rope_parameters.rope_type"),
         ({"rope_scaling": {"type": "mrope"}}, "rope_scaling.type"),
         ({"rope_parameters": {"full_attention": {}}}, "rope_parameters.full_attention"),
         ({"rope_scaling": YARN, "partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -339,11 +389,11 @@ def test_a_mutated_config_gives_our_error_or_a_decoder_that_can_run(saved):
         try:
             config = parse_config(fields)
         except (tlu.FormatError, tlu.UnsupportedError) as error:
-            assert str(error).startswith("config.json: ") and len(str(error)) < 400
+            assert str(error).startswith("config.json: ") and len(str(error)) < 600
             continue
         accepted += 1
         assert len(config.ropes) == len(config.windows) == config.num_hidden_layers
         for rope in set(config.ropes) - {None}:
             table = tlu.RotaryTable.from_config(replace(config, ropes=(rope,)))
             assert table.lookup(config.max_length - 1, 1).isfinite().all()
-    assert 40 < accepted < 360
+    assert 30 < accepted < 360

@@ -8,7 +8,7 @@ import torch
 import torch_lm_utils as tlu
 from support.adapters import EXPERTS_AND_ROUTERS, peft_adapter
 from support.parity import EXACT, assert_close, mean_kl, random_ids
-from support.tiny import DENSE_FAMILIES, FAMILIES, reference_logits, save_tiny, tiny_model
+from support.tiny import FAMILIES, reference_logits, save_tiny, tiny_model
 
 IDS = random_ids(48)
 family_model = cache(tiny_model)
@@ -33,7 +33,7 @@ def test_family_matches_through_prefill_and_decode_past_its_window(family, spell
 def test_family_takes_a_peft_adapter(family, target, tmp_path):
     model = tlu.load_model(save_tiny(family_model(family), tmp_path / "model"), **target)
     settings = {"target_modules": r".*((text|language)_model|model\.model|^model)\.layers.*_proj"}
-    if family not in DENSE_FAMILIES:
+    if "moe" in family:
         settings["target_parameters"] = EXPERTS_AND_ROUTERS
     oracle = peft_adapter(family_model(family), tmp_path / "adapter", **settings)
     adapter, expected = tlu.load_adapter(tmp_path / "adapter"), reference_logits(oracle, IDS)

@@ -39,7 +39,9 @@ def their_reply(folder, tokens=8):
     prompt = AutoTokenizer.from_pretrained(folder).apply_chat_template(
         CHAT, add_generation_prompt=True, return_dict=True, return_tensors="pt"
     )["input_ids"]
-    output = loaded(folder).generate(prompt, max_new_tokens=tokens, do_sample=False)
+    output = loaded(folder).generate(
+        prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=tokens, do_sample=False
+    )
     return output[0, prompt.shape[1] :].tolist()
 
 

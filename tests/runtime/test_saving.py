@@ -55,6 +55,12 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+def test_a_head_of_its_own_is_never_declared_tied(tmp_path):
+    edit_json(save_tiny(family_model("llama"), tmp_path / "source") / "config.json", tie_word_embeddings=True)
+    tlu.load_model(tmp_path / "source").save(tmp_path / "saved")
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "saved").tie_word_embeddings is False
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_transformers_reads_a_float_save(family, target, tmp_path):
     reference = family_model(family)

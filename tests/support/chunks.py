@@ -36,17 +36,19 @@ def one_shot(oracle, layers, rows, cache_length):
     return outputs[-1][0]
 
 
-def run_padded(chunk, rows, side="right"):
+def run_padded(chunk, rows, side="right", per_layer=None):
     """Run at most a token batch of real rows, padded with NaN, and give their outputs on the CPU."""
     missing = chunk.token_batch - len(rows)
-    padding = torch.full((missing, rows.shape[1]), torch.nan)
-    if side == "left":
-        chunk.set_left_padding(missing)
-        padded, real = chunk.run(torch.cat([padding, rows])).cpu().split([missing, len(rows)])
-    else:
-        chunk.set_right_padding(missing)
-        real, padded = chunk.run(torch.cat([rows, padding])).cpu().split([len(rows), missing])
-    assert not padded.any()
+    left = missing if side == "left" else 0
+
+    def padded(real):
+        padding = torch.full((missing, *real.shape[1:]), torch.nan)
+        return torch.cat([padding[:left], real, padding[left:]])
+
+    (chunk.set_left_padding if side == "left" else chunk.set_right_padding)(missing)
+    output = chunk.run(padded(rows), None if per_layer is None else padded(per_layer)).cpu()
+    before, real, after = output.tensor_split([left, left + len(rows)])
+    assert not before.any() and not after.any()
     return real
 
 

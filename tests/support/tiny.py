@@ -32,6 +32,30 @@ _GRANITE = {
     "residual_multiplier": 0.6,
     "logits_scaling": 0.8,
 }
+_QWEN3_5 = {
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 700.0,
+        "partial_rotary_factor": 0.6,
+        "mrope_section": [2, 2, 2],
+    },
+    "full_attention_interval": 3,
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 11,
+    "linear_num_value_heads": 6,
+    "linear_value_head_dim": 7,
+}
+_GEMMA4 = {"sliding_window": 8, "global_head_dim": 28, "final_logit_softcapping": 4.0, "pad_token_id": 3}
+_LFM = {"norm_eps": 1e-3, "conv_bias": True}
+# Repeated or cut to the number of layers.
+_LAYER_TYPES = {
+    "ministral": ["full_attention", "sliding_attention"],
+    "gemma4_text": ["sliding_attention", "full_attention"],
+    "gemma4_unified_text": ["sliding_attention", "full_attention"],
+    "lfm2": ["conv", "full_attention", "conv"],
+    "lfm2_moe": ["conv", "full_attention"],
+    "lfm3": ["conv", "sliding_attention", "full_attention"],
+}
 # These have no model of their own in transformers, outside a wrapper.
 _INNER_DECODERS = {
     "qwen3_vl_text": {
@@ -96,6 +120,32 @@ _DECODERS = {
         "attention_bias": True,
         "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64},
     },
+    "qwen3_5_text": _QWEN3_5 | {"attention_bias": True},
+    "qwen3_5_moe_text": {
+        **_QWEN3_5,
+        "num_experts": 7,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 38,
+        "shared_expert_intermediate_size": 22,
+    },
+    # As E2B, and then as 12B and 31B.
+    "gemma4_text": {
+        **_GEMMA4,
+        "hidden_size_per_layer_input": 10,
+        "use_double_wide_mlp": True,
+    },
+    "gemma4_unified_text": {**_GEMMA4, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "lfm2": {**_LFM, "rope_theta": 700.0, "block_multiple_of": 10},
+    "lfm2_moe": {
+        **_LFM,
+        "rope_theta": 700.0,
+        "num_dense_layers": 1,
+        "num_experts": 7,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 38,
+        "routed_scaling_factor": 1.3,
+    },
+    "lfm3": {**_LFM, "sliding_window": 8, "attention_bias": True},
 }
 _VISION = {
     "hidden_size": 8,
@@ -124,13 +174,39 @@ _WRAPPERS = {
         "qwen3_vl_text",
         {"image_token_id": 131, "vision_config": _QWEN_VISION},
     ),
+    "qwen3_5": ("qwen3_5_text", {"image_token_id": 131, "vision_config": _QWEN_VISION}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {"image_token_id": 131, "vision_config": _QWEN_VISION}),
+    "gemma4": (
+        "gemma4_text",
+        {
+            "image_token_id": 131,
+            "audio_token_id": 132,
+            "vision_config": _VISION
+            | {"head_dim": 4, "num_key_value_heads": 2, "position_embedding_size": 4},
+        },
+    ),
+    "gemma4_unified": (
+        "gemma4_unified_text",
+        {"image_token_id": 131, "audio_token_id": 132, "vision_config": None},
+    ),
+    "lfm2_vl": ("lfm2", {"image_token_id": 131, "projector_hidden_size": 8}),
+    "lfm3_vl": (
+        "lfm3",
+        {
+            "image_token_id": 131,
+            "projector_hidden_size": 8,
+            "vision_config": _VISION | {"head_dim": 4, "num_key_value_heads": 2},
+        },
+    ),
 }
 
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 """For transformers. Its other kernels leave out soft caps, and take only some widths of experts."""
 WRAPPERS = tuple(_WRAPPERS)
 FAMILIES = (*_DECODERS, *_WRAPPERS)
-DENSE_FAMILIES = tuple(family for family in FAMILIES if "moe" not in family)
+HYBRID_FAMILIES = tuple(family for family in FAMILIES if family.startswith(("qwen3_5", "gemma4", "lfm")))
+"""Those whose layers keep states of different kinds or sizes."""
+DENSE_FAMILIES = tuple(family for family in FAMILIES if "moe" not in family and family not in HYBRID_FAMILIES)
 
 
 def tiny_model(family="llama", *, seed=0, **config_overrides):
@@ -166,7 +242,7 @@ def save_tiny(model, folder, *, spelling="new", dtype=torch.float32):
     """
     folder = Path(folder)
     with torch.no_grad():
-        for parameter in model.parameters():
+        for parameter in model.state_dict().values():
             parameter.copy_(parameter.to(dtype))
     transformers.logging.disable_progress_bar()
     deepcopy(model).to(dtype).save_pretrained(folder)
@@ -184,9 +260,12 @@ def reference_logits(model, ids):
 
 def _decoder_config(model_type, overrides):
     fields = deepcopy(_SIZES | (_DECODERS | _INNER_DECODERS)[model_type])
-    if model_type == "ministral":
-        layers = range((fields | overrides)["num_hidden_layers"])
-        fields["layer_types"] = ["sliding_attention" if i % 2 else "full_attention" for i in layers]
+    if model_type in _LAYER_TYPES:
+        layers = (fields | overrides)["num_hidden_layers"]
+        fields["layer_types"] = (_LAYER_TYPES[model_type] * layers)[:layers]
+    if model_type == "gemma4_text":
+        fields["vocab_size_per_layer_input"] = (fields | overrides)["vocab_size"]
+        fields["num_kv_shared_layers"] = layers // 2
     if "rope_parameters" in overrides:
         fields.pop("rope_scaling", None)
     return transformers.AutoConfig.for_model(model_type, **fields | overrides)
@@ -194,15 +273,22 @@ def _decoder_config(model_type, overrides):
 
 def _randomize(model):
     """Keeps activations near 1 and scores and logits near 2, where soft caps and masks show."""
+    for name, buffer in model.named_buffers():
+        if name.endswith(("layer_scalar", "expert_bias")):
+            buffer += 0.1 * torch.randn_like(buffer)
     for name, parameter in model.named_parameters():
-        if name.endswith("bias"):
+        if name.endswith("A_log"):
+            torch.nn.init.uniform_(parameter, -7, 0)  # Some heads remember for hundreds of tokens.
+        elif name.endswith("bias"):
             torch.nn.init.normal_(parameter, std=0.3)
-        elif name.endswith("model.norm.weight"):
+        elif name.endswith(("model.norm.weight", "embedding_norm.weight")):
             # Gains of either sign, or a tied head would just predict the token it was given.
             parameter.data += torch.randn_like(parameter) - 1
         elif parameter.ndim == 1:
             # Around the neutral value that it starts with, which is 0 for Gemma and 1 for the rest.
             parameter.data += 0.3 * torch.randn_like(parameter)
+            if "gemma4" in model.config.model_type and name.endswith("k_norm.weight"):
+                parameter.data *= 2 * len(parameter) ** -0.5  # Gemma 4 does not scale its scores.
         else:
             gain = 1.5 if name.endswith(("q_proj.weight", "lm_head.weight", "embed_tokens.weight")) else 1.0
             torch.nn.init.normal_(
@@ -216,7 +302,10 @@ def _old_spelling(fields):
         fields["text_config"] = _old_spelling(fields["text_config"])
     if "dtype" in fields:
         fields["torch_dtype"] = fields.pop("dtype")
-    if rope := fields.pop("rope_parameters", None):
+    # These two came after transformers 4.
+    if not fields["model_type"].startswith(("gemma4", "lfm3")) and (
+        rope := fields.pop("rope_parameters", None)
+    ):
         # Gemma 3's older files spell the kind of scaling the new way.
         kind_field = "rope_type" if "full_attention" in rope else "type"
         if "full_attention" in rope:

@@ -1,49 +1,46 @@
 """The attention block."""
 
 from collections.abc import Sequence
-from typing import Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from torch_lm_utils.decoder.history import History
 from torch_lm_utils.decoder.modules import Modules
-from torch_lm_utils.models.blocks import Attention, QueryGrowth, Rope
-
-
-class History(Protocol):
-    """One sequence as its mixers see it: where its new tokens are, and what came before them.
-
-    A backend reads that from a `State`, and an exported program from its inputs.
-    """
-
-    def rotary(self, rope: Rope) -> Tensor:
-        """The new tokens' cosines and sines, `[2, tokens, dim]`."""
-
-    def query_scale(self, growth: QueryGrowth) -> Tensor:
-        """What each new token's query is multiplied by, `[tokens, 1]`."""
-
-    def extend_cache(self, layer: int, new: Tensor) -> tuple[Tensor, Tensor]:
-        """Add keys and values `[2, kv_heads, tokens, head_dim]` to a layer's KV cache.
-
-        Gives the `n` entries to attend over, and a mask `[tokens, n]`: true where one is visible, or else a
-        number to add to its score.
-        """
+from torch_lm_utils.models.blocks import Attention
 
 
 def attend(block: Attention, modules: Modules, layer: int, histories: Sequence[History], x: Tensor) -> Tensor:
     """The block's output `[tokens, hidden]`. The projections run on the whole batch, the rest by sequence."""
 
-    def heads(name: str, norm: str | None = None) -> list[Tensor]:
-        rows = modules.linear(name, x)
+    def heads(rows: Tensor, norm: str | None = None) -> Tensor:
         rows = modules.norm(norm, rows) if block.qk_norm == "projection" else rows
         rows = torch.unflatten(rows, 1, (-1, block.head_dim))
-        rows = modules.norm(norm, rows) if block.qk_norm == "head" else rows
+        return modules.norm(norm, rows) if block.qk_norm == "head" else rows
+
+    def by_sequence(rows: Tensor) -> list[Tensor]:
         return [own.transpose(0, 1) for own in modules.split(rows)]
 
-    sequences = zip(
-        histories, heads("q_proj", "q_norm"), heads("k_proj", "k_norm"), heads("v_proj"), strict=True
-    )
-    return modules.linear("o_proj", modules.join([_attend_one(block, layer, *own) for own in sequences]))
+    query, gate = modules.linear("q_proj", x), None
+    if block.gate == "channel":
+        query, gate = (half.flatten(1) for half in torch.unflatten(query, 1, (block.heads, 2, -1)).unbind(2))
+    elif block.gate == "head":
+        gate = modules.linear("g_proj", x).repeat_interleave(block.head_dim, dim=1)
+
+    if block.lender is None:
+        key = modules.linear("k_proj", x)
+        value = heads(key if block.keys_as_values else modules.linear("v_proj", x))
+        if block.value_norm:
+            value = F.rms_norm(value, [block.head_dim], eps=modules.config.rms_norm_eps)
+        keys = by_sequence(heads(key, block.norm_names[1]))
+        for history, own_key, own_value in zip(histories, keys, by_sequence(value), strict=True):
+            history.extend_cache(layer, torch.stack([_rotate(block, history, own_key), own_value]))
+
+    sequences = zip(histories, by_sequence(heads(query, block.norm_names[0])), strict=True)
+    owner = layer if block.lender is None else block.lender
+    attended = modules.join([_attend_one(block, owner, *own) for own in sequences])
+    return modules.linear(block.output_name, attended if gate is None else attended * gate.sigmoid())
 
 
 def soft_cap(x: Tensor, cap: float | None) -> Tensor:
@@ -51,15 +48,12 @@ def soft_cap(x: Tensor, cap: float | None) -> Tensor:
     return x if cap is None else torch.tanh(x / cap) * cap
 
 
-def _attend_one(
-    block: Attention, layer: int, history: History, query: Tensor, key: Tensor, value: Tensor
-) -> Tensor:
-    """From one sequence's heads, each `[heads, tokens, head_dim]`, to `[tokens, heads * head_dim]`."""
-    if block.rope:
-        query, key = _rotate(query, history.rotary(block.rope)), _rotate(key, history.rotary(block.rope))
+def _attend_one(block: Attention, owner: int, history: History, query: Tensor) -> Tensor:
+    """From one sequence's queries `[heads, tokens, head_dim]` to `[tokens, heads * head_dim]`."""
+    query = _rotate(block, history, query)
     if block.query_growth:
         query = query * history.query_scale(block.query_growth)
-    entries, mask = history.extend_cache(layer, torch.stack([key, value]))
+    entries, mask = history.read_cache(owner)
     keys, values = entries.float().unbind()
 
     # The query heads that share a KV head become rows of one product, so that keys are never repeated.
@@ -73,9 +67,11 @@ def _attend_one(
     return attended.view(query.shape).transpose(0, 1).flatten(1)
 
 
-def _rotate(x: Tensor, rotary: Tensor) -> Tensor:
+def _rotate(block: Attention, history: History, x: Tensor) -> Tensor:
     """Rope on the first `dim` channels of each head, where channel `i` pairs with channel `i + dim / 2`."""
-    dim = rotary.shape[-1]
+    if not block.rope:
+        return x
+    rotary, dim = history.rotary(block.rope), block.rope.dim
     swapped = torch.cat([-x[..., dim // 2 : dim], x[..., : dim // 2]], dim=-1)
     turned = x[..., :dim] * rotary[0] + swapped * rotary[1]
     return turned if dim == x.shape[-1] else torch.cat([turned, x[..., dim:]], dim=-1)

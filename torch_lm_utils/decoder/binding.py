@@ -12,24 +12,33 @@ from torch_lm_utils.lora.adapter import Adapter
 from torch_lm_utils.lora.matching import Kind, Target, match, same_values
 from torch_lm_utils.lora.update import Update
 from torch_lm_utils.models.config_file import parse_config
-from torch_lm_utils.models.weights import EMBEDDING, HEAD, Linear, Weights
+from torch_lm_utils.models.weights import (
+    EMBEDDING,
+    HEAD,
+    PER_LAYER_TABLE,
+    TABLES,
+    Linear,
+    Weights,
+    unused_modules,
+)
 from torch_lm_utils.progress import progress
 from torch_lm_utils.quant.matrix import to_float32
 
 
 def bind(weights: Weights, adapter: Adapter) -> Weights:
     """`weights`, which have no adapter yet, with this one. Neither's tensors are copied on the CPU."""
-    linears, norms = dict(weights.linears), dict(weights.norms)
+    linears, parameters = dict(weights.linears), dict(weights.parameters)
     # Once for each tensor, so that what is tied or fused stays shared on another device.
     place = cache(lambda tensor: tensor.to(weights.device))
     for path, update in match(adapter, _targets(weights)).items():
-        if weights.device.type != "cpu":
+        if weights.device.type != "cpu" and path != PER_LAYER_TABLE:
             update = update.mapped(lambda _, tensor: place(tensor))
         if path in linears:
             linears[path] = _bound(linears[path], update)
-        elif update.weight is not None:
-            norms[path] = update.weight
-    return Weights(weights.config, linears, norms, unadapted=weights)
+        for name, tensor in {f"{path}.weight": update.weight, f"{path}.bias": update.bias}.items():
+            if name in parameters and tensor is not None:
+                parameters[name] = tensor
+    return Weights(weights.config, linears, parameters, unadapted=weights)
 
 
 def fold(weights: Weights) -> Weights:
@@ -39,7 +48,7 @@ def fold(weights: Weights) -> Weights:
     they had 16 bits: that is no larger than bfloat16, which would round away eight times more of the update.
     """
     paths = progress(weights.linears, "Merging")
-    linears = {path: _folded(weights.linears[path], transposed=path == EMBEDDING) for path in paths}
+    linears = {path: _folded(weights.linears[path], transposed=path in TABLES) for path in paths}
     table, head = linears[EMBEDDING].weight, linears[HEAD].weight
     was_tied = weights.linears[EMBEDDING].weight is weights.linears[HEAD].weight
     if was_tied and table is not head and isinstance(table, Tensor) and isinstance(head, Tensor):
@@ -47,16 +56,26 @@ def fold(weights: Weights) -> Weights:
     tied = linears[HEAD].weight is table
     config = weights.config
     fields = {**config.fields, "vocab_size": weights.vocab_size, "tie_word_embeddings": tied}
+    if config.per_layer_inputs:
+        fields["vocab_size_per_layer_input"] = rows = linears[PER_LAYER_TABLE].weight.shape[0]
+        config = replace(config, per_layer_inputs=config.per_layer_inputs._replace(vocab_size=rows))
     config = replace(config, vocab_size=weights.vocab_size, tie_word_embeddings=tied, fields=fields)
-    return _with_declared_biases(Weights(config, linears, weights.norms))
+    return _with_declared_biases(Weights(config, linears, weights.parameters))
 
 
 def _targets(weights: Weights) -> dict[str, Target]:
-    targets = {path: Target("other", norm.shape) for path, norm in weights.norms.items()}
+    targets = {
+        path: Target("linear" if len(shape) == 2 else "other", shape)
+        for path, shape in unused_modules(weights.config).items()
+    }
+    for name, tensor in weights.parameters.items():
+        if (path := name.removesuffix(".weight")) != name:
+            own_bias = weights.parameters.get(f"{path}.bias")
+            targets[path] = Target("other", tensor.shape, None if own_bias is None else own_bias.shape)
     for path, linear in weights.linears.items():
         shape, bias = linear.weight.shape, None if linear.bias is None else linear.bias.shape
-        kind: Kind = "embedding" if path == EMBEDDING else "linear"
-        targets[path] = Target(kind, shape, bias, id(linear.weight), path in (EMBEDDING, HEAD))
+        kind: Kind = "embedding" if path in TABLES else "linear"
+        targets[path] = Target(kind, shape, bias, id(linear.weight), path in (*TABLES, HEAD))
     return targets
 
 
@@ -107,4 +126,4 @@ def _with_declared_biases(weights: Weights) -> Weights:
     for path, linear in linears.items():
         if linear.bias is None and names[path] in config.biased:
             linears[path] = replace(linear, bias=torch.zeros(linear.weight.shape[0], device=weights.device))
-    return Weights(config, linears, weights.norms)
+    return Weights(config, linears, weights.parameters)

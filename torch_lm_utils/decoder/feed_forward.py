@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_lm_utils.decoder.modules import Modules
-from torch_lm_utils.models.blocks import Activation, Dense, Experts
+from torch_lm_utils.models.blocks import Activation, Dense, Experts, PerLayerGate
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -19,22 +19,44 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 def run_dense(block: Dense, modules: Modules, x: Tensor) -> Tensor:
     """The block's output `[tokens, hidden]`."""
-    gate = _ACTIVATIONS[block.activation](modules.linear("gate_proj", x))
-    return modules.linear("down_proj", gate * modules.linear("up_proj", x))
+    gate, up, down = block.names
+    y = modules.linear(down, _ACTIVATIONS[block.activation](modules.linear(gate, x)) * modules.linear(up, x))
+    return y * modules.linear(block.output_gate, x).sigmoid() if block.output_gate else y
+
+
+def run_per_layer_gate(block: PerLayerGate, modules: Modules, inputs: Tensor, x: Tensor) -> Tensor:
+    """The block's output `[tokens, hidden]`, given the tokens' `inputs` to this layer."""
+    gate = _ACTIVATIONS[block.activation](modules.linear("per_layer_input_gate", x))
+    return modules.linear("per_layer_projection", gate * inputs)
 
 
 def run_experts(block: Experts, modules: Modules, x: Tensor) -> Tensor:
     """The block's output `[tokens, hidden]`. Each expert runs once, on the tokens that chose it."""
-    shares, choices = modules.linear(block.router, x).softmax(-1).topk(block.chosen)
-    if block.renormalize:
-        shares = shares / shares.sum(-1, keepdim=True)
-
+    shares, choices = _route(block, modules, x)
+    x = modules.norm(block.input_norm, x)
     picks: dict[int, list[int]] = defaultdict(list)
     for pick, index in enumerate(choices.flatten().tolist()):
         picks[index].append(pick)
     out = torch.zeros_like(x)
     for index, own in sorted(picks.items()):
         expert, tokens = block.expert(index), [pick // block.chosen for pick in own]
-        outputs = run_dense(expert, modules.under(f"{expert.name}.").for_rows(tokens), x[tokens])
+        outputs = run_dense(expert, modules.under(expert.prefix).for_rows(tokens), x[tokens])
         out[tokens] += outputs * shares.view(-1, 1)[own]
     return out
+
+
+def _route(block: Experts, modules: Modules, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The shares and the numbers of each token's experts, both `[tokens, chosen]`."""
+    if block.router_gain:
+        gain = modules.parameter(block.router_gain) * x.shape[1] ** -0.5
+        x = F.rms_norm(x, x.shape[1:], gain, modules.config.rms_norm_eps)
+    scores = modules.linear(block.router, x)
+    shares = scores.softmax(-1) if block.scoring == "softmax" else scores.sigmoid()
+    merits = shares + modules.parameter(block.choice_bias) if block.choice_bias else shares
+    choices = merits.topk(block.chosen).indices
+    shares = shares.gather(1, choices)
+    if block.renormalize:
+        shares = shares / (shares.sum(-1, keepdim=True) + (1e-6 if block.scoring == "sigmoid" else 0))
+    if block.expert_scales:
+        shares = shares * modules.parameter(block.expert_scales)[choices]
+    return shares * block.scale, choices

@@ -4,15 +4,20 @@ Activations are float32 `[tokens, features]`. A batch is the tokens of several s
 with no padding. `modules` gives each sequence's rows its own adapter.
 """
 
+import math
 from collections.abc import Sequence
+from functools import reduce
+from operator import add
 
 from torch import Tensor
 
-from torch_lm_utils.decoder.attention import History, attend, soft_cap
-from torch_lm_utils.decoder.feed_forward import run_dense, run_experts
+from torch_lm_utils.decoder.attention import attend, soft_cap
+from torch_lm_utils.decoder.feed_forward import run_dense, run_experts, run_per_layer_gate
+from torch_lm_utils.decoder.history import History
 from torch_lm_utils.decoder.modules import Modules
-from torch_lm_utils.models.blocks import Attention, Dense, Experts, FeedForward, Mixer
-from torch_lm_utils.models.weights import EMBEDDING, FINAL_NORM, HEAD, layer_prefix
+from torch_lm_utils.decoder.recurrent import run_convolution, run_delta_rule
+from torch_lm_utils.models import blocks
+from torch_lm_utils.models.weights import EMBEDDING, HEAD, PER_LAYER_NORM, PER_LAYER_TABLE, layer_prefix
 from torch_lm_utils.precision import no_autocast
 
 
@@ -26,29 +31,61 @@ def embed(modules: Modules, ids: Tensor) -> Tensor:
 def run_layers(modules: Modules, layers: range, histories: Sequence[History], hidden: Tensor) -> Tensor:
     """Run `hidden` `[tokens, hidden]` through these layers. Each sequence's history gains its new tokens."""
     for index in layers:
-        layer = modules.under(layer_prefix(index))
-        for residual in modules.config.layers[index]:
-            x = layer.norm(residual.norm_before, hidden)
-            x = _run_block(residual.block, layer.under(f"{residual.block.name}."), index, histories, x)
-            x = layer.norm(residual.norm_after, x)
-            hidden = hidden + (x if residual.scale == 1 else x * residual.scale)
+        layer, own = modules.config.layers[index], modules.under(layer_prefix(index))
+        for branch in layer.branches:
+            hidden = hidden + _run_branch(branch, own, index, histories, hidden)
+        if layer.output_scale:
+            hidden = hidden * own.parameter(layer.output_scale)
     return hidden
 
 
 @no_autocast()
 def head(modules: Modules, hidden: Tensor) -> Tensor:
     """The logits `[tokens, vocab]` for the last layer's output `[tokens, hidden]`."""
-    logits, scale = modules.linear(HEAD, modules.norm(FINAL_NORM, hidden)), modules.config.logit_scale
-    return soft_cap(logits if scale == 1 else logits * scale, modules.config.logit_softcap)
+    config = modules.config
+    logits = modules.linear(HEAD, modules.norm(config.final_norm, hidden))
+    return soft_cap(logits if config.logit_scale == 1 else logits * config.logit_scale, config.logit_softcap)
 
 
-def _run_block(
-    block: Mixer | FeedForward, modules: Modules, layer: int, histories: Sequence[History], x: Tensor
+@no_autocast()
+def per_layer_embeddings(modules: Modules, ids: Tensor) -> Tensor:
+    """Gemma 4's second embedding of `ids`, `[tokens, layers * size]`. Both are on the CPU, like the table."""
+    rows = modules.look_up(PER_LAYER_TABLE, ids)
+    return rows * math.sqrt(rows.shape[1] // modules.config.num_hidden_layers)
+
+
+@no_autocast()
+def per_layer_inputs(modules: Modules, projected: Tensor, embeddings: Tensor) -> Tensor:
+    """Each layer's input `[tokens, layers, size]`, from the per-layer and the projected embeddings."""
+    shape = (len(projected), modules.config.num_hidden_layers, -1)
+    normed = modules.norm(PER_LAYER_NORM, projected.view(shape) / math.sqrt(modules.config.hidden_size))
+    return (normed + embeddings.reshape(shape)) / math.sqrt(2)
+
+
+def _run_branch(
+    branch: blocks.Branch[blocks.Mixer | blocks.FeedForward],
+    modules: Modules,
+    layer: int,
+    histories: Sequence[History],
+    x: Tensor,
 ) -> Tensor:
-    match block:
-        case Attention():
-            return attend(block, modules, layer, histories, x)
-        case Dense():
-            return run_dense(block, modules, x)
-        case Experts():
-            return run_experts(block, modules, x)
+    x, own = modules.norm(branch.norm_before, x), modules.under(branch.block.prefix)
+    match block := branch.block:
+        case blocks.Attention():
+            y = attend(block, own, layer, histories, x)
+        case blocks.ShortConvolution():
+            y = run_convolution(block, own, layer, histories, x)
+        case blocks.DeltaRule():
+            y = run_delta_rule(block, own, layer, histories, x)
+        case blocks.Dense():
+            y = run_dense(block, own, x)
+        case blocks.Experts():
+            y = run_experts(block, own, x)
+        case blocks.Parallel():
+            y = reduce(add, (_run_branch(inner, own, layer, histories, x) for inner in block.branches))
+        case blocks.PerLayerGate():
+            y = run_per_layer_gate(
+                block, own, own.join([past.per_layer_input(layer) for past in histories]), x
+            )
+    y = modules.norm(branch.norm_after, y)
+    return y if branch.scale == 1 else y * branch.scale

@@ -37,6 +37,14 @@ class Modules:
         weights = [own for own, count in zip(self.weights, counts, strict=True) if count]
         return replace(self, weights=weights, counts=[count for count in counts if count])
 
+    def sequences(self) -> list["Modules"]:
+        """Each sequence's own modules."""
+        return [Modules([own], [n], self.prefix) for own, n in zip(self.weights, self.counts, strict=True)]
+
+    def parameter(self, name: str) -> Tensor:
+        """The first sequence's tensor, in float32. An adapter can replace only a `weight` or a `bias`."""
+        return self.weights[0].parameters[self.prefix + name].float()
+
     def linear(self, name: str, x: Tensor) -> Tensor:
         """A linear layer, from `[tokens, in]` to `[tokens, out]`. A shared base matrix is read once."""
         linears, inputs = [own.linears[self.prefix + name] for own in self.weights], self.split(x)
@@ -51,7 +59,7 @@ class Modules:
         if name is None:
             return x
         offset, epsilon = self.config.norm_offset, self.config.rms_norm_eps
-        stored = [own.norms[self.prefix + name].float() for own in self.weights]
+        stored = [own.parameters[f"{self.prefix}{name}.weight"].float() for own in self.weights]
         gains = [weight + offset for weight in stored] if offset else stored
         pairs = zip(self.split(x), gains, strict=True)
         return self.join([F.rms_norm(rows, x.shape[-1:], gain, epsilon) for rows, gain in pairs])

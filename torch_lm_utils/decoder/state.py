@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_lm_utils.decoder.kv_cache import KVCache
+from torch_lm_utils.decoder.snapshots import Snapshots
 from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.models.fields import MAX_LENGTH
 
@@ -47,28 +48,40 @@ class State:
         self.plans: dict[range, Any] = {}
         """What the backend has prepared to run some of the layers. It is dropped when their memory moves."""
         self.caches: dict[int, KVCache] = {}
-        for index in layers:
-            block = config.layers[index].mixer.block
-            window = min(block.window or length + 1, length + 1)
-            self.caches[index] = KVCache(
-                block, window, length if fixed_shape else window - 1, self.dtype, device
-            )
+        """Of the attention layers that do not borrow one."""
+        for index, block in config.attention_layers.items():
+            if index in layers and block.lender is None:
+                window = min(block.window or length + 1, length + 1)
+                reach = length if fixed_shape else window - 1
+                self.caches[index] = KVCache(block, window, reach, self.dtype, device)
+        recurrent = config.recurrent_layers.items()
+        sizes = {index: block.state_size(config.hidden_size) for index, block in recurrent if index in layers}
+        self.snapshots = Snapshots(sizes, device)
+        self.is_recurrent = bool(sizes)
         self._margin = 0 if fixed_shape else ROLLBACK_TOKENS
         self._reserved = 0
         """Every layer has room up to this position."""
 
     @property
     def nbytes(self) -> int:
-        return sum(cache.nbytes for cache in self.caches.values())
+        return sum(cache.nbytes for cache in self.caches.values()) + self.snapshots.nbytes
 
     @property
     def earliest(self) -> int:
-        """The first position that `rewind` can go to, other than 0."""
-        return max(cache.earliest for cache in self.caches.values())
+        """The first position, other than 0, for which the KV caches still have all that it sees."""
+        return max((cache.earliest for cache in self.caches.values()), default=0)
+
+    def nearest(self, position: int) -> int:
+        """The last position up to this one that `rewind` can go to."""
+        position = min(position, self.position)
+        position = self.snapshots.nearest(position) if self.is_recurrent else position
+        return position if position >= self.earliest else 0
 
     def reserve(self, count: int, expected: int = 0) -> None:
-        """Make room for `count` more tokens. Layers that would keep `expected` more make room for all."""
+        """Get ready for a step of `count` tokens, the first of `expected` that are known to be coming."""
         position = self.position
+        if self.is_recurrent:
+            self.snapshots.prepare(position, self.bookmark)
         if position + count <= self._reserved:
             return
         is_marked = position - BOOKMARK_TOKENS <= self.bookmark < position
@@ -76,11 +89,18 @@ class State:
         for cache in self.caches.values():
             if position < cache.slots.start or position + count > cache.slots.stop:
                 self.plans.clear()
+                # Room for all that are coming saves moves, but only as far as the layer would keep them.
                 cache.move(since, position, max(count, min(expected, cache.reach + self._margin - position)))
-        self._reserved = min(cache.slots.stop for cache in self.caches.values())
+        self._reserved = min((cache.slots.stop for cache in self.caches.values()), default=MAX_LENGTH)
+
+    def advance(self, count: int) -> None:
+        """Take in the `count` tokens that a step has written."""
+        if self.is_recurrent:
+            self.snapshots.slots[self.position + count] = self.snapshots.target
+        self.position += count
 
     def rewind(self, position: int) -> None:
-        """Go back to `position`, which is 0 or at least `earliest`."""
+        """Go back to `position`, which `nearest` gave."""
         self.position, self._reserved = position, 0
 
     def visible(self) -> list[Tensor]:
@@ -88,18 +108,23 @@ class State:
         return [cache.entries(self.position - cache.reach, self.position) for cache in self.caches.values()]
 
     def saved(self) -> dict[str, Tensor]:
-        """Views of all that the layers hold, by name."""
-        return {f"layers.{index}.cache": cache.saved(self.position) for index, cache in self.caches.items()}
+        """All that the layers hold, by name."""
+        caches = {f"layers.{index}.cache": cache.saved(self.position) for index, cache in self.caches.items()}
+        return caches | (self.snapshots.saved(self.position) if self.is_recurrent else {})
 
     def restore(self, saved: Mapping[str, Tensor], position: int) -> None:
         """Fill a new state with what `saved` gave at `position`, or raise KeyError or ValueError."""
         for index, cache in self.caches.items():
             cache.restore(saved[f"layers.{index}.cache"], position)
+        if self.is_recurrent:
+            self.snapshots.restore(saved, position)
         self.position = position
 
     def copy(self) -> Self:
         """An independent state with the same contents."""
         twin = copy.copy(self)
         twin.caches = {index: cache.copy(self.position) for index, cache in self.caches.items()}
+        if self.is_recurrent:
+            twin.snapshots = self.snapshots.copy(self.position)
         twin.plans, twin._reserved = {}, 0
         return twin

@@ -8,13 +8,14 @@ import torch
 
 from torch_lm_utils import native
 from torch_lm_utils.errors import UnsupportedError
-from torch_lm_utils.models.blocks import Attention, Experts
-from torch_lm_utils.models.weights import HEAD, layer_prefix
+from torch_lm_utils.models.blocks import Attention, DeltaRule, Experts
+from torch_lm_utils.models.weights import HEAD, PER_LAYER_PROJECTION, layer_prefix
 from torch_lm_utils.quant.matrix import Matrix, Quantized
 from torch_lm_utils.runtime.model import Model
 
 # Far more than any processor's caches hold.
 _PROBE_BYTES = 2**30
+_FEED_STATE = ("k_proj", "v_proj", "in_proj")
 
 
 class Limits(NamedTuple):
@@ -55,21 +56,31 @@ def measure_limits() -> Limits:
 def step_cost(model: Model, tokens: int, context: int) -> StepCost:
     """The least work to feed `tokens` tokens after `context` others, and get the last one's logits.
 
-    In the last layer, the other tokens need only their keys and values. Tokens are taken to choose their
-    experts evenly.
+    The other tokens go only as far as the last layer that keeps a state, and there they need only add to it.
+    Tokens are taken to choose their experts evenly.
     """
     config, weights = model.config, model._base.weights
     costs = [_product_cost(weights.linears[HEAD].weight, 1)]
+    if config.per_layer_inputs:
+        costs.append(_product_cost(weights.linears[PER_LAYER_PROJECTION].weight, tokens))
+    borrowers = [index for index, block in config.attention_layers.items() if block.lender is not None]
+    last = min(borrowers, default=config.num_hidden_layers) - 1
     for index, layer in enumerate(config.layers):
-        wanted = 1 if index == config.num_hidden_layers - 1 else tokens
-        for block in (residual.block for residual in layer):
+        wanted = tokens if index < last else 1
+        for block in (branch.block for branch in layer.walk()):
             for name in block.projections(config.hidden_size):
-                matrix = weights.linears[f"{layer_prefix(index)}{block.name}.{name}"].weight
+                matrix = weights.linears[layer_prefix(index) + block.prefix + name].weight
                 share = (
                     block.chosen / block.count if isinstance(block, Experts) and name != block.router else 1.0
                 )
-                costs.append(_product_cost(matrix, tokens if name in ("k_proj", "v_proj") else wanted, share))
-        costs.append(_attention_cost(layer.mixer.block, wanted, context + tokens))
+                costs.append(_product_cost(matrix, tokens if name.startswith(_FEED_STATE) else wanted, share))
+        mixer = layer.mixer.block
+        if isinstance(mixer, Attention):
+            costs.append(_attention_cost(mixer, wanted, context + tokens))
+        else:
+            # Each number of the state is read and written, and a delta rule has 7 operations for it.
+            size = mixer.state_size(config.hidden_size)
+            costs.append(StepCost(8 * size, (7 if isinstance(mixer, DeltaRule) else 2) * size * tokens, 0))
     return StepCost(*map(sum, zip(*costs, strict=True)))
 
 

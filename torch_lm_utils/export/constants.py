@@ -10,18 +10,21 @@ _PARTS = ("weight", "bias", "a", "b", "gain", "token_ids", "token_rows")
 
 
 def layer_paths(weights: Weights, layers: range) -> list[str]:
+    """Of the linear layers and the other parameters."""
     prefixes = tuple(map(layer_prefix, layers))
-    return [path for path in (*weights.linears, *weights.norms) if path.startswith(prefixes)]
+    return [path for path in (*weights.linears, *weights.parameters) if path.startswith(prefixes)]
 
 
 def flatten(weights: Weights, paths: Iterable[str]) -> dict[str, Tensor]:
     """The float tensors of these modules, with names like `model_layers_3_mlp_up_proj_weight`."""
     named: dict[str, Tensor] = {}
     for path in paths:
-        parts: tuple[object, ...] = (weights.norms.get(path),)
-        if linear := weights.linears.get(path):
-            scaled = None if linear.a is None else linear.a.float() * linear.scale
-            parts = (linear.weight, linear.bias, scaled, linear.b, linear.gain, *(linear.token_rows or ()))
+        if path in weights.parameters:
+            named[constant_name(path)] = weights.parameters[path]
+            continue
+        linear = weights.linears[path]
+        scaled = None if linear.a is None else linear.a.float() * linear.scale
+        parts = (linear.weight, linear.bias, scaled, linear.b, linear.gain, *(linear.token_rows or ()))
         named |= {
             constant_name(path, name): part
             for name, part in zip(_PARTS, parts, strict=False)
@@ -32,16 +35,15 @@ def flatten(weights: Weights, paths: Iterable[str]) -> dict[str, Tensor]:
 
 def unflatten(like: Weights, paths: Iterable[str], named: Mapping[str, Tensor]) -> Weights:
     """The modules that `flatten` took apart, from tensors with its names."""
-    linears, norms = {}, {}
+    linears, parameters = {}, {}
     for path in paths:
-        weight = named[constant_name(path, "weight")]
+        if path in like.parameters:
+            parameters[path] = named[constant_name(path)]
+            continue
         bias, a, b, gain, ids, rows = (named.get(constant_name(path, name)) for name in _PARTS[1:])
-        if path in like.norms:
-            norms[path] = weight
-        else:
-            token_rows = None if ids is None or rows is None else (ids, rows)
-            linears[path] = Linear(weight, bias, a, b, 1.0, gain, token_rows)
-    return Weights(like.config, linears, norms)
+        token_rows = None if ids is None or rows is None else (ids, rows)
+        linears[path] = Linear(named[constant_name(path, "weight")], bias, a, b, 1.0, gain, token_rows)
+    return Weights(like.config, linears, parameters)
 
 
 def adapter_constants(weights: Weights, layers: range) -> dict[str, Tensor]:
@@ -56,5 +58,5 @@ def is_layer_constant(name: str) -> bool:
     return name.startswith("model_layers_")
 
 
-def constant_name(path: str, part: str) -> str:
-    return f"{path}.{part}".replace(".", "_")
+def constant_name(*parts: str) -> str:
+    return ".".join(parts).replace(".", "_")

@@ -53,18 +53,32 @@ class Signature:
 
     @property
     def query_growth(self) -> QueryGrowth | None:
-        return self.config.layers[0].mixer.block.query_growth
+        return next((block.query_growth for block in self.config.attention_layers.values()), None)
 
     @cached_property
     def _tables(self) -> dict[Rope, RotaryTable]:
         return rotary_tables(self.config)
 
-    def check(self) -> None:
-        if any(isinstance(self.config.layers[index].feed_forward.block, Experts) for index in self.layers):
+    def check_blocks(self) -> None:
+        config = self.config
+        blocks = [branch.block for index in self.layers for branch in config.layers[index].walk()]
+        attention = config.attention_layers.values()
+        obstacles = {
+            "a mixture of experts": any(isinstance(block, Experts) for block in blocks),
+            "recurrent layers": config.recurrent_layers,
+            "per-layer inputs": config.per_layer_inputs,
+            "borrowed caches": any(block.lender is not None for block in attention),
+            "heads of several sizes": {(block.kv_heads, block.head_dim) for block in attention}
+            != {(config.num_key_value_heads, config.head_dim)},
+            "gated attention": any(block.gate for block in attention),
+        }
+        for obstacle in filter(obstacles.get, obstacles):
             raise UnsupportedError(
-                f"A mixture of experts cannot be a fixed-shape program yet, and {self.layers} of this "
-                f"{self.config.model_type} model has one."
+                f"A fixed-shape program cannot hold {obstacle}, which this {config.model_type} model has."
             )
+
+    def check(self) -> None:
+        self.check_blocks()
         MaskBuilder(self.cache_length, dtype=self.mask_dtype)  # Refuses a dtype that masks cannot have.
         if self.token_batch > self.cache_length:
             raise UnsupportedError(

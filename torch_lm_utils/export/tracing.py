@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from torch_lm_utils.decoder import forward
+from torch_lm_utils.decoder.history import History
 from torch_lm_utils.decoder.modules import Modules
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.export.constants import flatten, layer_paths, unflatten
 from torch_lm_utils.export.lora_inputs import lora_slots, lora_values, replaced_constant
 from torch_lm_utils.export.signature import Signature, Slot
 from torch_lm_utils.models.blocks import QueryGrowth, Rope
-from torch_lm_utils.models.weights import FINAL_NORM, HEAD, Weights
+from torch_lm_utils.models.weights import HEAD, Weights
 from torch_lm_utils.precision import no_autocast
 from torch_lm_utils.quant.matrix import Quantized
 
@@ -46,7 +47,7 @@ def export_layers(weights: Weights, signature: Signature, lora_rank: int | None)
 
 
 def export_head(weights: Weights, token_batch: int) -> "ExportedProgram":
-    paths = [FINAL_NORM, HEAD]
+    paths = [f"{weights.config.final_norm}.weight", HEAD]
 
     def run(constants: Mapping[str, Tensor], hidden: Tensor) -> Tensor:
         return forward.head(Modules([unflatten(weights, paths, constants)], [token_batch]), hidden[0])[None]
@@ -55,7 +56,7 @@ def export_head(weights: Weights, token_batch: int) -> "ExportedProgram":
     return _export(run, weights, paths, [hidden])
 
 
-class _InputHistory:
+class _InputHistory(History):
     """The `History` that a program's inputs give: those of `Signature.inputs` after the hidden rows."""
 
     def __init__(self, signature: Signature, values: Iterator[Tensor]) -> None:
@@ -66,6 +67,7 @@ class _InputHistory:
             for rope in signature.ropes
         }
         self._query_scales = {growth: next(values) for growth in [signature.query_growth] if growth}
+        self._entries: dict[int, Tensor] = {}
         self.caches = list(values)
         """Each layer's keys and then each layer's values, which become the program's outputs."""
 
@@ -75,13 +77,15 @@ class _InputHistory:
     def query_scale(self, growth: QueryGrowth) -> Tensor:
         return self._query_scales[growth]
 
-    def extend_cache(self, layer: int, new: Tensor) -> tuple[Tensor, Tensor]:
+    def extend_cache(self, layer: int, new: Tensor) -> None:
         signature = self._signature
         pair = slice(signature.layers.index(layer), None, len(signature.layers))
         old = torch.stack(self.caches[pair])
-        entries = torch.cat([old, new.to(old.dtype)], dim=2)
+        self._entries[layer] = entries = torch.cat([old, new.to(old.dtype)], dim=2)
         self.caches[pair] = entries[:, :, -signature.cache_length :].unbind()
-        return entries, self._masks[signature.config.windows[layer]]
+
+    def read_cache(self, layer: int) -> tuple[Tensor, Tensor]:
+        return self._entries[layer], self._masks[self._signature.config.windows[layer]]
 
 
 @no_autocast()

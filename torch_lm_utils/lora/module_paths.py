@@ -12,22 +12,26 @@ from torch_lm_utils.storage.patterns import Patterns, compile_patterns
 Layers = int | Iterable[int] | None
 
 _PARENTS = re.compile(r"(?:(?:base_model|language_model|model|module|text_model|transformer)\.)*")
+_LFM_EXPERT = re.compile(r"(.*\.feed_forward\.experts\.[0-9]+\.)w([123])")
 _LAYER = re.compile(r"(?:^|\.)([0-9]{1,9})(?:\.|$)")
 
 
 def bare(path: str) -> str:
     """`path` without the wrappers and parents on which producers disagree: `layers.3.self_attn.q_proj`."""
-    return _PARENTS.sub("", strip_wrappers(current_name(path)), count=1)
+    path = current_name(path).replace(".self_attn.gate_proj", ".self_attn.g_proj")  # LFM3 has both spellings.
+    return _PARENTS.sub("", strip_wrappers(path), count=1)
 
 
 def current_name(path: str) -> str:
-    """`path` as in transformers 5, where Granite's router has its weight itself, not in a Linear `layer`."""
+    """`path` without the `layer` that Granite's router once had, or the `w1` of LFM2's experts."""
+    if found := _LFM_EXPERT.fullmatch(path):
+        return found[1] + {"1": "gate_proj", "3": "up_proj", "2": "down_proj"}[found[2]]
     return path.removesuffix(".layer") if path.endswith(".block_sparse_moe.router.layer") else path
 
 
 def is_router(path: str) -> bool:
     """Whether `path` is the module that chooses a layer's experts."""
-    return current_name(path).endswith((".mlp.gate", ".block_sparse_moe.router"))
+    return current_name(path).endswith((".mlp.gate", ".feed_forward.gate", ".block_sparse_moe.router"))
 
 
 def layer_of(path: str) -> int | None:

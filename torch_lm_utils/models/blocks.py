@@ -4,11 +4,12 @@ A layer is a mixer, which lets tokens see each other, and a feed-forward block, 
 alone. `decoder/` defines what each block computes. Names are transformers' own, relative to the layer.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 Activation: TypeAlias = Literal["silu", "gelu_tanh"]
+Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -37,16 +38,25 @@ class Fusion(NamedTuple):
 
 @dataclass(frozen=True)
 class Block:
-    """What every block can tell about its weights. The names that it gives are relative to its own."""
+    """What every block can tell about its weights, in a model of size `hidden`, by names after `prefix`."""
 
     name: str
+    """Of its module. It is empty if the block's modules belong to the layer itself."""
 
-    def projections(self, hidden: int) -> dict[str, tuple[int, int]]:
-        """`(out, in)` of each linear layer, in a model of this hidden size."""
-        raise NotImplementedError
+    @property
+    def prefix(self) -> str:
+        return f"{self.name}." if self.name else ""
 
-    def norms(self) -> dict[str, int]:
-        """The size of each norm inside the block."""
+    def projections(self, hidden: int) -> Shapes:
+        """`(out, in)` of each linear layer."""
+        return {}
+
+    def parameters(self, hidden: int) -> Shapes:
+        """Its other tensors, such as `q_norm.weight`."""
+        return {}
+
+    def unused(self, hidden: int) -> Shapes:
+        """Modules that a checkpoint or an adapter may have, although they take no part in the result."""
         return {}
 
     def fusions(self) -> dict[str, Fusion]:
@@ -74,45 +84,134 @@ class Attention(Block):
     qk_norm: Literal["head", "projection"] | None = None
     """What queries and keys are normalised over, before rope."""
     query_growth: QueryGrowth | None = None
+    gate: Literal["head", "channel"] | None = None
+    """A sigmoid gate on the output: by head, from `g_proj`, or by channel, from a doubled `q_proj`."""
+    value_norm: bool = False
+    """Each value head is normalised, with no gain."""
+    keys_as_values: bool = False
+    """`k_proj` also does the work of `v_proj`."""
+    lender: int | None = None
+    """The earlier layer whose keys and values it attends over, if it makes none of its own."""
+    output_name: str = "o_proj"
+    norm_names: tuple[str, str] = ("q_norm", "k_norm")
 
-    def projections(self, hidden: int) -> dict[str, tuple[int, int]]:
+    def projections(self, hidden: int) -> Shapes:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        own = () if self.lender is not None else ("k_proj",) if self.keys_as_values else ("k_proj", "v_proj")
         return {
-            "q_proj": (queries, hidden),
-            "k_proj": (keys, hidden),
-            "v_proj": (keys, hidden),
-            "o_proj": (hidden, queries),
+            "q_proj": (2 * queries if self.gate == "channel" else queries, hidden),
+            **dict.fromkeys(own, (keys, hidden)),
+            **({"g_proj": (self.heads, hidden)} if self.gate == "head" else {}),
+            self.output_name: (hidden, queries),
         }
 
-    def norms(self) -> dict[str, int]:
-        if self.qk_norm == "projection":
-            return {"q_norm": self.heads * self.head_dim, "k_norm": self.kv_heads * self.head_dim}
-        return {"q_norm": self.head_dim, "k_norm": self.head_dim} if self.qk_norm else {}
+    def parameters(self, hidden: int) -> Shapes:
+        names = self.norm_names[: 2 if self.lender is None else 1] if self.qk_norm else ()
+        heads = (self.heads, self.kv_heads) if self.qk_norm == "projection" else (1, 1)
+        return {f"{name}.weight": (n * self.head_dim,) for name, n in zip(names, heads, strict=False)}
+
+    def unused(self, hidden: int) -> Shapes:
+        if self.lender is None:
+            return {}
+        keys = (self.kv_heads * self.head_dim, hidden)
+        return {"k_proj": keys, "v_proj": keys, "k_norm": (self.head_dim,)}
 
     def fusions(self) -> dict[str, Fusion]:
-        return {"qkv_proj.weight": Fusion(["q_proj", "k_proj", "v_proj"])}
+        has_all = self.lender is None and not self.keys_as_values
+        return {"qkv_proj.weight": Fusion(["q_proj", "k_proj", "v_proj"])} if has_all else {}
+
+    def kept_in_float(self) -> tuple[str, ...]:
+        return ("g_proj",)
+
+
+@dataclass(frozen=True)
+class ShortConvolution(Block):
+    """A gated causal convolution of each channel over the last `taps` tokens."""
+
+    taps: int
+    has_bias: bool
+
+    def projections(self, hidden: int) -> Shapes:
+        return {"in_proj": (3 * hidden, hidden), "out_proj": (hidden, hidden)}
+
+    def parameters(self, hidden: int) -> Shapes:
+        return {"conv.weight": (hidden, 1, self.taps)} | ({"conv.bias": (hidden,)} if self.has_bias else {})
+
+    def state_size(self, hidden: int) -> int:
+        """The convolution's last inputs, `[taps - 1, hidden]`."""
+        return (self.taps - 1) * hidden
+
+
+@dataclass(frozen=True)
+class DeltaRule(Block):
+    """Linear attention: each value head has a matrix from keys to values, which each token corrects.
+
+    Queries, keys and values first go through a causal convolution over the last `taps` tokens.
+    """
+
+    key_heads: int
+    key_dim: int
+    value_heads: int
+    value_dim: int
+    taps: int
+
+    @property
+    def widths(self) -> list[int]:
+        """Of the queries, the keys and the values."""
+        return [*[self.key_heads * self.key_dim] * 2, self.value_heads * self.value_dim]
+
+    def projections(self, hidden: int) -> Shapes:
+        return {
+            "in_proj_qkv": (sum(self.widths), hidden),
+            "in_proj_z": (self.widths[2], hidden),
+            "in_proj_b": (self.value_heads, hidden),
+            "in_proj_a": (self.value_heads, hidden),
+            "out_proj": (hidden, self.widths[2]),
+        }
+
+    def parameters(self, hidden: int) -> Shapes:
+        return {
+            "conv1d.weight": (sum(self.widths), 1, self.taps),
+            "A_log": (self.value_heads,),
+            "dt_bias": (self.value_heads,),
+            "norm.weight": (self.value_dim,),
+        }
+
+    def kept_in_float(self) -> tuple[str, ...]:
+        return ("in_proj_b", "in_proj_a")  # They are tiny, and an error in a decay compounds.
+
+    def state_size(self, hidden: int) -> int:
+        """The convolution's last inputs, and then the matrices, `[value_heads, value_dim, key_dim]`."""
+        return (self.taps - 1) * sum(self.widths) + self.widths[2] * self.key_dim
 
 
 @dataclass(frozen=True)
 class Dense(Block):
-    """A gated MLP: `down_proj(activation(gate_proj(x)) * up_proj(x))`."""
+    """A gated MLP: `down(activation(gate(x)) * up(x))`."""
 
     width: int
     activation: Activation
+    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    output_gate: str | None = None
+    """A projection of `x` to one number, whose sigmoid multiplies the output."""
 
-    def projections(self, hidden: int) -> dict[str, tuple[int, int]]:
-        inner = (self.width, hidden)
-        return {"gate_proj": inner, "up_proj": inner, "down_proj": (hidden, self.width)}
+    def projections(self, hidden: int) -> Shapes:
+        gate, up, down = self.names
+        shapes: Shapes = {gate: (self.width, hidden), up: (self.width, hidden), down: (hidden, self.width)}
+        return shapes | ({self.output_gate: (1, hidden)} if self.output_gate else {})
 
     def fusions(self) -> dict[str, Fusion]:
-        return {"gate_up_proj.weight": Fusion(["gate_proj", "up_proj"])}
+        return {"gate_up_proj.weight": Fusion(list(self.names[:2]))}
+
+    def kept_in_float(self) -> tuple[str, ...]:
+        return (self.output_gate,) if self.output_gate else ()
 
 
 @dataclass(frozen=True)
 class Experts(Block):
     """A mixture of `count` gated MLPs, of which a router picks `chosen` for each token.
 
-    Each chosen expert's output is weighted by its share of a softmax over the router's scores.
+    The router's scores become shares, by `scoring`, and each chosen expert's output is weighted by its share.
     """
 
     router: str
@@ -121,16 +220,33 @@ class Experts(Block):
     width: int
     activation: Activation
     renormalize: bool
-    """The softmax is over the chosen experts alone, so that their weights add up to 1."""
+    """The chosen experts' shares are scaled to add up to 1."""
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scale: float = 1.0
+    """Multiplies all shares, last of all."""
+    # The names of tensors that only some families have.
+    choice_bias: str | None = None
+    """Added to the shares to choose the experts, but not to weight them."""
+    expert_scales: str | None = None
+    """Multiplies each expert's share."""
+    router_gain: str | None = None
+    """The router's input is scaled to length 1, and multiplied by this."""
+    input_norm: str | None = None
+    """A norm that the experts' input goes through, and the router's does not."""
 
     def expert(self, index: int) -> Dense:
         return Dense(f"experts.{index}", self.width, self.activation)
 
-    def projections(self, hidden: int) -> dict[str, tuple[int, int]]:
-        shapes = {self.router: (self.count, hidden)}
+    def projections(self, hidden: int) -> Shapes:
+        shapes: Shapes = {self.router: (self.count, hidden)}
         for expert in map(self.expert, range(self.count)):
-            shapes |= {f"{expert.name}.{name}": shape for name, shape in expert.projections(hidden).items()}
+            shapes |= {expert.prefix + name: shape for name, shape in expert.projections(hidden).items()}
         return shapes
+
+    def parameters(self, hidden: int) -> Shapes:
+        sizes = {self.choice_bias: self.count, self.expert_scales: self.count, self.router_gain: hidden}
+        sizes[self.input_norm and f"{self.input_norm}.weight"] = hidden
+        return {name: (size,) for name, size in sizes.items() if name}
 
     def fusions(self) -> dict[str, Fusion]:
         def of_each_expert(*names: str) -> Fusion:
@@ -145,21 +261,64 @@ class Experts(Block):
         return (self.router,)  # A small error in its scores picks another expert.
 
 
-Mixer: TypeAlias = Attention
-FeedForward: TypeAlias = Dense | Experts
+@dataclass(frozen=True)
+class Parallel(Block):
+    """The sum of several branches on the same input."""
+
+    branches: "tuple[Branch[Dense | Experts], ...]"
+
+
+@dataclass(frozen=True)
+class PerLayerGate(Block):
+    """A gated MLP in which the token's per-layer input, of size `width`, takes the place of `up(x)`."""
+
+    width: int
+    activation: Activation
+
+    def projections(self, hidden: int) -> Shapes:
+        return {"per_layer_input_gate": (self.width, hidden), "per_layer_projection": (hidden, self.width)}
+
+
+Recurrent: TypeAlias = ShortConvolution | DeltaRule
+Mixer: TypeAlias = Attention | Recurrent
+FeedForward: TypeAlias = Dense | Experts | Parallel | PerLayerGate
 AnyBlock = TypeVar("AnyBlock", bound=Block, covariant=True)
 
 
 @dataclass(frozen=True)
-class Residual(Generic[AnyBlock]):
-    """A block on the residual stream: `hidden + scale * norm_after(block(norm_before(hidden)))`."""
+class Branch(Generic[AnyBlock]):
+    """A block between its norms: `scale * norm_after(block(norm_before(x)))`."""
 
     block: AnyBlock
-    norm_before: str | None
+    norm_before: str | None = None
     norm_after: str | None = None
     scale: float = 1.0
 
 
-class Layer(NamedTuple):
-    mixer: Residual[Mixer]
-    feed_forward: Residual[FeedForward]
+@dataclass(frozen=True)
+class Layer:
+    """Each of its branches in turn adds its output to the hidden rows."""
+
+    mixer: Branch[Mixer]
+    feed_forward: Branch[FeedForward]
+    per_layer_gate: Branch[PerLayerGate] | None = None
+    output_scale: str | None = None
+    """The name of a tensor of one number, which multiplies the layer's output."""
+
+    @property
+    def branches(self) -> list[Branch[Mixer | FeedForward]]:
+        return [self.mixer, self.feed_forward, *filter(None, [self.per_layer_gate])]
+
+    def walk(self) -> Iterator[Branch[Mixer | FeedForward]]:
+        """Its branches, and those inside them."""
+        for branch in self.branches:
+            yield branch
+            if isinstance(branch.block, Parallel):
+                yield from branch.block.branches
+
+    def with_mixer(self, block: Mixer) -> "Layer":
+        """This layer with another mixer between the same norms."""
+        return replace(self, mixer=replace(self.mixer, block=block))
+
+    def with_feed_forward(self, block: FeedForward) -> "Layer":
+        return replace(self, feed_forward=replace(self.feed_forward, block=block))

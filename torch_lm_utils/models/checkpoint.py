@@ -6,7 +6,7 @@ matrix's `<module>.weight` is replaced by `<module>.codes` and `<module>.scales`
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,18 +15,21 @@ from torch import Tensor
 
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import FormatError, UnsupportedError
-from torch_lm_utils.models.blocks import Block
+from torch_lm_utils.models.blocks import Block, Shapes
 from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.models.families import FAMILIES
 from torch_lm_utils.models.names import strip_wrappers
 from torch_lm_utils.models.weights import (
     EMBEDDING,
-    FINAL_NORM,
     HEAD,
+    PER_LAYER_NORM,
+    PER_LAYER_PROJECTION,
+    PER_LAYER_TABLE,
     Linear,
     Weights,
     blocks_of,
     layer_prefix,
+    unused_modules,
 )
 from torch_lm_utils.quant.matrix import Matrix, Quantized, layout
 from torch_lm_utils.storage import TensorMap, save_tensors
@@ -39,6 +42,7 @@ _SIZES = "torch_lm_utils.sizes"
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _IN_LAYER = re.compile(r"(model\.layers\.[0-9]+\.)(.*)")
+_EXPERT = re.compile(r"(?<=experts\.)[0-9]+")
 
 
 def read_weights(config: DecoderConfig, tensors: TensorMap, origin: str) -> Weights:
@@ -55,19 +59,34 @@ def read_weights(config: DecoderConfig, tensors: TensorMap, origin: str) -> Weig
     stored = [path for path in (EMBEDDING, HEAD) if reader.has_matrix(path) or not config.tie_word_embeddings]
     ends = {path: Linear(reader.matrix(path, *vocabulary)) for path in stored or [EMBEDDING]}
     linears = {path: ends.get(path) or next(iter(ends.values())) for path in (EMBEDDING, HEAD)}
-    norms = {FINAL_NORM: reader.floats(f"{FINAL_NORM}.weight", config.hidden_size)}
+    if config.per_layer_inputs:
+        width = config.input_size - config.hidden_size
+        linears[PER_LAYER_TABLE] = Linear(
+            reader.floats(f"{PER_LAYER_TABLE}.weight", config.per_layer_inputs.vocab_size, width)
+        )
+        linears[PER_LAYER_PROJECTION] = Linear(reader.matrix(PER_LAYER_PROJECTION, width, config.hidden_size))
+    parameters = {name: reader.floats(name, *shape) for name, shape in _parameter_shapes(config).items()}
+    for prefix, block in blocks_of(config):
+        linears |= _read_projections(config, block, prefix, reader)
+    reader.refuse_leftovers(unused_modules(config))
+    return Weights(config, linears, parameters)
 
+
+def _parameter_shapes(config: DecoderConfig) -> Shapes:
+    shapes: Shapes = {f"{config.final_norm}.weight": (config.hidden_size,)}
+    if config.per_layer_inputs:
+        shapes[f"{PER_LAYER_NORM}.weight"] = (config.per_layer_inputs.size,)
     for index, layer in enumerate(config.layers):
-        for residual in layer:
-            block, prefix = residual.block, layer_prefix(index)
-            sizes = dict.fromkeys(
-                filter(None, (residual.norm_before, residual.norm_after)), config.hidden_size
-            )
-            sizes |= {f"{block.name}.{name}": size for name, size in block.norms().items()}
-            norms |= {prefix + name: reader.floats(f"{prefix}{name}.weight", sizes[name]) for name in sizes}
-            linears |= _read_projections(config, block, f"{prefix}{block.name}.", reader)
-    reader.refuse_leftovers()
-    return Weights(config, linears, norms)
+        own: Shapes = {layer.output_scale: (1,)} if layer.output_scale else {}
+        for branch in layer.walk():
+            norms = filter(None, (branch.norm_before, branch.norm_after))
+            own |= {f"{name}.weight": (config.hidden_size,) for name in norms}
+            own |= {
+                branch.block.prefix + name: shape
+                for name, shape in branch.block.parameters(config.hidden_size).items()
+            }
+        shapes |= {layer_prefix(index) + name: shape for name, shape in own.items()}
+    return shapes
 
 
 def _read_projections(
@@ -83,9 +102,7 @@ def _read_projections(
     return {
         prefix + name: Linear(
             fused[name] if name in fused else reader.matrix(prefix + name, *shape),
-            reader.floats(f"{prefix}{name}.bias", shape[0])
-            if f"{block.name}.{name}" in config.biased
-            else None,
+            reader.floats(f"{prefix}{name}.bias", shape[0]) if block.prefix + name in config.biased else None,
         )
         for name, shape in shapes.items()
     }
@@ -93,7 +110,7 @@ def _read_projections(
 
 def named_tensors(weights: Weights) -> dict[str, Tensor]:
     """What `read_weights` reads, with nothing fused, for weights with no adapter bound."""
-    tensors = {f"{path}.weight": weight for path, weight in weights.norms.items()}
+    tensors = dict(weights.parameters)
     for path, linear in weights.linears.items():
         if linear.bias is not None:
             tensors[f"{path}.bias"] = linear.bias
@@ -136,10 +153,13 @@ def _concatenated(parts: Sequence[Tensor]) -> Tensor:
 
 def _renamed(named: Mapping[str, Value], names: Mapping[str, str]) -> dict[str, Value]:
     """`named` with other keys, where `names` has one for the part after a layer's prefix."""
-    return {
-        _IN_LAYER.sub(lambda found: found[1] + names.get(found[2], found[2]), name) if names else name: value
-        for name, value in named.items()
-    }
+
+    def rename(found: re.Match[str]) -> str:
+        expert = _EXPERT.search(found[2])
+        new = names.get(_EXPERT.sub("*", found[2]), found[2])
+        return found[1] + (new.replace("*", expert[0]) if expert else new)
+
+    return {_IN_LAYER.sub(rename, name) if names else name: value for name, value in named.items()}
 
 
 def check_stored_version(text: str, newest: int, where: str) -> None:
@@ -156,6 +176,11 @@ def _sizes(config: DecoderConfig) -> str:
     return " ".join(f"{name}={size}" for name, size in sizes.items())
 
 
+def _unlikeliness(prefix: str) -> tuple[bool, bool]:
+    """Ranks the prefixes that have layers. Those of vision, audio and multi-token prediction are left out."""
+    return "language" not in prefix and "text" not in prefix, "mtp." in prefix
+
+
 class _Reader:
     """Finds tensors by the names of a text-only model's modules, and notes which it has given out."""
 
@@ -167,9 +192,7 @@ class _Reader:
         first = config.layers[0].mixer
         landmark = f"layers.0.{first.norm_before or first.norm_after}.weight"
         prefixes = [name.removesuffix(landmark) for name in stored if name.endswith(landmark)]
-        prefix = min(
-            prefixes, key=lambda found: "language" not in found and "text" not in found, default="model."
-        )
+        prefix = min(prefixes, key=_unlikeliness, default="model.")
         names = {}
         for name in stored:
             if (start := name.find(f"{HEAD}.")) >= 0:
@@ -197,9 +220,10 @@ class _Reader:
     def floats(self, name: str, *shape: int) -> Tensor:
         return self._take(name, shape, _FLOATS)
 
-    def refuse_leftovers(self) -> None:
-        """Old checkpoints store rope's frequencies. Anything else unread would be a part left out."""
-        if unread := [self._names[name] for name in sorted(self._unread) if ".rotary_emb." not in name]:
+    def refuse_leftovers(self, unused: Collection[str]) -> None:
+        """What is unread would be a part left out, but for `unused` modules and stored rope frequencies."""
+        names = [name for name in sorted(self._unread) if name.rpartition(".")[0] not in unused]
+        if unread := [self._names[name] for name in names if ".rotary_emb." not in name]:
             raise FormatError(
                 f"{self._origin}: config.json disagrees with the weights, as it has no place for "
                 f"{listing(unread)}. Check its num_hidden_layers, model_type and bias fields."

@@ -2,9 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch_lm_utils.models.blocks import Activation, Experts, Layer, Rope
+from torch_lm_utils.models.blocks import Activation, Attention, Experts, Layer, Recurrent, Rope
+
+
+class PerLayerInputs(NamedTuple):
+    """Gemma 4's second embedding, which gives every layer an input of its own."""
+
+    size: int
+    vocab_size: int
+    padding_id: int
+    """The token whose per-layer embeddings stand in for those of media that has none."""
 
 
 @dataclass(frozen=True)
@@ -55,9 +64,33 @@ class DecoderConfig:
     logit_scale: float = 1.0
     """Multiplies the logits, before any soft cap."""
     layers: tuple[Layer, ...] = field(default=(), repr=False)
+    final_norm: str = "model.norm"
+    per_layer_inputs: PerLayerInputs | None = None
+    audio_placeholder_id: int | None = None
+    """The token that audio rows replace, if it is not `placeholder_id`."""
+    why_no_images: str | None = field(default=None, repr=False)
+    """Why an image's embeddings cannot simply take the place of tokens."""
+
+    @property
+    def input_size(self) -> int:
+        """The length of a token's embedding, followed by all of its per-layer embeddings."""
+        per_layer = self.per_layer_inputs.size if self.per_layer_inputs else 0
+        return self.hidden_size + self.num_hidden_layers * per_layer
+
+    @property
+    def recurrent_layers(self) -> dict[int, Recurrent]:
+        """The mixers that keep a state of a fixed size, by layer."""
+        blocks = enumerate(layer.mixer.block for layer in self.layers)
+        return {index: block for index, block in blocks if not isinstance(block, Attention)}
+
+    @property
+    def attention_layers(self) -> dict[int, Attention]:
+        """The other mixers, by layer."""
+        blocks = enumerate(layer.mixer.block for layer in self.layers)
+        return {index: block for index, block in blocks if isinstance(block, Attention)}
 
     @property
     def experts(self) -> Experts | None:
         """The mixture of experts in its sparse layers, or None for a dense model."""
-        blocks = (layer.feed_forward.block for layer in self.layers)
+        blocks = (branch.block for layer in self.layers for branch in layer.walk())
         return next((block for block in blocks if isinstance(block, Experts)), None)

@@ -6,35 +6,21 @@ from dataclasses import replace
 from typing import Any
 
 from torch_lm_utils.errors import FormatError
-from torch_lm_utils.models.blocks import Activation, Attention, Dense, Layer, Residual, Rope
+from torch_lm_utils.models.blocks import Attention, Branch, Dense, Layer
 from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.models.families import FAMILIES, WRAPPERS
-from torch_lm_utils.models.family import Family, Wrapper
-from torch_lm_utils.models.fields import MAX_HEAD_DIM, MAX_LAYERS, MAX_LENGTH, MAX_WIDTH, Fields
-from torch_lm_utils.models.rope_scaling import (
-    TRAINED_LENGTH,
-    kind_field,
-    read_base,
-    read_rope,
-    rope_settings,
-    static_length,
-)
+from torch_lm_utils.models.family import SLIDING, Family, Wrapper, read_activation
+from torch_lm_utils.models.fields import MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, MAX_LENGTH, MAX_WIDTH, Fields
+from torch_lm_utils.models.rope_fields import layer_rope, warn_of_ignored_rope
+from torch_lm_utils.models.rope_scaling import PARTIAL, TRAINED_LENGTH, static_length
 
 _SIZE_LIMITS = {
     "vocab_size": 2**22,
     "hidden_size": 2**16,
     "intermediate_size": MAX_WIDTH,
     "num_hidden_layers": MAX_LAYERS,
-    "num_attention_heads": 2**10,
+    "num_attention_heads": MAX_HEADS,
     "max_position_embeddings": MAX_LENGTH,
-}
-_FULL, _SLIDING = "full_attention", "sliding_attention"
-_PARTIAL = "partial_rotary_factor"
-_ACTIVATIONS: dict[str, Activation] = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "gelu_new": "gelu_tanh",
 }
 _BIASES = {
     "attention_bias": frozenset(f"self_attn.{name}_proj" for name in "qkvo"),
@@ -49,9 +35,10 @@ _COMMON_DEFAULTS = {
     "rope_theta": 1e4,
     "rope_parameters": None,
     "rope_scaling": None,
-    _PARTIAL: None,
+    PARTIAL: None,
     TRAINED_LENGTH: None,
     "image_token_id": None,
+    "audio_token_id": None,
 }
 
 
@@ -59,7 +46,7 @@ def parse_config(fields: Mapping[str, Any], origin: str = "config.json") -> Deco
     """The decoder that `fields` describe. `origin` is the file's name, for errors."""
     if not isinstance(fields, Mapping):
         raise FormatError(f"{origin} should hold a JSON object, not {type(fields).__name__}.")
-    config = Fields(fields, origin)
+    config = _with_usual_tie(Fields(fields, origin))
     if config.has("peft_type") and not config.has("model_type"):
         raise FormatError(f"{origin} has peft_type, so it describes an adapter. Give it to load_adapter.")
     model_type = config.choice("model_type", [*FAMILIES, *WRAPPERS])
@@ -78,12 +65,20 @@ def _refuse_unsupported(config: Fields) -> None:
     for name in ("quantization_config", "quantization"):  # mlx-lm writes the second.
         if config.values.get(name):
             raise config.unsupported(name, advice)
-    if config.flag("use_bidirectional_attention"):
+    # "vision" leaves text causal.
+    if config.values.get("use_bidirectional_attention") not in (None, False, "vision"):
         raise config.unsupported("use_bidirectional_attention", "Only causal models can be decoded.")
     if not config.over({"is_causal": True}).flag("is_causal"):
         raise config.unsupported("is_causal", "Only causal models can be decoded.")
-    if config.values.get("per_layer_config"):
-        raise config.unsupported("per_layer_config", "All layers must have the same shape.")
+
+
+def _with_usual_tie(config: Fields) -> Fields:
+    """LFM's `tie_embedding` overrules the usual field. It is renamed, so that saving has one to rewrite."""
+    values = dict(config.values)
+    if "tie_embedding" in values:
+        values["tie_word_embeddings"] = config.flag("tie_embedding")
+        del values["tie_embedding"]
+    return Fields(values, config.origin, config.path)
 
 
 def _unwrap(config: Fields, wrapper: Wrapper) -> Fields:
@@ -91,36 +86,41 @@ def _unwrap(config: Fields, wrapper: Wrapper) -> Fields:
     config = config.over(
         {"tie_word_embeddings": wrapper.tied, wrapper.placeholder_field: wrapper.placeholder_id}
     )
-    text = config.section("text_config").over({"model_type": wrapper.text_type})
+    text = _with_usual_tie(config.section("text_config")).over({"model_type": wrapper.text_type})
     if not text.values.keys() - {"model_type"}:
         raise config.invalid("text_config", "an object that describes the text decoder")
     family = FAMILIES[text.choice("model_type", FAMILIES)]
     outer = ("bos_token_id", "eos_token_id", "dtype", "torch_dtype")
     values = {**text.values, **{name: config.values[name] for name in outer if config.has(name)}}
     values["architectures"] = [family.architecture]
-    # The head belongs to the wrapper, which ties it by its own field and never caps it.
+    # The head belongs to the wrapper, which ties it by its own field.
     values["tie_word_embeddings"] = config.flag("tie_word_embeddings")
-    if "final_logit_softcapping" in family.defaults:
+    if "final_logit_softcapping" in family.defaults and not wrapper.caps_logits:
         values["final_logit_softcapping"] = None
     placeholder = "image_token_id" if config.has("image_token_id") else wrapper.placeholder_field
     values["image_token_id"] = config.integer(placeholder, low=0)
+    if wrapper.audio_placeholder_id:
+        values["audio_token_id"] = config.values.get("audio_token_id", wrapper.audio_placeholder_id)
     return Fields(values, text.origin, text.path)
 
 
 def _read_decoder(given: Fields) -> DecoderConfig:
     family = FAMILIES[given.values["model_type"]]
+    if given.values.get("per_layer_config") and "per_layer_config" not in family.defaults:
+        raise given.unsupported("per_layer_config", "All layers must have the same shape.")
     defaults = {**_COMMON_DEFAULTS, **family.defaults}
     known = {name: given.values.get(name, default) for name, default in defaults.items()}
     config = Fields(known, given.origin, given.path)
+    config.integer("num_hidden_layers", high=MAX_LAYERS)  # Before anything is made for each.
+    config = config.updated(family.derived(config))
+    warn_of_ignored_rope(config, family)
 
     sizes = {name: config.integer(name, high=limit) for name, limit in _SIZE_LIMITS.items()}
     kv_heads, head_dim = _heads(config, family)
-    windows = _windows(config, family)
-    ropes = _ropes(config, family, head_dim, windows)
-    limits = [static_length(rope) for rope in ropes if rope]
-    activation = "hidden_activation" if "hidden_activation" in known else "hidden_act"
+    placeholders = {"placeholder_id": "image_token_id", "audio_placeholder_id": "audio_token_id"}
     usual: dict[str, Any] = {
         **sizes,
+        **{trait: config.integer(name, low=0) for trait, name in placeholders.items() if config.has(name)},
         "attention_scale": head_dim**-0.5,
         "biased": frozenset().union(*(names for flag, names in _BIASES.items() if config.flag(flag))),
     }
@@ -130,38 +130,47 @@ def _read_decoder(given: Fields) -> DecoderConfig:
         head_dim=head_dim,
         rms_norm_eps=config.number("rms_norm_eps"),
         tie_word_embeddings=config.flag("tie_word_embeddings"),
-        max_length=min([sizes["max_position_embeddings"], *filter(None, limits)]),
-        ropes=ropes,
-        windows=windows,
-        activation=_ACTIVATIONS[config.choice(activation, _ACTIVATIONS)],
+        max_length=sizes["max_position_embeddings"],
+        ropes=(),
+        windows=_windows(config, family),
+        activation=read_activation(config),
         fused="qkv_proj.weight" in family.fused,
-        placeholder_id=config.integer("image_token_id", low=0) if config.has("image_token_id") else None,
         fields=deepcopy({**given.values, **(family.standalone(config) if family.standalone else {})}),
         **{**usual, **family.traits(config)},
     )
-    layers = (family.layer(_usual_layer(decoder, i), config, i) for i in range(decoder.num_hidden_layers))
-    return replace(decoder, layers=tuple(layers))
+    layers = tuple(
+        family.layer(_usual_layer(decoder, config, family, index), config, index)
+        for index in range(decoder.num_hidden_layers)
+    )
+    mixers = [layer.mixer.block for layer in layers]
+    ropes = tuple(mixer.rope if isinstance(mixer, Attention) else None for mixer in mixers)
+    limits = [static_length(rope) for rope in ropes if rope]
+    return replace(
+        decoder, layers=layers, ropes=ropes, max_length=min([decoder.max_length, *filter(None, limits)])
+    )
 
 
-def _usual_layer(config: DecoderConfig, index: int) -> Layer:
+def _usual_layer(decoder: DecoderConfig, config: Fields, family: Family, index: int) -> Layer:
+    kv_heads, head_dim = _heads(config.updated(family.layer_fields(config, index)), family)
+    rope = layer_rope(config, family, head_dim, slides=decoder.windows[index] is not None)
     attention = Attention(
         "self_attn",
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_dim=config.head_dim,
-        scale=config.attention_scale,
-        rope=config.ropes[index],
-        window=config.windows[index],
-        softcap=config.attention_softcap,
-        qk_norm="head" if config.qk_norm else None,
+        heads=decoder.num_attention_heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        scale=decoder.attention_scale,
+        rope=rope if family.rotates(config, index) else None,
+        window=decoder.windows[index],
+        softcap=decoder.attention_softcap,
+        qk_norm="head" if decoder.qk_norm else None,
     )
-    dense = Dense("mlp", config.intermediate_size, config.activation)
-    if config.sandwich_norms:
+    dense = Dense("mlp", decoder.intermediate_size, decoder.activation)
+    if decoder.sandwich_norms:
         return Layer(
-            Residual(attention, "input_layernorm", "post_attention_layernorm"),
-            Residual(dense, "pre_feedforward_layernorm", "post_feedforward_layernorm"),
+            Branch(attention, "input_layernorm", "post_attention_layernorm"),
+            Branch(dense, "pre_feedforward_layernorm", "post_feedforward_layernorm"),
         )
-    return Layer(Residual(attention, "input_layernorm"), Residual(dense, "post_attention_layernorm"))
+    return Layer(Branch(attention, "input_layernorm"), Branch(dense, "post_attention_layernorm"))
 
 
 def _heads(config: Fields, family: Family) -> tuple[int, int]:
@@ -187,63 +196,11 @@ def _windows(config: Fields, family: Family) -> tuple[int | None, ...]:
     enabled = config.over({"use_sliding_window": True}).flag("use_sliding_window")
     if config.has("layer_types"):
         entries = config.entries("layer_types", count, "layer")
-        sliding = [listed.choice(name, (_FULL, _SLIDING)) == _SLIDING for listed, name in entries]
+        sliding = [listed.choice(name, family.layer_types) == SLIDING for listed, name in entries]
         if any(sliding) and not enabled:
-            raise config.invalid("use_sliding_window", f"true, as layer_types has {_SLIDING} layers")
+            raise config.invalid("use_sliding_window", f"true, as layer_types has {SLIDING} layers")
     else:
         # With a second rope table, the kind of a layer matters even without a window.
         windowed = enabled and (config.has("sliding_window") or family.sliding_theta is not None)
         sliding = [windowed and family.slides(config, layer) for layer in range(count)]
     return tuple(config.integer("sliding_window") if slides else None for slides in sliding)
-
-
-def _ropes(
-    config: Fields, family: Family, head_dim: int, windows: tuple[int | None, ...]
-) -> tuple[Rope | None, ...]:
-    if family.sliding_theta:
-        scaling, parameters = config.section("rope_scaling"), config.section("rope_parameters")
-        full = parameters.section(_FULL) if parameters.values else parameters.over({"rope_type": "default"})
-        full = scaling.over(full.values) if scaling.values else full
-        sliding = parameters.section(_SLIDING)
-        if "rope_theta" not in sliding.values:
-            sliding = sliding.over({"rope_theta": family.sliding_theta(config)})
-        wide, local = (_rope(config, family, head_dim, settings) for settings in (full, sliding))
-        return tuple(local if window else wide for window in windows)
-
-    settings = rope_settings(config)
-    for name in (_FULL, _SLIDING):
-        if name in settings.values:
-            raise settings.unsupported(name, "This model_type has one rope table for all its layers.")
-    if config.has(TRAINED_LENGTH):
-        trained = {TRAINED_LENGTH: config.integer(TRAINED_LENGTH, low=2)}
-        settings = Fields({**settings.values, **trained}, settings.origin, settings.path)
-    rope = _rope(config, family, head_dim, settings)
-    return tuple(rope if family.rotates(config, layer) else None for layer in range(len(windows)))
-
-
-def _rope(config: Fields, family: Family, head_dim: int, settings: Fields) -> Rope:
-    """One table, from its `settings` and from what the older spelling keeps beside them in `config`."""
-    values = dict(settings.values)
-    if "rope_theta" not in values:
-        values["rope_theta"] = read_base(config, "rope_theta")
-    kind = values.get(kind_field(settings), "default")
-    if isinstance(kind, str) and kind in family.rope_aliases:
-        values["rope_type"] = family.rope_aliases[kind]
-    if kind == "dynamic":  # It starts to stretch at max_position_embeddings, whatever else is given.
-        values.pop(TRAINED_LENGTH, None)
-    if family.sliding_theta:  # transformers does not look for it in a per-layer table.
-        values.pop("truncate", None)
-
-    settings = Fields(values, settings.origin, settings.path)
-    dim = head_dim
-    owner = settings if _PARTIAL in values else config
-    if _PARTIAL in family.defaults:
-        dim = int(head_dim * owner.number(_PARTIAL))
-        if not 0 < dim <= head_dim:
-            raise owner.invalid(_PARTIAL, f"from {2 / head_dim:.3g} to 1")
-        if dim % 2:
-            raise owner.unsupported(_PARTIAL, f"It gives an odd number of channels, {dim}.")
-    elif kind != "default" and owner.has(_PARTIAL) and owner.number(_PARTIAL) != 1:
-        # transformers ignores the field in these families, and fails on it once rope is scaled.
-        raise owner.unsupported(_PARTIAL, "This model_type turns every channel of a head.")
-    return read_rope(settings, dim, config.integer("max_position_embeddings"))

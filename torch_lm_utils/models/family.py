@@ -4,8 +4,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch_lm_utils.models.blocks import Layer
+from torch_lm_utils.models.blocks import Activation, Layer
 from torch_lm_utils.models.fields import Fields
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,12 @@ class Family:
     """The fields of `DecoderConfig` that are not as in llama."""
     layer: Callable[[Layer, Fields, int], Layer] = lambda usual, fields, index: usual
     """The layer at an index, given the one that the rest of the `DecoderConfig` implies."""
+    derived: Callable[[Fields], Mapping[str, Any]] = lambda fields: {}
+    """Fields that transformers works out from the others, or that the family spells in its own way."""
+    layer_fields: Callable[[Fields, int], Mapping[str, Any]] = lambda fields, index: {}
+    """The fields about heads in which one layer differs from the rest."""
+    layer_types: tuple[str, ...] = (FULL, SLIDING)
+    """What the field of that name may list."""
     slides: Callable[[Fields, int], bool] = lambda fields, index: True
     """Whether a layer takes the window, if there is one and `layer_types` does not say."""
     rotates: Callable[[Fields, int], bool] = lambda fields, index: True
@@ -33,11 +47,9 @@ class Family:
     fused: tuple[str, ...] = ()
     """The fusions of its blocks that the family's checkpoints use. Any of them is read."""
     stored_names: Mapping[str, str] = field(default_factory=dict)
-    """The tensors of a layer that the family's checkpoints name otherwise than its modules do."""
+    """The tensors of a layer that the family's checkpoints name otherwise. `*` is an expert's number."""
     standalone: Callable[[Fields], Mapping[str, Any]] | None = None
     """Set if transformers has no text-only model of this type: the config of another that does the same."""
-    why_no_images: str | None = None
-    """Why an image's embeddings cannot simply take the place of tokens."""
 
 
 @dataclass(frozen=True)
@@ -49,13 +61,21 @@ class Wrapper:
     tied: bool
     placeholder_field: str
     placeholder_id: int
+    audio_placeholder_id: int | None = None
+    caps_logits: bool = False
+    """Whether its head has the decoder's soft cap."""
 
 
-def with_mixer(layer: Layer, **changes: Any) -> Layer:
-    """`layer` with these fields of its mixer changed."""
-    return layer._replace(mixer=replace(layer.mixer, block=replace(layer.mixer.block, **changes)))
+def with_attention(usual: Layer, **changes: Any) -> Layer:
+    """`usual` with these fields of its attention changed."""
+    return usual.with_mixer(replace(usual.mixer.block, **changes))
 
 
-def with_feed_forward(layer: Layer, block: Any) -> Layer:
-    """`layer` with another feed-forward block between the same norms."""
-    return layer._replace(feed_forward=replace(layer.feed_forward, block=block))
+def read_activation(fields: Fields) -> Activation:
+    name = "hidden_activation" if "hidden_activation" in fields.values else "hidden_act"
+    return _ACTIVATIONS[fields.choice(name, _ACTIVATIONS)]
+
+
+def layer_type(fields: Fields, index: int) -> str:
+    """An entry of `layer_types`, in a family that always has them."""
+    return str(fields.values["layer_types"][index])

@@ -13,7 +13,10 @@ MAX_WIDTH = 2**18
 """Of a feed-forward block."""
 MAX_LAYERS = 2**10
 MAX_EXPERTS = 2**10
+MAX_HEADS = 2**10
 MAX_HEAD_DIM = 2**10
+MAX_TAPS = 64
+"""Of a convolution."""
 
 # Inside these bounds, no product of a setting with a position or a logit overflows float32.
 _SMALLEST, _LARGEST = 1e-20, 1e20
@@ -34,6 +37,10 @@ class Fields:
     def over(self, defaults: Mapping[str, Any]) -> "Fields":
         """These fields, with `defaults` for the absent ones. A null stays null."""
         return Fields({**defaults, **self.values}, self.origin, self.path)
+
+    def updated(self, values: Mapping[str, Any]) -> "Fields":
+        """These fields, with `values` in the place of their own."""
+        return Fields({**self.values, **values}, self.origin, self.path)
 
     def section(self, name: str) -> "Fields":
         """A nested object, which is empty if it is absent or null."""

@@ -3,7 +3,7 @@
 import hashlib
 import json
 
-from torch_lm_utils.models.blocks import Experts, Layer
+from torch_lm_utils.models.blocks import Attention, DeltaRule, Experts, Layer
 from torch_lm_utils.models.checkpoint import named_tensors
 from torch_lm_utils.models.weights import Weights
 from torch_lm_utils.storage.hashing import in_threads, tensor_digest
@@ -25,8 +25,13 @@ def _unusual_settings(layer: Layer) -> dict[str, object]:
     found: dict[str, object] = {}
     if layer.mixer.scale != 1:
         found["residual scale"] = layer.mixer.scale
-    if layer.mixer.block.query_growth:
-        found["query growth"] = layer.mixer.block.query_growth
-    if isinstance(block := layer.feed_forward.block, Experts):
-        found["routing"] = block.chosen, block.renormalize
+    for block in (branch.block for branch in layer.walk()):
+        if isinstance(block, Attention) and block.query_growth:
+            found["query growth"] = block.query_growth
+        if isinstance(block, DeltaRule):
+            found["key heads"] = block.key_heads
+        if isinstance(block, Experts):
+            found["routing"] = block.chosen, block.renormalize
+        if isinstance(block, Experts) and block.scale != 1:
+            found["routing scale"] = block.scale
     return found

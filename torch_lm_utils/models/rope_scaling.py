@@ -16,7 +16,8 @@ from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.models.fields import Fields
 
 TRAINED_LENGTH = "original_max_position_embeddings"
-_KINDS = ("default", "linear", "llama3", "yarn", "longrope", "dynamic")
+PARTIAL = "partial_rotary_factor"
+_KINDS = ("default", "linear", "llama3", "yarn", "longrope", "dynamic", "proportional")
 
 
 def rope_settings(config: Fields) -> Fields:
@@ -48,6 +49,11 @@ def read_rope(settings: Fields, dim: int, length: int) -> Rope:
         return Rope(dim, base)
     if kind == "linear":
         return Rope(dim, base, {"rope_type": kind, "factor": settings.number("factor")})
+    if kind == "proportional":
+        numbers = {name: settings.over({name: 1.0}).number(name) for name in ("factor", PARTIAL)}
+        if numbers[PARTIAL] > 1:
+            raise settings.invalid(PARTIAL, "at most 1")
+        return Rope(dim, base, {"rope_type": kind, **numbers})
 
     trained = settings.over({TRAINED_LENGTH: length}).integer(TRAINED_LENGTH, low=2)
     implied = kind in ("yarn", "longrope") and not settings.has("factor")
@@ -79,6 +85,9 @@ def frequencies(rope: Rope) -> Tensor:
     scaling = rope.scaling or {}
     match scaling.get("rope_type"):
         case "linear":
+            return periods.reciprocal() / float(scaling["factor"])
+        case "proportional":  # The slowest pairs do not turn at all.
+            periods[int(scaling[PARTIAL] * rope.dim // 2) :] = math.inf
             return periods.reciprocal() / float(scaling["factor"])
         case "llama3":
             return _llama3(periods.reciprocal(), scaling)

@@ -9,15 +9,19 @@ import torch
 from torch import Tensor
 
 from torch_lm_utils.errors import UnsupportedError
-from torch_lm_utils.models.blocks import Block
+from torch_lm_utils.models.blocks import Block, Shapes
 from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.quant.matrix import Matrix, Quantized, format_name
 from torch_lm_utils.quant.quantizer import quantize
 from torch_lm_utils.storage.transfer import to_device
 
 EMBEDDING = "model.embed_tokens"
-FINAL_NORM = "model.norm"
 HEAD = "lm_head"
+PER_LAYER_TABLE = "model.embed_tokens_per_layer"
+"""It can be half of a model, and a token needs one row. So it stays as it is mapped, on the CPU."""
+PER_LAYER_PROJECTION = "model.per_layer_model_projection"
+PER_LAYER_NORM = "model.per_layer_projection_norm"
+TABLES = (EMBEDDING, PER_LAYER_TABLE)
 
 _BITS = {"int8": 8, "int4": 4}
 
@@ -30,15 +34,25 @@ def layer_prefix(index: int) -> str:
 def blocks_of(config: DecoderConfig) -> Iterator[tuple[str, Block]]:
     """Every block of the model in order, after what the paths of its modules start with."""
     for index, layer in enumerate(config.layers):
-        for residual in layer:
-            yield f"{layer_prefix(index)}{residual.block.name}.", residual.block
+        for branch in layer.walk():
+            yield layer_prefix(index) + branch.block.prefix, branch.block
+
+
+def unused_modules(config: DecoderConfig) -> Shapes:
+    """What `Block.unused` gives for the whole model, by path."""
+    blocks = blocks_of(config)
+    return {
+        prefix + name: shape
+        for prefix, own in blocks
+        for name, shape in own.unused(config.hidden_size).items()
+    }
 
 
 @dataclass(frozen=True, eq=False)
 class Linear:
     """`y = gain * (weight @ x + scale * b @ a @ x) + bias`, where all but `weight` may be absent.
 
-    `weight` is `[out, in]`, `a` `[rank, in]`, `b` `[out, rank]`, and `gain` and `bias` `[out]`. The embedding
+    `weight` is `[out, in]`, `a` `[rank, in]`, `b` `[out, rank]`, and `gain` and `bias` `[out]`. An embedding
     is the same map of a one-hot `x`, except that its `weight` is stored as `[in, out]`.
     """
 
@@ -56,19 +70,19 @@ class Linear:
 class Weights:
     """Every module by its path in a text-only checkpoint: no wrapper's prefix, and nothing fused.
 
-    Tied `EMBEDDING` and `HEAD` have the same `weight` object. Norms hold their weights as stored, without
-    `config.norm_offset`.
+    Tied `EMBEDDING` and `HEAD` have the same `weight` object. `parameters` has all other tensors by their
+    full names, as stored: norms' weights are without `config.norm_offset`.
     """
 
     config: DecoderConfig
     linears: Mapping[str, Linear]
-    norms: Mapping[str, Tensor]
+    parameters: Mapping[str, Tensor]
     unadapted: "Weights | None" = None
     """If an adapter is bound to these weights, the same without it."""
 
     @property
     def device(self) -> torch.device:
-        return self.norms[FINAL_NORM].device
+        return next(iter(self.parameters.values())).device
 
     @property
     def vocab_size(self) -> int:
@@ -83,12 +97,13 @@ class Weights:
     def quantized(self, kind: str | None) -> "Weights":
         """These weights in `"int8"` or `"int4"`, or as they are for None.
 
-        The head keeps 8 bits, because its errors reach the logits whole, and routers stay in float.
+        The head keeps 8 bits, because its errors reach the logits whole, and some projections stay in float.
         """
         check_quantize(kind)
         if kind is None:
             return self
         floats = {prefix + name for prefix, block in blocks_of(self.config) for name in block.kept_in_float()}
+        floats.add(PER_LAYER_TABLE)
         # By identity, so that a tied pair is quantised once.
         paths = {id(self.linears[path].weight): path for path in self.linears if path not in floats}
         jobs = {}
@@ -123,8 +138,8 @@ class Weights:
                     return value
             return done[id(value)]
 
-        linears = {path: move(linear) for path, linear in self.linears.items()}
-        return Weights(self.config, linears, {path: move(norm) for path, norm in self.norms.items()})
+        linears = {path: own if path == PER_LAYER_TABLE else move(own) for path, own in self.linears.items()}
+        return Weights(self.config, linears, {name: move(own) for name, own in self.parameters.items()})
 
 
 def check_quantize(kind: str | None) -> None:

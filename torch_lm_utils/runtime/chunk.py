@@ -1,4 +1,4 @@
-"""A range of layers with its KV cache, behind the fixed-shape interface of an on-device runtime."""
+"""A range of layers with its state, behind the fixed-shape interface of an on-device runtime."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple, Self
@@ -11,7 +11,7 @@ from torch_lm_utils.arguments import count_of, hidden_rows
 from torch_lm_utils.decoder.backends.base import Segment
 from torch_lm_utils.decoder.state import State
 from torch_lm_utils.display import Summarized, Summary, format_bytes
-from torch_lm_utils.errors import AdapterError, ContextOverflowError
+from torch_lm_utils.errors import AdapterError, ContextOverflowError, UnsupportedError
 from torch_lm_utils.export import (
     Program,
     ProgramBackend,
@@ -22,6 +22,7 @@ from torch_lm_utils.export import (
     lora_values,
 )
 from torch_lm_utils.lora import Adapter
+from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.models.fields import MAX_LENGTH
 from torch_lm_utils.models.rope_scaling import describe_max_length
 from torch_lm_utils.runtime.base_model import BaseModel
@@ -39,8 +40,8 @@ class _ExportOptions(NamedTuple):
 class DecoderChunk(Summarized):
     """Layers that take exactly `token_batch` rows a run. Get one from `Model.chunk`.
 
-    Results do not depend on the token batch, on padding, or on how a model is cut into chunks. Each token
-    sees at most the `cache_length` tokens before it.
+    Results do not depend on the token batch, on padding, or on how a model is cut into chunks. In an
+    attention layer, each token sees at most the `cache_length` tokens before it.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class DecoderChunk(Summarized):
             raise TypeError(f"layers must be a range, not {type(layers).__name__}.")
         if layers.step != 1 or not 0 <= layers.start < layers.stop <= count:
             raise ValueError(f"layers must be consecutive and within range({count}), not {layers}.")
+        _check_lenders(weights.config, layers)
         if programs is not None and not isinstance(programs, Mapping):
             raise TypeError("programs must map each token batch to its exported program or file.")
         if programs is not None and not programs:
@@ -74,6 +76,8 @@ class DecoderChunk(Summarized):
         dtype = dtypes.pop() if dtypes else cache_dtype
         self._state = State(weights.config, layers, length, dtype, weights.device, fixed_shape=True)
         self._left = self._right = 0
+        self._recent = torch.empty(0, weights.config.hidden_size, dtype=torch.float32, device=weights.device)
+        """With recurrent layers, the latest real rows, to run again from a snapshot after a rollback."""
         self._exported = _ExportOptions()
         self.set_token_batch(token_batch)
 
@@ -120,43 +124,68 @@ class DecoderChunk(Summarized):
         _check_padding(self._left, n, self._token_batch)
         self._right = n
 
-    def run(self, hidden: Tensor) -> Tensor:
-        """Run `[token_batch, hidden]`, with or without a leading 1. Gives float32, zero in padded rows."""
-        rows = self._real_rows(hidden)
+    def run(self, hidden: Tensor, per_layer_inputs: Tensor | None = None) -> Tensor:
+        """Run `[token_batch, hidden]`, with or without a leading 1. Gives float32, zero in padded rows.
+
+        A model that has `Model.per_layer_inputs` needs those too, padded alike:
+        `[token_batch, layers, size]`, with all of the model's layers.
+        """
+        rows, per_layer = self._real_rows(hidden), self._real_per_layer_inputs(per_layer_inputs)
         if len(rows):
-            backend = self._base.backend
-            if self._programs:
-                backend = ProgramBackend(self._programs[self._token_batch], self._left)
-            rows = backend.step(
-                [Segment(self._binding.weights, self._state, len(rows))], rows, [self.layers], "hidden"
-            )
+            recent = self._recent
+            if self._state.is_recurrent:
+                recent = torch.cat([recent[-self.cache_length :], rows])
+            rows, self._recent = self._step(self._state, rows, per_layer), recent
         padding, self._left, self._right = (0, 0, self._left, self._right), 0, 0
         return F.pad(rows, padding).view(hidden.shape)
 
     def rollback(self, n: int) -> None:
-        """Forget the last `n` real tokens, exactly."""
-        n = count_of("n", n)
+        """Forget the last `n` real tokens, exactly. Those of the last run can always be forgotten."""
+        n, state = count_of("n", n), self._state
         if n > self.token_index:
             raise ValueError(f"Cannot roll back {n} tokens: the chunk has run only {self.token_index}.")
-        undoable = self.token_index - self._state.earliest
-        if undoable < n < self.token_index:
-            raise ValueError(
-                f"Cannot roll back {n} tokens: the cache has dropped entries, and can go back at most "
-                f"{undoable}. Reset the chunk and run the tokens again."
-            )
-        self._state.rewind(self.token_index - n)
+        end, first_recent = self.token_index - n, self.token_index - len(self._recent)
+        if n and end and (start := state.nearest(end)) != end:
+            if start < first_recent:
+                places = state.snapshots.slots if state.is_recurrent else [state.earliest]
+                earliest = min(
+                    own for own in places if own >= max(state.earliest, first_recent * state.is_recurrent)
+                )
+                raise ValueError(
+                    f"Cannot roll back {n} tokens: the cache has dropped entries, and can go back at most "
+                    f"{self.token_index - earliest}. Reset the chunk and run the tokens again."
+                )
+            state = state.copy()  # So that an interrupt changes nothing.
+            state.rewind(start)
+            for rows in self._recent[start - first_recent : end - first_recent].split(self._token_batch):
+                self._step(state, rows.clone(), None)
+        recent = self._recent[: max(end - first_recent, 0)]
+        state.rewind(end)
+        self._state, self._recent = state, recent
 
     def reset(self) -> None:
         """Return to token index 0, with no padding set."""
         self._state.rewind(0)
+        self._recent = self._recent[:0]
         self._left = self._right = 0
 
-    def cache(self) -> tuple[Tensor, Tensor]:
+    def cache(self, layer: int | None = None) -> tuple[Tensor, Tensor]:
         """Copies of the keys (after rope) and values that the next token sees, oldest first.
 
-        Each is `[layers, kv_heads, min(token_index, cache_length), head_dim]`.
+        Each is `[layers, kv_heads, min(token_index, cache_length), head_dim]`. Where the layers are not all
+        alike, name one `layer` that has a KV cache of its own, which leaves out the first axis.
         """
-        keys, values = torch.stack(self._state.visible(), dim=1)
+        held = dict(zip(self._state.caches, self._state.visible(), strict=True))
+        if layer in held:
+            keys, values = held[layer].clone()
+        elif (
+            layer is None and len(held) == len(self.layers) and len({own.shape for own in held.values()}) == 1
+        ):
+            keys, values = torch.stack(list(held.values()), dim=1)
+        else:
+            raise ValueError(
+                f"layer must be one that has a KV cache of its own, among {list(held)}, not {layer}."
+            )
         return keys, values
 
     def export(
@@ -181,6 +210,7 @@ class DecoderChunk(Summarized):
         if self._programs:
             inputs = self._programs[self._token_batch].inputs(self._state, rows, self._left)
             return tuple(value.clone() for value in inputs)
+        self._signature(options).check_blocks()
         step = self._signature(options).values(self._state, rows, self._left)
         lora = lora_slots(self._binding.weights.config, self.layers, options.lora_rank)
         return (*step, *lora_values(self._binding.weights, self.layers, lora))
@@ -193,6 +223,14 @@ class DecoderChunk(Summarized):
 
     def __deepcopy__(self, memo: object) -> Self:
         return self.__copy__()
+
+    def _step(self, state: State, rows: Tensor, per_layer: Tensor | None) -> Tensor:
+        backend = self._base.backend
+        if self._programs:
+            backend = ProgramBackend(self._programs[self._token_batch], self._left)
+        return backend.step(
+            [Segment(self._binding.weights, state, len(rows), per_layer)], rows, [self.layers], "hidden"
+        )
 
     def _signature(self, options: _ExportOptions) -> Signature:
         shape = (self.layers, self._token_batch, self.cache_length, self._state.dtype)
@@ -217,6 +255,21 @@ class DecoderChunk(Summarized):
             )
         return rows
 
+    def _real_per_layer_inputs(self, given: Tensor | None) -> Tensor | None:
+        config = self._base.weights.config
+        if not config.per_layer_inputs:
+            if given is not None:
+                raise ValueError(f"This {config.model_type} model takes no per_layer_inputs.")
+            return None
+        shape = (self._token_batch, config.num_hidden_layers, config.per_layer_inputs.size)
+        if not isinstance(given, Tensor) or given.shape not in (shape, (1, *shape)):
+            found = list(given.shape) if isinstance(given, Tensor) else given
+            raise ValueError(
+                f"per_layer_inputs must be {list(shape)}, from Model.per_layer_inputs, not {found}."
+            )
+        real = given.detach().reshape(shape)[self._left : self._token_batch - self._right]
+        return real.to(self._base.weights.device, torch.float32)
+
     def _summary(self) -> Summary:
         state, held = self._state, min(self.token_index, self.cache_length)
         facts = {
@@ -230,6 +283,16 @@ class DecoderChunk(Summarized):
             else self._base.backend.name,
         }
         return Summary("DecoderChunk", facts)
+
+
+def _check_lenders(config: DecoderConfig, layers: range) -> None:
+    lenders = {index: own.lender for index, own in config.attention_layers.items() if own.lender is not None}
+    for index, lender in lenders.items():
+        if index in layers and lender not in layers:
+            raise UnsupportedError(
+                f"Layer {index} borrows the cache of layer {lender}, which is not in {layers}. Cut this "
+                f"model only before layers up to {min(lenders.values())}, or use model.session(chunks=n)."
+            )
 
 
 def _check_padding(left: int, right: int, token_batch: int) -> None:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from torch_lm_utils.arguments import count_of
 from torch_lm_utils.decoder.backends.base import Segment, StepInputs
+from torch_lm_utils.decoder.snapshots import SPACING
 from torch_lm_utils.decoder.state import State
 from torch_lm_utils.errors import AdapterError, ContextOverflowError
 from torch_lm_utils.lora import Adapter
@@ -38,7 +39,7 @@ None if those tokens came from a file, and only their state is left."""
 
 @dataclass(frozen=True)
 class Inputs:
-    """Token ids, and the embeddings `[hidden]` that replace some of them, by index."""
+    """Token ids, and the embeddings `[input_size]` that replace some of them, by index."""
 
     ids: Sequence[int]
     rows: Mapping[int, Tensor] = field(default_factory=dict)
@@ -76,6 +77,8 @@ class TokenLog:
         self.earlier: Earlier = []
         self.computed = 0
         """The state is right for this many tokens. It may hold more, which are stale."""
+        self.restored: tuple[State, int] | None = None
+        """If a file's tokens cannot be computed again: the state that it held, and how far that is right."""
         self.version = 0
         """Moves with every change."""
         self.owner: int | None = None
@@ -121,20 +124,21 @@ class TokenLog:
             raise AdapterError("The session holds tokens that only its present adapter has. Reset it first.")
         if binding.weights is self.binding.weights and (keep_cache or not earlier):
             return
+        restored = self.restored
         if not keep_cache:
-            earlier, computed = [], 0
+            earlier, computed, restored = [], 0, None
         elif self._earlier_end() < len(self.tokens):
             earlier = [*earlier, (len(self.tokens), self.binding.weights)]
         self.adapter, self.binding, self.earlier, self.computed = adapter, binding, earlier, computed
+        self.restored = restored
         self.version += 1
 
     def follow_adapter(self) -> None:
         """If the adapter's tensors were edited in place, go on as if they had always had these values."""
         if self.binding.is_stale(self.adapter):
-            self.binding, self.computed = (
-                self.base.bind(self.adapter),
-                min(self.computed, self._earlier_end()),
-            )
+            binding = self.base.bind(self.adapter)
+            self._spoil(self._earlier_end())
+            self.binding = binding
             self.version += 1
 
     def fork(self) -> Self:
@@ -145,39 +149,59 @@ class TokenLog:
     def rewind_state(self, position: int) -> None:
         """Make the state end at `position` or before. From there, `next_segment` brings it forward."""
         state, start = self.state, min(self.computed, position)
-        if start != state.position and not state.earliest <= start < state.position:
-            start = 0
-        if self.earlier and self.earlier[0][1] is None and start < self.earlier[0][0]:
-            raise AdapterError(
-                "This needs tokens computed again that were fed under an earlier adapter (keep_cache=True), "
-                "which the session's file did not hold. set_adapter(session.adapter) uses the present one."
-            )
-        self.computed = start
+        if start != state.position:
+            start = state.nearest(start)
+        if self.restored and self.earlier and self.earlier[0][1] is None and start < self.earlier[0][0]:
+            start = self.restored[0].nearest(min(self.restored[1], position))
+            if start < self.earlier[0][0]:
+                raise AdapterError(
+                    "This needs tokens computed again that were fed under an earlier adapter "
+                    "(keep_cache=True), which the session's file did not hold. set_adapter(session.adapter) "
+                    "uses the present one."
+                )
+            state = self.restored[0].copy()
+        self.state, self.computed = state, start
         if start != state.position:
             state.rewind(start)
 
     def next_segment(self) -> Segment:
-        """The next token batch that the state lacks, for which it now has room."""
+        """The next token batch that the state lacks."""
         start, missing, weights = self.computed, len(self.tokens) - self.computed, self.binding.weights
         count = min(missing, self.token_batch)
+        if missing > 2 * SPACING and self.state.is_recurrent:
+            count = min(count, missing - SPACING)  # Leaves a snapshot near the end, where rewinds go.
         for end, earlier in self.earlier[::-1]:
             if start < end and earlier:
                 count, weights = min(count, end - start), earlier
         if count < missing:
             self.state.reserve(count, expected=missing)
-        return Segment(weights, self.state, count)
+        if not weights.config.per_layer_inputs:
+            return Segment(weights, self.state, count)
+        per_layer = self.base.backend.per_layer_inputs(weights, self._input_rows(weights, count))
+        return Segment(weights, self.state, count, per_layer)
 
     def inputs_of(self, segment: Segment) -> StepInputs:
         """That segment's ids or, if rows replace any of them, all its embeddings."""
-        start = self.computed
-        ids = self.tokens[start : start + segment.tokens]
-        if not self.rows or not (replaced := [i for i in range(len(ids)) if start + i in self.rows]):
-            return ids
-        for i in replaced:
-            ids[i] = 0
-        hidden = self.base.backend.embed(segment.weights, ids)
-        hidden[replaced] = torch.stack([self.rows[start + i] for i in replaced])
-        return hidden
+        start, (weights, _, count, _) = self.computed, segment
+        if not self.rows or self.rows.keys().isdisjoint(range(start, start + count)):
+            return self.tokens[start : start + count]
+        return self._input_rows(weights, count)[:, : weights.config.hidden_size].contiguous()
+
+    def _spoil(self, position: int) -> None:
+        """Note that no state is right past `position`."""
+        self.computed = min(self.computed, position)
+        if self.restored:
+            self.restored = self.restored[0], min(self.restored[1], position)
+
+    def _input_rows(self, weights: Weights, count: int) -> Tensor:
+        """The next `count` tokens that the state lacks, `[count, input_size]`."""
+        places = range(self.computed, self.computed + count)
+        rows = self.base.backend.input_rows(
+            weights, [0 if i in self.rows else self.tokens[i] for i in places]
+        )
+        if replaced := [i for i in places if i in self.rows]:
+            rows[[i - places.start for i in replaced]] = torch.stack([self.rows[i] for i in replaced])
+        return rows
 
     def _earlier_end(self) -> int:
         return self.earlier[-1][0] if self.earlier else 0
@@ -185,7 +209,7 @@ class TokenLog:
     def _set(
         self, start: int, ids: Sequence[int], rows: dict[int, Tensor], earlier: Earlier, version: int
     ) -> None:
-        self.computed = min(self.computed, start)
+        self._spoil(start)
         # Python raises KeyboardInterrupt only at calls and loops, so these change together.
         self.tokens[start:], self.rows, self.earlier, self.version = ids, rows, earlier, version
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch_lm_utils.arguments import count_of, hidden_rows, token_ids
 from torch_lm_utils.decoder.binding import fold
 from torch_lm_utils.display import Summarized, Summary, format_bytes
+from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.export import ProgramSource, export_head
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.models.checkpoint import named_tensors
@@ -136,6 +137,31 @@ class Model(Summarized):
         weights = self._base.bind(adapter).weights
         return self._base.backend.embed(weights, token_ids(ids, weights.vocab_size))
 
+    def per_layer_inputs(
+        self, ids: Tokens, *, embeddings: Tensor | None = None, adapter: Adapter | None = None
+    ) -> Tensor:
+        """What Gemma 4 E2B's and E4B's chunks take beside `embed(ids)`: float32 `[n, layers, size]`.
+
+        `embeddings` `[n, hidden]` stand for `embed(ids)` if media has replaced some of its rows. Raises
+        `UnsupportedError` for a model with no per-layer inputs.
+        """
+        weights, backend, own = (
+            self._base.bind(adapter).weights,
+            self._base.backend,
+            self.config.per_layer_inputs,
+        )
+        if not own:
+            raise UnsupportedError(f"This {self.config.model_type} model has no per-layer inputs.")
+        rows = backend.input_rows(weights, token_ids(ids, weights.vocab_size))
+        if embeddings is not None:
+            given = hidden_rows(embeddings, self.config.hidden_size, self.device)
+            if len(given) != len(rows):
+                raise ValueError(f"There are {len(given)} embeddings for {len(rows)} ids.")
+            rows[:, : self.config.hidden_size] = given
+        if not len(rows):
+            return rows.new_empty(0, self.config.num_hidden_layers, own.size)
+        return backend.per_layer_inputs(weights, rows)
+
     def chunk(
         self,
         layers: range,
@@ -211,11 +237,11 @@ class Model(Summarized):
     def _summary(self) -> Summary:
         config, weights = self.config, self._base.weights
         size = sum(tensor.nbytes for tensor in named_tensors(weights).values())
-        experts = config.experts
+        experts, recurrent = config.experts, len(config.recurrent_layers)
         facts = {
             "source": self._name,
             "family": config.model_type,
-            "layers": config.num_hidden_layers,
+            "layers": f"{config.num_hidden_layers}{f' ({recurrent} recurrent)' if recurrent else ''}",
             "hidden size": f"{config.hidden_size:,}",
             "heads": f"{config.num_attention_heads} query, {config.num_key_value_heads} KV",
             "head size": config.head_dim,

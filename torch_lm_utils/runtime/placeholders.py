@@ -1,50 +1,100 @@
-"""Putting the rows of vision and audio data in the place of a prompt's placeholder tokens."""
+"""Rows that stand for tokens: embeddings that are fed as such, and media in the place of placeholders."""
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
+import torch
 from torch import Tensor
 
 from torch_lm_utils.arguments import hidden_rows
+from torch_lm_utils.decoder.backends.base import Backend
 from torch_lm_utils.errors import UnsupportedError
-from torch_lm_utils.models.families import FAMILIES
+from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.models.weights import Weights
 from torch_lm_utils.runtime.log import Inputs
 from torch_lm_utils.runtime.media import AudioData, VisionData
 
 Media: TypeAlias = VisionData | AudioData | Sequence[VisionData | AudioData] | None
 
+# Rows of the embedding that are searched at once.
+_SEARCHED_ROWS = 4096
 
-def media_rows(media: Media, weights: Weights) -> list[Tensor]:
-    """Copies of the items' rows, in order."""
+
+def media_rows(media: Media, backend: Backend, weights: Weights) -> list[Tensor]:
+    """Copies of the items' rows `[input_size]`, in order."""
     items = [] if media is None else list(media) if isinstance(media, Sequence) else [media]
-    rows: list[Tensor] = []
+    config = weights.config
+    found: list[Tensor] = []
     for item in items:
         if not isinstance(item, VisionData | AudioData):
             raise TypeError(
                 f"media must be VisionData, AudioData or a list of them, not {type(item).__name__}."
             )
-        if isinstance(item, VisionData) and (reason := FAMILIES[weights.config.model_type].why_no_images):
-            raise UnsupportedError(f"{reason}.")
-        if item.per_layer_embeddings is not None:
-            warnings.warn(f"{weights.config.model_type} has no use for per_layer_embeddings.", stacklevel=7)
-        rows += hidden_rows(item.rows(), weights.config.hidden_size, weights.device).unbind()
-    return rows
+        if isinstance(item, VisionData) and config.why_no_images:
+            raise UnsupportedError(f"{config.why_no_images}.")
+        rows = hidden_rows(item.rows(), config.hidden_size, weights.device)
+        if config.per_layer_inputs and item.per_layer_embeddings is not None:
+            rows = torch.cat([rows, _per_layer_rows(item, item.per_layer_embeddings, config).to(rows)], dim=1)
+        elif config.per_layer_inputs:
+            rows = _with_per_layer(rows, [config.per_layer_inputs.padding_id] * len(rows), backend, weights)
+        elif item.per_layer_embeddings is not None:
+            warnings.warn(f"{config.model_type} has no use for per_layer_embeddings.", stacklevel=7)
+        found += rows.unbind()
+    return found
+
+
+def embedding_rows(embeddings: Tensor, backend: Backend, weights: Weights) -> Tensor:
+    """A copy of embeddings that are fed as such, `[n, input_size]`.
+
+    Per-layer embeddings go by token. A row that is a token's embedding gets that token's, as in transformers,
+    and any other row is taken for media.
+    """
+    config = weights.config
+    rows = hidden_rows(embeddings, config.hidden_size, weights.device)
+    if not config.per_layer_inputs:
+        return rows
+    ids, keys = [config.per_layer_inputs.padding_id] * len(rows), _checksums(rows)
+    for first in range(0, weights.vocab_size, _SEARCHED_ROWS):
+        table = backend.embed(weights, list(range(first, min(first + _SEARCHED_ROWS, weights.vocab_size))))
+        for row, token in (keys[:, None] == _checksums(table)).nonzero().tolist():
+            if rows[row].equal(table[token]):
+                ids[row] = first + token
+    return _with_per_layer(rows, ids, backend, weights)
 
 
 def place_rows(
-    ids: list[int], placeholder: int | None, rows: list[Tensor], earlier: Sequence[Tensor] = ()
+    ids: list[int], placeholders: Sequence[int], rows: list[Tensor], earlier: Sequence[Tensor] = ()
 ) -> Inputs:
     """`ids` with `rows` for its placeholders. If those are too few, the `earlier` turns' rows come first."""
-    if rows and placeholder is None:
+    if rows and not placeholders:
         raise ValueError("This model's config names no placeholder token. Pass placeholder_id= with media=.")
-    places = [i for i, token in enumerate(ids) if token == placeholder]
+    places = [i for i, token in enumerate(ids) if token in placeholders]
     if len(places) == len(rows):
         earlier = ()
     if len(places) != len(earlier) + len(rows):
         raise ValueError(
-            f"The prompt has {len(places) - len(earlier)} placeholder tokens (id {placeholder}), "
-            f"but the media has {len(rows)} rows."
+            f"The prompt has {len(places) - len(earlier)} placeholder tokens "
+            f"(id {' or '.join(map(str, placeholders))}), but the media has {len(rows)} rows."
         )
     return Inputs(ids, dict(zip(places, [*earlier, *rows], strict=True)))
+
+
+def _per_layer_rows(item: VisionData | AudioData, given: Tensor, config: DecoderConfig) -> Tensor:
+    wanted = (*item.embeddings.shape[:-1], config.input_size - config.hidden_size)
+    if given.shape != wanted:
+        raise ValueError(
+            f"per_layer_embeddings must be {list(wanted)}, with all layers side by side in the last axis, "
+            f"not {list(given.shape)}."
+        )
+    return replace(item, embeddings=given, per_layer_embeddings=None).rows().detach()
+
+
+def _with_per_layer(rows: Tensor, ids: list[int], backend: Backend, weights: Weights) -> Tensor:
+    """`rows`, followed by the per-layer embeddings of `ids`."""
+    return torch.cat([rows, backend.per_layer_embeddings(weights, ids)], dim=1)
+
+
+def _checksums(rows: Tensor) -> Tensor:
+    return rows.view(torch.int32).sum(1)

@@ -2,18 +2,19 @@
 
 import json
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 
 from torch_lm_utils.errors import Error
 from torch_lm_utils.models.checkpoint import write_weights
-from torch_lm_utils.models.weights import Weights
+from torch_lm_utils.models.weights import HEAD, Weights
 from torch_lm_utils.storage import TensorMap, open_tensors
 from torch_lm_utils.storage.atomic import atomic_folder
 from torch_lm_utils.storage.manifest import USUAL_NAME
 from torch_lm_utils.storage.source import Source, StrPath
-from torch_lm_utils.storage.tokenizer_files import tokenizer_file_names, write_files
+from torch_lm_utils.storage.tokenizer_files import SLOW_VOCABULARY_FILES, tokenizer_file_names, write_files
 from torch_lm_utils.text.assets import TextAssets
 
 _CONFIG, _GENERATION, _TEMPLATE = "config.json", "generation_config.json", "chat_template.jinja"
@@ -29,7 +30,7 @@ def save_model(weights: Weights, assets: TextAssets, folder: StrPath) -> None:
     Files of the same names are replaced, even if they are mapped, and no other file is deleted. If a part
     of another checkpoint would be left over, `FileExistsError` is raised and nothing changes.
     """
-    with atomic_folder(folder, owned=_checkpoint_files) as staging:
+    with atomic_folder(folder, owned=partial(_checkpoint_files, assets)) as staging:
         write_weights(weights, staging / "model.safetensors")
         config = _config(weights, open_tensors(staging))
         files = {name: file.content for name, file in assets.files.items()} | {_CONFIG: _encoded(config)}
@@ -38,12 +39,17 @@ def save_model(weights: Weights, assets: TextAssets, folder: StrPath) -> None:
         write_files(files, staging)
 
 
-def _checkpoint_files(folder: Source) -> list[str]:
-    return tokenizer_file_names(folder) + [name for name in _RIVALS if folder.find(name)]
+def _checkpoint_files(assets: TextAssets, folder: Source) -> list[str]:
+    outranked = SLOW_VOCABULARY_FILES if "tokenizer.json" in assets.files else ()
+    tokenizer = [name for name in tokenizer_file_names(folder) if name not in outranked]
+    return tokenizer + [name for name in _RIVALS if folder.find(name)]
 
 
 def _config(weights: Weights, stored: TensorMap) -> dict[str, Any]:
     config = {name: value for name, value in weights.config.fields.items() if name not in _DANGLING_FIELDS}
+    # A checkpoint may claim a tie and hold a head of its own. Other loaders would drop that head.
+    if f"{HEAD}.weight" in stored or f"{HEAD}.codes" in stored:
+        config["tie_word_embeddings"] = False
     # An adapter may have shrunk the vocabulary, and torch refuses a padding row outside the embedding.
     if isinstance(pad := config.get("pad_token_id"), int) and pad >= weights.config.vocab_size:
         config["pad_token_id"] = None

@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar, Unpack
 import torch
 from torch import Tensor
 
-from torch_lm_utils.arguments import count_of, hidden_rows, token_ids
+from torch_lm_utils.arguments import count_of, token_ids
 from torch_lm_utils.display import Summarized, Summary, format_bytes
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.runtime.batch import hidden_outputs, next_logits
@@ -16,7 +16,7 @@ from torch_lm_utils.runtime.continuation import Continuation
 from torch_lm_utils.runtime.generation import Generation
 from torch_lm_utils.runtime.log import NO_TOKEN, Inputs, TokenLog, edited, exclusively
 from torch_lm_utils.runtime.options import Options
-from torch_lm_utils.runtime.placeholders import Media, media_rows, place_rows
+from torch_lm_utils.runtime.placeholders import Media, embedding_rows, media_rows, place_rows
 from torch_lm_utils.runtime.session_file import save_session
 from torch_lm_utils.storage.source import StrPath
 from torch_lm_utils.text.conversation import Turn, next_messages, prompted, reply, rolled_back
@@ -96,6 +96,9 @@ class Session(Summarized):
         ids = token_ids(tokens, weights.vocab_size)
 
         def scores() -> Tensor:
+            self._log.state.bookmark = max(
+                start - 1, 0
+            )  # Candidates are often scored in turn, with rollbacks.
             # The last token's output has nothing to predict, and fills a place that is then cut off.
             targets = torch.tensor([*ids, 0], device=weights.device)
             found, done = torch.full_like(targets, torch.nan, dtype=torch.float32), 0 if start else 1
@@ -122,7 +125,7 @@ class Session(Summarized):
 
     @_one_thread
     def rollback(self, n: int) -> None:
-        """Forget the last `n` tokens, exactly. What a sliding layer has dropped is computed again.
+        """Forget the last `n` tokens, exactly. What the layers no longer hold is computed again.
 
         Raises ValueError if the session holds fewer.
         """
@@ -183,11 +186,11 @@ class Session(Summarized):
             prompt = encode_prompt(self.tokenizer, prompt, after=log.tokens, room=room) if prompt else []
         elif isinstance(prompt, list) and prompt and isinstance(prompt[0], str | Mapping):
             raise TypeError("A prompt is one text or its ids. Use chat for messages, or else generate_batch.")
-        placeholder = self._placeholder(placeholder_id)
-        ids = token_ids(prompt, weights.vocab_size, placeholder)
+        placeholders = self._placeholders(placeholder_id)
+        ids = token_ids(prompt, weights.vocab_size, placeholders)
         if not ids and not self.position:
             raise ValueError("The prompt is empty, and the session holds nothing to continue.")
-        inputs = place_rows(ids, placeholder, media_rows(media, weights))
+        inputs = place_rows(ids, placeholders, media_rows(media, log.base.backend, weights))
         return Generation(Continuation(log, self.position, inputs, options))
 
     @_one_thread
@@ -207,10 +210,10 @@ class Session(Summarized):
         `system` sets the system message, and `template_kwargs`, such as `tools`, go to the chat template.
         The other arguments are as in `generate`.
         """
-        log, weights, placeholder = self._log, self._log.binding.weights, self._placeholder(placeholder_id)
+        log, weights, placeholders = self._log, self._log.binding.weights, self._placeholders(placeholder_id)
         messages = next_messages(self._turns, message, system)
         ids = encode_chat(self.tokenizer, messages, template_kwargs or {}, room=log.limit)
-        ids = token_ids(ids, weights.vocab_size, placeholder)
+        ids = token_ids(ids, weights.vocab_size, placeholders)
         if not ids:
             raise ValueError("The chat template made an empty prompt of these messages.")
         # Earlier turns keep their media: all of them if the conversation goes on, else the unchanged ones.
@@ -218,8 +221,8 @@ class Session(Summarized):
             known = self._turns[-1].end if self._turns else 0
         else:
             known = log.shared_prefix(Inputs(ids, log.rows))
-        earlier = [row for i, row in log.rows.items() if i < known and log.tokens[i] == placeholder]
-        inputs = place_rows(ids, placeholder, media_rows(media, weights), earlier)
+        earlier = [row for i, row in log.rows.items() if i < known and log.tokens[i] in placeholders]
+        inputs = place_rows(ids, placeholders, media_rows(media, log.base.backend, weights), earlier)
         kept = log.shared_prefix(inputs)
         turns = prompted(self._turns, messages, kept, len(ids))
 
@@ -235,7 +238,7 @@ class Session(Summarized):
         """The edit of the log that appends these ids or embeddings."""
         log, weights = self._log, self._log.binding.weights
         if isinstance(tokens, Tensor) and tokens.is_floating_point() and tokens.numel():
-            rows = hidden_rows(tokens, weights.config.hidden_size, weights.device)
+            rows = embedding_rows(tokens, log.base.backend, weights)
             return log, len(log.tokens), Inputs([NO_TOKEN] * len(rows), dict(enumerate(rows)))
         if ids := token_ids(tokens, weights.vocab_size):
             return log, len(log.tokens), Inputs(ids)
@@ -244,13 +247,14 @@ class Session(Summarized):
     def _head(self, hidden: Tensor) -> Tensor:
         return self._log.base.backend.head(self._log.binding.weights, hidden)
 
-    def _placeholder(self, given: int | None) -> int | None:
-        """The caller's placeholder id, else the one last used, else the config's."""
+    def _placeholders(self, given: int | None) -> list[int]:
+        """The caller's placeholder id, else the one last used, else the config's for images and audio."""
         if given is not None:
-            return count_of("placeholder_id", given)
-        used = (self._log.tokens[i] for i in reversed(self._log.rows))
-        default = self._log.base.weights.config.placeholder_id
-        return next((token for token in used if token != NO_TOKEN), default)
+            return [count_of("placeholder_id", given)]
+        config, tokens = self._log.base.weights.config, self._log.tokens
+        usual = [token for token in (config.placeholder_id, config.audio_placeholder_id) if token is not None]
+        last = next((tokens[i] for i in reversed(self._log.rows) if tokens[i] != NO_TOKEN), None)
+        return usual if last is None or last in usual else [last]
 
     def _summary(self) -> Summary:
         log = self._log

@@ -40,11 +40,11 @@ def save_session(log: TokenLog, turns: Sequence[Turn], path: StrPath) -> None:
         metadata = {_FORMAT: str(_VERSION), "state": json.dumps(fields)}
     except TypeError as error:
         raise TypeError(f"A session's messages are saved as JSON, but: {error}.") from None
-    hidden_size = log.base.weights.config.hidden_size
+    size = log.base.weights.config.input_size
     tensors = {
         "tokens": torch.tensor(log.tokens, dtype=torch.int64),
         "row_positions": torch.tensor(list(log.rows), dtype=torch.int64),
-        "rows": (torch.stack(list(log.rows.values())) if log.rows else torch.empty(0, hidden_size)).float(),
+        "rows": (torch.stack(list(log.rows.values())) if log.rows else torch.empty(0, size)).float(),
     }
     save_tensors(tensors | log.state.saved(), path, metadata=metadata)
 
@@ -98,7 +98,7 @@ def _rebuild(
     log.check_room(0, len(tensors["tokens"]))
     tokens, rows = tensors["tokens"].tolist(), tensors["rows"]
     positions = token_ids(tensors["row_positions"], len(tokens))
-    _require(rows.shape == (len(positions), base.weights.config.hidden_size), "shape of rows")
+    _require(rows.shape == (len(positions), base.weights.config.input_size), "shape of rows")
     inputs = Inputs(tokens, dict(zip(positions, rows.to(base.weights.device, copy=True), strict=True)))
     token_ids(
         [token for i, token in enumerate(tokens) if i not in inputs.rows], log.binding.weights.vocab_size
@@ -107,7 +107,8 @@ def _rebuild(
     log.state.restore(tensors, len(tokens))
     log.computed = len(tokens)
     _require(type(fields["kept"]) is int and 0 <= fields["kept"] <= len(tokens), "kept")
-    log.earlier = [(fields["kept"], None)] if fields["kept"] else []
+    if fields["kept"]:
+        log.earlier, log.restored = [(fields["kept"], None)], (log.state.copy(), len(tokens))
 
     turns = [Turn(*turn) for turn in fields["turns"]]
     for message, end, start in turns:

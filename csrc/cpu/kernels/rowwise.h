@@ -18,12 +18,14 @@ void normalize(const float* x, const float* gain, float epsilon, int64_t size, f
   }
 }
 
-// Both activations are x * sigmoid(something), because (1 + tanh(u)) / 2 is sigmoid(2u).
+// gelu is x * sigmoid(something) too, because (1 + tanh(u)) / 2 is sigmoid(2u).
 void activate(Activation activation, float* gate, const float* up, int64_t size) {
   for (int64_t i = 0; i < size; i += kLanes) {
     const Float x = load(gate + i, size - i);
-    const Float argument = activation == Activation::kSilu ? x : 1.59576912f * (x + 0.044715f * x * x * x);
-    store(gate + i, x / (1 + exponential(-argument)) * load(up + i, size - i), size - i);
+    const Float argument =
+        activation == Activation::kGeluTanh ? 1.59576912f * (x + 0.044715f * x * x * x) : x;
+    const Float y = (activation == Activation::kSigmoid ? splat(1) : x) / (1 + exponential(-argument));
+    store(gate + i, up ? y * load(up + i, size - i) : y, size - i);
   }
 }
 

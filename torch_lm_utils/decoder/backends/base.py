@@ -4,12 +4,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 
+from torch_lm_utils.decoder import forward
+from torch_lm_utils.decoder.modules import Modules
 from torch_lm_utils.decoder.rotary import rotary_tables
 from torch_lm_utils.decoder.state import State
 from torch_lm_utils.models.config import DecoderConfig
-from torch_lm_utils.models.weights import Weights
+from torch_lm_utils.models.weights import PER_LAYER_PROJECTION, Weights
 
 StepInputs: TypeAlias = list[int] | Tensor
 """Token ids, or contiguous float32 rows `[tokens, hidden]` that the step may overwrite."""
@@ -25,6 +28,8 @@ class Segment(NamedTuple):
     weights: Weights
     state: State
     tokens: int
+    per_layer: Tensor | None = None
+    """Their per-layer inputs `[tokens, all layers, size]`, in a model that has them."""
 
 
 class Backend(ABC):
@@ -48,7 +53,7 @@ class Backend(ABC):
 
         `trace` gains a copy of each chunk's output. If the step fails, the states stay where they were.
         """
-        for _, state, tokens in segments:
+        for _, state, tokens, _ in segments:
             state.reserve(tokens)
         for layers in chunks:
             inputs = output = self._run(
@@ -56,9 +61,27 @@ class Backend(ABC):
             )
             if trace is not None:
                 trace.append(output.clone())
-        for _, state, tokens in segments:
-            state.position += tokens
+        for _, state, tokens, _ in segments:
+            state.advance(tokens)
         return output
+
+    def input_rows(self, weights: Weights, ids: Sequence[int]) -> Tensor:
+        """`embed`, with any per-layer embeddings after it in each row: `[n, input_size]`."""
+        hidden = self.embed(weights, ids)
+        if not self.config.per_layer_inputs:
+            return hidden
+        return torch.cat([hidden, self.per_layer_embeddings(weights, ids)], dim=1)
+
+    def per_layer_embeddings(self, weights: Weights, ids: Sequence[int]) -> Tensor:
+        """`[n, layers * size]`, on the model's device."""
+        tokens = torch.tensor(ids, dtype=torch.int64, device="cpu")
+        return forward.per_layer_embeddings(Modules([weights], [len(ids)]), tokens).to(weights.device)
+
+    def per_layer_inputs(self, weights: Weights, rows: Tensor) -> Tensor:
+        """What each layer takes of the tokens with these `input_rows`: `[n, layers, size]`."""
+        hidden, embeddings = rows.tensor_split([self.config.hidden_size], dim=1)
+        projected = self._project(weights, PER_LAYER_PROJECTION, hidden.contiguous())
+        return forward.per_layer_inputs(Modules([weights], [len(rows)]), projected, embeddings)
 
     @abstractmethod
     def embed(self, weights: Weights, ids: Sequence[int]) -> Tensor:
@@ -67,6 +90,10 @@ class Backend(ABC):
     @abstractmethod
     def head(self, weights: Weights, hidden: Tensor) -> Tensor:
         """The logits `[n, vocab]` for the last layer's output `[n, hidden]`."""
+
+    @abstractmethod
+    def _project(self, weights: Weights, path: str, x: Tensor) -> Tensor:
+        """One linear layer's output for `x` `[n, in]`."""
 
     @abstractmethod
     def _run(self, segments: Sequence[Segment], inputs: StepInputs, layers: range, wanted: Wanted) -> Tensor:

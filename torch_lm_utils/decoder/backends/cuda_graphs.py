@@ -23,16 +23,19 @@ class GraphBackend(TorchBackend):
     """Replays one-token steps as CUDA graphs. Other steps run eagerly, because their shapes vary."""
 
     def __init__(self, config: DecoderConfig) -> None:
-        if config.experts:
-            raise UnsupportedError(
-                "cuda_graphs=True cannot replay a mixture of experts, where each token takes other weights."
-            )
+        obstacles = {
+            "a mixture of experts, where each token takes other weights": config.experts,
+            "recurrent layers, where each step writes to another snapshot": config.recurrent_layers,
+            "per-layer embeddings, which are looked up on the CPU": config.per_layer_inputs,
+        }
+        for obstacle in filter(obstacles.get, obstacles):
+            raise UnsupportedError(f"cuda_graphs=True cannot replay {obstacle}.")
         super().__init__(config)
 
     def _run_layers(self, segments: Sequence[Segment], hidden: Tensor, layers: range) -> Tensor:
         if len(hidden) > 1:
             return super()._run_layers(segments, hidden, layers)
-        weights, state, _ = segments[0]
+        weights, state, *_ = segments[0]
         if layers not in state.plans or state.plans[layers].weights is not weights:
             state.plans.pop(layers, None)  # Frees its memory before the next takes as much.
             state.plans[layers] = _Replay(self, segments[0], hidden, layers)
@@ -43,9 +46,9 @@ class GraphBackend(TorchBackend):
 class _WholeBufferHistory(StateHistory):
     """Attends over each cache's whole buffer, so that no shape depends on the position."""
 
-    def extend_cache(self, layer: int, new: Tensor) -> tuple[Tensor, Tensor]:
+    def extend_cache(self, layer: int, new: Tensor) -> None:
         self._state.caches[layer].clear_from(self._positions)
-        return super().extend_cache(layer, new)
+        super().extend_cache(layer, new)
 
     def _key_positions(self, layer: int) -> range:
         return self._state.caches[layer].slots
@@ -58,7 +61,7 @@ class _Replay:
         self.weights = segment.weights
 
         def run() -> Tensor:
-            history = _WholeBufferHistory(segment.state, self._position, backend.rotary_tables)
+            history = _WholeBufferHistory(segment, self._position, backend.rotary_tables)
             return forward.run_layers(modules_of([segment]), layers, [history], self._hidden)
 
         # Tensors made in the caller's inference mode could not be written outside it, by us or by torch.

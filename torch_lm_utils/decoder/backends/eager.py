@@ -3,18 +3,20 @@
 from collections.abc import Mapping, Sequence
 from functools import cache
 from itertools import accumulate
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from torch_lm_utils.decoder import forward
 from torch_lm_utils.decoder.backends.base import Backend, Segment, StepInputs, Wanted
+from torch_lm_utils.decoder.history import History
 from torch_lm_utils.decoder.mask import visible
 from torch_lm_utils.decoder.modules import Modules
 from torch_lm_utils.decoder.rotary import RotaryTable, query_scale
-from torch_lm_utils.decoder.state import State
 from torch_lm_utils.models.blocks import QueryGrowth, Rope
 from torch_lm_utils.models.weights import Weights
+from torch_lm_utils.precision import no_autocast
 
 
 class TorchBackend(Backend):
@@ -28,6 +30,10 @@ class TorchBackend(Backend):
     def head(self, weights: Weights, hidden: Tensor) -> Tensor:
         return forward.head(Modules([weights], [len(hidden)]), hidden)
 
+    @no_autocast()
+    def _project(self, weights: Weights, path: str, x: Tensor) -> Tensor:
+        return Modules([weights], [len(x)]).linear(path, x)
+
     def _run(self, segments: Sequence[Segment], inputs: StepInputs, layers: range, wanted: Wanted) -> Tensor:
         modules = modules_of(segments)
         if not isinstance(inputs, Tensor):
@@ -40,17 +46,18 @@ class TorchBackend(Backend):
 
     def _run_layers(self, segments: Sequence[Segment], hidden: Tensor, layers: range) -> Tensor:
         histories = []
-        for _, state, tokens in segments:
-            positions = torch.arange(state.position, state.position + tokens, device=hidden.device)
-            histories.append(StateHistory(state, positions, self.rotary_tables))
+        for segment in segments:
+            start = segment.state.position
+            positions = torch.arange(start, start + segment.tokens, device=hidden.device)
+            histories.append(StateHistory(segment, positions, self.rotary_tables))
         return forward.run_layers(modules_of(segments), layers, histories, hidden)
 
 
-class StateHistory:
-    """The `History` of a state, for new tokens at `positions`. Layers share its rotary rows and masks."""
+class StateHistory(History):
+    """The `History` of a segment whose tokens are at `positions`. Layers share its rotary rows and masks."""
 
-    def __init__(self, state: State, positions: Tensor, tables: Mapping[Rope, RotaryTable]) -> None:
-        self._state, self._positions = state, positions
+    def __init__(self, segment: Segment, positions: Tensor, tables: Mapping[Rope, RotaryTable]) -> None:
+        self._state, self._per_layer, self._positions = segment.state, segment.per_layer, positions
         self._rotary = cache(lambda rope: tables[rope].rows(positions))
         self._mask = cache(
             lambda keys, window: visible(
@@ -64,10 +71,23 @@ class StateHistory:
     def query_scale(self, growth: QueryGrowth) -> Tensor:
         return query_scale(growth, self._positions)
 
-    def extend_cache(self, layer: int, new: Tensor) -> tuple[Tensor, Tensor]:
+    def extend_cache(self, layer: int, new: Tensor) -> None:
+        self._state.caches[layer].write(self._positions, new)
+
+    def read_cache(self, layer: int) -> tuple[Tensor, Tensor]:
         own, keys = self._state.caches[layer], self._key_positions(layer)
-        own.write(self._positions, new)
         return own.entries(keys.start, keys.stop), self._mask(keys, own.window)
+
+    def recall(self, layer: int) -> Tensor:
+        snapshots = self._state.snapshots
+        return snapshots.buffers[layer][snapshots.source]
+
+    def remember(self, layer: int, state: Tensor) -> None:
+        snapshots = self._state.snapshots
+        snapshots.buffers[layer][snapshots.target] = state
+
+    def per_layer_input(self, layer: int) -> Tensor:
+        return cast(Tensor, self._per_layer)[:, layer]
 
     def _key_positions(self, layer: int) -> range:
         position, window = self._state.position, self._state.caches[layer].window

@@ -16,9 +16,10 @@ from torch_lm_utils import native
 from torch_lm_utils.decoder import forward
 from torch_lm_utils.decoder.backends.base import Backend, Segment, StepInputs, Wanted
 from torch_lm_utils.decoder.backends.eager import id_tensor
-from torch_lm_utils.decoder.backends.native_handles import caches_handle, decoder_handle
+from torch_lm_utils.decoder.backends.native_handles import decoder_handle, linear_handle, states_handle
 from torch_lm_utils.decoder.kv_cache import CacheOverflowError
 from torch_lm_utils.decoder.modules import Modules
+from torch_lm_utils.decoder.state import State
 from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.models.weights import EMBEDDING, HEAD, Linear, Weights
 
@@ -30,7 +31,7 @@ class _Plan(NamedTuple):
 
     weights: Weights
     decoder: Any
-    caches: Any
+    states: Any
     vocab_size: int
     has_plain_ends: bool
     """False if the adapter changes the embedding, or rows of the head. torch then computes those."""
@@ -45,6 +46,7 @@ class NativeBackend(Backend):
         super().__init__(config)
         self._kernels = native.kernels()
         self._decoders: WeakKeyDictionary[Weights, dict[range, Any]] = WeakKeyDictionary()
+        self._linears: WeakKeyDictionary[Linear, Any] = WeakKeyDictionary()
 
     def embed(self, weights: Weights, ids: Sequence[int]) -> Tensor:
         if not _is_plain(weights.linears[EMBEDDING]):
@@ -59,13 +61,29 @@ class NativeBackend(Backend):
         _replace_token_logits(weights, hidden, logits)
         return logits
 
+    def _project(self, weights: Weights, path: str, x: Tensor) -> Tensor:
+        linear = weights.linears[path]
+        if linear not in self._linears:
+            self._linears[linear] = linear_handle(linear)
+        y = _empty(len(x), linear.weight.shape[0])
+        self._kernels.project(torch.get_num_threads(), self._linears[linear], to_dlpack(x), to_dlpack(y))
+        return y
+
     def _run(self, segments: Sequence[Segment], inputs: StepInputs, layers: range, wanted: Wanted) -> Tensor:
         arguments, needs_rows, vocab_size = [], wanted == "hidden", 0
-        for weights, state, tokens in segments:
+        for weights, state, tokens, per_layer in segments:
             plan = state.plans.get(layers)
             if plan is None or plan.weights is not weights:
-                plan = state.plans[layers] = self._plan(Segment(weights, state, tokens), layers)
-            arguments.append((plan.decoder, plan.caches, state.position, tokens))
+                plan = state.plans[layers] = self._plan(weights, state, layers)
+            own = (
+                None
+                if per_layer is None
+                else to_dlpack(per_layer[:, layers.start : layers.stop].contiguous())
+            )
+            slots = state.snapshots
+            arguments.append(
+                (plan.decoder, plan.states, state.position, tokens, slots.source, slots.target, own)
+            )
             needs_rows, vocab_size = needs_rows or not plan.has_plain_ends, plan.vocab_size
         if needs_rows and isinstance(inputs, list):
             inputs = self._embed_each(segments, inputs)
@@ -86,14 +104,14 @@ class NativeBackend(Backend):
 
     def _embed_each(self, segments: Sequence[Segment], ids: list[int]) -> Tensor:
         rows, end = [], 0
-        for weights, _, tokens in segments:
+        for weights, _, tokens, _ in segments:
             rows.append(self.embed(weights, ids[end : (end := end + tokens)]))
         return rows[0] if len(rows) == 1 else torch.cat(rows)
 
-    def _plan(self, segment: Segment, layers: range) -> _Plan:
-        weights, caches = segment.weights, caches_handle(segment.state, layers)
+    def _plan(self, weights: Weights, state: State, layers: range) -> _Plan:
+        states = states_handle(self.config, state, layers)
         is_plain = _is_plain(weights.linears[EMBEDDING]) and weights.linears[HEAD].token_rows is None
-        return _Plan(weights, self._decoder(weights, layers), caches, weights.vocab_size, is_plain)
+        return _Plan(weights, self._decoder(weights, layers), states, weights.vocab_size, is_plain)
 
     def _decoder(self, weights: Weights, layers: range) -> Any:
         made = self._decoders.setdefault(weights, {})
@@ -117,6 +135,6 @@ def _replace_token_logits(weights: Weights, hidden: Tensor, logits: Tensor) -> N
         ids, rows = head.token_rows
         b, gain, bias = (None if part is None else part[ids] for part in (head.b, head.gain, head.bias))
         small = Weights(
-            weights.config, {HEAD: Linear(rows, bias, head.a, b, head.scale, gain)}, weights.norms
+            weights.config, {HEAD: Linear(rows, bias, head.a, b, head.scale, gain)}, weights.parameters
         )
         logits[:, ids] = forward.head(Modules([small], [len(hidden)]), hidden)

@@ -11,30 +11,49 @@ from torch import Tensor
 from torch_lm_utils import native
 from torch_lm_utils.decoder.rotary import RotaryTable
 from torch_lm_utils.decoder.state import State
-from torch_lm_utils.models.blocks import Attention, Dense, Experts, FeedForward, Mixer, Residual, Rope
-from torch_lm_utils.models.weights import EMBEDDING, FINAL_NORM, HEAD, Weights, layer_prefix
+from torch_lm_utils.models import blocks
+from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.weights import EMBEDDING, HEAD, Linear, Weights, layer_prefix
 from torch_lm_utils.quant.matrix import Quantized, native_matrix
 
 
-def decoder_handle(weights: Weights, layers: range, tables: Mapping[Rope, RotaryTable]) -> Any:
+def decoder_handle(weights: Weights, layers: range, tables: Mapping[blocks.Rope, RotaryTable]) -> Any:
     """The embedding, these layers and the head. No matrix is read."""
     config, model = weights.config, _Handles(weights, tables)
     return native.module.decoder(
         embedding=native_matrix(weights.linears[EMBEDDING].weight),
         embedding_scale=config.embedding_scale,
-        layers=[tuple(map(model.under(layer_prefix(i)).residual, config.layers[i])) for i in layers],
+        layers=[model.under(layer_prefix(i)).layer(config.layers[i]) for i in layers],
         epsilon=config.rms_norm_eps,
-        norm=model.norm(FINAL_NORM),
+        norm=model.norm(config.final_norm),
         head=model.linear(HEAD),
         logit_scale=config.logit_scale,
         logit_softcap=config.logit_softcap or 0.0,
     )
 
 
-def caches_handle(state: State, layers: range) -> Any:
+def states_handle(config: DecoderConfig, state: State, layers: range) -> Any:
     """These layers' state, for as long as its memory does not move."""
-    caches = map(state.caches.__getitem__, layers)
-    return native.module.caches([(cache.buffer, cache.start, cache.window) for cache in caches])
+    attention, parts = config.attention_layers, []
+    for index in layers:
+        if index in attention:
+            cache = state.caches[index if (lender := attention[index].lender) is None else lender]
+            parts.append((cache.buffer, cache.start, cache.window))
+        else:
+            parts.append((state.snapshots.buffers[index], 0, 0))
+    return native.module.states(parts)
+
+
+def linear_handle(linear: Linear) -> Any:
+    a, b = linear.a, linear.b
+    if a is not None and b is not None:
+        if isinstance(linear.weight, Quantized) and a.dtype == torch.float32:
+            # Beside 8-bit activations, 16 bits are plenty, and halve what the adapter adds to each step.
+            a, b = a.bfloat16(), b.bfloat16()
+        # Rows of whole vectors load several times faster.
+        a, b = a.contiguous(), F.pad(b, (0, -b.shape[1] % 16)) if b.shape[1] % 16 else b.contiguous()
+    gain, bias = (None if part is None else part.float().contiguous() for part in (linear.gain, linear.bias))
+    return native.module.linear(native_matrix(linear.weight), a, b, linear.scale, gain, bias)
 
 
 @dataclass(frozen=True)
@@ -42,58 +61,91 @@ class _Handles:
     """Makes handles on the modules whose paths start with `prefix`."""
 
     weights: Weights
-    tables: Mapping[Rope, RotaryTable]
+    tables: Mapping[blocks.Rope, RotaryTable]
     prefix: str = ""
 
     def under(self, prefix: str) -> "_Handles":
         return replace(self, prefix=self.prefix + prefix)
 
-    def residual(self, residual: Residual[Mixer | FeedForward]) -> Any:
-        before, after = self.norm(residual.norm_before), self.norm(residual.norm_after)
-        return native.module.residual(self.block(residual.block), before, after, residual.scale)
+    def layer(self, layer: blocks.Layer) -> tuple[list[Any], float]:
+        scale = float(self.floats(layer.output_scale)) if layer.output_scale else 1.0
+        return list(map(self.branch, layer.branches)), scale
 
-    def block(self, block: Mixer | FeedForward) -> Any:
-        own = self.under(f"{block.name}.")
+    def branch(self, branch: blocks.Branch[blocks.Mixer | blocks.FeedForward]) -> Any:
+        before, after = self.norm(branch.norm_before), self.norm(branch.norm_after)
+        return native.module.branch(self.block(branch.block), before, after, branch.scale)
+
+    def block(self, block: blocks.Mixer | blocks.FeedForward) -> Any:
+        own, make = self.under(block.prefix), native.module
         match block:
-            case Attention():
-                table = self.tables[block.rope] if block.rope else None
-                beta, period = block.query_growth or (0.0, 1)
-                return native.module.attention(
-                    [own.linear(name) for name in ("q_proj", "k_proj", "v_proj", "o_proj")],
-                    head_dim=block.head_dim,
-                    scale=block.scale,
-                    softcap=block.softcap or 0.0,
-                    query_norm=own.norm(block.qk_norm and "q_norm"),
-                    key_norm=own.norm(block.qk_norm and "k_norm"),
-                    frequencies=table.frequencies if table else None,
-                    amplitude=table.amplitude if table else 1.0,
-                    growth=beta,
-                    growth_period=period,
-                )
-            case Dense():
-                linears = [own.linear(name) for name in ("gate_proj", "up_proj", "down_proj")]
-                return native.module.dense(linears, native.module.Activation[block.activation])
-            case Experts():
-                experts = [own.block(block.expert(index)) for index in range(block.count)]
-                return native.module.experts(
-                    own.linear(block.router), experts, block.chosen, block.renormalize
-                )
+            case blocks.Attention():
+                return own.attention(block)
+            case blocks.ShortConvolution():
+                bias = own.floats("conv.bias") if block.has_bias else None
+                return make.convolution(own.linears(block), own.taps("conv.weight"), bias)
+            case blocks.DeltaRule():
+                vectors = -own.floats("A_log").exp(), own.floats("dt_bias"), own.floats("norm.weight")
+                return make.delta_rule(own.linears(block), own.taps("conv1d.weight"), block.key_dim, *vectors)
+            case blocks.Dense():
+                gate = own.linear(block.output_gate) if block.output_gate else None
+                return make.dense(list(map(own.linear, block.names)), gate, make.Activation[block.activation])
+            case blocks.Experts():
+                return own.experts(block)
+            case blocks.Parallel():
+                return make.parallel(list(map(own.branch, block.branches)))
+            case blocks.PerLayerGate():
+                return make.per_layer_gate(own.linears(block), make.Activation[block.activation])
+
+    def attention(self, block: blocks.Attention) -> Any:
+        table = self.tables[block.rope] if block.rope else None
+        beta, period = block.query_growth or (0.0, 1)
+        present = block.projections(self.weights.config.hidden_size)
+        names = ("q_proj", "k_proj", "v_proj", "g_proj", block.output_name)
+        query_norm, key_norm = block.norm_names if block.qk_norm else (None, None)
+        return native.module.attention(
+            [self.linear(name) if name in present else None for name in names],
+            kv_heads=block.kv_heads,
+            head_dim=block.head_dim,
+            scale=block.scale,
+            softcap=block.softcap or 0.0,
+            query_norm=self.norm(query_norm),
+            key_norm=self.norm(key_norm if block.lender is None else None),
+            value_norm=torch.ones(block.head_dim, dtype=torch.float32, device="cpu")
+            if block.value_norm
+            else None,
+            frequencies=table.frequencies if table else None,
+            amplitude=table.amplitude if table else 1.0,
+            growth=beta,
+            growth_period=period,
+        )
+
+    def experts(self, block: blocks.Experts) -> Any:
+        scales = torch.full((block.count,), block.scale, dtype=torch.float32, device="cpu")
+        length = self.weights.config.hidden_size**0.5
+        return native.module.experts(
+            self.linear(block.router),
+            [self.block(block.expert(index)) for index in range(block.count)],
+            chosen=block.chosen,
+            renormalize=block.renormalize,
+            sigmoid=block.scoring == "sigmoid",
+            choice_bias=self.floats(block.choice_bias) if block.choice_bias else None,
+            scales=scales * self.floats(block.expert_scales) if block.expert_scales else scales,
+            router_norm=self.floats(block.router_gain) / length if block.router_gain else None,
+            input_norm=self.norm(block.input_norm),
+        )
+
+    def floats(self, name: str) -> Tensor:
+        return self.weights.parameters[self.prefix + name].float().contiguous()
+
+    def taps(self, name: str) -> Tensor:
+        """A convolution's weight as `[taps, channels]`, so that channels are neighbours."""
+        return self.floats(name)[:, 0].T.contiguous()
 
     def norm(self, name: str | None) -> Tensor | None:
-        return (
-            self.weights.norms[self.prefix + name].float() + self.weights.config.norm_offset if name else None
-        )
+        return self.floats(f"{name}.weight") + self.weights.config.norm_offset if name else None
 
     def linear(self, name: str) -> Any:
-        linear = self.weights.linears[self.prefix + name]
-        a, b = linear.a, linear.b
-        if a is not None and b is not None:
-            if isinstance(linear.weight, Quantized) and a.dtype == torch.float32:
-                # Beside 8-bit activations, 16 bits are plenty, and halve what the adapter adds to each step.
-                a, b = a.bfloat16(), b.bfloat16()
-            # Rows of whole vectors load several times faster.
-            a, b = a.contiguous(), F.pad(b, (0, -b.shape[1] % 16)) if b.shape[1] % 16 else b.contiguous()
-        gain, bias = (
-            None if part is None else part.float().contiguous() for part in (linear.gain, linear.bias)
-        )
-        return native.module.linear(native_matrix(linear.weight), a, b, linear.scale, gain, bias)
+        return linear_handle(self.weights.linears[self.prefix + name])
+
+    def linears(self, block: blocks.Block) -> list[Any]:
+        return list(map(self.linear, block.projections(self.weights.config.hidden_size)))

@@ -20,6 +20,7 @@ _SHARED = {
     "sliding_window": 4096,
     "layer_types": None,
 }
+_NO_IMAGES = "Gemma 3's image tokens attend to each other in both directions; this decoder is causal"
 
 
 def _traits(fields: Fields) -> dict[str, Any]:
@@ -58,10 +59,9 @@ GEMMA3_TEXT = Family(
         "rope_theta": 1e6,
         "rope_local_base_freq": 1e4,
     },
-    traits=lambda fields: _traits(fields) | {"qk_norm": True},
+    traits=lambda fields: _traits(fields) | {"qk_norm": True, "why_no_images": _NO_IMAGES},
     slides=lambda fields, index: (index + 1) % fields.integer("sliding_window_pattern") != 0,
     sliding_theta=lambda fields: read_base(fields, "rope_local_base_freq"),
-    why_no_images="Gemma 3's image tokens attend to each other in both directions; this decoder is causal",
 )
 GEMMA3 = Wrapper(
     "gemma3", "gemma3_text", tied=True, placeholder_field="image_token_index", placeholder_id=262144

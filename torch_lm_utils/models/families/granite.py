@@ -5,7 +5,7 @@ from typing import Any
 
 from torch_lm_utils.models.blocks import Experts, Layer
 from torch_lm_utils.models.families.llama import SIZES
-from torch_lm_utils.models.family import Family, with_feed_forward
+from torch_lm_utils.models.family import Family, read_activation
 from torch_lm_utils.models.fields import MAX_EXPERTS, Fields
 
 _SCALARS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
@@ -26,10 +26,10 @@ def _scaled_layer(usual: Layer, fields: Fields, index: int) -> Layer:
 
 
 def _sparse_layer(usual: Layer, fields: Fields, index: int) -> Layer:
-    dense, count = usual.feed_forward.block, fields.integer("num_local_experts", high=MAX_EXPERTS)
+    count, width = fields.integer("num_local_experts", high=MAX_EXPERTS), fields.integer("intermediate_size")
     chosen = fields.integer("num_experts_per_tok", high=count)
-    experts = Experts("block_sparse_moe", "router", count, chosen, dense.width, dense.activation, True)
-    return with_feed_forward(_scaled_layer(usual, fields, index), experts)
+    experts = Experts("block_sparse_moe", "router", count, chosen, width, read_activation(fields), True)
+    return _scaled_layer(usual, fields, index).with_feed_forward(experts)
 
 
 GRANITE = Family("granite", "GraniteForCausalLM", {**_SHARED, "mlp_bias": False}, _traits, _scaled_layer)

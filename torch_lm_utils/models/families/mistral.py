@@ -2,7 +2,7 @@
 
 from torch_lm_utils.models.blocks import Layer, QueryGrowth
 from torch_lm_utils.models.families.llama import SIZES
-from torch_lm_utils.models.family import Family, Wrapper, with_mixer
+from torch_lm_utils.models.family import Family, Wrapper, with_attention
 from torch_lm_utils.models.fields import Fields
 from torch_lm_utils.models.rope_scaling import TRAINED_LENGTH, rope_settings
 
@@ -13,7 +13,9 @@ _WINDOWED = {**_SHARED, "max_position_embeddings": 131072, "sliding_window": 409
 def _growing_queries(usual: Layer, fields: Fields, index: int) -> Layer:
     rope = rope_settings(fields).over({TRAINED_LENGTH: fields.integer("max_position_embeddings")})
     beta = rope.number("llama_4_scaling_beta") if rope.values.get("llama_4_scaling_beta") else 0.0
-    return with_mixer(usual, query_growth=QueryGrowth(beta, rope.integer(TRAINED_LENGTH)) if beta else None)
+    return with_attention(
+        usual, query_growth=QueryGrowth(beta, rope.integer(TRAINED_LENGTH)) if beta else None
+    )
 
 
 MISTRAL = Family("mistral", "MistralForCausalLM", _WINDOWED)

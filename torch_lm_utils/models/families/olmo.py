@@ -1,18 +1,17 @@
 """Olmo 3: norms after each block and none before, and a window in three layers of four."""
 
-from torch_lm_utils.models.blocks import Layer, Residual
+from torch_lm_utils.models.blocks import Branch, Layer
 from torch_lm_utils.models.families.llama import SIZES
-from torch_lm_utils.models.family import Family, with_mixer
+from torch_lm_utils.models.family import Family, with_attention
 from torch_lm_utils.models.fields import Fields
 
 _THETA = 5e5
 
 
 def _layer(usual: Layer, fields: Fields, index: int) -> Layer:
-    mixer, feed_forward = with_mixer(usual, qk_norm="projection")
     return Layer(
-        Residual(mixer.block, None, "post_attention_layernorm"),
-        Residual(feed_forward.block, None, "post_feedforward_layernorm"),
+        Branch(with_attention(usual, qk_norm="projection").mixer.block, None, "post_attention_layernorm"),
+        Branch(usual.feed_forward.block, None, "post_feedforward_layernorm"),
     )
 
 

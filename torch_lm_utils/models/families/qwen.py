@@ -4,7 +4,7 @@ from typing import Any
 
 from torch_lm_utils.models.blocks import Experts, Layer
 from torch_lm_utils.models.families.llama import SIZES
-from torch_lm_utils.models.family import Family, Wrapper, with_feed_forward
+from torch_lm_utils.models.family import Family, Wrapper, read_activation
 from torch_lm_utils.models.fields import MAX_EXPERTS, MAX_WIDTH, Fields
 from torch_lm_utils.models.rope_scaling import rope_settings
 
@@ -36,10 +36,10 @@ def _sparse_layer(usual: Layer, fields: Fields, index: int) -> Layer:
         count=count,
         chosen=fields.integer("num_experts_per_tok", high=count),
         width=fields.integer("moe_intermediate_size", high=MAX_WIDTH),
-        activation=usual.feed_forward.block.activation,
+        activation=read_activation(fields),
         renormalize=fields.flag("norm_topk_prob"),
     )
-    return with_feed_forward(usual, experts)
+    return usual.with_feed_forward(experts)
 
 
 def _as_qwen3(fields: Fields) -> dict[str, Any]:
@@ -98,9 +98,11 @@ QWEN3_VL_TEXT = Family(
     "qwen3_vl_text",
     QWEN3.architecture,
     {**_QWEN3, "max_position_embeddings": 128000, "rope_theta": 5e5},
-    traits=QWEN3.traits,
+    traits=lambda fields: {
+        "qk_norm": True,
+        "why_no_images": "Qwen3-VL's image tokens have positions on three axes, and feed several layers",
+    },
     standalone=_as_qwen3,
-    why_no_images="Qwen3-VL's image tokens have positions on three axes, and feed several layers",
 )
 QWEN3_VL = Wrapper(
     "qwen3_vl", "qwen3_vl_text", tied=False, placeholder_field="image_token_id", placeholder_id=151655

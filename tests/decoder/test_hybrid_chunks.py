@@ -1,0 +1,95 @@
+"""Chunks of layers that are recurrent, borrow a cache, or take per-layer inputs."""
+
+import copy
+import random
+import re
+
+import pytest
+import torch
+
+import torch_lm_utils as tlu
+from support.chunks import run_padded
+from support.parity import assert_close, random_ids
+from support.tiny import HYBRID_FAMILIES, WRAPPERS, reference_logits, save_tiny, tiny_model
+
+EXACT = {"cache_length": 256, "cache_dtype": torch.float32}
+
+
+def run_ids(model, chunks, ids, side):
+    hidden = model.embed(ids).cpu()
+    per_layer = model.per_layer_inputs(ids).cpu() if model.config.per_layer_inputs else None
+    for chunk in chunks:
+        hidden = run_padded(chunk, hidden, side, per_layer)
+    return model.head(hidden).cpu()
+
+
+@pytest.mark.parametrize("family", [family for family in HYBRID_FAMILIES if family not in WRAPPERS])
+def test_any_run_padding_swap_rollback_and_copy_matches_one_pass(saved, target, family):
+    (oracle, folder), rng = saved(family), random.Random(0)
+    model, held = tlu.load_model(folder, **target), []
+    cuts = [range(4)] if family == "gemma4_text" else [range(1), range(1, 3), range(3, 4)]
+    chunks = [model.chunk(layers, token_batch=9, **EXACT) for layers in cuts]
+    for action in rng.choices(["run", "swap", "rollback", "copy", "reset"], [24, 5, 8, 2, 1], k=60):
+        if action == "run":
+            ids = random_ids(min(rng.randint(0, chunks[0].token_batch), 256 - len(held)), rng.random())
+            logits, held = run_ids(model, chunks, ids, "right" if held else "left"), held + ids
+            if ids:
+                assert_close(logits, reference_logits(oracle, held)[-len(ids) :])
+        elif action == "copy":
+            chunks = copy.deepcopy(chunks)
+        else:
+            count = len(held) if action == "reset" else rng.randint(0, min(len(held), rng.choice([3, 90])))
+            size, held = rng.choice([1, 9, 70]), held if action == "swap" else held[: len(held) - count]
+            for chunk in chunks:
+                chunk.set_token_batch(size) if action == "swap" else chunk.rollback(count)
+
+
+def test_the_first_layers_of_gemma_4_can_be_a_chunk_of_their_own(tmp_path):
+    oracle, ids = tiny_model("gemma4_text", num_hidden_layers=6, num_kv_shared_layers=2), random_ids(20)
+    model = tlu.load_model(save_tiny(oracle, tmp_path))
+    chunks = [model.chunk(layers, token_batch=24, **EXACT) for layers in (range(2), range(2, 6))]
+    assert_close(run_ids(model, chunks, ids, "left"), reference_logits(oracle, ids))
+    with pytest.raises(tlu.UnsupportedError, match=r"Layer 4 borrows the cache of layer 2.*layers up to 2"):
+        model.chunk(range(3, 6), token_batch=4, **EXACT)
+    for given in (None, torch.ones(24, 2, 10)):
+        with pytest.raises(ValueError, match=r"per_layer_inputs must be \[24, 6, 10\]"):
+            chunks[0].run(torch.ones(24, 54), given)
+    assert chunks[0].token_index == 20
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm3"])
+def test_any_part_of_the_last_run_can_be_undone_and_a_refusal_says_how_far_one_can_go(saved, family):
+    model = tlu.load_model(saved(family)[1])
+    chunk, rows = model.chunk(range(4), token_batch=50, cache_length=6), model.embed(random_ids(250))
+    outputs = torch.cat([chunk.run(batch) for batch in rows.split(50)])
+    with pytest.raises(ValueError, match="can go back at most") as refusal:
+        chunk.rollback(240)
+    for count in (1, 17, 50, int(re.search(r"at most (\d+)", str(refusal.value))[1])):
+        twin = copy.copy(chunk)
+        twin.rollback(count)
+        assert_close(run_padded(twin, rows[-count:][:50]), outputs[-count:][:50], 0.05)
+
+
+def test_cache_needs_a_layer_where_layers_differ(saved):
+    oracle, folder = saved("qwen3_5_text")
+    model, ids = tlu.load_model(folder), random_ids(5)
+    chunk = model.chunk(range(4), token_batch=5, **EXACT)
+    chunk.run(model.embed(ids))
+    with torch.no_grad():
+        theirs = next(
+            own for own in oracle(torch.tensor([ids]), use_cache=True).values() if hasattr(own, "layers")
+        )
+    assert_close(chunk.cache(2)[0], theirs.layers[2].keys[0])
+    with pytest.raises(ValueError, match=r"among \[2\]"):
+        chunk.cache()
+
+
+@pytest.mark.parametrize(
+    ("family", "obstacle"),
+    [("lfm2", "recurrent"), ("gemma4_text", "per-layer"), ("gemma4_unified_text", "several sizes")],
+)
+def test_export_is_refused_by_name(saved, family, obstacle):
+    chunk = tlu.load_model(saved(family)[1]).chunk(range(4), token_batch=2, cache_length=4)
+    for call in (chunk.export, lambda: chunk.export_inputs(torch.ones(2, 54))):
+        with pytest.raises(tlu.UnsupportedError, match=obstacle):
+            call()

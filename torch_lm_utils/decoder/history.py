@@ -1,0 +1,43 @@
+"""What the blocks need to know of a sequence, beyond the hidden rows of its new tokens."""
+
+from torch import Tensor
+
+from torch_lm_utils.models.blocks import QueryGrowth, Rope
+
+
+class History:
+    """One sequence as its blocks see it: where its new tokens are, and what came before them.
+
+    A backend reads that from a `State`, and an exported program from its inputs.
+    """
+
+    def rotary(self, rope: Rope) -> Tensor:
+        """The new tokens' cosines and sines, `[2, tokens, dim]`."""
+        raise NotImplementedError
+
+    def query_scale(self, growth: QueryGrowth) -> Tensor:
+        """What each new token's query is multiplied by, `[tokens, 1]`."""
+        raise NotImplementedError
+
+    def extend_cache(self, layer: int, new: Tensor) -> None:
+        """Add keys and values `[2, kv_heads, tokens, head_dim]` to a layer's KV cache."""
+        raise NotImplementedError
+
+    def read_cache(self, layer: int) -> tuple[Tensor, Tensor]:
+        """The `n` entries of a layer's extended cache to attend over, and a mask `[tokens, n]`.
+
+        The mask is true where an entry is visible, or else a number to add to its score.
+        """
+        raise NotImplementedError
+
+    def recall(self, layer: int) -> Tensor:
+        """A recurrent layer's state before the new tokens, `[state_size]`. Do not write to it."""
+        raise NotImplementedError
+
+    def remember(self, layer: int, state: Tensor) -> None:
+        """Keep its state after them."""
+        raise NotImplementedError
+
+    def per_layer_input(self, layer: int) -> Tensor:
+        """The new tokens' inputs to this layer, `[tokens, size]`."""
+        raise NotImplementedError
