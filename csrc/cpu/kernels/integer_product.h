@@ -42,7 +42,9 @@ void integer_tile(const Product& p, int token, int row) {
   const Group* x = p.groups + token * groups;
   for (int64_t g = 0; g < groups; ++g, ++x) {
     const auto cancel = [&](int t) { return kBits == 4 ? x[t * groups].cancel4 : x[t * groups].cancel8; };
-    const int64_t ahead = lookahead(g * kGroupBytes, groups * kGroupBytes);
+    // One block at a time is one stream, which runs straight on into the next block.
+    const int64_t ahead =
+        kVectors * kLanes == kBlockRows ? kPrefetchBytes : lookahead(g * kGroupBytes, groups * kGroupBytes);
     Int sums[kTokens][kVectors];
     UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
       UNROLLED_FOR (int v = 0; v < kVectors; ++v) sums[t][v] = Sum::start(cancel(t));
@@ -81,16 +83,28 @@ constexpr int integer_vectors(int tokens) {
   return tokens == 1 ? least(kStripRows / kLanes, 8) : tokens <= kIntegerTokens / 2 ? 4 : 2;
 }
 
+template <int kBits, int kTokens, int kVectors, bool kPrefetch>
+void integer_tiles(const Product& p, int token) {
+  int row = 0;
+  for (; row + kVectors * kLanes <= p.rows; row += kVectors * kLanes) {
+    integer_tile<kBits, kTokens, kVectors, kPrefetch>(p, token, row);
+  }
+  for (; row < p.rows; row += kLanes) integer_tile<kBits, kTokens, 1, kPrefetch>(p, token, row);
+}
+
 template <int kBits>
 void multiply_integers(const Product& p) {
   for_tiles<kIntegerTokens>(p.tokens, [&](int token, auto size) {
     constexpr int kTokens = decltype(size)::value, kVectors = integer_vectors(kTokens);
-    constexpr bool kPrefetch = kTokens < kIntegerTokens;
-    int row = 0;
-    for (; row + kVectors * kLanes <= p.rows; row += kVectors * kLanes) {
-      integer_tile<kBits, kTokens, kVectors, kPrefetch>(p, token, row);
+    if constexpr (kTokens == 1 && kLanes == 8) {
+      // Measured on Zen 3, which stands for AVX2: its own prefetcher follows four streams a fifth faster
+      // without our help. Streams of up to two pages are too short for it, and go better as one.
+      if (p.matrix.columns * kBits <= 4096)
+        return integer_tiles<kBits, 1, kBlockRows / kLanes, true>(p, token);
+      integer_tiles<kBits, 1, kVectors, false>(p, token);
+    } else {
+      integer_tiles<kBits, kTokens, kVectors, (kTokens < kIntegerTokens)>(p, token);
     }
-    for (; row < p.rows; row += kLanes) integer_tile<kBits, kTokens, 1, kPrefetch>(p, token, row);
   });
 }
 
