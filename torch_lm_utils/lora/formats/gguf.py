@@ -4,14 +4,12 @@ import re
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from torch_lm_utils.display import listing
-from torch_lm_utils.errors import AdapterError, Error, FormatError, UnsupportedError
+from torch_lm_utils.errors import AdapterError, FormatError, UnsupportedError
 from torch_lm_utils.extras import import_extra
 from torch_lm_utils.lora.base_facts import BaseFacts
 from torch_lm_utils.lora.formats.peft_config import VariantError, is_number
@@ -19,9 +17,8 @@ from torch_lm_utils.lora.module_paths import bare
 from torch_lm_utils.lora.raw_adapter import RawAdapter, interleave_rows
 from torch_lm_utils.lora.update import Update, refuse_parts
 from torch_lm_utils.storage.atomic import atomic_file
+from torch_lm_utils.storage.gguf_file import open_gguf
 from torch_lm_utils.storage.source import StrPath
-
-MAX_HEADER_VALUES = 50_000
 
 # By transformers' model_type.
 _ARCHITECTURES = {
@@ -55,7 +52,10 @@ _HEADS = {
 
 
 def read(path: Path, base: BaseFacts) -> RawAdapter:
-    fields, tensors = _parse(path)
+    file = open_gguf(path)
+    fields = file.fields
+    if (kind := fields.get("general.type")) != "adapter":
+        raise AdapterError(f"{path} is a model, not an adapter: its general.type is {kind!r}.")
     architecture, alpha = fields.get("general.architecture"), fields.get("adapter.lora.alpha", 0.0)
     if fields.get("adapter.type") != "lora":
         raise VariantError(f"{path} has adapter.type={fields.get('adapter.type')!r}; only lora is supported.")
@@ -80,14 +80,15 @@ def read(path: Path, base: BaseFacts) -> RawAdapter:
     raw = RawAdapter("gguf", str(path), interleaved_heads=interleaved_heads)
     raw.scale = lambda _, rank: alpha / rank if alpha else 1.0
     inner = _inner_names(str(architecture))
-    for name, tensor in tensors.items():
+    for name, stored in file.tensors.items():
         found = _NAME.fullmatch(name)
-        if not found or found[2] not in (inner if found[1] else _OUTER) or tensor.ndim != 2:
+        if not found or found[2] not in (inner if found[1] else _OUTER) or len(stored.shape) != 2:
             raw.stray(name)
             continue
         module = f"model.layers.{found[1]}.{inner[found[2]]}" if found[1] else _OUTER[found[2]]
         if found[2] == "token_embd":
             raw.embeddings.add(module)
+        tensor = stored.floats().to(torch.float32, copy=True)
         raw.put(module, found[3], tensor.T if module in raw.embeddings and found[3] == "a" else tensor)
     return raw
 
@@ -152,38 +153,3 @@ def _gguf_names(updates: Mapping[str, Update], architecture: str, base: BaseFact
             "and the embedding and head if tie_word_embeddings is false. Filter the rest out."
         )
     return {module: known[bare(module)] for module in updates}
-
-
-def _parse(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    gguf = import_extra("gguf")
-    is_model = f"{path} is a model, not an adapter"
-
-    class BoundedReader(gguf.GGUFReader):  # type: ignore[misc, name-defined]
-        """The library follows an array's stated length for ever, even past the end of the file."""
-
-        reads = 0
-
-        def _get(self, *args: Any, **kwargs: Any) -> Any:
-            self.reads += 1
-            if self.reads > MAX_HEADER_VALUES:
-                raise FormatError(f"{is_model}, or damaged: its header is past {MAX_HEADER_VALUES:,} values.")
-            return super()._get(*args, **kwargs)
-
-    try:
-        with np.errstate(all="ignore"):
-            reader = BoundedReader(path)
-            fields = {name: field.contents() for name, field in reader.fields.items()}
-            if fields.get("general.type") != "adapter":
-                raise AdapterError(f"{is_model}: its general.type is {fields.get('general.type')!r}.")
-            if reader.byte_order != "I":
-                raise UnsupportedError(
-                    f"{path} has the other byte order; convert it with gguf-convert-endian."
-                )
-            arrays = {
-                tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in reader.tensors
-            }
-        return fields, {name: torch.tensor(array) for name, array in arrays.items()}
-    except Error:
-        raise
-    except Exception as error:  # The library checks little, so damage surfaces as any of numpy's errors.
-        raise FormatError(f"{path} is an incomplete or damaged GGUF file: {str(error)[:200]}") from error
