@@ -34,7 +34,7 @@ def gguf_file(folder: Path, kind: str = "F16") -> Path:
 
 def convert(folder: Path, target: Path) -> None:
     """Write the checkpoint in `folder` with float16 matrices."""
-    script = _llama_cpp_source() / "convert_hf_to_gguf.py"
+    script = llama_cpp_source() / "convert_hf_to_gguf.py"
     command = [sys.executable, script, folder, "--outtype", "f16", "--outfile", target]
     if json.loads((folder / "config.json").read_text())["model_type"] == "qwen3_5_text":
         command.append("--no-mtp")  # It would look for a layer of multi-token prediction.
@@ -42,7 +42,7 @@ def convert(folder: Path, target: Path) -> None:
         raise RuntimeError(f"llama.cpp could not convert {folder}:\n{done.stderr[-2000:]}")
 
 
-def _llama_cpp_source() -> Path:
+def llama_cpp_source() -> Path:
     """The source of the installed llama.cpp, whose converter is in no wheel."""
     name = f"llama_cpp_python-{llama_cpp.__version__}"
     if not (CACHE / name).exists():

@@ -56,6 +56,9 @@ _IGNORED_ALWAYS: dict[str, object] = {
     "watermarking_config": None,
 }
 _IGNORED_IN_SAMPLING = {"epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None, "typical_p": 1}
+# These are llama.cpp's, and come from a GGUF file.
+_IGNORED_ALWAYS |= {"penalty_last_n": -1}
+_IGNORED_IN_SAMPLING |= {"mirostat": 0, "xtc_probability": 0}
 
 
 def resolve_options(given: Mapping[str, Any], generation_config: TextFile) -> dict[str, Any]:

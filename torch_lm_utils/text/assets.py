@@ -1,7 +1,6 @@
 """What a checkpoint says about text: its tokenizer, its end-of-text ids and its generation_config.json."""
 
 import json
-from collections import ChainMap
 from collections.abc import Mapping
 from functools import cached_property, reduce
 from typing import Any
@@ -26,9 +25,9 @@ class TextAssets:
         `files` are the model's tokenizer files, and `adapters` those to lay over them, in order.
         """
         self._fields, self._layers = fields, (files, *adapters)
-        newest = ChainMap(*map(dict, reversed(self._layers)))
-        self.has_tokenizer = "tokenizer.json" in newest
-        self.generation_config = newest.get(_GENERATION, TextFile(b"{}", _GENERATION))
+        self.has_tokenizer = any("tokenizer.json" in layer for layer in self._layers)
+        configs = [layer[_GENERATION] for layer in self._layers if _GENERATION in layer]
+        self.generation_config = configs[-1] if configs else TextFile(b"{}", _GENERATION)
 
     @cached_property
     def files(self) -> Mapping[str, TextFile]:

@@ -21,7 +21,7 @@ def overlay(base: Mapping[str, TextFile], adapter: Mapping[str, TextFile]) -> di
     replaces only what it states.
     """
     if _FAST in adapter and _CONFIG in adapter:
-        return {name: file for name, file in base.items() if name == "generation_config.json"} | {**adapter}
+        return {name: base[name] for name in base if name == "generation_config.json"} | {**adapter}
     files, config, changes = dict(base), read_config(base), read_config(adapter)
     if changes.get("chat_template") or adapter.keys() & _DEFAULT_TEMPLATES:
         # None of the model's templates may stay, because some would take precedence over the adapter's.
@@ -54,10 +54,16 @@ def _as_text(value: Any) -> Any:
 
 def _check_vocabulary(backend: Any, adapter: Mapping[str, TextFile]) -> None:
     """Warn if a slow tokenizer has another vocabulary than the model's, which is used in its place."""
+    # Added tokens at the end may be in the one vocabulary and not in the other.
+    most = least = backend.get_vocab_size(with_added_tokens=False)
+    added = backend.get_added_tokens_decoder()
+    while least - 1 in added:
+        least -= 1
     if file := adapter.get("vocab.json"):
-        is_same = file.json() == backend.get_vocab(with_added_tokens=False)
+        theirs = file.json()
+        is_same = least <= len(theirs) and theirs.items() <= backend.get_vocab(False).items()
     elif file := adapter.get("tokenizer.model"):
-        is_same = _count_pieces(file.content) == backend.get_vocab_size(with_added_tokens=False)
+        is_same = least <= _count_pieces(file.content) <= most
     if file and not is_same:
         warnings.warn(
             f"The vocabulary in {file.origin} differs from the model's, which is used instead. To use the "

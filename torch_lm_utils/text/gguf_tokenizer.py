@@ -1,0 +1,221 @@
+"""A tokenizer.json from the `tokenizer.ggml.*` keys of a GGUF file."""
+
+import warnings
+from collections import Counter
+from typing import Any
+
+from torch_lm_utils.errors import UnsupportedError
+from torch_lm_utils.text.gguf_keys import Keys
+from torch_lm_utils.text.gguf_pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from torch_lm_utils.text.gguf_tokens import NORMAL, USER_DEFINED, Tokens
+
+_SPACE = "▁"
+# A token of n characters can have n merges of n characters. Gemma's vocabulary needs a tenth of this.
+_MAX_MERGE_CHARACTERS = 2**27
+_UNSUPPORTED_STEPS = (
+    *("normalizer.lowercase", "normalizer.strip_accents"),
+    *("precompiled_charsmap", "remove_extra_whitespaces"),
+)
+# SentencePiece and Gemma 4 do not split words, so their merges run over a whole text.
+_WHOLE_TEXT = PreTokenizer((), add_bos=True)
+_PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
+_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+
+
+class GgufTokenizer:
+    """Making one refuses what cannot be reproduced, which is quick. `content` does the slow work."""
+
+    def __init__(self, keys: Keys, model_type: str) -> None:
+        self._keys, self._model = keys, keys.get("model", str)
+        self._pre = _pre_tokenizer(keys, self._model)
+        if step := next(filter(keys.values.get, _UNSUPPORTED_STEPS), None):
+            raise UnsupportedError(
+                f"{keys.origin} sets tokenizer.ggml.{step}, which is not supported. "
+                "Load the model's safetensors folder instead."
+            )
+        self.tokens = Tokens(keys, has_default_ids=self._model == "llama")
+        self._strips = model_type == "phi3" and self._model == "llama"
+        self._nfc = keys.get("normalizer.nfc", bool, model_type.startswith(self._pre.nfc_in))
+        self._leading_space = _leading_space(keys, self._model)
+        # Early Gemma 4 files wrongly say that there is no BOS.
+        self._before = self._put_around("bos", self._pre.add_bos, always=self._model == "gemma4")
+        self._after = self._put_around("eos", False)
+
+    def content(self) -> dict[str, Any]:
+        """What tokenizer.json holds."""
+        steps = self._byte_level_steps() if self._pre.patterns else self._sentencepiece_steps()
+        return {
+            "version": "1.0",
+            "added_tokens": self._added_tokens(),
+            **steps,
+            "post_processor": self._post_processor(),
+            "model": self._bpe(),
+        }
+
+    def _put_around(self, name: str, default: bool, *, always: bool = False) -> list[int]:
+        """The BOS or the EOS if each text gets it, or else nothing."""
+        key, token_id = f"add_{name}_token", self.tokens.named.get(name)
+        wanted = self._keys.get(key, bool, default and token_id is not None)
+        if wanted and token_id is None:
+            raise self._keys.fault(key, f"is true, but there is no {name}_token_id")
+        return [token_id] if token_id is not None and (wanted or always) else []
+
+    def _added_tokens(self) -> list[dict[str, Any]]:
+        texts, fixed = self.tokens.texts, {"single_word": False, "lstrip": False, "normalized": False}
+        return [
+            {
+                "id": i,
+                "content": texts[i],
+                "special": kind != USER_DEFINED,
+                "rstrip": self._strips and texts[i] not in _PHI3_KEEPS_SPACE_AFTER,
+                **fixed,
+            }
+            for i, kind in sorted(self.tokens.whole.items())
+        ]
+
+    def _byte_level_steps(self) -> dict[str, Any]:
+        splits = [
+            {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+            for pattern in self._pre.patterns
+        ]
+        return {
+            "normalizer": {"type": "NFC"} if self._nfc else None,
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, _BYTE_LEVEL]},
+            "decoder": _BYTE_LEVEL,
+        }
+
+    def _sentencepiece_steps(self) -> dict[str, Any]:
+        normalizers: list[dict[str, Any]] = [{"type": "NFC"}] if self._nfc else []
+        decoders = [_replace(_SPACE, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+        pre_tokenizer, scheme = None, self._leading_space
+        if scheme == "prepend":
+            normalizers.append({"type": "Prepend", "prepend": _SPACE})
+        elif scheme != "never":
+            pre_tokenizer = {
+                "type": "Metaspace",
+                "replacement": _SPACE,
+                "prepend_scheme": scheme,
+                "split": False,
+            }
+        if scheme != "never":
+            decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+        return {
+            "normalizer": {"type": "Sequence", "normalizers": [*normalizers, _replace(" ", _SPACE)]},
+            "pre_tokenizer": pre_tokenizer,
+            "decoder": {"type": "Sequence", "decoders": decoders},
+        }
+
+    def _post_processor(self) -> dict[str, Any]:
+        texts = self.tokens.texts
+
+        def around(sequence: str) -> list[dict[str, Any]]:
+            before, after = (
+                [{"SpecialToken": {"id": texts[i], "type_id": 0}} for i in ids]
+                for ids in (self._before, self._after)
+            )
+            return [*before, {"Sequence": {"id": sequence, "type_id": 0}}, *after]
+
+        return {
+            "type": "TemplateProcessing",
+            "single": around("A"),
+            "pair": around("A") + around("B"),
+            "special_tokens": {
+                texts[i]: {"id": texts[i], "ids": [i], "tokens": [texts[i]]}
+                for i in self._before + self._after
+            },
+        }
+
+    def _bpe(self) -> dict[str, Any]:
+        texts = self.tokens.texts
+        vocabulary = dict(zip(texts, range(len(texts)), strict=True))
+        if len(vocabulary) < len(texts):
+            raise self._keys.fault("tokens", f"has {Counter(texts).most_common(1)[0][0]!r:.60} twice")
+        merges = self._merges_from_scores(vocabulary) if self._model == "llama" else self._stored_merges()
+        model = {"type": "BPE", "ignore_merges": self._pre.ignore_merges}
+        if not self._pre.patterns:
+            unknown = self.tokens.named.get("unknown")
+            model |= {"byte_fallback": True, "fuse_unk": True}
+            model |= {} if unknown is None else {"unk_token": texts[unknown]}
+        return {**model, "vocab": vocabulary, "merges": merges}
+
+    def _stored_merges(self) -> list[str]:
+        merges = self._keys.array("merges", str)
+        # The library reports a merge that gives no token, unless it is longer than them all: then it panics.
+        if _most_bytes(merges) > _most_bytes(self.tokens.texts) + len(" "):
+            raise self._keys.fault("merges", "has a merge that is longer than any token")
+        return merges
+
+    def _merges_from_scores(self, vocabulary: dict[str, int]) -> list[str]:
+        """SentencePiece joins any two tokens that spell a third, and first those with the best score."""
+        keys, tokens = self._keys, self.tokens
+        scores = keys.array("scores", float, len(tokens.types))
+        texts = [text for i, text in enumerate(tokens.texts) if tokens.types[i] == NORMAL and " " not in text]
+        if sum(len(text) ** 2 for text in texts) > _MAX_MERGE_CHARACTERS:
+            raise keys.fault("tokens", "has too many long tokens")
+        if len({scores[vocabulary[text]] for text in texts}) == 1:
+            if "merges" in keys.values:
+                return self._stored_merges()
+            warnings.warn(
+                f"{keys.origin} has one score for all tokens, so they are merged in the order of their ids, "
+                "and a text can get other ids than from the original tokenizer. To avoid that, convert the "
+                "model again from a folder that has its tokenizer.model.",
+                stacklevel=2,
+            )
+        # Runs of white space share a score, and then the leftmost grows first. Ranks can do the same by
+        # putting longer runs first.
+        texts.sort(key=lambda text: 0 if text.strip(f"{_SPACE}\n\t") else 1 / len(text))
+        texts.sort(key=lambda text: scores[vocabulary[text]], reverse=True)
+        return [
+            f"{text[:cut]} {text[cut:]}"
+            for text in texts
+            for cut in range(len(text) - 1, 0, -1)
+            if text[:cut] in vocabulary and text[cut:] in vocabulary
+        ]
+
+
+def _pre_tokenizer(keys: Keys, model: str) -> PreTokenizer:
+    if model in ("llama", "gemma4"):
+        return _WHOLE_TEXT
+    if model != "gpt2":
+        raise UnsupportedError(
+            f"{keys.origin} has a tokenizer of the kind {model!r:.60} (tokenizer.ggml.model), and only "
+            "gpt2, llama and gemma4 are supported. Load the model's safetensors folder instead."
+        )
+    name = keys.get("pre", str, "default")
+    if name == "default":
+        raise UnsupportedError(
+            f"{keys.origin} does not say how its tokenizer splits words (tokenizer.ggml.pre is missing or "
+            "'default'), as in files from before May 2024. Get a newer file, or convert the model again."
+        )
+    if name not in PRE_TOKENIZERS:
+        raise UnsupportedError(
+            f"{keys.origin} needs the pre-tokenizer {name!r:.60} (tokenizer.ggml.pre), which is not among "
+            f"{', '.join(sorted(PRE_TOKENIZERS))}. Load the model's safetensors folder instead."
+        )
+    return PRE_TOKENIZERS[name]
+
+
+def _leading_space(keys: Keys, model: str) -> str:
+    """Where a space goes before a text: one of Metaspace's schemes, or "prepend" as SentencePiece does.
+
+    That is at the start and after each added token, and also where there is a space already.
+    """
+    key, adds = "metaspace.prepend_scheme", keys.get("add_space_prefix", bool, model == "llama")
+    if key not in keys.values:
+        return "prepend" if adds else "never"
+    if (scheme := keys.get(key, str)) not in ("first", "always", "never"):
+        raise keys.fault(key, f"must be first, always or never, not {scheme!r:.60}")
+    if model == "gpt2" and scheme != "never":
+        raise UnsupportedError(
+            f"{keys.origin} sets tokenizer.ggml.{key} for a byte-level tokenizer, which is not supported. "
+            "Load the model's safetensors folder instead."
+        )
+    return scheme if adds or model != "llama" else "never"
+
+
+def _replace(old: str, new: str) -> dict[str, Any]:
+    return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+
+def _most_bytes(texts: list[str]) -> int:
+    return max(map(len, map(str.encode, texts)), default=0)
