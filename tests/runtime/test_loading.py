@@ -48,8 +48,28 @@ def test_a_named_file_of_weights_is_never_passed_over_for_the_folders(own_folder
     torch.save(other.state_dict(), own_folder / "tuned.pt")
     assert_is(tlu.load_model(own_folder / "tuned.safetensors"), other)
     assert_is(tlu.load_model(own_folder / "new_vocab.weights.json"), other)
-    with pytest.raises(tlu.FormatError, match="convert it to safetensors"):
-        tlu.load_model(own_folder / "tuned.pt")
+    assert_is(tlu.load_model(own_folder / "tuned.pt"), other)
+
+
+@pytest.mark.parametrize(("tied", "shard_size"), [(True, "1GB"), (False, "150kB")])
+def test_pytorch_model_bin(tmp_path, target, tied, shard_size):
+    reference = tiny_model(tie_word_embeddings=tied)
+    reference.config.save_pretrained(tmp_path)
+    huggingface_hub.save_torch_state_dict(
+        reference.state_dict(), tmp_path, max_shard_size=shard_size, safe_serialization=False
+    )
+    for source in (tmp_path, max(tmp_path.glob("*.bin"))):
+        assert_is(model := tlu.load_model(source, **target), reference)
+    model.save(tmp_path / "saved")
+    assert ("lm_head.weight" not in tlu.open_tensors(tmp_path / "saved")) == tied
+
+
+def test_pytorch_model_bin_with_a_head_of_its_own_despite_its_config(tmp_path):
+    reference = tiny_model(tie_word_embeddings=False)
+    reference.config.save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", tie_word_embeddings=True)
+    torch.save(reference.state_dict(), tmp_path / "pytorch_model.bin")
+    assert_is(tlu.load_model(tmp_path), reference)
 
 
 def test_windows_text_files_under_a_path_with_spaces_accents_and_a_tilde(own_folder, llama, monkeypatch):

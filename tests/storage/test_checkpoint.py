@@ -79,7 +79,10 @@ def test_several_files_are_not_guessed_among(tmp_path):
     [
         ("config.json", FileNotFoundError, "no weights"),
         ("model.safetensors.crdownload", FileNotFoundError, "incomplete"),
-        ("pytorch_model.bin", tlu.UnsupportedError, "convert"),
+        ("pytorch_model.bin", tlu.FormatError, "incomplete"),
+        ("pytorch_model-00001-of-00002.bin", FileNotFoundError, "has shards but no pytorch_model.bin.index"),
+        ("consolidated.00.pth", tlu.UnsupportedError, "give the file's path"),
+        ("model.gguf", tlu.UnsupportedError, "load_model"),
     ],
 )
 def test_a_folder_without_weights_says_why(tmp_path, name, error, cause):

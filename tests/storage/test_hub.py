@@ -1,92 +1,25 @@
 """The real hub client, against a small hub on this machine."""
 
-import hashlib
-import json
-import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
-
 import pytest
 import torch
 from huggingface_hub import constants, hf_hub_download, save_torch_state_dict, scan_cache_dir
 from safetensors.torch import load_file
 
 import torch_lm_utils as tlu
+from support.hub import COMMIT, serving_hub
 from support.stored import assert_same
 from torch_lm_utils.storage.source import Source
 
-COMMIT, NEWER = "c0" * 20, "c1" * 20
+NEWER = "c1" * 20
 TENSORS = {f"layer.{at}": torch.full((100,), float(at)) for at in range(4)}
-
-
-class Hub(BaseHTTPRequestHandler):
-    """Serves the server's `commits` as `owner/model`, and as `owner/gated` without access."""
-
-    def do_GET(self):
-        path, self.commit = urlsplit(self.path).path, self.server.main
-        self.commit = next((commit for commit in self.server.commits if commit in path), self.commit)
-        folder = self.server.commits[self.commit]
-        if "/owner/" in path:
-            self.server.requests.append(path)
-        match path.split("/")[1:]:
-            case _ if re.search(self.server.forbidden, f"{self.command} {path}"):
-                self.reply(403)
-            case ["api", "models", "owner", "model" | "gated", *rest] if rest in (
-                [],
-                ["revision", self.commit],
-            ):
-                names = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
-                info = {
-                    "id": "owner/model",
-                    "sha": self.commit,
-                    "siblings": [{"rfilename": n} for n in names],
-                }
-                self.reply(200, json.dumps(info).encode())
-            case ["api", "models", "owner", "model", "revision", _]:
-                self.reply(404, error="RevisionNotFound")
-            case ["owner", "model", "resolve", _, *parts]:
-                self.reply(200, folder.joinpath(*parts).read_bytes())
-            case ["owner", "gated", *_]:
-                self.reply(403, error="GatedRepo")
-            case _:
-                self.reply(404, error="RepoNotFound")
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body=b"", error=""):
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", hashlib.sha256(body).hexdigest())
-        self.send_header("X-Repo-Commit", self.commit)
-        self.send_header("X-Error-Code", error)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *args):
-        pass
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.requests = tmp_path / "repository", []
-        server.commits, server.main, server.forbidden = {COMMIT: server.folder}, COMMIT, "nothing"
-        server.folder.mkdir()
+    with serving_hub(tmp_path, monkeypatch) as server:
         save_torch_state_dict(TENSORS, server.folder, max_shard_size=800)
         (server.folder / "pytorch_model.bin").write_bytes(b"not needed")
-        url = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(constants, "ENDPOINT", url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
-        server.shutdown()
 
 
 def test_only_needed_files_are_downloaded_and_a_reload_makes_one_request(hub):

@@ -43,7 +43,7 @@ def _load(folder: Path, adapter: Path | None, vocab_size: int) -> Any:
             dtype=torch.float32,
             attn_implementation="eager",  # The others leave out Gemma 2's soft cap.
             trust_remote_code=False,
-            use_safetensors=True,
+            weights_only=True,
             local_files_only=True,
         )
         if hasattr(model, "set_experts_implementation"):  # The default takes only some widths.

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torch_lm_utils.display import listing
@@ -16,6 +15,7 @@ from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE, PeftConfig
 from torch_lm_utils.lora.raw_adapter import RawAdapter
 from torch_lm_utils.storage.checkpoint import open_tensors
 from torch_lm_utils.storage.json_file import check_not_lfs_pointer, read_json
+from torch_lm_utils.storage.pickle_file import is_pickle, unpickle
 from torch_lm_utils.storage.source import Source
 from torch_lm_utils.storage.tokenizer_files import read_tokenizer_files
 
@@ -39,7 +39,7 @@ def read_source(source: Source, base: BaseFacts) -> RawAdapter:
     if source.file and source.file.name not in (CONFIG_FILE, *_PEFT_NAMES):
         return _read_file(source.file, source, base)
     original = _torchtune_file(source)
-    names = [name for name in _unpickle(original) if isinstance(name, str)] if original else []
+    names = [name for name in unpickle(original) if isinstance(name, str)] if original else []
     if original is None or not any(map(torchtune.is_name, names)):
         return _read_file(_weights_file(source), source, base)
     if not any(map(source.find, _PEFT_NAMES)) or not torchtune.only_the_copy_will_do(names, base):
@@ -55,14 +55,13 @@ def read_source(source: Source, base: BaseFacts) -> RawAdapter:
 def _read_file(path: Path, source: Source, base: BaseFacts) -> RawAdapter:
     check_not_lfs_pointer(path)
     with path.open("rb") as file:
-        start = file.read(9)
+        start = file.read(8)
     if start[:4] == b"GGUF":
         raw = gguf.read(path, base)
     elif start[4:8] == b"TFL3" or path.suffix == ".tflite":  # litert-torch leaves the identifier out.
         raw = read_tensors(tflite.read(path), str(path), None, base)
     else:
-        pickled = start[8:] != b"{" and start.startswith((b"PK\x03\x04", b"\x80"))
-        tensors = _unpickle(path) if pickled else open_tensors(path)
+        tensors = unpickle(path) if is_pickle(path) else open_tensors(path)
         settings = source.find(CONFIG_FILE)
         raw = read_tensors(tensors, str(path), settings, base)
     values = sum(tensor.numel() for parts in raw.modules.values() for tensor in parts.values())
@@ -134,17 +133,3 @@ def _weights_file(source: Source) -> Path:
         f"{source} has no adapter weights: expected one of {', '.join(_USUAL_NAMES)}, and found "
         f"{listing(names) or 'no files'}. For a training run's folder, name a checkpoint with subfolder=."
     )
-
-
-def _unpickle(path: Path) -> Mapping[Any, Any]:
-    check_not_lfs_pointer(path)
-    try:
-        contents = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # A damaged pickle can raise nearly anything.
-        raise FormatError(
-            f"{path} is incomplete or damaged, or holds more than tensors, which could run code if loaded "
-            f"({type(error).__name__}). Get the file again, or save it as safetensors."
-        ) from error
-    if not isinstance(contents, Mapping):
-        raise FormatError(f"{path} holds a {type(contents).__name__}; expected a state dict.")
-    return contents

@@ -1,4 +1,4 @@
-"""Finding the tensors of a source: one safetensors file, shards with an index, or a manifest."""
+"""Finding the tensors of a source: one safetensors or `.bin` file, shards with an index, or a manifest."""
 
 import re
 import reprlib
@@ -9,14 +9,18 @@ from torch_lm_utils.progress import progress
 from torch_lm_utils.storage.json_file import read_json
 from torch_lm_utils.storage.locator import Locator
 from torch_lm_utils.storage.manifest import USUAL_NAME, read_manifest
+from torch_lm_utils.storage.pickle_file import is_pickle, map_pickle
 from torch_lm_utils.storage.safetensors_file import map_safetensors
 from torch_lm_utils.storage.source import Source, StrPath
-from torch_lm_utils.storage.tensor_map import TensorMap
+from torch_lm_utils.storage.tensor_map import StoredTensor, TensorMap
+
+UNFINISHED = (".incomplete", ".part", "-partial", ".crdownload")
+"""How the names of downloads in progress end."""
 
 _USUAL_NAMES = ("model.safetensors", "model.safetensors.index.json", USUAL_NAME)
-_SHARD = re.compile(r".*-\d+-of-\d+\.safetensors")
-_UNFINISHED = (".incomplete", ".part", ".crdownload")
-_OTHER_FORMATS = (".bin", ".pt", ".pth", ".gguf")
+_PICKLED_NAMES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_SHARD = re.compile(r".*-\d+-of-\d+\.(safetensors|bin)")
+_PICKLES = (".bin", ".pt", ".pth")
 
 
 def open_tensors(
@@ -27,7 +31,7 @@ def open_tensors(
     weight_dir: StrPath | None = None,
     allow_outside: bool = False,
 ) -> TensorMap:
-    """Map the tensors of a safetensors file, a shard index, a manifest, a folder or a hub id.
+    """Map the tensors of a safetensors or `torch.save` file, a shard index, a manifest, a folder or a hub id.
 
     `weight_dir` and `allow_outside` are for manifests, as in `external.load`.
     """
@@ -37,10 +41,16 @@ def open_tensors(
         return _open(source, weight_dir, allow_outside)
 
 
+def is_weights_name(name: str) -> bool:
+    """Whether `open_tensors` would take a folder's file of this name for its weights, or a part of them."""
+    is_safetensors = name.endswith((".safetensors", ".safetensors.index.json")) and not name.startswith(".")
+    return is_safetensors or name in (USUAL_NAME, *_PICKLED_NAMES)
+
+
 def _open(source: Source, weight_dir: StrPath | None, allow_outside: bool) -> TensorMap:
     path = source.file or _weights_file(source)
     if path.suffix.lower() not in (".json", ".pt2"):
-        return TensorMap(str(source), *map_safetensors(path))
+        return TensorMap(str(source), *_map_file(path))
     if path.suffix != ".pt2" and "weight_map" in (index := read_json(path)):
         return _open_shards(source, path, index["weight_map"])
     references = read_manifest(path)
@@ -49,6 +59,10 @@ def _open(source: Source, weight_dir: StrPath | None, allow_outside: bool) -> Te
             source.find(location)  # From the hub, this downloads it.
     locator = Locator(path.parent, weight_dir, allow_outside=allow_outside)
     return TensorMap(str(source), locator.map(references, path), {})
+
+
+def _map_file(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
+    return map_pickle(path) if is_pickle(path) else map_safetensors(path)
 
 
 def _weights_file(source: Source) -> Path:
@@ -64,17 +78,27 @@ def _weights_file(source: Source) -> Path:
         raise FileNotFoundError(f"{source} has shards but no {_USUAL_NAMES[1]}; download that file too")
     if len(candidates) > 1:
         raise FormatError(f"{source} has several checkpoints, {reprlib.repr(candidates)}; give one's path")
-    if candidates and (path := source.find(candidates[0])):
-        return path
+    for name in (*candidates, *_PICKLED_NAMES):
+        if path := source.find(name):
+            return path
+    raise _no_weights(source, names)
+
+
+def _no_weights(source: Source, names: list[str]) -> Exception:
     for name in names:
-        if name.endswith(_UNFINISHED):
-            raise FileNotFoundError(f"{source} has no weights, and the download of {name!r} is incomplete")
+        if name.endswith(UNFINISHED):
+            return FileNotFoundError(f"{source} has no weights, and the download of {name!r} is incomplete")
     for name in names:
-        if name.endswith(_OTHER_FORMATS) and name != "training_args.bin":
-            raise UnsupportedError(
-                f"{source} has {name!r} but no safetensors file; convert it to safetensors"
+        if _SHARD.fullmatch(name):
+            return FileNotFoundError(f"{source} has shards but no {_PICKLED_NAMES[1]}; download that too")
+        if name.endswith(".gguf"):
+            return UnsupportedError(f"{source} has only GGUF weights; give {name!r} to load_model")
+        if name.endswith(_PICKLES) and name != "training_args.bin":
+            return UnsupportedError(
+                f"{source} has {name!r}, but no safetensors file or {_PICKLED_NAMES[0]}; give the file's path"
             )
-    raise FileNotFoundError(f"{source} has no weights: expected one of {', '.join(_USUAL_NAMES)}")
+    expected = ", ".join((*_USUAL_NAMES, _PICKLED_NAMES[0]))
+    return FileNotFoundError(f"{source} has no weights: expected one of {expected}, or a GGUF file")
 
 
 def _open_shards(source: Source, index: Path, weight_map: object) -> TensorMap:
@@ -87,7 +111,7 @@ def _open_shards(source: Source, index: Path, weight_map: object) -> TensorMap:
             raise FormatError(f"{index} names the shard {file!r}, which is outside its folder")
         if (path := source.find(file)) is None:
             raise MissingShardError(f"{index} names the shard {file!r}, which is missing; download it")
-        shards[file], shard_metadata = map_safetensors(path)
+        shards[file], shard_metadata = _map_file(path)
         metadata |= shard_metadata
     for name, file in weight_map.items():
         if name not in shards[file]:

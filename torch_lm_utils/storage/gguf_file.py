@@ -17,7 +17,7 @@ from torch import Tensor
 
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.extras import import_extra
-from torch_lm_utils.storage.gguf_header import HeaderReader, TableEntry
+from torch_lm_utils.storage.gguf_header import MAGIC, OLDER_MAGICS, HeaderReader, TableEntry
 from torch_lm_utils.storage.json_file import check_not_lfs_pointer
 from torch_lm_utils.storage.region import Region, map_bytes
 from torch_lm_utils.storage.source import StrPath, local_path
@@ -65,9 +65,8 @@ class GgufFile:
 def open_gguf(path: StrPath) -> GgufFile:
     """Read a file's header, and map its tensors without reading them."""
     path = local_path(path)
+    check_not_lfs_pointer(path)
     region = map_bytes(path)
-    if not is_gguf(path):
-        check_not_lfs_pointer(path)
     header = HeaderReader(region, str(path))
     fields, table = header.read()
     alignment = fields.get("general.alignment", _DEFAULT_ALIGNMENT)
@@ -86,9 +85,9 @@ def open_gguf(path: StrPath) -> GgufFile:
 
 
 def is_gguf(path: Path) -> bool:
-    """Whether the file starts as a GGUF file does, whatever its name."""
+    """Whether the file starts as a GGUF file or one of its forerunners does, whatever its name."""
     with path.open("rb") as file:
-        return file.read(4) == b"GGUF"
+        return file.read(len(MAGIC)) in (MAGIC, *OLDER_MAGICS)
 
 
 def _map_tensor(name: str, entry: TableEntry, data: Region, header: HeaderReader) -> GgufTensor:

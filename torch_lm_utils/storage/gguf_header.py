@@ -4,9 +4,13 @@ import struct
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from torch_lm_utils.errors import FormatError, UnsupportedError
 from torch_lm_utils.storage.region import Region
+
+MAGIC = b"GGUF"
+OLDER_MAGICS = (b"lmgg", b"fmgg", b"tjgg", b"algg")
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_ENTRIES = 50_000
@@ -17,10 +21,10 @@ MAX_ARRAY_VALUES = 4_000_000
 # By the number of a value's type: its code, for both struct and numpy.
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_LENGTH = struct.Struct("<Q")
+_WINDOW_BYTES = 2**16
+_SLOW_STRINGS = 256
 _MAX_DIMENSIONS = 4
 _MAX_NAME_BYTES = 1000
-_OLDER_FORMATS = (b"lmgg", b"fmgg", b"tjgg", b"algg")
 
 
 class TableEntry(NamedTuple):
@@ -74,10 +78,12 @@ class HeaderReader:
 
     def _check_version(self) -> None:
         magic = self._take(4)
-        if magic in _OLDER_FORMATS:
+        if magic in OLDER_MAGICS:
             raise UnsupportedError(f"{self.origin} is in GGML, the format before GGUF; get a GGUF file.")
-        if magic != b"GGUF":
-            kind = "a web page; download the file itself" if magic.startswith(b"<") else f"starts {magic!r}"
+        if magic != MAGIC:
+            kind = (
+                "a web page; download the file itself" if magic.startswith(b"<") else f"starts with {magic!r}"
+            )
             raise FormatError(f"{self.origin} is not a GGUF file, but {kind}.")
         version = self._number("I")
         if version in (2 << 24, 3 << 24):
@@ -146,16 +152,30 @@ class HeaderReader:
         return values
 
     def _strings(self, count: int) -> list[str]:
-        view, position, strings = self._region[:MAX_HEADER_BYTES].data, self.position, []
-        try:
-            for _ in range(count):
-                start = position + 8
-                position = start + _LENGTH.unpack_from(view, position)[0]
-                self._check_room(position - self.position)
-                strings.append(str(view[start:position], "utf-8"))
-        except struct.error:
-            raise self.incomplete(self._reading) from None
-        except UnicodeDecodeError:
-            raise self.damaged(f"{self._reading} has text that is not UTF-8") from None
-        self.position = position
+        strings: list[str] = []
+        while left := count - len(strings):
+            window = self._region[self.position : min(self.position + _WINDOW_BYTES, MAX_HEADER_BYTES)]
+            run, size = _short_strings(window, left)
+            self.position += size
+            strings += run or [self._string() for _ in range(min(left, _SLOW_STRINGS))]
         return strings
+
+
+def _short_strings(window: Region, most: int) -> tuple[list[str], int]:
+    """The strings at the start of `window` that can be read all at once, maybe none, and their size in bytes.
+
+    A string of 1 to 255 bytes has one byte and seven zeros before it. So while strings hold no zeros of their
+    own, every seventh zero shows where one starts. The run ends where the lengths do not bear that out.
+    """
+    starts = np.flatnonzero(window == 0)[: 7 * most + 1 : 7] - 1
+    if len(starts) < 2 or starts[0] != 0:
+        return [], 0
+    lengths = sliding_window_view(window, 8)[starts[:-1]].view("<i8")[:, 0]
+    fits = (lengths > 0) & (lengths < 256) & (lengths == np.diff(starts) - 8)
+    count = len(fits) if fits.all() else int(fits.argmin())
+    text = window[: starts[count]].copy()
+    text[starts[:count]] = 0
+    try:
+        return text.tobytes().decode().split("\0" * 8)[1:], len(text)
+    except UnicodeDecodeError:
+        return [], 0

@@ -24,8 +24,7 @@ MAX_HEADER_BYTES = 100_000_000
 _METADATA = "__metadata__"
 _CACHE_LINE = 64
 _OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip archive, such as torch.save writes; convert it to safetensors",
-    b"GGUF": "a GGUF file; use the model's safetensors checkpoint",
+    b"GGUF": "a GGUF file; open it with load_model or load_adapter",
     b'{"version"': "JSON; to open a manifest, end its name in .json",
     b"<!DOCTYPE": "a web page; download the file itself",
     b"<!doctype": "a web page; download the file itself",

@@ -20,6 +20,11 @@ def local_path(path: StrPath) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser raises for a name like "~draft".
 
 
+def is_hub_id(text: str) -> bool:
+    """Whether `text` has the form `owner/name`."""
+    return bool(_HUB_ID.fullmatch(text))
+
+
 class Source:
     """A local folder, a local file (whose folder is then looked in), or a hub id such as `owner/name`.
 
@@ -41,7 +46,7 @@ class Source:
             self._folder, self._name = path.absolute() / self._subfolder, str(path / self._subfolder)
             if not self._folder.is_dir():
                 raise FileNotFoundError(f"{path} has no subfolder {subfolder!r}")
-        elif isinstance(source, str) and _HUB_ID.fullmatch(source):
+        elif isinstance(source, str) and is_hub_id(source):
             self._hub = HubRepo(source, revision)
             self._name = str(PurePosixPath(source, self._subfolder)) + (f"@{revision}" if revision else "")
             if subfolder and not self._hub.names_under(subfolder):

@@ -1,0 +1,77 @@
+"""From a model's files to its weights, and to what it says about text."""
+
+import re
+import warnings
+from pathlib import Path
+
+from torch_lm_utils.errors import FormatError, UnsupportedError
+from torch_lm_utils.models.checkpoint import read_weights
+from torch_lm_utils.models.config_file import parse_config
+from torch_lm_utils.models.weights import HEAD, Weights
+from torch_lm_utils.storage import TensorMap, open_tensors
+from torch_lm_utils.storage.json_file import read_json
+from torch_lm_utils.storage.pickle_file import PICKLED
+from torch_lm_utils.storage.source import Source, StrPath
+from torch_lm_utils.storage.tokenizer_files import (
+    SLOW_VOCABULARY_FILES,
+    TOKENIZER_FILES,
+    read_tokenizer_files,
+)
+from torch_lm_utils.text.assets import TextAssets
+
+# Any of these may be given in place of its folder. Any other file is taken to hold all the weights.
+_SIDE_FILES = ("config.json", *TOKENIZER_FILES, *SLOW_VOCABULARY_FILES)
+_SHARD_OR_TEXT = re.compile(r".*(-\d+-of-\d+\.(safetensors|bin)|\.md|\.txt)")
+
+
+def read_checkpoint(files: Source, weight_dir: StrPath | None) -> tuple[Weights, TextAssets]:
+    """A model in Hugging Face's layout: a config.json, with weights and a tokenizer beside it."""
+    config_path = _find_config(files)
+    fields = read_json(config_path)
+    config = parse_config(fields, str(config_path))
+    if files.file and (files.file.name in _SIDE_FILES or _SHARD_OR_TEXT.fullmatch(files.file.name)):
+        files = Source(files.file.parent)
+    tensors = open_tensors(files, weight_dir=weight_dir)
+    if any(".lora_" in name for name in tensors):
+        raise _not_a_model(files)
+    if files.find("adapter_config.json"):
+        warnings.warn(
+            f"{files} also holds an adapter, which is not applied. Pass adapter=load_adapter(...) to use it.",
+            stacklevel=3,
+        )
+    if config.tie_word_embeddings and PICKLED in tensors.metadata:
+        tensors = _without_tied_head(tensors)
+    weights = read_weights(config, tensors, str(files))
+    # A multimodal model's tokenizer goes by the wrapper's model_type, not by its text decoder's.
+    text_fields = {**config.fields, "model_type": fields["model_type"]}
+    return weights, TextAssets(text_fields, read_tokenizer_files(files))
+
+
+def _without_tied_head(tensors: TensorMap) -> TensorMap:
+    """`torch.save` lists a tied pair under both names, where safetensors leaves the head out."""
+    views = {name: (tensor.data_ptr(), tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+    heads = [name for name in views if name.endswith(f"{HEAD}.weight")]
+    tied = [f"^{re.escape(name)}$" for name in heads if list(views.values()).count(views[name]) > 1]
+    return tensors.filter(exclude=tied) if tied else tensors
+
+
+def _find_config(files: Source) -> Path:
+    given = files.file.name if files.file else ""
+    if given.endswith(".gguf"):
+        raise UnsupportedError(
+            f"{files} is a GGUF file. Give the model's safetensors folder or hub id instead."
+        )
+    path = files.find("config.json")
+    if given.startswith("adapter") or (path is None and files.find("adapter_config.json")):
+        raise _not_a_model(files)
+    if path is None:
+        raise FileNotFoundError(
+            f"{files} has no config.json{' beside it' if given else ''}, so it is not a model."
+        )
+    return path
+
+
+def _not_a_model(files: Source) -> FormatError:
+    return FormatError(
+        f"{files} is an adapter, not a model. Load its base model, and pass adapter=load_adapter(...)."
+    )

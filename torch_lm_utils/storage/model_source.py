@@ -1,0 +1,114 @@
+"""Telling whether a source means a GGUF model, and which of its files that is."""
+
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import PurePosixPath
+
+from torch_lm_utils.display import listing
+from torch_lm_utils.errors import Error, FormatError
+from torch_lm_utils.storage.checkpoint import UNFINISHED, is_weights_name
+from torch_lm_utils.storage.gguf_file import GgufFile, is_gguf, open_gguf
+from torch_lm_utils.storage.gguf_parts import join_parts, without_part_number
+from torch_lm_utils.storage.source import Source, StrPath, is_hub_id, local_path
+
+_LISTED_FILES = 50
+# By general.type or general.architecture: what a GGUF file is if not a model, and what to do.
+_PROJECTOR = "a vision projector (mmproj), not a model. Give the language model's file, which lies beside it"
+_NOT_MODELS = {
+    "adapter": "an adapter, not a model. Load its base model, and pass adapter=load_adapter(...)",
+    "mmproj": _PROJECTOR,
+    "clip": _PROJECTOR,
+    "imatrix": "an importance matrix for llama.cpp's quantiser, not a model",
+    "controlvector": "a control vector, not a model",
+}
+# How such files are named. On the hub, nothing else can be known before a download.
+_SIDE_FILE = re.compile(r"mmproj|(^|/)mtp-|(^|[-_./])(lora|adapter|imatrix)$")
+
+
+class ModelSource(Source):
+    """A source that may end in a choice among its GGUF files, as `owner/name:Q4_K_M` does."""
+
+    def __init__(self, source: StrPath, *, revision: str | None = None, subfolder: str | None = None) -> None:
+        self._choice: str | None = None
+        if not os.path.lexists(local_path(source)):
+            where, _, choice = os.fspath(source).rpartition(":")
+            is_folder = bool(where) and os.path.isdir(local_path(where))  # noqa: PTH112 - for a long name
+            if choice and (is_folder or (isinstance(source, str) and is_hub_id(where))):
+                source, self._choice = where, choice
+        self._without_choice = os.fspath(source)
+        super().__init__(source, revision=revision, subfolder=subfolder)
+
+    def gguf(self) -> GgufFile | None:
+        """The GGUF file that is meant, downloaded if need be and with its parts joined, or else None."""
+        name = self._gguf_name()
+        path = self.find(name) if name else None
+        return join_parts(open_gguf(path), name, self) if name and path else None
+
+    def _gguf_name(self) -> str | None:
+        if self.file:
+            return self.file.name if self._is_gguf(self.file.name) else None
+        names = self.names()
+        if not self._choice and "config.json" in names and any(map(is_weights_name, names)):
+            return None
+        files = list(filter(self._is_gguf, self._hub.names_under(self._subfolder) if self._hub else names))
+        files = [name for name in files if not PurePosixPath(name).name.startswith(".")]
+        files = [name for name in files if not name.endswith(UNFINISHED)]
+        # A split model goes by the earliest of its parts.
+        models = sorted({without_part_number(name): name for name in reversed(files)}.values())
+        found = _chosen(models, self._choice) if self._choice else models
+        found = _preferring(found, self._seems_a_model)
+        if len(found) > 1:
+            raise FormatError(
+                f"{self} has several GGUF models{f' that match {self._choice!r}' if self._choice else ''}: "
+                f"{listing(found, limit=_LISTED_FILES)}. Choose one by its type or file name after a colon, "
+                f"as in {self._without_choice}:{found[0]}"
+            )
+        if self._choice and not found:
+            others = f"It has {listing(models, limit=_LISTED_FILES)}." if models else "It has none at all."
+            raise FileNotFoundError(f"{self} has no GGUF file that matches {self._choice!r}. {others}")
+        return found[0] if found else None
+
+    def _is_gguf(self, name: str) -> bool:
+        with suppress(OSError):
+            return name.lower().endswith(".gguf") or (not self._hub and is_gguf(self._folder / name))
+        return False
+
+    def _seems_a_model(self, name: str) -> bool:
+        if not self._hub:
+            with suppress(Error):
+                return not what_else(open_gguf(self._folder / name))
+        return not _SIDE_FILE.search(_stem(name))
+
+
+def what_else(file: GgufFile) -> str | None:
+    """What the file is, if it is not a model, in words that can follow "is"."""
+    for key in ("general.type", "general.architecture"):
+        if kind := _NOT_MODELS.get(str(file.fields.get(key))):
+            return kind
+    if not file.tensors and not file.fields.get("split.count"):
+        return "a GGUF file with no tensors, such as a vocabulary alone, not a model"
+    return None
+
+
+def _chosen(names: list[str], choice: str) -> list[str]:
+    """Those that `choice` is the path of, or else the name of, or else a whole word of. Case is ignored."""
+    wanted = _stem(choice)
+    # An underscore may stand before a type, but after one it makes another: Q4_K is not Q4_K_M.
+    word = re.compile(rf"(^|[-_./]){re.escape(wanted)}($|[-./])")
+    with_word = [name for name in names if word.search(_stem(name))]
+    return (
+        [name for name in names if _stem(name) == wanted]
+        or [name for name in names if _stem(name).endswith(f"/{wanted}")]
+        or _preferring(with_word, lambda name: f"ud-{wanted}" not in _stem(name))  # unsloth's own variants
+    )
+
+
+def _stem(name: str) -> str:
+    return without_part_number(name).lower().removesuffix(".gguf")
+
+
+def _preferring(names: list[str], test: Callable[[str], bool]) -> list[str]:
+    """Of several names, those that pass, if any do."""
+    return (len(names) > 1 and list(filter(test, names))) or names
