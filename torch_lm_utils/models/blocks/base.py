@@ -1,0 +1,59 @@
+"""What all blocks have in common."""
+
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
+
+Shapes: TypeAlias = dict[str, tuple[int, ...]]
+
+
+class Fusion(NamedTuple):
+    """A tensor in which a checkpoint may store several projections, one below the other."""
+
+    members: list[str]
+    leading: tuple[int, ...] = ()
+    """The sizes of its axes before the rows and columns."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """What every block can tell about its weights, in a model of size `hidden`, by names after `prefix`."""
+
+    name: str
+    """Of its module. It is empty if the block's modules belong to the layer itself."""
+
+    @property
+    def prefix(self) -> str:
+        return f"{self.name}." if self.name else ""
+
+    def projections(self, hidden: int) -> Shapes:
+        """`(out, in)` of each linear layer."""
+        return {}
+
+    def parameters(self, hidden: int) -> Shapes:
+        """Its other tensors, such as `q_norm.weight`."""
+        return {}
+
+    def unused(self, hidden: int) -> Shapes:
+        """Modules that a checkpoint or an adapter may have, although they take no part in the result."""
+        return {}
+
+    def fusions(self) -> dict[str, Fusion]:
+        """The fused tensors that it may be stored as, by tensor name."""
+        return {}
+
+    def kept_in_float(self) -> tuple[str, ...]:
+        """The projections that are never quantised."""
+        return ()
+
+
+AnyBlock = TypeVar("AnyBlock", bound=Block, covariant=True)
+
+
+@dataclass(frozen=True)
+class Branch(Generic[AnyBlock]):
+    """A block between its norms: `scale * norm_after(block(norm_before(x)))`."""
+
+    block: AnyBlock
+    norm_before: str | None = None
+    norm_after: str | None = None
+    scale: float = 1.0
