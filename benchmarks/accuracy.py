@@ -1,17 +1,17 @@
 """What each format costs in accuracy, and what it takes on disk."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 
 import torch_lm_utils as tlu
 from benchmarks.checkpoints import SMALL, SPARSE, checkpoint, prose_ids
-from benchmarks.engines import Engine, Ours, Transformers, llama_cpp_variants
+from benchmarks.engines import Engine, Ours, Transformers, llama_cpp_variants, load_ours
 from benchmarks.gguf_files import gguf_file
 from benchmarks.report import OURS, PEER, Table, verdict
-from benchmarks.settings import Settings
+from benchmarks.settings import Format, Settings
 
 
 def mean_kl(reference: torch.Tensor, logits: torch.Tensor) -> float:
@@ -28,26 +28,29 @@ def divergence(settings: Settings) -> Iterator[Table]:
     note = (
         f"Mean KL against transformers in float32, over {settings.prose:,} tokens of `benchmarks/prose.txt`."
     )
-    table = Table("Accuracy", note)
-    for name in dict.fromkeys([SMALL, settings.model, SPARSE]):
-        folder, ids = checkpoint(name), prose_ids(settings.prose, name)
-        reference = Transformers(folder, torch.float32).feed(ids, all_logits=True)
-        for form in settings.formats:
-            engine = Ours(tlu.load_model(folder, quantize=form.quantize, backend="native"))
-            peers = llama_cpp_variants(folder, form.gguf, len(ids))
-            for path, run in (("prefill", _at_once), ("token by token", _one_by_one)):
-                ours = mean_kl(reference, run(engine, ids))
-                theirs = min(mean_kl(reference, run(peer, ids)) for peer in peers)
-                table.rows.append(
-                    {"model": name, "format": f"{form.name}, against {form.gguf}", "path": path}
-                    | {OURS: f"{ours:.3g}", PEER: f"{theirs:.3g}", "ratio": f"{ours / theirs:.2f}x"}
-                    | (
-                        verdict("at most 1.05x", ours <= 1.05 * theirs)
-                        if form.quantize
-                        else verdict("under 1e-4", ours < 1e-4)
-                    )
+    names = dict.fromkeys([SMALL, settings.model, SPARSE])
+    rows = [row for name in names for row in divergence_rows(name, settings.formats, settings.prose)]
+    yield Table("Accuracy", note, rows)
+
+
+def divergence_rows(name: str, formats: Sequence[Format], tokens: int) -> Iterator[dict[str, str]]:
+    """One model's rows of that table."""
+    folder, ids = checkpoint(name), prose_ids(tokens, name)
+    reference = Transformers(folder, torch.float32).feed(ids, all_logits=True)
+    for form in formats:
+        engine, peers = Ours(load_ours(folder, form)), llama_cpp_variants(folder, form.gguf, len(ids))
+        for path, run in (("prefill", _at_once), ("token by token", _one_by_one)):
+            ours = mean_kl(reference, run(engine, ids))
+            theirs = min(mean_kl(reference, run(peer, ids)) for peer in peers)
+            yield (
+                {"model": name, "format": form.title, "path": path}
+                | {OURS: f"{ours:.3g}", PEER: f"{theirs:.3g}", "ratio": f"{ours / theirs:.2f}x"}
+                | (
+                    verdict("under 1e-4", ours < 1e-4)
+                    if form.gguf == "F16"
+                    else verdict("at most 1.05x", ours <= 1.05 * theirs)
                 )
-    yield table
+            )
 
 
 def file_sizes(settings: Settings) -> Iterator[Table]:
@@ -64,7 +67,7 @@ def file_sizes(settings: Settings) -> Iterator[Table]:
                 ours = sum(path.stat().st_size for path in saved.iterdir())
             theirs = gguf_file(folder, form.gguf).stat().st_size
             table.rows.append(
-                {"format": f"{form.name}, against {form.gguf}"}
+                {"format": form.title}
                 | {OURS: f"{ours / 1e6:.1f}", PEER: f"{theirs / 1e6:.1f}", "ratio": f"{ours / theirs:.3f}x"}
                 | verdict("at most 1.02x", ours <= 1.02 * theirs)
             )

@@ -10,8 +10,10 @@ from typing import Any, Protocol, TypeVar
 import torch
 from tqdm import tqdm
 
+import torch_lm_utils as tlu
 from benchmarks.gguf_files import gguf_file
 from benchmarks.llama_cpp_peer import LlamaCpp
+from benchmarks.settings import Format
 
 Key = TypeVar("Key")
 Trial = Callable[[], Mapping[str, float]]
@@ -63,6 +65,12 @@ class Transformers(_WallClock):
         output = self._model(torch.tensor([ids]), cache=self._cache, logits_to_keep=kept)
         self._cache = output.cache
         return output.logits[0] if all_logits else output.logits[0, -1]
+
+
+def load_ours(folder: Path, form: Format) -> tlu.Model:
+    """The checkpoint in one of our formats, on the native backend."""
+    source = gguf_file(folder, form.gguf) if form.name == form.gguf else folder
+    return tlu.load_model(source, quantize=form.quantize, backend="native")
 
 
 def llama_cpp_variants(folder: Path, kind: str, context: int) -> list[LlamaCpp]:

@@ -17,7 +17,7 @@ from benchmarks.checkpoints import CACHE
 
 
 def gguf_file(folder: Path, kind: str = "F16") -> Path:
-    """The checkpoint as a cached GGUF file. `kind` is "F16", "Q8_0" or "Q4_0"."""
+    """The checkpoint as a cached GGUF file. `kind` is llama.cpp's name, such as "F16" or "Q4_K_M"."""
     stamps = [(str(path.resolve()), path.stat().st_mtime_ns) for path in sorted(folder.glob("*.safetensors"))]
     key = hashlib.sha256(repr([stamps, llama_cpp.__version__]).encode()).hexdigest()[:16]
     path = CACHE / f"{key}-{kind}.gguf"

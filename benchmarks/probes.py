@@ -39,6 +39,16 @@ def load_llama_cpp(path: str) -> dict[str, float]:
     return {"seconds": LlamaCpp(Path(path)).load_seconds}
 
 
+def first_token_ours(path: str, prompt: list[int]) -> dict[str, float]:
+    return _cost(lambda: load_model(path, backend="native").generate(prompt, max_new_tokens=1).text)
+
+
+def first_token_llama_cpp(path: str, prompt: list[int]) -> dict[str, float]:
+    from benchmarks.llama_cpp_peer import LlamaCpp
+
+    return _cost(lambda: LlamaCpp(Path(path)).feed(prompt))
+
+
 def tokenizer_memory(folder: str) -> dict[str, float]:
     before = _status_bytes("RssAnon")
     tokenizer = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
@@ -99,6 +109,13 @@ def time_outside_kernels(
         pass
     total, steps = time.perf_counter() - start, len(session.tokens) - position
     return {"step": total / steps, "outside": (total - inside) / steps, "share": 1 - inside / total}
+
+
+def _cost(work: Callable[[], object]) -> dict[str, float]:
+    """The time that `work` takes, and how far it raises the peak of resident memory."""
+    before, start = _status_bytes("VmRSS"), time.perf_counter()
+    work()
+    return {"seconds": time.perf_counter() - start, "bytes": _status_bytes("VmHWM") - before}
 
 
 def _status_bytes(field: str) -> int:

@@ -7,13 +7,20 @@ from benchmarks.checkpoints import MEDIUM
 
 @dataclass(frozen=True)
 class Format:
-    """One of our weight formats, its counterpart in llama.cpp, and the speed ratios to reach."""
+    """One of our weight formats, its counterpart in llama.cpp, and the speed ratios to reach.
+
+    Where `name` and `gguf` are the same, both engines run that GGUF file.
+    """
 
     name: str
     quantize: str | None
     gguf: str
     prefill_target: float
     decode_target: float
+
+    @property
+    def title(self) -> str:
+        return self.name if self.name == self.gguf else f"{self.name}, against {self.gguf}"
 
 
 FORMATS = {

@@ -13,7 +13,7 @@ from pathlib import Path
 import transformers
 
 import torch_lm_utils as tlu
-from benchmarks import accuracy, adapted_throughput, llama_cpp_peer, overheads, throughput
+from benchmarks import accuracy, adapted_throughput, gguf_models, llama_cpp_peer, overheads, throughput
 from benchmarks.checkpoints import SMALL
 from benchmarks.report import MISSED, draw_chart
 from benchmarks.settings import FORMATS, Settings
@@ -24,6 +24,7 @@ CELLS = {
     "1b": throughput.large_model,
     "experts": throughput.experts,
     "hybrids": throughput.hybrids,
+    "gguf": gguf_models.same_files,
     "adapter": adapted_throughput.adapter_cost,
     "batch": adapted_throughput.batched_adapters,
     "kl": accuracy.divergence,

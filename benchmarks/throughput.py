@@ -9,7 +9,14 @@ import torch
 
 import torch_lm_utils as tlu
 from benchmarks.checkpoints import HYBRIDS, LARGE, SMALL, SPARSE, checkpoint, prose_ids
-from benchmarks.engines import Ours, Transformers, interleaved_medians, llama_cpp_variants, rates_trial
+from benchmarks.engines import (
+    Ours,
+    Transformers,
+    interleaved_medians,
+    llama_cpp_variants,
+    load_ours,
+    rates_trial,
+)
 from benchmarks.report import OURS, PEER, TRANSFORMERS, Table, verdict
 from benchmarks.settings import FORMATS, Format, Settings
 from torch_lm_utils.diagnostics.limits import Limits, measure_limits, step_cost
@@ -30,7 +37,7 @@ class _Result:
         met = ratio > 1 and (ratio >= target or self.share >= passing_share)
         wanted = f"{target:g}x, or ahead at {passing_share:.0%}" if target > 1 else "ahead"
         return {
-            "format": f"{self.format.name}, against {self.format.gguf}",
+            "format": self.format.title,
             "phase": self.phase,
             **{engine: f"{rate:,.1f}" for engine, rate in self.rates.items()},
             "ratio": f"{ratio:.2f}x",
@@ -45,7 +52,7 @@ class _Result:
 
 def formats(settings: Settings) -> Iterator[Table]:
     """Decode and prefill in each format."""
-    results, note = _race(settings, settings.formats, settings.prefill, settings.short_prompt)
+    results, note = race(settings, settings.formats, settings.prefill, settings.short_prompt)
     table = Table(f"{settings.model} on {torch.get_num_threads()} threads", note)
     for result in results:
         table.rows.append(result.row(result.target))
@@ -64,7 +71,7 @@ def long_context(settings: Settings) -> Iterator[Table]:
     """A long prompt on the small model, where attention is most of the work."""
     settings = replace(settings, model=SMALL, transformers=False)
     int8 = replace(FORMATS["int8"], decode_target=2, prefill_target=1.5)
-    results, note = _race(settings, [int8], settings.long_prompt, settings.long_prompt)
+    results, note = race(settings, [int8], settings.long_prompt, settings.long_prompt)
     title = f"{SMALL} at {settings.long_prompt:,} tokens of context"
     yield Table(title, note, [result.row(result.target) for result in results])
 
@@ -72,7 +79,7 @@ def long_context(settings: Settings) -> Iterator[Table]:
 def large_model(settings: Settings) -> Iterator[Table]:
     """Random weights in another model's shape, to show that the tuning does not fit SmolLM2 alone."""
     settings = replace(settings, model=LARGE, transformers=False)
-    results, note = _race(settings, settings.formats, settings.prefill, settings.short_prompt)
+    results, note = race(settings, settings.formats, settings.prefill, settings.short_prompt)
     yield Table(f"Random weights in {LARGE}", note, [result.row(1) for result in results])
 
     def quantize() -> dict[str, float]:
@@ -95,7 +102,7 @@ def experts(settings: Settings) -> Iterator[Table]:
         else replace(form, decode_target=1, prefill_target=1)
         for form in settings.formats
     ]
-    results, note = _race(settings, chosen, settings.prefill, settings.short_prompt)
+    results, note = race(settings, chosen, settings.prefill, settings.short_prompt)
     yield Table(f"{SPARSE}, a mixture of experts", note, [result.row(result.target) for result in results])
 
 
@@ -106,17 +113,17 @@ def hybrids(settings: Settings) -> Iterator[Table]:
     ]
     for model in HYBRIDS:
         own = replace(settings, model=model, transformers=False)
-        results, note = _race(own, chosen, settings.prefill, settings.short_prompt)
+        results, note = race(own, chosen, settings.prefill, settings.short_prompt)
         yield Table(f"Random weights in {model}", note, [result.row(result.target) for result in results])
 
 
-def _race(
+def race(
     settings: Settings, chosen: Sequence[Format], prefill: int, context: int
 ) -> tuple[list[_Result], str]:
     """Every engine in every format, and the machine's limits, in one interleaved run."""
     folder, decode = checkpoint(settings.model), settings.decode
     ids = prose_ids(max(prefill, context + decode), settings.model)
-    models = {form: tlu.load_model(folder, quantize=form.quantize, backend="native") for form in chosen}
+    models = {form: load_ours(folder, form) for form in chosen}
     engines: dict[tuple[Format, str], list[Any]] = {}
     for form, model in models.items():
         engines[form, OURS] = [Ours(model)]

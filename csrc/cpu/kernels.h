@@ -21,22 +21,15 @@ constexpr int kPanelFloats = kPanelDepth * kStripRows;
 // The keys whose scores exist at once.
 constexpr int kKeyBlock = 128;
 
-// Row-major floats, or quantised codes with their float16 scales.
-struct Matrix {
-  const void* data = nullptr;
-  const void* scales = nullptr;
-  Format format = Format::kFloat32;
-  int64_t rows = 0;
-  int64_t columns = 0;
-};
-
 // 32 activations, each about scale * code.
 struct Group {
   int8_t codes[kGroupColumns];
   float scale;
-  // The codes' sum times -8 and -128, which cancels the offset in int4 and int8 weights' codes.
+  // The codes' sum times -8 and -128, which cancels the zero point of weights' codes.
   int32_t cancel4;
   int32_t cancel8;
+  float sum;             // scale times the codes' sum, which weights' offsets are multiplied by
+  int16_t half_sums[2];  // of the first and the last 16 codes
 };
 
 // out[token][row] = x[token] . matrix[first_row + row], for the rows of one strip.
@@ -105,6 +98,32 @@ struct DeltaTask {
   int64_t out_stride;
 };
 
+// A unit of a source, and its share of the outputs, each have at most this many words.
+constexpr int kMaxUnitWords = 80;
+
+// Gives a target the bits `words[word] << left >> right & mask`.
+struct Move {
+  uint32_t word, target, left, right, mask;
+};
+
+// The job that torch_lm_utils/quant/repacking.py describes.
+struct Repacking {
+  const uint8_t* source;  // [rows][units][unit_bytes]
+  int64_t rows;
+  int64_t units;
+  int unit_bytes;
+  const Move* moves;
+  int move_count;
+  const uint32_t* inverted;  // [targets]
+  int targets;
+  // Each takes the next `count` targets of every unit, as [blocks][units][count][kBlockRows] of `size` bytes.
+  struct Output {
+    uint8_t* data;
+    int count;
+    int size;
+  } outputs[3] = {};
+};
+
 struct Kernels {
   const char* name;
   void (*multiply)(const Product&);
@@ -127,6 +146,7 @@ struct Kernels {
   void (*quantize_activations)(const float* x, int64_t size, Group* out);
   // Writes one block of a float matrix into the codes and scales of the whole.
   void (*quantize_block)(const Matrix&, int64_t block, int bits, uint8_t* codes, void* scales);
+  void (*repack_block)(const Repacking&, int64_t block);
 
   // Loops that only read, or only multiply, to measure the machine's limits. Each returns how many bytes or
   // multiply-adds it did.

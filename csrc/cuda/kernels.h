@@ -20,12 +20,8 @@ constexpr int kMaxTokens = 8;
 struct Matvec {
   float* out;
   const float* x;
-  const void* weight;
-  const void* scales;  // Quantised formats only.
-  Format format;
+  Matrix matrix;
   int tokens;
-  int rows;
-  int columns;
 };
 
 // Loads a kernel onto the device, to learn whether its driver and architecture suit this build.

@@ -148,18 +148,6 @@ void call_project(const Kernels& kernels, int threads, const Handle<Linear>& lin
           static_cast<float*>(out.data()));
 }
 
-void quantize(const Kernels& kernels, int threads, const Handle<Matrix>& matrix, const OutputArray& codes,
-              const OutputArray& scales) {
-  const Matrix& source = matrix.view;
-  require(!source.scales, "the matrix is quantised already");
-  const Matrix target = quantized_matrix(Array(codes), Array(scales), source.rows, source.columns);
-  nb::gil_scoped_release release;
-  parallel_for(threads, divide_up(source.rows, kBlockRows), [&](int64_t block) {
-    kernels.quantize_block(source, block, target.format == Format::kInt4 ? 4 : 8,
-                           static_cast<uint8_t*>(codes.data()), scales.data());
-  });
-}
-
 // Runs probe(task) in even shares on the team, and adds up the work done.
 template <class Probe>
 int64_t run_probe(int threads, const Probe& probe) {
@@ -193,14 +181,14 @@ void define_decoder(nb::module_& module) {
   define_blocks(module);
   nb::class_<States>(module, "States");
   module.def("states", make_states, "layers"_a.noconvert());
-  nb::class_<Kernels>(module, "Kernels")
-      .def_prop_ro("name", [](const Kernels& kernels) { return kernels.name; })
+  nb::class_<Kernels> methods(module, "Kernels");
+  define_converters(methods);
+  methods.def_prop_ro("name", [](const Kernels& kernels) { return kernels.name; })
       .def("step", step, "threads"_a, "segments"_a.noconvert(), "ids"_a.none(), "hidden"_a.noconvert().none(),
            "logits"_a.noconvert(), "all_rows"_a)
       .def("embed", call_embed, "decoder"_a, "ids"_a, "hidden"_a.noconvert())
       .def("head", call_head, "threads"_a, "decoder"_a, "hidden"_a.noconvert(), "logits"_a.noconvert())
       .def("project", call_project, "threads"_a, "linear"_a, "x"_a.noconvert(), "out"_a.noconvert())
-      .def("quantize", quantize, "threads"_a, "matrix"_a, "codes"_a.noconvert(), "scales"_a.noconvert())
       .def("probe_reading", probe_reading, "threads"_a, "data"_a.noconvert(), "streams"_a)
       .def("probe_arithmetic", probe_arithmetic, "threads"_a, "integers"_a);
   module.def(

@@ -17,6 +17,14 @@ Handle<Matrix> make_float_matrix(const Array& array) {
   return {{array.data(), nullptr, float_format(array), rows, columns}, {array}};
 }
 
+Handle<Matrix> make_quantized_matrix(const Array& codes, const Array& scales,
+                                     const OptionalArray& multipliers, const std::vector<int>& layout,
+                                     int64_t rows, int64_t columns) {
+  require(in_range(rows) && in_range(columns), "a size is out of range");
+  const Matrix matrix = quantized_matrix(codes, scales, multipliers, read_layout(layout), rows, columns);
+  return {matrix, {codes, scales, multipliers.value_or(codes)}, {}, true};
+}
+
 Handle<Linear> make_linear(const Handle<Matrix>& weight, const OptionalArray& a, const OptionalArray& b,
                            float scale, const OptionalArray& gain, const OptionalArray& bias) {
   Handle<Linear> handle;
@@ -68,30 +76,14 @@ Handle<Decoder> make_decoder(const Handle<Matrix>& embedding, float embedding_sc
 
 }  // namespace
 
-Matrix quantized_matrix(const Array& codes, const Array& scales, int64_t rows, int64_t columns) {
-  require(in_range(rows) && in_range(columns), "a size is out of range");
-  require(codes.dtype() == nb::dtype<uint8_t>() && float_format(scales) == Format::kFloat16,
-          "codes must be uint8, and scales float16");
-  const int64_t blocks = divide_up(rows, kBlockRows), groups = divide_up(columns, kGroupColumns);
-  const int bits = codes.ndim() == 5 && codes.shape(2) == 4 ? 4 : 8;
-  require_shape(codes, {blocks, groups, bits, kBlockRows, 4});
-  require(codes.data(), "the codes have no memory");
-  require_shape(scales, {blocks, groups, kBlockRows});
-  return {codes.data(), scales.data(), bits == 4 ? Format::kInt4 : Format::kInt8, rows, columns};
-}
-
 void define_weights(nb::module_& module) {
   nb::class_<Handle<Matrix>>(module, "Matrix");
   nb::class_<Handle<Linear>>(module, "Linear");
   nb::class_<Handle<Decoder>>(module, "Decoder");
 
   module.def("float_matrix", make_float_matrix, "data"_a.noconvert());
-  module.def(
-      "quantized_matrix",
-      [](const Array& codes, const Array& scales, int64_t rows, int64_t columns) {
-        return Handle<Matrix>{quantized_matrix(codes, scales, rows, columns), {codes, scales}, {}, true};
-      },
-      "codes"_a.noconvert(), "scales"_a.noconvert(), "rows"_a, "columns"_a);
+  module.def("quantized_matrix", make_quantized_matrix, "codes"_a.noconvert(), "scales"_a.noconvert(),
+             "multipliers"_a.noconvert().none(), "layout"_a, "rows"_a, "columns"_a);
   module.def("linear", make_linear, "weight"_a, "a"_a.none(), "b"_a.none(), "scale"_a, "gain"_a.none(),
              "bias"_a.none());
   module.def("decoder", make_decoder, "embedding"_a, "embedding_scale"_a, "layers"_a, "epsilon"_a, "norm"_a,

@@ -1,13 +1,12 @@
 // Python's handles on weights. Each is checked once, when it is made, and keeps its memory alive.
 #pragma once
 
-#include <algorithm>
 #include <initializer_list>
 #include <optional>
 #include <vector>
 
 #include "cpu/model.h"
-#include "python/module.h"
+#include "python/quantized.h"
 
 namespace tlu::python {
 
@@ -38,24 +37,6 @@ constexpr int64_t kMaxSize = 1 << 24;
 inline bool in_range(int64_t size) { return size > 0 && size <= kMaxSize; }
 
 template <class Any>
-void require_shape(const Any& array, std::initializer_list<int64_t> shape) {
-  require(array.ndim() == shape.size() && std::equal(shape.begin(), shape.end(), array.shape_ptr()),
-          "an array has the wrong shape");
-}
-
-template <class Any>
-Format float_format(const Any& array) {
-  const nb::dlpack::dtype type = array.dtype();
-  const bool ieee = type.code == uint8_t(nb::dlpack::dtype_code::Float);
-  const bool brain = type.code == uint8_t(nb::dlpack::dtype_code::Bfloat);
-  require(type.lanes == 1 && ((ieee && type.bits == 32) || ((ieee || brain) && type.bits == 16)),
-          "an array must be float32, float16 or bfloat16");
-  require(array.data() || array.size() == 0, "an array has no memory");
-  require(reinterpret_cast<uintptr_t>(array.data()) % array.itemsize() == 0, "an array is misaligned");
-  return type.bits == 32 ? Format::kFloat32 : ieee ? Format::kFloat16 : Format::kBFloat16;
-}
-
-template <class Any>
 void require_floats(const Any& array, std::initializer_list<int64_t> shape) {
   require(float_format(array) == Format::kFloat32, "an array must be float32");
   require_shape(array, shape);
@@ -74,10 +55,8 @@ Norm adopt_norm(Handle<View>& handle, const OptionalArray& gains, int64_t size) 
   return {adopt_vector(handle, gains, size), size};
 }
 
-// The quantised matrix of this size that the two arrays hold.
-Matrix quantized_matrix(const Array& codes, const Array& scales, int64_t rows, int64_t columns);
-
 void define_weights(nb::module_& module);
 void define_blocks(nb::module_& module);
+void define_converters(nb::class_<Kernels>& kernels);
 
 }  // namespace tlu::python

@@ -142,9 +142,15 @@ def sound_calls():
     segments = [
         [module.decoder(*decoder), module.states(states), 4, 2, 0, 1, torch.ones(2, 3, 5)] for _ in range(2)
     ]
+    moves = torch.tensor([[1, 2, 31, 31, -1]], dtype=torch.int32)
+    outputs = [torch.zeros(2, 3, 2, 16, dtype=torch.int32), torch.zeros(2, 3, 16, dtype=torch.int8)]
+    repack = [2, torch.zeros(17, 3, 5, dtype=torch.uint8), moves, torch.zeros(3, dtype=torch.int32), outputs]
     return {
         "float_matrix": (module.float_matrix, ones((VOCAB, HIDDEN))),
-        "quantized_matrix": (module.quantized_matrix, [*packed(), VOCAB, HIDDEN]),
+        "quantized_matrix": (
+            module.quantized_matrix,
+            [*packed(), torch.zeros(2, 1, 16, dtype=torch.int8), [8, 32, 0], VOCAB, HIDDEN],
+        ),
         "linear": (module.linear, [table, *ones((3, HIDDEN), (VOCAB, 3)), 1.0, *ones(VOCAB, VOCAB)]),
         "attention": (module.attention, attention),
         "convolution": (module.convolution, convolution),
@@ -161,7 +167,8 @@ def sound_calls():
         "step on ids": (kernels.step, [2, segments, [0, 1, 2, VOCAB - 1], None, *ones((2, VOCAB)), False]),
         "embed": (kernels.embed, [segments[0][0], [0, VOCAB - 1], torch.ones(2, HIDDEN)]),
         "head": (kernels.head, [2, segments[0][0], *ones((4, HIDDEN), (4, VOCAB))]),
-        "quantize": (kernels.quantize, [2, table, *packed()]),
+        "quantize": (kernels.quantize, [2, table, *packed(), 8]),
+        "repack": (kernels.repack, repack),
         "probe_reading": (kernels.probe_reading, [2, torch.ones(64, 256), 4]),
         "probe_arithmetic": (kernels.probe_arithmetic, [1, True]),
         "prefer_huge_pages": (module.prefer_huge_pages, ones((3, 5))),
@@ -222,7 +229,11 @@ def spoiled_tensors(name, path, tensor):
     hollow = tensor.clone()
     hollow.untyped_storage().resize_(0)
     yield "without memory", hollow
-    for dtype in (torch.float64, torch.int32, torch.int8, torch.bool, torch.complex64):
+    if name == "repack" and path[0] == 4:  # An output is elements of up to four bytes, in any shape.
+        yield "too wide", tensor.double()
+        yield "short", shortened(tensor, -1)
+        return
+    for dtype in {torch.float64, torch.int32, torch.int8, torch.bool, torch.complex64} - {tensor.dtype}:
         yield str(dtype), tensor.to(dtype)
     if tensor.itemsize > 1:
         yield "misaligned", misaligned(tensor)
@@ -282,9 +293,22 @@ BIG = 2**31 - 1
 OUT_OF_RANGE = [
     ("float_matrix", (0,), torch.ones(0, 4), "a matrix"),
     ("float_matrix", (0,), torch.ones(4, 0), "a matrix"),
-    *[("quantized_matrix", (index,), size, "out of range") for index in (2, 3) for size in (0, -1, 2**62)],
-    *[("quantized_matrix", (index,), 33, "wrong shape") for index in (2, 3)],
-    ("quantized_matrix", (1,), torch.Tensor.bfloat16, "float16"),
+    *[("quantized_matrix", (index,), size, "out of range") for index in (4, 5) for size in (0, -1, 2**62)],
+    *[("quantized_matrix", (index,), 33, "wrong shape") for index in (4, 5)],
+    *[("quantized_matrix", (3, 0), bits, "bits are out of range") for bits in (-8, 0, 1, 7, 264)],
+    *[("quantized_matrix", (3, 1), columns, "out of range") for columns in (0, 16, 48, 512)],
+    ("quantized_matrix", (3, 1), 64, "divide the width"),
+    *[("quantized_matrix", (3, index), number, "wrong shape") for index, number in [(0, 4), (2, 1)]],
+    ("quantized_matrix", (3,), [8, 32], "3 numbers"),
+    ("quantized_matrix", (3,), [8, 32, 0, *range(16)], "a table goes with"),
+    ("quantize", (3,), torch.Tensor.bfloat16, "float16"),
+    *[
+        ("repack", (2,), torch.tensor([move], dtype=torch.int32), "a move is out of range")
+        for move in ([2, 0, 0, 0, 1], [-1, 0, 0, 0, 1], [0, 3, 0, 0, 1], [0, 0, 32, 0, 1], [0, 0, 0, -1, 1])
+    ],
+    ("repack", (1,), torch.zeros(17, 3, 321, dtype=torch.uint8), "out of range"),
+    ("repack", (4,), lambda outputs: outputs * 2, "out of range"),
+    ("repack", (4,), lambda outputs: outputs[:1], "do not fit"),
     ("linear", (1,), None, "go together"),
     ("linear", (2,), None, "go together"),
     ("linear", (1,), torch.ones(4, HIDDEN), "do not fit"),

@@ -8,7 +8,7 @@
 namespace tlu {
 
 std::ostream& operator<<(std::ostream& stream, Format format) {
-  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "int8", "int4"};
+  constexpr const char* kNames[] = {"float32", "float16", "bfloat16"};
   return stream << kNames[int(format)];
 }
 
@@ -41,7 +41,32 @@ uint16_t encode(Format format, float value) {
   return (value < 0) << 15 | ((exponent << fraction_bits) + int(std::ldexp(std::abs(value), -place)));
 }
 
+int size_of(Format format) { return format == Format::kFloat32 ? 4 : 2; }
+
+float element(Format format, const std::vector<uint8_t>& bytes, int64_t index) {
+  const auto read = [&](auto value) {
+    std::memcpy(&value, &bytes[index * sizeof value], sizeof value);
+    return value;
+  };
+  return format == Format::kFloat32 ? read(float{}) : decode(format, read(uint16_t{}));
+}
+
+// With `coarse`, float32 values have no more digits than float16 ones.
+void fill(Format format, std::vector<uint8_t>& bytes, float peak, bool coarse) {
+  for (size_t at = 0; at < bytes.size(); at += size_of(format)) {
+    float value = random_floats(1, peak)[0];
+    if (coarse) value = round_to(Format::kFloat16, value);
+    const uint16_t narrow = format == Format::kFloat32 ? 0 : encode(format, value);
+    std::memcpy(&bytes[at], format == Format::kFloat32 ? static_cast<const void*>(&value) : &narrow,
+                size_of(format));
+  }
+}
+
 }  // namespace
+
+std::ostream& operator<<(std::ostream& stream, const Storage& storage) {
+  return stream << storage.format << (is_quantized(storage) ? text(", bits", int(storage.layout.bits)) : "");
+}
 
 Floats random_floats(int64_t count, float peak) {
   Floats values(count);
@@ -75,54 +100,65 @@ std::vector<Group> to_groups(const float* x, int64_t size) {
     group.codes[i % 32] = code;
     group.cancel4 -= 8 * code;
     group.cancel8 -= 128 * code;
+    group.half_sums[i % 32 / 16] += code;
+    group.sum = group.scale * (group.half_sums[0] + group.half_sums[1]);
   }
   return groups;
 }
 
-Stored::Stored(Format format, int64_t rows, int64_t columns) : format(format), rows(rows), columns(columns) {
-  if (is_quantized(format)) scales.resize((tile(rows - 1, columns - 1) + 1) * 16);
-  bytes.resize(is_quantized(format) ? scales.size() * 4 * bits()
-                                    : rows * columns * (format == Format::kFloat32 ? 4 : 2));
+Stored::Stored(Storage wanted, int64_t rows, int64_t columns)
+    : storage(wanted), rows(rows), columns(columns) {
+  Layout& layout = storage.layout;
+  const int64_t tiles = tile(rows - 1, columns - 1) + 1;
+  while ((columns + 31) / 32 % (1 << layout.scale_shift)) --layout.scale_shift;
+  bytes.resize(layout.bits ? tiles * 64 * layout.bits : rows * columns * size_of(storage.format));
+  if (layout.bits) scales.resize((tiles >> layout.scale_shift) * lanes() * size_of(storage.format));
+  if (storage.multipliers) multipliers.resize(tiles * parts() * lanes());
 }
 
-Stored Stored::random(Format format, int64_t rows, int64_t columns, float peak) {
-  Stored matrix(format, rows, columns);
-  if (is_quantized(format)) {
-    for (uint8_t& byte : matrix.bytes) byte = generator();
-    for (uint16_t& scale : matrix.scales) {
-      scale = encode(Format::kFloat16, random_floats(1, peak / (1 << (matrix.bits() - 1)))[0]);
-    }
+Stored Stored::random(Storage storage, int64_t rows, int64_t columns, float peak) {
+  Stored matrix(storage, rows, columns);
+  if (!is_quantized(storage)) {
+    fill(storage.format, matrix.bytes, peak, false);
     return matrix;
   }
-  const Floats values = random_floats(rows * columns, peak);
-  std::vector<uint16_t> narrow;
-  if (format != Format::kFloat32) {
-    for (float value : values) narrow.push_back(encode(format, value));
-  }
-  const void* source = narrow.empty() ? static_cast<const void*>(values.data()) : narrow.data();
-  std::memcpy(matrix.bytes.data(), source, matrix.bytes.size());
+  for (uint8_t& byte : matrix.bytes) byte = generator();
+  for (int8_t& multiplier : matrix.multipliers) multiplier = int8_t(generator());
+  const int reach = storage.layout.has_table ? 128 : 1 << (storage.layout.bits - 1);
+  fill(storage.format, matrix.scales, peak / reach / (storage.multipliers ? 128 : 1), true);
   return matrix;
 }
 
 Matrix Stored::view() const {
-  return {bytes.data(), scales.empty() ? nullptr : scales.data(), format, rows, columns};
+  return {bytes.data(), scales.empty() ? nullptr : scales.data(),           storage.format, rows,
+          columns,      multipliers.empty() ? nullptr : multipliers.data(), storage.layout};
 }
 
-float Stored::scale_at(int64_t row, int64_t column) const {
-  return decode(Format::kFloat16, scales[tile(row, column) * 16 + row % 16]);
+float Stored::factor(int64_t row, int64_t column, int term) const {
+  const int64_t lane = 16 * term + row % 16, part = tile(row, column) * parts() + column % 32 * parts() / 32;
+  const float scale =
+      element(storage.format, scales, (tile(row, column) >> storage.layout.scale_shift) * lanes() + lane);
+  return storage.multipliers ? scale * multipliers[part * lanes() + lane] : scale;
 }
 
 float Stored::at(int64_t row, int64_t column) const {
-  const auto element = [&](auto value) {
-    std::memcpy(&value, &bytes[(row * columns + column) * sizeof value], sizeof value);
-    return value;
-  };
-  if (format == Format::kFloat32) return element(float{});
-  if (!is_quantized(format)) return decode(format, element(uint16_t{}));
-  const int64_t run = tile(row, column) * bits() + column % (4 * bits()) / 4;
-  const int byte = bytes[(run * 16 + row % 16) * 4 + column % 4];
-  const int code = bits() == 8 ? byte : column % 32 < 16 ? byte % 16 : byte / 16;
-  return scale_at(row, column) * (code - (1 << (bits() - 1)));
+  if (!is_quantized(storage)) return element(storage.format, bytes, row * columns + column);
+  const Layout& layout = storage.layout;
+  int code = 0, done = 0;
+  for (int width : {8, 4, 2, 1}) {
+    if (layout.bits - done < width) continue;
+    const int step = column % 32 / 4;
+    const int64_t run = tile(row, column) * layout.bits + done + step % width;
+    code += (bytes[(run * 16 + row % 16) * 4 + column % 4] >> (step / width * width)) % (1 << width) << done;
+    done += width;
+  }
+  if (layout.offsets) return factor(row, column, 0) * code + factor(row, column, 1);
+  return factor(row, column, 0) * (layout.has_table ? layout.table[code] : code - (1 << (layout.bits - 1)));
+}
+
+float Stored::bulk_at(int64_t row, int64_t column) const {
+  if (!storage.layout.offsets) return std::abs(at(row, column));
+  return std::abs(factor(row, column, 0)) * (1 << storage.layout.bits) + std::abs(factor(row, column, 1));
 }
 
 Floats Stored::values() const {

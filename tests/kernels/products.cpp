@@ -1,6 +1,8 @@
 // Matrix products, and the quantisers that feed them.
 #include <algorithm>
 #include <cmath>
+#include <cstring>
+#include <numeric>
 
 #include "cpu/scratch.h"
 #include "data.h"
@@ -22,12 +24,13 @@ void check_product(const Stored& matrix, const Floats& x, int tokens, bool add) 
     for (int row = 0; row < rows; ++row) {
       double sum = add ? before[token * out_stride + row] : 0, bulk = std::abs(sum);
       for (int64_t i = 0; i < columns; ++i) {
-        const double input = is_quantized(matrix.format)
+        const double input = is_quantized(matrix.storage)
                                  ? double{own[i / 32].scale} * own[i / 32].codes[i % 32]
                                  : x[token * x_stride + i];
         const double term = input * weights[(first_row + row) * columns + i];
         sum += term;
-        bulk += std::abs(term);
+        bulk += matrix.storage.layout.offsets ? std::abs(input) * matrix.bulk_at(first_row + row, i)
+                                              : std::abs(term);
       }
       expected.add(sum, (columns + 4) * kRounding * bulk);
     }
@@ -36,7 +39,7 @@ void check_product(const Stored& matrix, const Floats& x, int tokens, bool add) 
     }
   }
   groups.shrink_to_fit();
-  compare(text(matrix.format, matrix.rows, "x", columns, "tokens", tokens, "add", add), expected,
+  compare(text(matrix.storage, matrix.rows, "x", columns, "tokens", tokens, "add", add), expected,
           [&](const Kernels& kernels) {
             Floats out = before;
             Scratch<float> panel;
@@ -46,14 +49,14 @@ void check_product(const Stored& matrix, const Floats& x, int tokens, bool add) 
           });
 }
 
-void check_random_product(Format format, int64_t rows, int64_t columns, int tokens) {
+void check_random_product(Storage format, int64_t rows, int64_t columns, int tokens) {
   const bool add = (rows + columns + tokens) % 3 == 0;
   check_product(Stored::random(format, rows, columns), random_floats(tokens * (columns + 1) - 1), tokens,
                 add);
 }
 
 TEST(products_of_every_tile_size) {
-  for (Format format : kFormats) {
+  for (Storage format : kFormats) {
     for (int tokens = 1; tokens <= 2 * kFewTokens + 3; ++tokens) {
       for (int rows : {kStripRows - 3, kStripRows}) check_random_product(format, rows, 67, tokens);
     }
@@ -61,7 +64,7 @@ TEST(products_of_every_tile_size) {
 }
 
 TEST(products_of_every_height) {
-  for (Format format : kFormats) {
+  for (Storage format : kFormats) {
     for (int rows = 1; rows <= kStripRows; ++rows) {
       for (int tokens : {1, 2 + rows % (kFewTokens - 1), kFewTokens + 1}) {
         check_random_product(format, rows + tokens % 2 * kStripRows, 35, tokens);
@@ -73,15 +76,25 @@ TEST(products_of_every_height) {
 TEST(products_of_every_width) {
   std::vector<int> widths = {kPanelDepth - 1, kPanelDepth, kPanelDepth + 1, 2 * kPanelDepth + 45};
   for (int columns = 1; columns <= 65; ++columns) widths.push_back(columns);
-  for (Format format : kFormats) {
+  for (Storage format : kFormats) {
     for (int columns : widths) {
       for (int tokens : {1, 3, kFewTokens + 1}) check_random_product(format, 19, columns, tokens);
     }
   }
 }
 
+TEST(products_in_every_layout) {
+  for (Storage format : kLayouts) {
+    for (int tokens = 1; tokens <= 7; ++tokens) check_random_product(format, 2 * kStripRows, 77, tokens);
+    for (int columns : {1, 31, 512, 2304}) check_random_product(format, 19, columns, 2);
+    check_random_product(format, kStripRows, 2304, 1);
+  }
+}
+
 TEST(the_largest_codes_do_not_saturate) {
-  for (Format format : {Format::kInt8, Format::kInt4}) {
+  std::vector<Storage> formats = {kInt8, kInt4};
+  formats.insert(formats.end(), std::begin(kLayouts), std::end(kLayouts));
+  for (Storage format : formats) {
     for (uint8_t byte : {0x00, 0xff}) {
       Stored matrix = Stored::random(format, kStripRows, 96);
       std::fill(matrix.bytes.begin(), matrix.bytes.end(), byte);
@@ -93,7 +106,7 @@ TEST(the_largest_codes_do_not_saturate) {
   }
 }
 
-// As the values that the groups stand for, each followed by how far the group's `cancel` fields are off.
+// As the values that the groups stand for, each followed by how far the group's sums are off.
 TEST(activations_round_to_the_nearest_code) {
   for (int size = 1; size <= 100; ++size) {
     const Floats x = random_floats(size, size % 10 ? std::ldexp(1.0f, size - 50) : 0);
@@ -110,9 +123,11 @@ TEST(activations_round_to_the_nearest_code) {
       kernels.quantize_activations(x.data(), size, groups.data());
       Floats found;
       for (const Group& group : groups) {
-        int sum = 0;
-        for (int code : group.codes) sum += code;
-        const float off = std::abs(group.cancel4 + 8 * sum) + std::abs(group.cancel8 + 128 * sum);
+        const int first = std::accumulate(group.codes, group.codes + 16, 0);
+        const int sum = std::accumulate(group.codes + 16, group.codes + 32, first);
+        const float off = std::abs(group.cancel4 + 8 * sum) + std::abs(group.cancel8 + 128 * sum) +
+                          std::abs(group.sum - group.scale * sum) + std::abs(group.half_sums[0] - first) +
+                          std::abs(group.half_sums[1] - (sum - first));
         for (int code : group.codes) found.insert(found.end(), {group.scale * code, off});
       }
       return found;
@@ -137,7 +152,7 @@ double miss(double weight, double scale, int bits) {
   return scale == 0 ? weight : weight - scale * std::clamp(std::round(weight / scale), -offset, offset - 1);
 }
 
-// The squared error of the scale that decoder/quantize.py's search finds for a group.
+// The squared error of the scale that quant/quantizer.py's search finds for a group.
 double searched_error(const Floats& group, int bits) {
   const double offset = 1 << (bits - 1);
   const double peak =
@@ -159,8 +174,8 @@ double searched_error(const Floats& group, int bits) {
 }
 
 // A near tie may go either way, so this compares the whole matrix's squared error, padding included.
-void check_quantizer(const Stored& source, Format format) {
-  const int bits = format == Format::kInt8 ? 8 : 4;
+void check_quantizer(const Stored& source, Storage format) {
+  const int bits = format.layout.bits;
   const int64_t blocks = (source.rows + 15) / 16, width = (source.columns + 31) / 32 * 32;
   const auto weight = [&](int64_t i) {
     return i / width < source.rows && i % width < source.columns ? source.at(i / width, i % width) : 0.0f;
@@ -174,7 +189,7 @@ void check_quantizer(const Stored& source, Format format) {
   }
   // A scale that rounds to the next float16 instead moves each of its weights by 2^-10 of itself at most.
   const Expected expected{{error}, {0.01 * error + 0x1p-20 * energy}};
-  compare(text(source.format, "to", format, source.rows, "x", source.columns), expected,
+  compare(text(source.storage, "to", format, source.rows, "x", source.columns), expected,
           [&](const Kernels& kernels) {
             Stored out = Stored::random(format, source.rows, source.columns);
             for (int64_t block = 0; block < blocks; ++block) {
@@ -189,13 +204,55 @@ void check_quantizer(const Stored& source, Format format) {
 }
 
 TEST(weights_get_the_scale_of_the_scalar_search) {
-  for (Format format : {Format::kInt8, Format::kInt4}) {
+  for (Storage format : {kInt8, kInt4}) {
     for (Format from : kFloatFormats) {
       for (auto [rows, columns] : {std::pair{1, 1}, {3, 31}, {16, 32}, {17, 33}, {31, 7}, {37, 77}}) {
         check_quantizer(Stored::random(from, rows, columns), format);
       }
       check_quantizer(Stored(from, 5, 40), format);
     }
+  }
+}
+
+// Each target is a word of the unit, shifted, masked and inverted in its own way.
+TEST(repacking_moves_each_rows_bits) {
+  constexpr int kUnits = 3, kCounts[] = {3, 2, 2}, kSizes[] = {4, 2, 1}, kTargets = 7;
+  for (auto [rows, unit_bytes] : {std::pair{1, 5}, {16, 18}, {37, 210}, {20, 4 * kMaxUnitWords}}) {
+    const Stored source = Stored::random(kInt8, 48, 32 * 30);
+    const std::vector<uint8_t> bytes(source.bytes.begin(), source.bytes.begin() + rows * kUnits * unit_bytes);
+    const int blocks = (rows + 15) / 16;
+    std::vector<Move> moves;
+    std::vector<uint32_t> inverted;
+    for (uint32_t i = 0; i < kTargets; ++i) {
+      moves.push_back({i * 13 % (unit_bytes / 4), i, i % 2 * i, (1 - i % 2) * i, 0xfff7ff7f - i});
+      inverted.push_back(0x80010203 * i);
+    }
+    Expected expected;
+    for (int output = 0, first = 0; output < 3; first += kCounts[output++]) {
+      for (int i = 0; i < blocks * kUnits * kCounts[output] * 16; ++i) {
+        const int unit = i / 16 / kCounts[output], row = unit / kUnits * 16 + i % 16;
+        const Move& move = moves[first + i / 16 % kCounts[output]];
+        uint32_t word = 0;
+        if (row < rows)
+          std::memcpy(&word, &bytes[(row * kUnits + unit % kUnits) * unit_bytes + 4 * move.word], 4);
+        word = (word << move.left >> move.right & move.mask) ^ inverted[move.target];
+        for (int byte = 0; byte < kSizes[output]; ++byte) expected.add(word >> 8 * byte & 255);
+      }
+    }
+    compare(text(rows, "rows of", unit_bytes), expected,
+            [&, rows = rows, unit_bytes = unit_bytes](const Kernels& kernels) {
+              Repacking job{bytes.data(), rows,     kUnits,          unit_bytes,
+                            moves.data(), kTargets, inverted.data(), kTargets};
+              std::vector<uint8_t> outputs[3];
+              for (int i = 0; i < 3; ++i) {
+                outputs[i].resize(blocks * kUnits * kCounts[i] * 16 * kSizes[i]);
+                job.outputs[i] = {outputs[i].data(), kCounts[i], kSizes[i]};
+              }
+              for (int block = 0; block < blocks; ++block) kernels.repack_block(job, block);
+              Floats found;
+              for (const auto& output : outputs) found.insert(found.end(), output.begin(), output.end());
+              return found;
+            });
   }
 }
 

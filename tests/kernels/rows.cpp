@@ -96,7 +96,7 @@ void check_narrowing(Format format, const Floats& x) {
 void check_widening(const Stored& matrix) {
   Expected expected;
   for (float value : matrix.values()) expected.add(value);
-  compare(text(matrix.format, matrix.rows, "x", matrix.columns), expected, [&](const Kernels& kernels) {
+  compare(text(matrix.storage, matrix.rows, "x", matrix.columns), expected, [&](const Kernels& kernels) {
     Floats all, out(matrix.columns);
     for (int64_t row = 0; row < matrix.rows; ++row) {
       kernels.widen_row(matrix.view(), row, out.data());
@@ -109,7 +109,8 @@ void check_widening(const Stored& matrix) {
 TEST(conversions_of_every_size) {
   for (int size = 1; size <= 2 * kLongest; ++size) {
     for (Format format : kFloatFormats) check_narrowing(format, random_floats(size));
-    for (Format format : kFormats) check_widening(Stored::random(format, 19, size));
+    for (Storage format : kFormats) check_widening(Stored::random(format, 19, size));
+    for (Storage format : kLayouts) check_widening(Stored::random(format, 19, size % 16 ? size : 16 * size));
   }
 }
 

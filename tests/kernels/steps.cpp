@@ -32,7 +32,7 @@ struct Sequence {
 // Random weights, caches and inputs for one step.
 class Step {
  public:
-  Step(const Shape& shape, Format format, Format cache_format, const std::vector<Sequence>& sequences)
+  Step(const Shape& shape, Storage format, Format cache_format, const std::vector<Sequence>& sequences)
       : shape_(shape), ornate_(shape.ornate), layers_(shape.hybrid ? 4 : 2) {
     Decoder base{make_matrix(format, kVocabulary, shape.hidden),
                  1,
@@ -138,20 +138,20 @@ class Step {
     return vectors_.back().data();
   }
 
-  Matrix make_matrix(Format format, int64_t rows, int64_t columns) {
+  Matrix make_matrix(Storage format, int64_t rows, int64_t columns) {
     const Stored& stored =
         matrices_.emplace_back(Stored::random(format, rows, columns, 2 / std::sqrt(columns)));
     weights_[stored.bytes.data()] = stored.values();
     return stored.view();
   }
 
-  Linear make_linear(Format format, int64_t rows, int64_t columns) {
+  Linear make_linear(Storage format, int64_t rows, int64_t columns) {
     return {make_matrix(format, rows, columns), {}, {}, 1, nullptr, ornate_ ? values(rows, 0.5) : nullptr};
   }
 
   Norm make_norm(int size, bool present = true) { return {present ? gains(size) : nullptr, size}; }
 
-  Dense make_dense(Format format) {
+  Dense make_dense(Storage format) {
     const int hidden = shape_.hidden, inner = shape_.inner;
     return {{make_linear(format, inner, hidden),
              make_linear(format, inner, hidden),
@@ -161,7 +161,7 @@ class Step {
   }
 
   // An ornate model's first layer norms each head, and its second the whole projections and nothing before.
-  Layer make_layer(Format format, int depth) {
+  Layer make_layer(Storage format, int depth) {
     const int hidden = shape_.hidden, size = shape_.head_dim;
     const int queries = shape_.heads * size, keys = shape_.kv_heads * size, pairs = ornate_ ? 7 : size / 2;
     const Attention attention{{make_linear(format, queries, hidden),
@@ -189,7 +189,7 @@ class Step {
   }
 
   // A delta rule, a convolution, attention that is gated by channel, and attention that borrows its cache.
-  Layer make_hybrid_layer(Format format, int depth) {
+  Layer make_hybrid_layer(Storage format, int depth) {
     const int hidden = shape_.hidden, queries = shape_.heads * shape_.head_dim;
     const auto reading = [&](int rows) { return make_linear(format, rows, hidden); };
     const auto writing = [&](int columns) { return make_linear(format, hidden, columns); };
@@ -252,7 +252,7 @@ class Step {
   // Odd ranks come with gains, as in DoRA, and with padding in `b`.
   void adapt(Linear& linear, int rank) {
     if (rank == 0 || !linear.weight.rows) return;
-    const Format format = kFloatFormats[rank % 3];
+    const Storage format = kFloatFormats[rank % 3];
     linear.a = make_matrix(format, rank, linear.weight.columns);
     linear.b = make_matrix(format, linear.weight.rows, rank + rank % 2 * 3);
     linear.scale = 0.5;
@@ -273,7 +273,7 @@ class Step {
   Floats hidden_;
 };
 
-void check_step(const Shape& model, Format format, Format cache, const std::vector<Sequence>& sequences) {
+void check_step(const Shape& model, Storage format, Format cache, const std::vector<Sequence>& sequences) {
   const Step step(model, format, cache, sequences);
   const std::vector<double> exact = step.run_scalar<double>();
   const Floats rounded = step.run_scalar<float>();
@@ -295,7 +295,7 @@ void check_step(const Shape& model, Format format, Format cache, const std::vect
 }
 
 TEST(steps_of_one_sequence) {
-  for (Format format : kFormats) {
+  for (Storage format : kFormats) {
     check_step(kPlain, format, Format::kFloat32, {{1, 0, 0}});
     check_step(kPlain, format, Format::kFloat16, {{1, 700, 4}});
     check_step(kOrnate, format, Format::kFloat32, {{kFewTokens, 253, 3}});
@@ -306,7 +306,7 @@ TEST(steps_of_one_sequence) {
 TEST(steps_of_sequences_with_different_adapters) {
   const std::vector<Sequence> sequences = {
       {1, 3, 0}, {3, 300, kStripRows + 1, 280}, {1, 0, 2}, {11, 40, 1, 6}};
-  for (Format format : {Format::kBFloat16, Format::kInt8, Format::kInt4}) {
+  for (Storage format : {Storage(Format::kBFloat16), kInt8, kInt4}) {
     for (const Shape* model : {&kPlain, &kOrnate}) check_step(*model, format, Format::kFloat32, sequences);
   }
 }
@@ -314,7 +314,7 @@ TEST(steps_of_sequences_with_different_adapters) {
 TEST(steps_through_experts) {
   check_step(kSparse, Format::kBFloat16, Format::kFloat32, {{1, 3, 0}});
   check_step(kSparse, Format::kFloat16, Format::kFloat32, {{60, 0, 2}, {1, 9, 0}, {3, 4, 5}});
-  for (Format format : {Format::kInt8, Format::kInt4}) {
+  for (Storage format : {kInt8, kInt4}) {
     check_step(kSparse, format, Format::kFloat32, {{1, 3, 0}});
     check_step(kSparse, format, Format::kFloat32, {{5, 0, 0}, {2, 9, 3}});
   }
@@ -323,12 +323,12 @@ TEST(steps_through_experts) {
 TEST(steps_through_recurrent_gated_and_borrowing_layers) {
   check_step(kHybrid, Format::kBFloat16, Format::kFloat32, {{1, 3, 0}});
   check_step(kHybrid, Format::kFloat16, Format::kFloat32, {{30, 0, 2}, {1, 9, 0}, {3, 4, 5}});
-  check_step(kHybrid, Format::kInt8, Format::kFloat32, {{2, 9, 3}});
+  check_step(kHybrid, kInt8, Format::kFloat32, {{2, 9, 3}});
 }
 
 TEST(steps_that_are_split_between_tasks_by_token) {
   check_step(kPlain, Format::kFloat16, Format::kFloat32, {{270, 0, 2}, {2, 9, 5}});
-  check_step(kPlain, Format::kInt4, Format::kFloat16, {{2, 9, 0}, {270, 3, 3}});
+  check_step(kPlain, kInt4, Format::kFloat16, {{2, 9, 0}, {270, 3, 3}});
 }
 
 }  // namespace

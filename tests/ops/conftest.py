@@ -27,10 +27,13 @@ class EmulatedKernels:
         pairs = [(source.data_ptr(), source.nbytes // rows) for source in sources if source.numel()]
         self._call("join_rows", dst, rows, dst.nbytes // rows, torch.tensor(pairs), len(pairs))
 
-    def matvec(self, out, x, weight, scales):
-        floats = [torch.float32, torch.float16, torch.bfloat16]
-        kind = floats.index(weight.dtype) if scales is None else {8: 3, 4: 4}[weight.shape[2]]
-        self._call("matvec", out, x, weight, 0 if scales is None else scales, kind, *out.shape, x.shape[1])
+    def matvec(self, out, x, weight, scales, multipliers, layout):
+        kind = [torch.float32, torch.float16, torch.bfloat16].index(
+            (weight if scales is None else scales).dtype
+        )
+        parts = [0 if part is None else part for part in (weight, scales, multipliers)]
+        numbers = torch.tensor(layout, dtype=torch.int32)
+        self._call("matvec", out, x, *parts, kind, numbers, len(layout), *out.shape, x.shape[1])
 
     def _call(self, name, *arguments):
         function = getattr(self._library, name)

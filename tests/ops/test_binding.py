@@ -80,6 +80,7 @@ def test_cuda_matvec(bits):
     good = [torch.ones(2, 20), torch.ones(2, 40), torch.ones(20, 40).bfloat16(), None]
     if bits:
         good[2:] = torch.ones(2, 2, bits, 16, 4, dtype=torch.uint8), torch.ones(2, 2, 16).half()
+    layout = [bits, 32, 0] if bits else []
     calls = [[torch.ones(9, 20), torch.ones(9, 40), *good[2:]], [*good[:3], None if bits else good[0].half()]]
     for index, tensor in enumerate(good[: 4 if bits else 3]):
         strided = tensor.mT.contiguous().mT
@@ -97,9 +98,9 @@ def test_cuda_matvec(bits):
             calls.append([*good[:index], bad, *good[index + 1 :]])
     for call in calls:
         with pytest.raises(REFUSED):
-            native.module.cuda_matvec(*map(on_card, call), 0)
+            native.module.cuda_matvec(*map(on_card, call), None, layout, 0)
     with pytest.raises(RuntimeError, match="CUDA: "):
-        native.module.cuda_matvec(*map(on_card, good), 0)
+        native.module.cuda_matvec(*map(on_card, good), None, layout, 0)
 
 
 @needs_cuda_build

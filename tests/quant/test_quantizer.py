@@ -9,11 +9,13 @@ import torch.nn.functional as F
 
 import torch_lm_utils as tlu
 from support.instruction_sets import SUPPORTED, forced
+from support.matrices import native_rows, random_quantized
 from torch_lm_utils import native
 from torch_lm_utils.quant import quantizer as ours
-from torch_lm_utils.quant.matrix import Quantized, layout, native_matrix
+from torch_lm_utils.quant.layout import INT4, INT8
 
 SHAPES = [(1, 1), (16, 32), (15, 31), (17, 33), (50, 200)]
+LAYOUTS = {8: INT8, 4: INT4}
 pytestmark = pytest.mark.parametrize("bits", [8, 4])
 
 
@@ -24,15 +26,7 @@ def quantizer(request):
 
 
 def quantize(matrix, bits, name):
-    return ours.quantize({name: (matrix, bits)})[name]
-
-
-def native_rows(matrix, order):
-    module, handle, columns = native.module, native_matrix(matrix), matrix.shape[1]
-    head = module.linear(handle, None, None, 1.0, None, None)
-    decoder = module.decoder(handle, 1.0, [], 1.0, torch.ones(columns), head, 1.0, 0.0)
-    native.kernels().embed(decoder, order, rows := torch.zeros(len(order), columns))
-    return rows
+    return ours.quantize({name: (matrix, LAYOUTS[bits])})[name]
 
 
 def without_kernels():
@@ -47,7 +41,7 @@ def random_matrix(shape, dtype=torch.float32):
 
 
 def read(matrix):
-    """The padded weights and their scales, one at a time, by the words of quant/matrix.py."""
+    """The padded weights and their scales, one at a time, by the words of quant/layout.py."""
     blocks, groups, bits = matrix.codes.shape[:3]
     codes, scales = matrix.codes.tolist(), matrix.scales.tolist()
     pairs = []
@@ -109,9 +103,7 @@ def test_the_native_and_torch_quantizers_agree(bits, name):
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_every_reader_follows_the_layout(bits, shape):
     torch.manual_seed(0)
-    codes_shape, scales_shape = layout(*shape, bits)
-    codes = torch.randint(256, codes_shape, dtype=torch.uint8)
-    matrix = Quantized(codes, torch.randn(scales_shape).half(), shape)
+    matrix = random_quantized(LAYOUTS[bits], *shape)
     expected, order = read(matrix)[0][: shape[0], : shape[1]], torch.randperm(shape[0])
     assert torch.equal(matrix.dequantize(), expected)
     assert torch.equal(matrix.dequantize(0, 7), expected[:7])

@@ -189,8 +189,8 @@ def test_quantised_checkpoint_is_not_quantised_again(quantised):
 
 
 def test_newer_version_is_refused(quantised):
-    edit_safetensors(quantised / "model.safetensors", metadata={"torch_lm_utils.quantized": "2"})
-    with pytest.raises(tlu.FormatError, match=r"version 2, .* upgrade"):
+    edit_safetensors(quantised / "model.safetensors", metadata={"torch_lm_utils.quantized": "3"})
+    with pytest.raises(tlu.FormatError, match=r"version 3, .* upgrade"):
         tlu.load_model(quantised)
 
 

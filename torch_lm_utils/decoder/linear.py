@@ -6,7 +6,9 @@ from torch import Tensor
 
 from torch_lm_utils.models.weights import Linear
 from torch_lm_utils.ops.matvec import matvec, matvec_applies
-from torch_lm_utils.quant.matrix import BLOCK_ROWS, Matrix, Quantized, to_float32
+from torch_lm_utils.quant.layout import BLOCK_ROWS
+from torch_lm_utils.quant.matrix import Matrix, to_float32
+from torch_lm_utils.quant.quantized import Quantized
 
 # Weights upcast at once. On the CPU they should stay in cache; on a GPU, only the head exceeds the limit.
 _CPU_BLOCK = 2**20
@@ -18,9 +20,10 @@ def multiply(x: Tensor, weight: Matrix) -> Tensor:
     rows, columns = weight.shape
     if torch.compiler.is_exporting():
         return F.linear(x, to_float32(weight))
-    data, scales = (weight.codes, weight.scales) if isinstance(weight, Quantized) else (weight, None)
-    if matvec_applies(x, data):
-        return matvec(x, data, scales, rows)
+    if isinstance(weight, Tensor) and matvec_applies(x, weight):
+        return matvec(x, weight, None, rows)
+    if isinstance(weight, Quantized) and matvec_applies(x, weight.codes):
+        return matvec(x, weight.codes, weight.scales, rows, weight.multipliers, weight.layout.numbers)
     step = max(1, (_CPU_BLOCK if x.is_cpu else _GPU_BLOCK) // columns // BLOCK_ROWS) * BLOCK_ROWS
     blocks = [F.linear(x, to_float32(weight, first, first + step)) for first in range(0, rows, step)]
     return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)
@@ -41,7 +44,7 @@ def adapt(linear: Linear, x: Tensor, y: Tensor) -> Tensor:
 def look_up(embedding: Linear, ids: Tensor) -> Tensor:
     """The rows `[n, features]` of an embedding, with its adapter."""
     weight = embedding.weight
-    rows = weight.take(ids) if isinstance(weight, Quantized) else weight.index_select(0, ids).float()
+    rows = weight.index_select(0, ids).float() if isinstance(weight, Tensor) else weight.take(ids)
     if embedding.token_rows is not None:
         replaced, replacements = embedding.token_rows
         found, index = (ids[:, None] == replaced).max(dim=1)

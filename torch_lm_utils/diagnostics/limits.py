@@ -10,7 +10,8 @@ from torch_lm_utils import native
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.models.blocks import Attention, DeltaRule, Experts
 from torch_lm_utils.models.weights import HEAD, PER_LAYER_PROJECTION, layer_prefix
-from torch_lm_utils.quant.matrix import Matrix, Quantized
+from torch_lm_utils.quant.matrix import Matrix
+from torch_lm_utils.quant.quantized import Quantized
 from torch_lm_utils.runtime.model import Model
 
 # Far more than any processor's caches hold.

@@ -18,7 +18,6 @@ from torch_lm_utils.export.signature import Signature, Slot
 from torch_lm_utils.models.blocks import QueryGrowth, Rope
 from torch_lm_utils.models.weights import HEAD, Weights
 from torch_lm_utils.precision import no_autocast
-from torch_lm_utils.quant.matrix import Quantized
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -93,7 +92,7 @@ def _export(
     function: Callable[..., Any], weights: Weights, paths: list[str], slots: list[Slot]
 ) -> "ExportedProgram":
     """Trace `function(constants, *inputs)`, with these modules' tensors as buffers and the slots' names."""
-    if any(isinstance(weights.linears[path].weight, Quantized) for path in paths if path in weights.linears):
+    if not all(isinstance(weights.linears[path].weight, Tensor) for path in paths if path in weights.linears):
         raise UnsupportedError(
             "Export needs float weights, and these are quantised. Load the model without quantize=."
         )

@@ -1,12 +1,9 @@
-"""Between a checkpoint's named tensors and `Weights`.
-
-A quantised checkpoint is an ordinary safetensors file with our version in its metadata. In it, a
-matrix's `<module>.weight` is replaced by `<module>.codes` and `<module>.scales`, and nothing is fused.
-"""
+"""Between a checkpoint's named tensors and `Weights`."""
 
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,6 +16,7 @@ from torch_lm_utils.models.blocks import Block, Shapes
 from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.models.families import FAMILIES
 from torch_lm_utils.models.names import strip_wrappers
+from torch_lm_utils.models.quantized_file import describe_matrices, join_matrices, split_matrices
 from torch_lm_utils.models.weights import (
     EMBEDDING,
     HEAD,
@@ -31,45 +29,43 @@ from torch_lm_utils.models.weights import (
     layer_prefix,
     unused_modules,
 )
-from torch_lm_utils.quant.matrix import Matrix, Quantized, layout
+from torch_lm_utils.quant.matrix import Matrix, to_float32
+from torch_lm_utils.quant.quantized import Quantized
 from torch_lm_utils.storage import TensorMap, save_tensors
-from torch_lm_utils.storage.json_file import check_version
 
 Value = TypeVar("Value")
-
-_FORMAT, _VERSION = "torch_lm_utils.quantized", 1
-_SIZES = "torch_lm_utils.sizes"
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _IN_LAYER = re.compile(r"(model\.layers\.[0-9]+\.)(.*)")
 _EXPERT = re.compile(r"(?<=experts\.)[0-9]+")
 
 
-def read_weights(config: DecoderConfig, tensors: TensorMap, origin: str) -> Weights:
-    """Views of the decoder's tensors, checked against `config`. No data is read."""
-    check_stored_version(tensors.metadata.get(_FORMAT, "1"), _VERSION, f"The quantised checkpoint {origin}")
-    if (found := tensors.metadata.get(_SIZES, _sizes(config))) != _sizes(config):
-        raise FormatError(
-            f"{origin}: config.json disagrees with the weights, which are for {found[:200]!r}, "
-            f"not {_sizes(config)!r}."
-        )
+def read_weights(config: DecoderConfig, tensors: Mapping[str, Matrix], origin: str) -> Weights:
+    """The decoder's tensors, by transformers' names, checked against `config`.
+
+    What is `Encoded` gets repacked. Nothing else is read: the weights are views of these tensors.
+    """
+    if isinstance(tensors, TensorMap):
+        tensors = join_matrices(config, tensors, origin)
     reader = _Reader(config, tensors, origin)
     vocabulary = (config.vocab_size, config.hidden_size)
     # A tied pair is stored once, under either name. Where both are there, transformers uses both.
-    stored = [path for path in (EMBEDDING, HEAD) if reader.has_matrix(path) or not config.tie_word_embeddings]
+    stored = [
+        path for path in (EMBEDDING, HEAD) if reader.holds(f"{path}.weight") or not config.tie_word_embeddings
+    ]
     ends = {path: Linear(reader.matrix(path, *vocabulary)) for path in stored or [EMBEDDING]}
     linears = {path: ends.get(path) or next(iter(ends.values())) for path in (EMBEDDING, HEAD)}
     if config.per_layer_inputs:
         width = config.input_size - config.hidden_size
         linears[PER_LAYER_TABLE] = Linear(
-            reader.floats(f"{PER_LAYER_TABLE}.weight", config.per_layer_inputs.vocab_size, width)
+            reader.matrix(PER_LAYER_TABLE, config.per_layer_inputs.vocab_size, width)
         )
         linears[PER_LAYER_PROJECTION] = Linear(reader.matrix(PER_LAYER_PROJECTION, width, config.hidden_size))
     parameters = {name: reader.floats(name, *shape) for name, shape in _parameter_shapes(config).items()}
     for prefix, block in blocks_of(config):
         linears |= _read_projections(config, block, prefix, reader)
     reader.refuse_leftovers(unused_modules(config))
-    return Weights(config, linears, parameters)
+    return Weights(config, linears, parameters).repacked()
 
 
 def _parameter_shapes(config: DecoderConfig) -> Shapes:
@@ -93,7 +89,7 @@ def _read_projections(
     config: DecoderConfig, block: Block, prefix: str, reader: "_Reader"
 ) -> dict[str, Linear]:
     shapes = block.projections(config.hidden_size)
-    fused: dict[str, Tensor] = {}
+    fused: dict[str, Matrix] = {}
     for name, (members, leading) in block.fusions().items():
         if reader.holds(prefix + name):
             rows, columns = [shapes[member][0] for member in members], shapes[members[0]][1]
@@ -108,30 +104,25 @@ def _read_projections(
     }
 
 
-def named_tensors(weights: Weights) -> dict[str, Tensor]:
+def named_weights(weights: Weights) -> dict[str, Matrix]:
     """What `read_weights` reads, with nothing fused, for weights with no adapter bound."""
-    tensors = dict(weights.parameters)
+    named: dict[str, Matrix] = dict(weights.parameters)
     for path, linear in weights.linears.items():
         if linear.bias is not None:
-            tensors[f"{path}.bias"] = linear.bias
-        if path == HEAD and linear.weight is weights.linears[EMBEDDING].weight:
-            continue
-        if isinstance(linear.weight, Quantized):
-            tensors |= {f"{path}.codes": linear.weight.codes, f"{path}.scales": linear.weight.scales}
-        else:
-            tensors[f"{path}.weight"] = linear.weight
-    return tensors
+            named[f"{path}.bias"] = linear.bias
+        if path != HEAD or linear.weight is not weights.linears[EMBEDDING].weight:
+            named[f"{path}.weight"] = linear.weight
+    return named
 
 
 def write_weights(weights: Weights, path: Path) -> None:
     """Write a quantised checkpoint, or a float one in the family's own layout."""
-    tensors, metadata = named_tensors(weights), {"format": "pt"}
-    if any(isinstance(linear.weight, Quantized) for linear in weights.linears.values()):
-        metadata |= {_FORMAT: str(_VERSION), _SIZES: _sizes(weights.config)}
-    else:
+    named = named_weights(weights)
+    tensors, metadata = split_matrices(named), describe_matrices(weights.config, named)
+    if not metadata:
         _fuse(weights.config, tensors)
         tensors = _renamed(tensors, FAMILIES[weights.config.model_type].stored_names)
-    save_tensors(tensors, path, metadata=metadata)
+    save_tensors(tensors, path, metadata={"format": "pt"} | metadata)
 
 
 def _fuse(config: DecoderConfig, tensors: dict[str, Tensor]) -> None:
@@ -162,20 +153,6 @@ def _renamed(named: Mapping[str, Value], names: Mapping[str, str]) -> dict[str, 
     return {_IN_LAYER.sub(rename, name) if names else name: value for name, value in named.items()}
 
 
-def check_stored_version(text: str, newest: int, where: str) -> None:
-    """`check_version` for safetensors metadata, where every value is a string."""
-    check_version(int(text) if re.fullmatch("[0-9]{1,9}", text) else text, newest, where)
-
-
-def _sizes(config: DecoderConfig) -> str:
-    """The sizes that padding to whole blocks and groups would hide."""
-    names = ("vocab_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
-    sizes = {name: getattr(config, name) for name in names}
-    if config.experts:
-        sizes["expert_size"] = config.experts.width
-    return " ".join(f"{name}={size}" for name, size in sizes.items())
-
-
 def _unlikeliness(prefix: str) -> tuple[bool, bool]:
     """Ranks the prefixes that have layers. Those of vision, audio and multi-token prediction are left out."""
     return "language" not in prefix and "text" not in prefix, "mtp." in prefix
@@ -184,7 +161,7 @@ def _unlikeliness(prefix: str) -> tuple[bool, bool]:
 class _Reader:
     """Finds tensors by the names of a text-only model's modules, and notes which it has given out."""
 
-    def __init__(self, config: DecoderConfig, tensors: TensorMap, origin: str) -> None:
+    def __init__(self, config: DecoderConfig, tensors: Mapping[str, Matrix], origin: str) -> None:
         self._tensors, self._origin = tensors, origin
         stored = {strip_wrappers(name): name for name in tensors}
         if len(stored) < len(tensors):
@@ -206,19 +183,12 @@ class _Reader:
     def holds(self, name: str) -> bool:
         return name in self._names
 
-    def has_matrix(self, path: str) -> bool:
-        return self.holds(f"{path}.weight") or self.holds(f"{path}.codes")
-
     def matrix(self, path: str, rows: int, columns: int) -> Matrix:
-        if f"{path}.codes" not in self._names:
-            return self.floats(f"{path}.weight", rows, columns)
-        bits = 4 if self._tensors.spec(self._names[f"{path}.codes"]).shape[2:3] == (4,) else 8
-        codes_shape, scales_shape = layout(rows, columns, bits)
-        codes = self._take(f"{path}.codes", codes_shape, (torch.uint8,))
-        return Quantized(codes, self._take(f"{path}.scales", scales_shape, (torch.float16,)), (rows, columns))
+        return self._take(f"{path}.weight", (rows, columns))
 
     def floats(self, name: str, *shape: int) -> Tensor:
-        return self._take(name, shape, _FLOATS)
+        found = self._take(name, shape)
+        return found if isinstance(found, Tensor) else to_float32(found)
 
     def refuse_leftovers(self, unused: Collection[str]) -> None:
         """What is unread would be a part left out, but for `unused` modules and stored rope frequencies."""
@@ -229,17 +199,20 @@ class _Reader:
                 f"{listing(unread)}. Check its num_hidden_layers, model_type and bias fields."
             )
 
-    def _take(self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> Tensor:
+    def _take(self, name: str, shape: tuple[int, ...]) -> Matrix:
         disagreement = f"{self._origin}: config.json disagrees with the weights"
         if name not in self._names:
             raise FormatError(f"{disagreement}, which have no tensor {name}.")
-        spec = self._tensors.spec(self._names[name])
-        if spec.dtype not in dtypes:
+        found = self._tensors[self._names[name]]
+        if isinstance(found, Tensor) and found.dtype not in _FLOATS:
             raise UnsupportedError(
-                f"{self._origin}: {name} is {spec.dtype}, not {' or '.join(map(str, dtypes))}. "
+                f"{self._origin}: {name} is {found.dtype}, not {' or '.join(map(str, _FLOATS))}. "
                 "Load the original float checkpoint, with quantize= if it should be small."
             )
-        if tuple(spec.shape) != shape:
-            raise FormatError(f"{disagreement}: {name} is {list(spec.shape)}, not {list(shape)}.")
+        if isinstance(found, Quantized) and len(shape) == 2:  # A file does not say how much of it is padding.
+            specs = found.layout.specs
+            found = replace(found, shape=shape) if specs(*shape) == specs(*found.shape) else found
+        if tuple(found.shape) != shape:
+            raise FormatError(f"{disagreement}: {name} is {list(found.shape)}, not {list(shape)}.")
         self._unread.discard(name)
-        return self._tensors[self._names[name]]
+        return found

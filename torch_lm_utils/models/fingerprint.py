@@ -4,14 +4,15 @@ import hashlib
 import json
 
 from torch_lm_utils.models.blocks import Attention, DeltaRule, Experts, Layer
-from torch_lm_utils.models.checkpoint import named_tensors
+from torch_lm_utils.models.checkpoint import named_weights
+from torch_lm_utils.models.quantized_file import split_matrices
 from torch_lm_utils.models.weights import Weights
 from torch_lm_utils.storage.hashing import in_threads, tensor_digest
 
 
 def fingerprint(weights: Weights) -> str:
     """A SHA-256 of all that decides a model's keys and values. It must not change: session files hold it."""
-    config, tensors = weights.config, named_tensors(weights)
+    config, tensors = weights.config, split_matrices(named_weights(weights))
     ropes = [rope and (rope.dim, rope.base, sorted((rope.scaling or {}).items())) for rope in config.ropes]
     scales = (config.attention_scale, config.attention_softcap, config.embedding_scale, config.norm_offset)
     settings = [config.head_dim, config.rms_norm_eps, config.activation, config.windows, ropes, scales]

@@ -1,7 +1,7 @@
 """A decoder's weights, with or without an adapter bound to them. All of it is immutable."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,8 +11,11 @@ from torch import Tensor
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.models.blocks import Block, Shapes
 from torch_lm_utils.models.config import DecoderConfig
-from torch_lm_utils.quant.matrix import Matrix, Quantized, format_name
+from torch_lm_utils.quant.layout import INT4, INT8
+from torch_lm_utils.quant.matrix import Matrix, format_name
+from torch_lm_utils.quant.quantized import Quantized
 from torch_lm_utils.quant.quantizer import quantize
+from torch_lm_utils.quant.repacking import Encoded, repack
 from torch_lm_utils.storage.transfer import to_device
 
 EMBEDDING = "model.embed_tokens"
@@ -23,7 +26,7 @@ PER_LAYER_PROJECTION = "model.per_layer_model_projection"
 PER_LAYER_NORM = "model.per_layer_projection_norm"
 TABLES = (EMBEDDING, PER_LAYER_TABLE)
 
-_BITS = {"int8": 8, "int4": 4}
+_LAYOUTS = {layout.name: layout for layout in (INT8, INT4)}
 
 
 def layer_prefix(index: int) -> str:
@@ -94,30 +97,45 @@ class Weights:
         counts = Counter(format_name(linear.weight) for linear in self.linears.values())
         return [name for name, _ in counts.most_common()]
 
-    def quantized(self, kind: str | None) -> "Weights":
+    def quantized(self, kind: str | None, *, mixed: bool = False) -> "Weights":
         """These weights in `"int8"` or `"int4"`, or as they are for None.
 
         The head keeps 8 bits, because its errors reach the logits whole, and some projections stay in float.
+        A matrix that is quantised in another way is refused, or with `mixed` left as it is.
         """
         check_quantize(kind)
         if kind is None:
             return self
         floats = {prefix + name for prefix, block in blocks_of(self.config) for name in block.kept_in_float()}
-        floats.add(PER_LAYER_TABLE)
-        # By identity, so that a tied pair is quantised once.
-        paths = {id(self.linears[path].weight): path for path in self.linears if path not in floats}
         jobs = {}
-        for path in paths.values():
-            matrix, bits = self.linears[path].weight, 8 if path == HEAD else _BITS[kind]
+        for path, matrix in self._matrices(floats).items():
+            layout = INT8 if path == HEAD else _LAYOUTS[kind]
             if isinstance(matrix, Tensor):
-                jobs[path] = matrix, bits
-            elif matrix.bits != bits:
+                jobs[path] = matrix, layout
+            elif matrix.layout != layout and not mixed:
                 raise UnsupportedError(
-                    f"{path} is already int{matrix.bits}. Quantise the original checkpoint to {kind} instead."
+                    f"{path} is already {matrix.layout.name}. Leave quantize out, or quantise the original "
+                    f"checkpoint to {kind} instead."
                 )
-        done = {id(jobs[path][0]): matrix for path, matrix in quantize(jobs).items()}
+        return self._with_matrices(quantize(jobs))
+
+    def repacked(self) -> "Weights":
+        """These weights with the matrices of a GGUF or mlx file in our own layout."""
+        jobs = {path: matrix for path, matrix in self._matrices().items() if isinstance(matrix, Encoded)}
+        return (
+            self._with_matrices(dict(zip(jobs, repack(list(jobs.values())), strict=True))) if jobs else self
+        )
+
+    def _matrices(self, skipped: Collection[str] = ()) -> dict[str, Matrix]:
+        """Those that get multiplied, by path. A tied pair comes once, as the head."""
+        paths = {id(own.weight): path for path, own in self.linears.items() if path not in skipped}
+        return {path: self.linears[path].weight for path in paths.values() if path != PER_LAYER_TABLE}
+
+    def _with_matrices(self, matrices: Mapping[str, Matrix]) -> "Weights":
+        """With these in the place of what `_matrices` gave. What was tied stays tied."""
+        new = {id(self.linears[path].weight): matrix for path, matrix in matrices.items()}
         linears = {
-            path: replace(old, weight=done.get(id(old.weight), old.weight))
+            path: replace(old, weight=new.get(id(old.weight), old.weight))
             for path, old in self.linears.items()
         }
         return replace(self, linears=linears)
@@ -144,5 +162,5 @@ class Weights:
 
 def check_quantize(kind: str | None) -> None:
     """Refuse a wrong `quantize=` argument."""
-    if kind not in (None, *_BITS):
+    if kind not in (None, *_LAYOUTS):
         raise ValueError(f"quantize must be 'int8', 'int4' or None, not {kind!r}.")

@@ -1,4 +1,6 @@
-"""The CUDA matrix-vector product of a decode step, over float, int8 and int4 matrices."""
+"""The CUDA matrix-vector product of a decode step, over float and quantised matrices."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -26,18 +28,28 @@ def matvec_applies(x: Tensor, weight: Tensor) -> bool:
     )
 
 
-def matvec(x: Tensor, weight: Tensor, scales: Tensor | None, rows: int) -> Tensor:
+def matvec(
+    x: Tensor,
+    weight: Tensor,
+    scales: Tensor | None,
+    rows: int,
+    multipliers: Tensor | None = None,
+    layout: Sequence[int] = (),
+) -> Tensor:
     """Float32 `x` `[tokens, columns]` times a matrix of `rows` rows, as float32 `[tokens, rows]`.
 
-    `weight` is the matrix `[rows, columns]`, or with `scales` the codes of a `Quantized`. The result is
-    the same on every run. The call neither waits for the card nor has a gradient.
+    `weight` is the matrix `[rows, columns]`. Or it is the codes of a `Quantized`, with its `scales`, its
+    `multipliers` and its layout's `numbers`. The result is the same on every run. The call neither waits for
+    the card nor has a gradient.
     """
-    result: Tensor = _MATVEC(x, weight, scales, rows)
+    result: Tensor = _MATVEC(x, weight, scales, rows, multipliers, list(layout))
     return result
 
 
-def _fake(x: Tensor, weight: Tensor, scales: Tensor | None, rows: int) -> Tensor:
-    devices = [tensor.device for tensor in (x, weight, scales) if tensor is not None]
+def _fake(
+    x: Tensor, weight: Tensor, scales: Tensor | None, rows: int, multipliers: Tensor | None, layout: list[int]
+) -> Tensor:
+    devices = [tensor.device for tensor in (x, weight, scales, multipliers) if tensor is not None]
     if not x.is_cuda or len(set(devices)) > 1:
         raise ValueError(f"matvec needs its tensors on one CUDA device, but they are on {devices}")
     if x.dtype != torch.float32 or x.ndim != 2 or x.shape[0] > MAX_TOKENS:
@@ -45,24 +57,26 @@ def _fake(x: Tensor, weight: Tensor, scales: Tensor | None, rows: int) -> Tensor
     tokens, columns = x.shape
     if scales is None:
         fits = weight.dtype in _FLOATS and weight.shape == (rows, columns)
-    else:
-        tiles = (-(-rows // 16), -(-columns // 32))
-        fits = (
-            (weight.dtype, scales.dtype) == (torch.uint8, torch.float16)
-            and weight.shape in ((*tiles, 4, 16, 4), (*tiles, 8, 16, 4))
-            and scales.shape == (*tiles, 16)
-        )
+    else:  # The native module checks the rest.
+        fits = weight.dtype == torch.uint8 and weight.shape[:2] == (-(-rows // 16), -(-columns // 32))
     if not fits:
         raise ValueError(f"{weight.dtype} {list(weight.shape)} is not a matrix of {rows} x {columns}")
     return x.new_empty([tokens, rows])
 
 
-def _kernel(x: Tensor, weight: Tensor, scales: Tensor | None, rows: int) -> Tensor:
-    out = _fake(x, weight, scales, rows)
-    tensors = (out, x, weight, scales)
+def _kernel(
+    x: Tensor, weight: Tensor, scales: Tensor | None, rows: int, multipliers: Tensor | None, layout: list[int]
+) -> Tensor:
+    out = _fake(x, weight, scales, rows, multipliers, layout)
+    tensors = (out, x, weight, scales, multipliers)
     capsules = [None if tensor is None else to_dlpack(tensor.contiguous()) for tensor in tensors]
-    cuda.launch(native.module.cuda_matvec, x.device, *capsules)
+    cuda.launch(native.module.cuda_matvec, x.device, *capsules, layout)
     return out
 
 
-_MATVEC = define("matvec(Tensor x, Tensor weight, Tensor? scales, SymInt rows) -> Tensor", _kernel, _fake)
+_MATVEC = define(
+    "matvec(Tensor x, Tensor weight, Tensor? scales, SymInt rows, Tensor? multipliers, "
+    "int[] layout) -> Tensor",
+    _kernel,
+    _fake,
+)

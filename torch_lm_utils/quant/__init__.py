@@ -1,1 +1,1 @@
-"""The quantised matrix formats, and the quantiser."""
+"""Quantised matrices: their one layout, the quantiser, and the repacking of other programs' formats."""

@@ -5,7 +5,6 @@ negative code (so the scale has a sign, and the extra negative code is not waste
 refits the scale to those codes by least squares. The trial with the least squared error wins.
 """
 
-import math
 from collections.abc import Mapping
 
 import torch
@@ -15,19 +14,24 @@ from torch import Tensor
 from torch_lm_utils import native
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.progress import progress
-from torch_lm_utils.quant.matrix import BLOCK_ROWS, GROUP_COLUMNS, Quantized, layout, native_matrix
+from torch_lm_utils.quant.layout import BLOCK_ROWS, GROUP_COLUMNS, Layout
+from torch_lm_utils.quant.matrix import native_matrix
+from torch_lm_utils.quant.quantized import Quantized, allocate
 
 _TRIALS = range(-8, 5)
 _TRIAL_SPACING = {8: 0.5, 4: 0.2}
 _STEP_ELEMENTS = 2**18
 
 
-def quantize(matrices: Mapping[str, tuple[Tensor, int]]) -> dict[str, Quantized]:
-    """Quantise each named `(matrix, bits)`, one at a time, so that a mapped one is never copied whole.
+def quantize(matrices: Mapping[str, tuple[Tensor, Layout]]) -> dict[str, Quantized]:
+    """Quantise each named matrix to `INT8` or `INT4`. A mapped one is never copied whole.
 
     Raises `UnsupportedError`, with the name, for a matrix whose scales do not fit in float16.
     """
-    results = dict(zip(matrices, _allocate(list(matrices.values())), strict=True))
+    if not matrices:
+        return {}
+    wanted = [(layout, (matrix.shape[0], matrix.shape[1])) for matrix, layout in matrices.values()]
+    results = dict(zip(matrices, allocate(wanted, next(iter(matrices.values()))[0].device), strict=True))
     for name, result in progress(results.items(), "Quantising"):
         _quantize_into(result, matrices[name][0])
         if not result.scales.isfinite().all():
@@ -35,26 +39,11 @@ def quantize(matrices: Mapping[str, tuple[Tensor, int]]) -> dict[str, Quantized]
     return results
 
 
-def _allocate(matrices: list[tuple[Tensor, int]]) -> list[Quantized]:
-    """Empty results in one block of memory, which can have huge pages. Those are read a tenth faster."""
-    if not matrices:
-        return []
-    shapes = [(matrix.shape[0], matrix.shape[1]) for matrix, _ in matrices]
-    layouts = [layout(*shape, bits) for shape, (_, bits) in zip(shapes, matrices, strict=True)]
-    sizes = [math.prod(codes) for codes, _ in layouts] + [2 * math.prod(scales) for _, scales in layouts]
-    memory = torch.empty(sum(sizes), dtype=torch.uint8, device=matrices[0][0].device)
-    if native.module and memory.is_cpu:
-        native.module.prefer_huge_pages(memory)
-    parts = memory.split(sizes)
-    return [
-        Quantized(parts[i].view(codes), parts[len(shapes) + i].view(torch.float16).view(scales), shapes[i])
-        for i, (codes, scales) in enumerate(layouts)
-    ]
-
-
 def _quantize_into(out: Quantized, matrix: Tensor) -> None:
     if native.module and matrix.is_cpu:
-        native.kernels().quantize(torch.get_num_threads(), native_matrix(matrix), out.codes, out.scales)
+        native.kernels().quantize(
+            torch.get_num_threads(), native_matrix(matrix), out.codes, out.scales, out.layout.bits
+        )
         return
     step = max(1, _STEP_ELEMENTS // (BLOCK_ROWS * matrix.shape[1]))
     for part in zip(

@@ -12,7 +12,7 @@ from torch_lm_utils.display import Summarized, Summary, format_bytes
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.export import ProgramSource, export_head
 from torch_lm_utils.lora import Adapter
-from torch_lm_utils.models.checkpoint import named_tensors
+from torch_lm_utils.models.checkpoint import named_weights
 from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.runtime.base_model import BaseModel
 from torch_lm_utils.runtime.batch import next_logits
@@ -198,12 +198,12 @@ class Model(Summarized):
     def merged(self, adapter: Adapter, *, quantize: str | None = None) -> "Model":
         """A model with `adapter` folded into its weights, then quantised to `"int8"` or `"int4"` if asked.
 
-        It shares the weights that stay as they are.
+        It shares the weights that the adapter leaves alone. Those that are quantised already stay so.
         """
         if adapter is None:
             raise TypeError("merged needs an adapter.")
         binding = self._base.bind(adapter)
-        weights = fold(binding.weights).quantized(quantize)
+        weights = fold(binding.weights).quantized(quantize, mixed=True)
         backend = type(self._base.backend)(weights.config)
         return Model(f"{self._name}, merged", BaseModel(weights, binding.assets, backend))
 
@@ -236,7 +236,7 @@ class Model(Summarized):
 
     def _summary(self) -> Summary:
         config, weights = self.config, self._base.weights
-        size = sum(tensor.nbytes for tensor in named_tensors(weights).values())
+        size = sum(matrix.nbytes for matrix in named_weights(weights).values())
         experts, recurrent = config.experts, len(config.recurrent_layers)
         facts = {
             "source": self._name,

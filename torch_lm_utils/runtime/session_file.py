@@ -11,12 +11,12 @@ from torch_lm_utils.arguments import token_ids
 from torch_lm_utils.decoder.state import CACHE_DTYPES
 from torch_lm_utils.errors import AdapterError, FormatError
 from torch_lm_utils.lora import Adapter
-from torch_lm_utils.models.checkpoint import check_stored_version
 from torch_lm_utils.models.fields import MAX_LAYERS
 from torch_lm_utils.runtime.base_model import BaseModel
 from torch_lm_utils.runtime.batch import settle
 from torch_lm_utils.runtime.log import Inputs, TokenLog
 from torch_lm_utils.storage import open_tensors, save_tensors
+from torch_lm_utils.storage.json_file import check_stored_version
 from torch_lm_utils.storage.source import StrPath, local_path
 from torch_lm_utils.text.conversation import Turn
 

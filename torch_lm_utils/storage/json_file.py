@@ -1,6 +1,7 @@
 """The one reader of JSON files, and the check that a file is more than a Git LFS pointer."""
 
 import json
+import re
 import reprlib
 from typing import IO, Any
 
@@ -41,6 +42,11 @@ def read_json_stream(file: IO[bytes], size: int, where: str) -> dict[str, Any]:
         if not level:
             return document
     raise FormatError(too_deep)
+
+
+def check_stored_version(text: str, newest: int, where: str) -> None:
+    """`check_version` for safetensors metadata, where every value is a string."""
+    check_version(int(text) if re.fullmatch("[0-9]{1,9}", text) else text, newest, where)
 
 
 def check_version(found: object, newest: int, where: str) -> None:

@@ -19,6 +19,8 @@ _MAP_NORESERVE = 0x4000 if _LINUX else 0
 # Linux's MADV_DONTNEED would undo writes to a private mapping. Elsewhere it is only a hint.
 _MADV_RELEASE = 21 if _LINUX else 4  # MADV_PAGEOUT, else MADV_DONTNEED
 _MAP_FAILED = ctypes.c_void_p(-1).value
+_MAPPINGS: dict[int, int] = {}
+"""The size of each live mapping, by its address."""
 
 OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)
 """For a file to be mapped. Opening a pipe by mistake would otherwise block."""
@@ -34,9 +36,14 @@ class MappedBytes:
         if address == _MAP_FAILED:
             code = ctypes.get_errno()
             raise OSError(code, f"cannot map {size:,} bytes: {os.strerror(code)}")
+        _MAPPINGS[address] = slack + size
         # Not at exit: another thread or exit handler may still be reading a tensor.
-        weakref.finalize(self, libc.munmap, address, slack + size).atexit = False
+        weakref.finalize(self, _unmap, address).atexit = False
         self.__array_interface__ = {"data": (address + slack, False), "shape": (size,), "typestr": "|u1"}
+
+
+def _unmap(address: int) -> None:
+    _libc().munmap(address, _MAPPINGS.pop(address))
 
 
 def prefetch_pages(address: int, size: int) -> None:
@@ -50,6 +57,16 @@ def prefetch_pages(address: int, size: int) -> None:
 def release_pages(address: int, size: int) -> None:
     """Let the system take back the memory of a mapped range. Pages that were written keep their values."""
     _advise(address, size, _MADV_RELEASE)
+
+
+def drop_mapped_pages(address: int) -> None:
+    """Take the whole mapping that holds `address`, if one does, out of this process's resident memory.
+
+    Unlike `release_pages`, this leaves the file in the system's cache. It undoes writes to the mapping.
+    """
+    for start, size in _MAPPINGS.copy().items():
+        if start <= address < start + size:
+            _advise(start, size, mmap.MADV_DONTNEED)
 
 
 def _advise(address: int, size: int, advice: int) -> None:

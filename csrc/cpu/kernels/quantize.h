@@ -1,7 +1,7 @@
-// To and from the quantised formats.
+// From floats to int8 activations, and to int8 and int4 matrices.
 #pragma once
 
-#include "cpu/kernels/integer_product.h"
+#include "cpu/kernels/float_product.h"
 
 namespace tlu {
 namespace {
@@ -19,16 +19,21 @@ void quantize_activations(const float* x, int64_t size, Group* out) {
       magnitudes = larger(magnitudes, Int(values[v]) & 0x7fffffff);
     }
     const float peak = larger(1e-30f, Float(reduce(magnitudes, larger))[0]);
-    Int sums = {};
+    Int sums[2] = {};
     UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v) {
       const Int codes = Int(Unsigned(to_int(values[v] * (127 / peak))) << 24) >> 24;
       write(out->codes + v * kLanes, __builtin_convertvector(codes, Bytes));
-      sums += codes;
+      sums[2 * v / kGroupVectors] += codes;
     }
-    const int32_t sum = reduce(sums, plus)[0];
+    // Both halves' sums fit one integer, and so share the walk across the lanes.
+    const int32_t both = reduce(sums[0] + sums[1] * 65536, plus)[0];
+    const int16_t low = int16_t(both), high = (both - low) / 65536;
+    const int32_t sum = low + high;
     out->scale = peak * (1.0f / 127);
     out->cancel4 = -8 * sum;
     out->cancel8 = -128 * sum;
+    out->sum = out->scale * sum;
+    out->half_sums[0] = low, out->half_sums[1] = high;
   }
 }
 
@@ -74,7 +79,7 @@ void quantize_block(const Matrix& matrix, int64_t block, int bits, uint8_t* code
   const int64_t columns = matrix.columns, groups = divide_up(columns, kGroupColumns);
   const float offset = 1 << (bits - 1);
   for (int64_t row = block * kBlockRows; row < (block + 1) * kBlockRows; row += kLanes) {
-    const QuantizedRow at = locate(row, groups, bits);
+    const int64_t lane = row % kBlockRows;
     for (int64_t g = 0; g < groups; ++g) {
       Float weights[kGroupColumns];
       with_elements(matrix.format, matrix.data, [&](auto* data) {
@@ -87,37 +92,15 @@ void quantize_block(const Matrix& matrix, int64_t block, int bits, uint8_t* code
         }
       });
       const Float scale = search_scale(weights, bits), inverse = invert(scale);
-      store(static_cast<Half*>(scales) + at.scale + g * kBlockRows, scale);
+      store(static_cast<Half*>(scales) + (block * groups + g) * kBlockRows + lane, scale);
 
       Unsigned runs[8] = {};
       for (int column = 0; column < kGroupColumns; ++column) {
         const Unsigned code = Unsigned(to_int(nearest_codes(weights[column], inverse, offset) + offset));
         runs[column / 4 % bits] |= code << (column % 4 * 8 + column / 4 / bits * 4);
       }
-      for (int run = 0; run < bits; ++run) write(codes + at.code + (g * bits + run) * kRunBytes, runs[run]);
-    }
-  }
-}
-
-void widen_row(const Matrix& matrix, int64_t row, float* out) {
-  const int64_t columns = matrix.columns;
-  if (!matrix.scales) {
-    return with_elements(matrix.format, matrix.data, [&](auto* data) {
-      for (int64_t i = 0; i < columns; i += kLanes) {
-        store(out + i, load(data + row * columns + i, columns - i), columns - i);
-      }
-    });
-  }
-  const int bits = matrix.format == Format::kInt8 ? 8 : 4;
-  const int64_t groups = divide_up(columns, kGroupColumns);
-  const QuantizedRow at = locate(row, groups, bits);
-  for (int64_t g = 0; g < groups; ++g) {
-    const float scale = load(static_cast<const Half*>(matrix.scales) + at.scale + g * kBlockRows, 1)[0];
-    const uint8_t* group = static_cast<const uint8_t*>(matrix.data) + at.code + g * bits * kRunBytes;
-    for (int column = 0; column < least(kGroupColumns, columns - g * kGroupColumns); ++column) {
-      const int byte = group[(column / 4 & (bits - 1)) * kRunBytes + column % 4];
-      const int code = bits == 8 ? byte - 128 : (byte >> (column / 16 * 4) & 15) - 8;
-      out[g * kGroupColumns + column] = scale * code;
+      for (int run = 0; run < bits; ++run)
+        write(codes + ((block * groups + g) * bits + run) * kRunBytes + lane * 4, runs[run]);
     }
   }
 }

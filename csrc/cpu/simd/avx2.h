@@ -19,6 +19,12 @@ inline Float load(const BFloat* from) {
   return Float(_mm256_slli_epi32(_mm256_cvtepu16_epi32(read<__m128i>(from)), 16));
 }
 inline void store(Half* to, Float value) { write(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
+inline Float load(const int8_t* from) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from))));
+}
+inline Int look_up(Table table, Int codes) {
+  return Int(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(table)), __m256i(codes)));
+}
 
 inline Int add_pairs(__m256i pairs) { return Int(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))); }
 

@@ -19,6 +19,12 @@ inline Float load(const BFloat* from) {
   return Float(_mm512_slli_epi32(_mm512_cvtepu16_epi32(read<__m256i>(from)), 16));
 }
 inline void store(Half* to, Float value) { write(to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
+inline Float load(const int8_t* from) {
+  return __builtin_convertvector(Int(_mm512_cvtepi8_epi32(read<__m128i>(from))), Float);
+}
+inline Int look_up(Table table, Int codes) {
+  return Int(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(__m128i(table)), __m512i(codes)));
+}
 
 #if defined(TLU_DOT_PRODUCT)
 

@@ -18,6 +18,10 @@ inline Float multiply_add(Float a, Float b, Float c) { return vfmaq_f32(c, a, b)
 inline Float load(const Half* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
 inline Float load(const BFloat* from) { return Float(vshll_n_u16(read<uint16x4_t>(from), 16)); }
 inline void store(Half* to, Float value) { write(to, vcvt_f16_f32(value)); }
+inline Float load(const int8_t* from) {
+  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(read<uint32_t>(from))))));
+}
+inline Int look_up(Table table, Int codes) { return Int(vqtbl1q_u8(table, uint8x16_t(codes))); }
 
 // Arm multiplies signed by signed bytes. int4 codes are such as they are; int8 codes lose their offset first.
 template <int kBits>

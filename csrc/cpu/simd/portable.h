@@ -39,6 +39,17 @@ inline void store(Half* to, Float value) {
   write(to, __builtin_convertvector(half | (Bits(value) >> 16 & 0x8000), Shorts));
 }
 
+inline Float load(const int8_t* from) {
+  return Float{float(from[0]), float(from[1]), float(from[2]), float(from[3])};
+}
+
+// Replaces each byte, which is under 16, by that entry of the table.
+inline Int look_up(Table table, Int codes) {
+  Table bytes = Table(codes);
+  for (int i = 0; i < 16; ++i) bytes[i] = table[bytes[i]];
+  return Int(bytes);
+}
+
 // Sums, over a group, the products of each lane's four weight codes with four activation codes. `cancel` is
 // the group's field of that name, for the instruction sets that multiply the codes with their offset.
 template <int kBits>

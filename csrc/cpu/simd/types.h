@@ -19,6 +19,8 @@ struct BFloat {
   uint16_t bits;
 };
 
+using Table = uint8_t __attribute__((vector_size(16)));
+
 template <class Value>
 inline Value read(const void* from) {
   Value value;

@@ -9,7 +9,7 @@
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
 
-// It lacks the three conversions below, which are each two of half the width.
+// It lacks the conversions below, which are each two of half the width.
 template <class Whole, class HalfOfInput, class Input, class Convert>
 static Whole convert_halves(Input input, Convert convert) {
   HalfOfInput from[2];
@@ -25,6 +25,11 @@ static Whole convert_halves(Input input, Convert convert) {
 #endif
 #ifndef _mm512_cvtepu16_epi32
 #define _mm512_cvtepu16_epi32(a) convert_halves<__m512i, __m128i>(a, simde_mm256_cvtepu16_epi32)
+#endif
+#ifndef _mm512_cvtepi8_epi32
+#define _mm512_cvtepi8_epi32(a)     \
+  convert_halves<__m512i, int64_t>( \
+      a, [](int64_t half) { return _mm256_cvtepi8_epi32(_mm_cvtsi64_si128(half)); })
 #endif
 #ifndef _mm512_cvtps_ph
 #define _mm512_cvtps_ph(a, mode) \

@@ -18,7 +18,14 @@ extern "C" const char* join_rows(std::byte* dst, int64_t rows, int64_t width,
   return error_of([&] { tlu::cuda::join_rows({dst, rows, width, {sources, sources + count}}, {}); });
 }
 
+// `numbers` are a layout's, or none.
 extern "C" const char* matvec(float* out, const float* x, const void* weight, const void* scales,
-                              tlu::Format format, int tokens, int rows, int columns) {
-  return error_of([&] { tlu::cuda::matvec({out, x, weight, scales, format, tokens, rows, columns}, {}); });
+                              const int8_t* multipliers, tlu::Format format, const int* numbers, int count,
+                              int tokens, int rows, int columns) {
+  tlu::Matrix matrix{weight, scales, format, rows, columns, multipliers};
+  if (count) {
+    matrix.layout = {uint8_t(numbers[0]), uint8_t(std::log2(numbers[1] / 32)), numbers[2] != 0, count > 3};
+    std::copy(numbers + 3, numbers + count, matrix.layout.table);
+  }
+  return error_of([&] { tlu::cuda::matvec({out, x, matrix, tokens}, {}); });
 }

@@ -14,7 +14,8 @@ from torch_lm_utils.decoder.state import State
 from torch_lm_utils.models import blocks
 from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.models.weights import EMBEDDING, HEAD, Linear, Weights, layer_prefix
-from torch_lm_utils.quant.matrix import Quantized, native_matrix
+from torch_lm_utils.quant.matrix import native_matrix
+from torch_lm_utils.quant.quantized import Quantized
 
 
 def decoder_handle(weights: Weights, layers: range, tables: Mapping[blocks.Rope, RotaryTable]) -> Any:

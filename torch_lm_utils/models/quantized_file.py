@@ -1,0 +1,103 @@
+"""Our quantised checkpoint: a safetensors file in which a matrix is `<module>.codes` and its like.
+
+docs/quantization.md describes it. Version 1 has only int8 and int4. Version 2 lists each matrix's layout.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from torch import Tensor
+
+from torch_lm_utils.errors import FormatError
+from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.quant.layout import BLOCK_ROWS, GROUP_COLUMNS, INT4, INT8, Layout
+from torch_lm_utils.quant.matrix import Matrix
+from torch_lm_utils.quant.quantized import Quantized
+from torch_lm_utils.quant.repacking import Encoded, repack
+from torch_lm_utils.storage import TensorMap
+from torch_lm_utils.storage.json_file import check_stored_version
+
+_FORMAT, _VERSION = "torch_lm_utils.quantized", 2
+_SIZES, _LAYOUTS = "torch_lm_utils.sizes", "torch_lm_utils.layouts"
+
+
+def join_matrices(config: DecoderConfig, tensors: TensorMap, origin: str) -> Mapping[str, Matrix]:
+    """A file's tensors, with each quantised matrix's parts as one `<module>.weight`, padding included."""
+    version = tensors.metadata.get(_FORMAT, "1")
+    check_stored_version(version, _VERSION, f"The quantised checkpoint {origin}")
+    if (found := tensors.metadata.get(_SIZES, _sizes(config))) != _sizes(config):
+        raise FormatError(
+            f"{origin}: config.json disagrees with the weights, which are for {found[:200]!r}, "
+            f"not {_sizes(config)!r}."
+        )
+    layouts = _layouts_of_version_1(tensors) if int(version) == 1 else _listed_layouts(tensors, origin)
+    if not layouts:
+        return tensors
+    joined: dict[str, Any] = dict(tensors)
+    for path, layout in layouts.items():
+        codes = joined.get(f"{path}.codes")
+        blocks, groups = codes.shape[:2] if codes is not None and codes.ndim > 1 else (0, 0)
+        shape, parts = (blocks * BLOCK_ROWS, groups * GROUP_COLUMNS), {}
+        for name, (dtype, sizes) in layout.specs(*shape).items():
+            part = parts[name] = joined.pop(f"{path}.{name}", None)
+            if part is None or (part.dtype, part.shape) != (dtype, sizes) or shape[1] % layout.scale_columns:
+                raise FormatError(
+                    f"{origin}: {path}.{name} is missing, or is not the {dtype} {list(sizes)} that "
+                    f"{layout.name} needs."
+                )
+        joined[f"{path}.weight"] = Quantized(layout, shape, **parts)
+    return joined
+
+
+def split_matrices(named: Mapping[str, Matrix]) -> dict[str, Tensor]:
+    """The reverse of `join_matrices`."""
+    tensors: dict[str, Tensor] = {}
+    for name, matrix in named.items():
+        [stored] = repack([matrix]) if isinstance(matrix, Encoded) else [matrix]
+        if isinstance(stored, Quantized):
+            tensors |= {name.removesuffix("weight") + part: own for part, own in stored.tensors.items()}
+        else:
+            tensors[name] = stored
+    return tensors
+
+
+def describe_matrices(config: DecoderConfig, named: Mapping[str, Matrix]) -> dict[str, str]:
+    """The metadata that `join_matrices` needs, in the oldest version that will do. It is empty for floats."""
+    modules = defaultdict(list)
+    for name, matrix in named.items():
+        if not isinstance(matrix, Tensor):
+            modules[matrix.layout].append(name.removesuffix(".weight"))
+    if modules.keys() <= {INT8, INT4}:
+        return {_FORMAT: "1", _SIZES: _sizes(config)} if modules else {}
+    layouts = [{"layout": asdict(layout), "modules": paths} for layout, paths in modules.items()]
+    return {_FORMAT: str(_VERSION), _SIZES: _sizes(config), _LAYOUTS: json.dumps(layouts)}
+
+
+def _layouts_of_version_1(tensors: TensorMap) -> dict[str, Layout]:
+    shapes = {name: tensors.spec(name).shape for name in tensors if name.endswith(".codes")}
+    return {
+        name.removesuffix(".codes"): INT4 if shape[2:3] == (4,) else INT8 for name, shape in shapes.items()
+    }
+
+
+def _listed_layouts(tensors: TensorMap, origin: str) -> dict[str, Layout]:
+    try:
+        layouts: dict[str, Layout] = {}
+        for entry in json.loads(tensors.metadata[_LAYOUTS]):
+            layout = Layout(**entry["layout"] | {"table": tuple(entry["layout"]["table"])})
+            layouts |= dict.fromkeys(map(str, entry["modules"]), layout)
+        return layouts
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise FormatError(f"{origin} has damaged {_LAYOUTS} in its metadata: {error!r:.200}") from None
+
+
+def _sizes(config: DecoderConfig) -> str:
+    """The sizes that padding to whole blocks and groups would hide."""
+    names = ("vocab_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim")
+    sizes = {name: getattr(config, name) for name in names}
+    if config.experts:
+        sizes["expert_size"] = config.experts.width
+    return " ".join(f"{name}={size}" for name, size in sizes.items())
