@@ -18,7 +18,7 @@ class _Parser(ArgumentParser):
 
 
 def parse(argv: Sequence[str] | None) -> Namespace:
-    parser = _Parser(prog="torch-lm", description="Run Hugging Face checkpoints with any LoRA adapter.")
+    parser = _Parser(prog="torch-lm", description="Run Hugging Face and GGUF models with any LoRA adapter.")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     _text_commands(commands)
     _file_commands(commands)
@@ -65,7 +65,7 @@ def _file_commands(commands: Any) -> None:
     summary = "Write a quantised model, with an adapter merged in if one is given."
     quantize = _command(commands, "quantize", summary, _model, _threads, _adapter)
     quantize.add_argument("out", help="the folder to write")
-    quantize.add_argument("--quantize", choices=_KINDS, default="int8", help="default: %(default)s")
+    quantize.add_argument("--quantize", choices=_KINDS, help="default: int8, or as a quantised model is")
 
 
 def _weights_commands(commands: Any) -> None:
@@ -103,7 +103,7 @@ def _diagnostic_commands(commands: Any) -> None:
 
 
 def _source(parser: ArgumentParser, name: str = "source") -> None:
-    parser.add_argument(name, help="a folder, a file or a hub id")
+    parser.add_argument(name, help="a folder, a file, or a hub id such as owner/name or owner/name:Q4_K_M")
     parser.add_argument("--revision", metavar="NAME", help="a branch, tag or commit on the hub")
     parser.add_argument("--subfolder", metavar="NAME", help=f"a folder inside the {name}")
 

@@ -73,14 +73,14 @@ def convert(args: Namespace) -> None:
 
 def quantize(args: Namespace) -> None:
     _refuse_overwriting(args.model, args)
-    if args.adapter is None:
-        model, _ = _load(args, args.quantize)
-    else:
-        base, adapter = _load(args, None)
-        assert adapter is not None
-        model = base.merged(adapter, quantize=args.quantize)
+    model, adapter = _load(args, None)
+    kind, was_quantized = args.quantize or "int8", model._base.weights.is_quantized
+    if adapter is not None:
+        model = model.merged(adapter, quantize=kind)
+    elif args.quantize or not was_quantized:
+        model, _ = _load(args, kind)
     model.save(args.out)
-    print(f"Wrote {args.out} as {args.quantize}.")
+    print(f"Wrote {args.out} as {' + '.join(model._base.weights.formats()) if was_quantized else kind}.")
 
 
 def weights(args: Namespace) -> None:

@@ -82,6 +82,15 @@ def test_columns_can_change_places(name, width):
     assert torch.equal(moved.dequantize(), expected)
 
 
+@pytest.mark.parametrize("resident", [2**24, 16 * 144])
+def test_rows_can_change_places(resident, monkeypatch):
+    monkeypatch.setattr(repacking, "_RESIDENT_BYTES", resident)
+    matrix, order = random_encoded("Q4_K", 40, 256), torch.arange(40).flip(0)
+    moved, expected = Encoded(matrix.encoding, matrix.data, row_order=order), decoded(matrix)[order]
+    assert torch.equal(repack([moved])[0].dequantize(), expected)
+    assert torch.equal(moved[3:30].dequantize(), expected[3:30])
+
+
 @each_type
 @pytest.mark.parametrize("instruction_set", SUPPORTED)
 def test_native_products_are_exact_for_activations_that_need_no_rounding(name, instruction_set):

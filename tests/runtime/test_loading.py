@@ -211,8 +211,9 @@ def test_unsupported_config_is_refused_by_field(own_folder):
 
 def test_sources_that_are_no_model(tmp_path):
     (tmp_path / "model.gguf").write_bytes(b"GGUF")
-    with pytest.raises(tlu.UnsupportedError, match="GGUF"):
+    with pytest.raises(tlu.FormatError, match="incomplete or damaged GGUF"):
         tlu.load_model(tmp_path / "model.gguf")
+    (tmp_path / "model.gguf").unlink()
     with pytest.raises(FileNotFoundError, match=r"no config\.json"):
         tlu.load_model(tmp_path)
     with pytest.raises(FileNotFoundError, match="not a file or a folder"):

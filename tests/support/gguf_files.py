@@ -2,12 +2,14 @@
 
 import json
 from contextlib import closing
+from copy import deepcopy
 from functools import cache
 from tempfile import TemporaryDirectory
 
 import gguf
 import numpy as np
 import torch
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from support.tiny import tiny_model
 from support.tokenizers import CHATML, SPECIAL_TOKENS, add_tokenizer
@@ -22,6 +24,7 @@ _SIZES = {
 }
 _NO_WINDOW = {"use_sliding_window": False, "sliding_window": None}
 _EXPERTS = {"moe_intermediate_size": 32}
+_LFM = {"conv_bias": False}
 _DELTA = {"head_dim": 40, "linear_key_head_dim": 16, "linear_value_head_dim": 32}
 _YARN = {"rope_type": "yarn", "rope_theta": 600.0, "factor": 32.0, "original_max_position_embeddings": 8}
 # Each family's architecture, and what keeps its tiny model to the settings that the converter writes down.
@@ -53,9 +56,9 @@ _FAMILIES = {
     "gemma4_unified_text": ("gemma4", {"global_head_dim": 40}),
     "granite": ("granite", {"head_dim": 16}),
     "granitemoe": ("granitemoe", {"head_dim": 16}),
-    "lfm2": ("lfm2", {"block_multiple_of": 32}),
-    "lfm2_moe": ("lfm2moe", _EXPERTS | {"routed_scaling_factor": 1.0}),
-    "lfm3": ("lfm3", {}),
+    "lfm2": ("lfm2", _LFM | {"block_multiple_of": 32}),
+    "lfm2_moe": ("lfm2moe", _LFM | _EXPERTS | {"routed_scaling_factor": 1.0}),
+    "lfm3": ("lfm3", _LFM),
     "olmo3": ("olmo2", {}),
     "phi3": ("phi3", {"head_dim": 16}),
 }
@@ -115,10 +118,9 @@ _NAMES = {
 }
 
 
-def gguf_model(family="llama", **overrides):
-    """`tiny_model`, with only such sizes and settings as a GGUF file can hold."""
-    owned = {"image_token_id": 280} if family == "qwen3_vl" else {}
-    return tiny_model(family, **_SIZES | _FAMILIES[family][1] | owned | overrides)
+def gguf_model(family="llama", *, wrapper=None, **overrides):
+    """`tiny_model`, with only such sizes and settings as a GGUF file can hold, or that in a `wrapper`."""
+    return tiny_model(wrapper or family, **_SIZES | _FAMILIES[family][1] | overrides)
 
 
 def write_gguf(model, path, kind="F32", *, fields=None, tensors=None, **options):
@@ -136,13 +138,33 @@ def write_gguf(model, path, kind="F32", *, fields=None, tensors=None, **options)
                 writer.add_key_value(key, value, form)
         for name, tensor in tensors.items():
             if tensor is not None:
-                stays = tensor.ndim == 1 or "gate_inp" in name or name.endswith(("conv.weight", "1d.weight"))
-                form = gguf.GGMLQuantizationType["F32" if stays else kind(name) if callable(kind) else kind]
+                own = kind(name) if callable(kind) else kind
+                form = gguf.GGMLQuantizationType[own if is_matrix(name, tensor) else "F32"]
                 writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(tensor), form), raw_dtype=form)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
     return path
+
+
+def is_matrix(name, tensor):
+    """Whether llama.cpp quantises it. Routers and convolutions stay in float32."""
+    return tensor.ndim > 1 and "gate_inp" not in name and not name.endswith(("conv.weight", "conv1d.weight"))
+
+
+def with_weights_of(path, model):
+    """A copy of `model` with the matrices of its file at `path`, as the gguf package decodes them."""
+    model = deepcopy(model)
+    values = parameters_to_vector(model.parameters()).detach()
+    # With each weight replaced by its own index, the converter's steps show where it goes.
+    vector_to_parameters(torch.arange(len(values), dtype=torch.float32), model.parameters())
+    indices = gguf_tensors(model)
+    for tensor in gguf.GGUFReader(path).tensors:
+        if tensor.tensor_type.name != "F32":
+            decoded = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+            values[indices[tensor.name].long().flatten()] = decoded.flatten()
+    vector_to_parameters(values, model.parameters())
+    return model
 
 
 def gguf_fields(model):

@@ -3,10 +3,15 @@
 import json
 import random
 from copy import deepcopy
+from statistics import median
+from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+
+from support.tiny import reference_logits
 
 EXACT = {"cache_dtype": torch.float32}
 
@@ -23,6 +28,31 @@ def assert_close(actual, expected, atol=1e-3):
 def mean_kl(logits, expected):
     ours, theirs = (each.cpu().double().log_softmax(-1) for each in (logits, expected))
     return (theirs.exp() * (theirs - ours)).sum(-1).mean().item()
+
+
+def rounding_activations():
+    """In this context transformers' linear layers round their inputs to 8 bits, with a scale for every 32."""
+    linear = F.linear
+
+    def rounded(x, weight, bias=None):
+        groups = F.pad(x, (0, -x.shape[-1] % 32)).unflatten(-1, (-1, 32))
+        scales = groups.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
+        return linear(((groups / scales).round() * scales).flatten(-2)[..., : x.shape[-1]], weight, bias)
+
+    return mock.patch.object(F, "linear", rounded)
+
+
+def assert_runs_packed_as(model, oracle, ids, **options):
+    """In prefill and decode. Only the native kernels may differ, by rounding activations."""
+    session, expected = model.session(**EXACT, **options), reference_logits(oracle, ids)
+    logits = torch.cat([session.feed(part, all_logits=True) for part in (ids[:-8], *zip(ids[-8:]))])
+    if model.backend != "native":
+        return assert_close(logits, expected)
+    with rounding_activations():
+        rounded = reference_logits(oracle, ids)
+    # The median, as rounding may send a token to another expert.
+    ours, theirs = (median(map(mean_kl, each, expected)) for each in (logits, rounded))
+    assert ours < 2 * theirs
 
 
 def reference_greedy(model, ids, count, **options):

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from torch_lm_utils.decoder.kv_cache import CacheOverflowError
+from torch_lm_utils.diagnostics.float_copy import save_as_floats, save_gguf_as_floats
 from torch_lm_utils.diagnostics.reference import Outputs, reference_outputs
 from torch_lm_utils.display import Summarized, Summary
 from torch_lm_utils.errors import UnsupportedError
@@ -16,17 +17,24 @@ from torch_lm_utils.lora import Adapter, load_adapter
 from torch_lm_utils.models.weights import check_quantize
 from torch_lm_utils.runtime.loading import load_model
 from torch_lm_utils.runtime.model import Model
+from torch_lm_utils.storage.model_source import ModelSource
 from torch_lm_utils.storage.source import Source, StrPath
+
+Files = TypeVar("Files", bound=Source)
 
 # Float32 rounding alone gives under 1e-8. The quantised limits tell a broken model from a merely lossy one.
 _MAX_KL = {None: 1e-6, "int8": 0.02, "int4": 0.5}
 # A float16 cache usually costs under 1e-5. Large keys, such as Qwen2.5's, lose more in it.
 _MAX_CACHE_KL = 1e-3
+# For weights that came quantised, on kernels that round their activations to 8 bits.
+_MAX_ROUNDING_KL = 0.02
 _LAYER_TOLERANCE = 1e-3
 _MAX_TOKENS = 1024
 _RANDOM_TOKENS = 128
 _DECODED_TOKENS = 16
 _PEFT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_GGUF_REFERENCE = "transformers on what the gguf package decodes, so the config and names are not checked"
+_DEQUANTIZED_REFERENCE = "transformers on the weights as we dequantise them, so their reading is not checked"
 _TEXT = (
     "The ferry left the harbour at 6:45, a little before sunrise, with eleven passengers and a crate of "
     "oranges on board. For the first hour the sea was calm, and most people slept. Then the wind turned to "
@@ -123,29 +131,42 @@ def check(
     if max_kl is not None and not max_kl >= 0:
         raise ValueError(f"max_kl must be 0 or more, not {max_kl}.")
     model, options = load_model(source, **loading), adapter_options or {}
-    stored = model._base.weights.formats()[0]
-    if stored.startswith("int"):
+    files, weights = _source(ModelSource, source, loading), model._base.weights
+    gguf_file, stored = files.gguf(), weights.formats()[0]
+    if gguf_file is None and stored in ("int8", "int4"):
         raise UnsupportedError(
             f"{source} is quantised, so transformers cannot read it. "
-            f"Check the original with quantize={stored!r}."
+            f"Check the original with quantize={stored!r}, or the GGUF file that it was saved from."
         )
     ours = None if adapter is None else load_adapter(adapter, config=model.config.fields, **options)
     ids = _token_ids(model, ours, text)
     found = _outputs(model, ours, ids)
 
     facts: dict[str, object] = {"model": source, "backend": f"{model.backend} on {model.device}"}
-    config = _source(source, loading).find("config.json")
-    assert config is not None
     with TemporaryDirectory() as scratch:
+        folder = Path(scratch, "model")
+        if gguf_file:
+            facts["compared with"] = _GGUF_REFERENCE
+            save_gguf_as_floats(gguf_file, folder)
+        elif weights.is_quantized:
+            facts["compared with"] = _DEQUANTIZED_REFERENCE
+            save_as_floats(weights, folder)
+        elif config := files.find("config.json"):
+            folder = config.parent
         peft_folder = None
         if adapter is not None and ours is not None:
-            facts["adapter"], peft_folder = adapter, _peft_folder(_source(adapter, options), ours)
+            facts["adapter"], peft_folder = adapter, _peft_folder(_source(Source, adapter, options), ours)
             if peft_folder is None:
                 facts["adapter"] = f"{adapter} (converted for PEFT, so how it was read is not checked)"
-                ours.save(peft_folder := Path(scratch), "peft", model.config.fields)
-        expected = reference_outputs(config.parent, peft_folder, ids, found.logits.shape[1])
+                ours.save(peft_folder := Path(scratch, "adapter"), "peft", model.config.fields)
+        expected = reference_outputs(folder, peft_folder, ids, found.logits.shape[1])
 
-    limits = _MAX_KL if max_kl is None else _MAX_KL | {quantize: max_kl}
+    limits = dict(_MAX_KL)
+    if weights.is_quantized and model.backend == "native":
+        facts["note"] = "the integer kernels round activations; --backend torch must agree exactly"
+        limits[None] = _MAX_ROUNDING_KL
+    if max_kl is not None:
+        limits[quantize] = max_kl
     differences = [_difference(stored, found, expected, limits[None])]
     try:
         found = _outputs(model, ours, ids, torch.float16)
@@ -160,8 +181,8 @@ def check(
     return Agreement(facts | {"tokens": f"{len(ids):,}"}, differences, default_cache)
 
 
-def _source(source: StrPath, options: Mapping[str, Any]) -> Source:
-    return Source(source, revision=options.get("revision"), subfolder=options.get("subfolder"))
+def _source(kind: type[Files], source: StrPath, options: Mapping[str, Any]) -> Files:
+    return kind(source, revision=options.get("revision"), subfolder=options.get("subfolder"))
 
 
 def _peft_folder(files: Source, adapter: Adapter) -> Path | None:

@@ -1,18 +1,26 @@
 """What a source holds, without being told whether it is a checkpoint or an adapter."""
 
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from torch_lm_utils.display import Summary
+from torch_lm_utils.display import Summary, format_bytes, listing
 from torch_lm_utils.errors import Error
 from torch_lm_utils.lora import load_adapter
 from torch_lm_utils.lora.formats import litert
 from torch_lm_utils.lora.loading import describe_adapter
+from torch_lm_utils.models.gguf import read_gguf_config
 from torch_lm_utils.runtime.loading import load_model
-from torch_lm_utils.storage import open_tensors
+from torch_lm_utils.runtime.model import config_facts
+from torch_lm_utils.storage import TensorMap, open_tensors
+from torch_lm_utils.storage.gguf_file import GgufFile
+from torch_lm_utils.storage.model_source import ModelSource
+from torch_lm_utils.storage.patterns import Patterns, select
 from torch_lm_utils.storage.source import Source, StrPath
+from torch_lm_utils.text.gguf_vocabulary import gguf_text_assets
 
-# The formats that only adapters are read from.
+# Such a file is taken for an adapter, unless it has the name or the neighbours of a checkpoint.
 _ADAPTER_SUFFIXES = (".gguf", ".tflite", ".bin", ".pt", ".pth")
 _METADATA_WIDTH = 80
 
@@ -30,24 +38,33 @@ def describe(
     `options` go to `load_adapter`, or to `TensorMap.filter`.
     """
     where: dict[str, Any] = {"revision": revision, "subfolder": subfolder}
-    files = Source(source, **where)
-    if files.file and files.file.name == "config.json":
-        files = Source(files.file.parent)
-    tensors = None if _is_named_as_adapter(files) else open_tensors(files, weight_dir=weight_dir)
-    if tensors is None or any("lora_" in name or litert.is_name(name) for name in tensors):
+    given = ModelSource(source, **where)
+    files = Source(given.file.parent) if given.file and given.file.name == "config.json" else given
+    contents = _checkpoint(given, files, weight_dir)
+    if contents is None:
         return [load_adapter(source, **where, **options)._summary() if options else describe_adapter(files)]
-
     if unused := sorted(options.keys() - {"include", "exclude"}):
         raise ValueError(f"{files} is a checkpoint, and {unused[0]}= is only for an adapter.")
-    listed = tensors.filter(**options)._summary()
-    metadata = {f"metadata {key}": value[:_METADATA_WIDTH] for key, value in tensors.metadata.items()}
+    if isinstance(contents, GgufFile):
+        return [_model(lambda: _gguf_model(contents)), _gguf_contents(contents, **options)]
+
+    listed = contents.filter(**options)._summary()
+    metadata = {f"metadata {key}": value[:_METADATA_WIDTH] for key, value in contents.metadata.items()}
     listed = replace(listed, facts={**listed.facts, **metadata})
     if not files.find("config.json"):
         return [listed]
-    try:
-        return [load_model(source, weight_dir=weight_dir, **where)._summary(), listed]
-    except Error as error:
-        return [Summary("Model", {"cannot be loaded": error}), listed]
+    return [_model(lambda: load_model(source, weight_dir=weight_dir, **where)._summary()), listed]
+
+
+def _checkpoint(given: ModelSource, files: Source, weight_dir: StrPath | None) -> GgufFile | TensorMap | None:
+    """None for an adapter."""
+    is_peft_folder = given.file is None and given.choice is None and "adapter_config.json" in given.names()
+    if not is_peft_folder and (file := given.gguf()):
+        return None if file.fields.get("general.type") == "adapter" else file
+    if _is_named_as_adapter(files):
+        return None
+    tensors = open_tensors(files, weight_dir=weight_dir)
+    return None if any("lora_" in name or litert.is_name(name) for name in tensors) else tensors
 
 
 def _is_named_as_adapter(files: Source) -> bool:
@@ -56,5 +73,43 @@ def _is_named_as_adapter(files: Source) -> bool:
         return False
     if "adapter_config.json" in names:
         return True
-    is_checkpoint = any(name == "config.json" or name.endswith(".safetensors") for name in names)
+    is_checkpoint = any(
+        name == "config.json" or name.endswith(".safetensors") or name.startswith("pytorch_model")
+        for name in names
+    )
     return not is_checkpoint and any(name.lower().endswith(_ADAPTER_SUFFIXES) for name in names)
+
+
+def _model(summarize: Callable[[], Summary]) -> Summary:
+    try:
+        return summarize()
+    except Error as error:
+        return Summary("Model", {"cannot be loaded": error})
+
+
+def _gguf_model(file: GgufFile) -> Summary:
+    """From the header alone, as loading would repack every weight."""
+    config = read_gguf_config(file)
+    gguf_text_assets(file, config.fields)
+    return Summary("Model", {"source": file.origin, **config_facts(config)})
+
+
+def _gguf_contents(file: GgufFile, include: Patterns = None, exclude: Patterns = None) -> Summary:
+    tensors = {name: file.tensors[name] for name in select(file.tensors, include, exclude)}
+    sizes: Counter[str] = Counter()
+    for tensor in tensors.values():
+        sizes[tensor.type] += tensor.data.nbytes
+    facts = {
+        "tensors": f"{len(tensors):,}",
+        "size": format_bytes(sizes.total()),
+        "types": ", ".join(f"{kind} ({format_bytes(size)})" for kind, size in sizes.most_common()),
+        **{f"metadata {key}": _shortened(value) for key, value in file.fields.items()},
+    }
+    rows = [(name, own.type, list(own.shape), format_bytes(own.data.nbytes)) for name, own in tensors.items()]
+    return Summary("GGUF", facts, ("name", "type", "shape", "size"), rows)
+
+
+def _shortened(value: object) -> str:
+    if isinstance(value, list):
+        return f"[{listing([_shortened(repr(item)) for item in value[:4]] + value[4:])}]"
+    return f"{value:.7g}" if isinstance(value, float) else str(value)[:_METADATA_WIDTH]

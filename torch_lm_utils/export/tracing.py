@@ -94,7 +94,7 @@ def _export(
     """Trace `function(constants, *inputs)`, with these modules' tensors as buffers and the slots' names."""
     if not all(isinstance(weights.linears[path].weight, Tensor) for path in paths if path in weights.linears):
         raise UnsupportedError(
-            "Export needs float weights, and these are quantised. Load the model without quantize=."
+            "Export needs float weights, and these are quantised. Load a float checkpoint, without quantize=."
         )
     module = torch.nn.Module()
     constants = flatten(weights, paths)

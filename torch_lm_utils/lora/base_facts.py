@@ -10,8 +10,10 @@ from typing import Any
 
 from torch_lm_utils.errors import AdapterError, Error
 from torch_lm_utils.models.config_file import parse_config
+from torch_lm_utils.models.gguf import read_gguf_config
 from torch_lm_utils.storage.json_file import read_json
-from torch_lm_utils.storage.source import Source, local_path
+from torch_lm_utils.storage.model_source import ModelSource
+from torch_lm_utils.storage.source import local_path
 
 _MAX_SIZE = 2**20
 _SHAPE = (
@@ -102,8 +104,10 @@ class BaseFacts:
 def _contents(config: object) -> tuple[Mapping[str, Any], str | None]:
     """The fields of `config`, and the name under which transformers would find the model."""
     if isinstance(config, str | os.PathLike):
-        source, local = Source(config), local_path(config).absolute()
+        source, local = ModelSource(config), local_path(config).absolute()
         path = source.file if source.file and source.file.suffix == ".json" else source.find("config.json")
+        if path is None and (file := source.gguf()):
+            return read_gguf_config(file).fields, None
         if path is None:
             raise FileNotFoundError(f"config={source} has no config.json")
         return read_json(path), str(path.parent if local.exists() else config)

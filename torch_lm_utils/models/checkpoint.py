@@ -61,14 +61,15 @@ def read_weights(config: DecoderConfig, tensors: Mapping[str, Matrix], origin: s
             reader.matrix(PER_LAYER_TABLE, config.per_layer_inputs.vocab_size, width)
         )
         linears[PER_LAYER_PROJECTION] = Linear(reader.matrix(PER_LAYER_PROJECTION, width, config.hidden_size))
-    parameters = {name: reader.floats(name, *shape) for name, shape in _parameter_shapes(config).items()}
+    parameters = {name: reader.floats(name, *shape) for name, shape in parameter_shapes(config).items()}
     for prefix, block in blocks_of(config):
         linears |= _read_projections(config, block, prefix, reader)
     reader.refuse_leftovers(unused_modules(config))
     return Weights(config, linears, parameters).repacked()
 
 
-def _parameter_shapes(config: DecoderConfig) -> Shapes:
+def parameter_shapes(config: DecoderConfig) -> Shapes:
+    """Of the tensors that belong to no projection or embedding, by name."""
     shapes: Shapes = {f"{config.final_norm}.weight": (config.hidden_size,)}
     if config.per_layer_inputs:
         shapes[f"{PER_LAYER_NORM}.weight"] = (config.per_layer_inputs.size,)

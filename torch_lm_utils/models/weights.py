@@ -92,6 +92,11 @@ class Weights:
         """Differs from the config's when an adapter has resized the vocabulary."""
         return self.linears[EMBEDDING].weight.shape[0]
 
+    @property
+    def is_quantized(self) -> bool:
+        """Whether any matrix is."""
+        return not all(isinstance(linear.weight, Tensor) for linear in self.linears.values())
+
     def formats(self) -> list[str]:
         """How the matrices are stored, such as `["int4", "int8"]`, the commonest first."""
         counts = Counter(format_name(linear.weight) for linear in self.linears.values())

@@ -33,6 +33,8 @@ class Encoded:
     """Column `j` is stored as column `column_order[j]`."""
     suffixes: tuple[Tensor, ...] = ()
     """The last values of each unit, where they are stored apart: each is `[rows, units]`."""
+    row_order: Tensor | None = None
+    """Row `i` is stored as row `row_order[i]`. Rows are gathered only when they are sliced or repacked."""
 
     @property
     def layout(self) -> Layout:
@@ -48,7 +50,9 @@ class Encoded:
         return sum(part.nbytes for part in (self.data, *self.suffixes))
 
     def __getitem__(self, rows: slice | Tensor) -> "Encoded":
-        return replace(self, data=self.data[rows], suffixes=tuple(part[rows] for part in self.suffixes))
+        rows = rows if self.row_order is None else self.row_order[rows]
+        suffixes = tuple(part[rows] for part in self.suffixes)
+        return replace(self, data=self.data[rows], suffixes=suffixes, row_order=None)
 
     def dequantize(self, start: int = 0, stop: int | None = None) -> Tensor:
         """Rows `start` to `stop` as float32."""
@@ -74,14 +78,14 @@ def repack(matrices: Sequence[Encoded]) -> list[Quantized | Tensor]:
         blocks = max(1, _RESIDENT_BYTES // (BLOCK_ROWS * matrix.data.shape[1]))
         for first in range(0, len(out.codes), blocks):
             part, outputs = matrix, list(out.tensors.values())
-            if blocks < len(out.codes):
+            if blocks < len(out.codes) or matrix.row_order is not None:
                 part = matrix[first * BLOCK_ROWS : (first + blocks) * BLOCK_ROWS]
                 outputs = [output[first : first + blocks] for output in outputs]
             _move_bits(part, outputs)
             resident += part.nbytes
             if resident >= _RESIDENT_BYTES // 2 or matrix is matrices[-1]:
                 resident = 0
-                drop_mapped_pages(part.data.data_ptr())
+                drop_mapped_pages(matrix.data.data_ptr())
         results.append(out if matrix.column_order is None else _reordered(out, matrix.column_order))
     return results
 

@@ -14,7 +14,7 @@ from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.models.weights import check_quantize
 from torch_lm_utils.runtime.base_model import BaseModel
 from torch_lm_utils.runtime.model import Model
-from torch_lm_utils.runtime.reading import read_checkpoint
+from torch_lm_utils.runtime.reading import read_model
 from torch_lm_utils.storage.model_source import ModelSource
 from torch_lm_utils.storage.source import StrPath
 
@@ -30,10 +30,15 @@ def load_model(
     subfolder: str | None = None,
     weight_dir: StrPath | None = None,
 ) -> Model:
-    """Map a Hugging Face checkpoint as it is. No weight is read until it is used, quantised or moved.
+    """Load a Hugging Face checkpoint or a GGUF model, with the values that its files have.
+
+    Float weights are mapped, and none is read until it is used, quantised or moved. The quantised weights
+    of a GGUF file are repacked into memory; `Model.save` then writes a folder that is mapped.
 
     Args:
-        source: A hub id, a folder, one of the folder's files, or a manifest with `config.json` beside it.
+        source: A hub id, a folder with safetensors or `pytorch_model.bin`, one of the folder's files, or a
+            manifest with `config.json` beside it. Or a GGUF file under any name, any part of a split one, or
+            a folder or hub id with one. Where there are several, choose as in `"owner/name:Q4_K_M"`.
         quantize: `"int8"` or `"int4"`, to quantise the weights while loading.
         device: `"cpu"`, `"cuda"` or `"mps"`.
         backend: `"native"`, `"torch"`, or `"auto"` for the first of those that can run on `device`.
@@ -43,15 +48,14 @@ def load_model(
 
     Raises:
         FileNotFoundError: The source, or a file that it needs, is missing.
-        FormatError: A file is damaged, or the config disagrees with the weights.
+        FormatError: A file is damaged or is no model, the config disagrees with the weights, or the source
+            has several models and none is chosen.
         UnsupportedError: The model cannot be run exactly, or the device or backend is not available.
     """
     check_quantize(quantize)
     device = _checked_device(device)
     backend_type = _backend_type(backend, device, cuda_graphs)
-    files = ModelSource(source, revision=revision, subfolder=subfolder)
-    with files.reading():
-        weights, assets = read_checkpoint(files, weight_dir)
+    weights, assets = read_model(ModelSource(source, revision=revision, subfolder=subfolder), weight_dir)
     runner = backend_type(weights.config)
     return Model(str(source), BaseModel(weights.quantized(quantize).to(device), assets, runner))
 

@@ -237,18 +237,25 @@ class Model(Summarized):
     def _summary(self) -> Summary:
         config, weights = self.config, self._base.weights
         size = sum(matrix.nbytes for matrix in named_weights(weights).values())
-        experts, recurrent = config.experts, len(config.recurrent_layers)
         facts = {
             "source": self._name,
-            "family": config.model_type,
-            "layers": f"{config.num_hidden_layers}{f' ({recurrent} recurrent)' if recurrent else ''}",
-            "hidden size": f"{config.hidden_size:,}",
-            "heads": f"{config.num_attention_heads} query, {config.num_key_value_heads} KV",
-            "head size": config.head_dim,
-            **({"experts": f"{experts.chosen} of {experts.count} for each token"} if experts else {}),
-            "vocabulary": f"{config.vocab_size:,}",
-            "max length": f"{config.max_length:,}",
+            **config_facts(config),
             "weights": f"{' + '.join(weights.formats())}, {format_bytes(size)}",
             "backend": f"{self.backend} on {self.device}",
         }
         return Summary("Model", facts)
+
+
+def config_facts(config: DecoderConfig) -> dict[str, object]:
+    """What a model's summary says of its shape."""
+    experts, recurrent = config.experts, len(config.recurrent_layers)
+    return {
+        "family": config.model_type,
+        "layers": f"{config.num_hidden_layers}{f' ({recurrent} recurrent)' if recurrent else ''}",
+        "hidden size": f"{config.hidden_size:,}",
+        "heads": f"{config.num_attention_heads} query, {config.num_key_value_heads} KV",
+        "head size": config.head_dim,
+        **({"experts": f"{experts.chosen} of {experts.count} for each token"} if experts else {}),
+        "vocabulary": f"{config.vocab_size:,}",
+        "max length": f"{config.max_length:,}",
+    }

@@ -4,12 +4,15 @@ import re
 import warnings
 from pathlib import Path
 
-from torch_lm_utils.errors import FormatError, UnsupportedError
+from torch_lm_utils.errors import FormatError
 from torch_lm_utils.models.checkpoint import read_weights
 from torch_lm_utils.models.config_file import parse_config
+from torch_lm_utils.models.gguf import read_gguf
 from torch_lm_utils.models.weights import HEAD, Weights
 from torch_lm_utils.storage import TensorMap, open_tensors
+from torch_lm_utils.storage.gguf_file import GgufFile
 from torch_lm_utils.storage.json_file import read_json
+from torch_lm_utils.storage.model_source import ModelSource
 from torch_lm_utils.storage.pickle_file import PICKLED
 from torch_lm_utils.storage.source import Source, StrPath
 from torch_lm_utils.storage.tokenizer_files import (
@@ -18,14 +21,30 @@ from torch_lm_utils.storage.tokenizer_files import (
     read_tokenizer_files,
 )
 from torch_lm_utils.text.assets import TextAssets
+from torch_lm_utils.text.gguf_vocabulary import gguf_text_assets
 
 # Any of these may be given in place of its folder. Any other file is taken to hold all the weights.
 _SIDE_FILES = ("config.json", *TOKENIZER_FILES, *SLOW_VOCABULARY_FILES)
 _SHARD_OR_TEXT = re.compile(r".*(-\d+-of-\d+\.(safetensors|bin)|\.md|\.txt)")
 
 
-def read_checkpoint(files: Source, weight_dir: StrPath | None) -> tuple[Weights, TextAssets]:
-    """A model in Hugging Face's layout: a config.json, with weights and a tokenizer beside it."""
+def read_model(files: ModelSource, weight_dir: StrPath | None) -> tuple[Weights, TextAssets]:
+    """The GGUF model that `files` mean, or else their Hugging Face checkpoint."""
+    with files.reading():
+        file = files.gguf()
+        if file is None:
+            return _read_checkpoint(files, weight_dir)
+    return read_gguf_model(file)
+
+
+def read_gguf_model(file: GgufFile) -> tuple[Weights, TextAssets]:
+    """Everything comes from the file. Its header is checked before any weight is repacked."""
+    config, tensors = read_gguf(file)
+    assets = gguf_text_assets(file, config.fields)
+    return read_weights(config, tensors, file.origin), assets
+
+
+def _read_checkpoint(files: Source, weight_dir: StrPath | None) -> tuple[Weights, TextAssets]:
     config_path = _find_config(files)
     fields = read_json(config_path)
     config = parse_config(fields, str(config_path))
@@ -37,7 +56,7 @@ def read_checkpoint(files: Source, weight_dir: StrPath | None) -> tuple[Weights,
     if files.find("adapter_config.json"):
         warnings.warn(
             f"{files} also holds an adapter, which is not applied. Pass adapter=load_adapter(...) to use it.",
-            stacklevel=3,
+            stacklevel=4,
         )
     if config.tie_word_embeddings and PICKLED in tensors.metadata:
         tensors = _without_tied_head(tensors)
@@ -57,10 +76,6 @@ def _without_tied_head(tensors: TensorMap) -> TensorMap:
 
 def _find_config(files: Source) -> Path:
     given = files.file.name if files.file else ""
-    if given.endswith(".gguf"):
-        raise UnsupportedError(
-            f"{files} is a GGUF file. Give the model's safetensors folder or hub id instead."
-        )
     path = files.find("config.json")
     if given.startswith("adapter") or (path is None and files.find("adapter_config.json")):
         raise _not_a_model(files)

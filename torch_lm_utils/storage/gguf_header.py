@@ -24,7 +24,7 @@ _STRING, _ARRAY = 8, 9
 _WINDOW_BYTES = 2**16
 _SLOW_STRINGS = 256
 _MAX_DIMENSIONS = 4
-_MAX_NAME_BYTES = 1000
+_MAX_NAME_LENGTH = 1000
 
 
 class TableEntry(NamedTuple):
@@ -123,7 +123,7 @@ class HeaderReader:
     def _name(self, kind: str, earlier: dict[str, Any]) -> str:
         self._reading = f"the name of {kind} {len(earlier):,}"
         name = self._string()
-        if not 0 < len(name) <= _MAX_NAME_BYTES:
+        if not 0 < len(name) <= _MAX_NAME_LENGTH:
             raise self.damaged(f"{self._reading} has {len(name):,} characters")
         self._reading = f"{kind} {name!r}"
         if name in earlier:

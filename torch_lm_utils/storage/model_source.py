@@ -15,7 +15,7 @@ from torch_lm_utils.storage.source import Source, StrPath, is_hub_id, local_path
 
 _LISTED_FILES = 50
 # By general.type or general.architecture: what a GGUF file is if not a model, and what to do.
-_PROJECTOR = "a vision projector (mmproj), not a model. Give the language model's file, which lies beside it"
+_PROJECTOR = "a vision projector (mmproj), not a model. Give the language model's own GGUF file"
 _NOT_MODELS = {
     "adapter": "an adapter, not a model. Load its base model, and pass adapter=load_adapter(...)",
     "mmproj": _PROJECTOR,
@@ -31,12 +31,12 @@ class ModelSource(Source):
     """A source that may end in a choice among its GGUF files, as `owner/name:Q4_K_M` does."""
 
     def __init__(self, source: StrPath, *, revision: str | None = None, subfolder: str | None = None) -> None:
-        self._choice: str | None = None
+        self.choice: str | None = None
         if not os.path.lexists(local_path(source)):
             where, _, choice = os.fspath(source).rpartition(":")
             is_folder = bool(where) and os.path.isdir(local_path(where))  # noqa: PTH112 - for a long name
             if choice and (is_folder or (isinstance(source, str) and is_hub_id(where))):
-                source, self._choice = where, choice
+                source, self.choice = where, choice
         self._without_choice = os.fspath(source)
         super().__init__(source, revision=revision, subfolder=subfolder)
 
@@ -50,24 +50,24 @@ class ModelSource(Source):
         if self.file:
             return self.file.name if self._is_gguf(self.file.name) else None
         names = self.names()
-        if not self._choice and "config.json" in names and any(map(is_weights_name, names)):
+        if not self.choice and "config.json" in names and any(map(is_weights_name, names)):
             return None
         files = list(filter(self._is_gguf, self._hub.names_under(self._subfolder) if self._hub else names))
         files = [name for name in files if not PurePosixPath(name).name.startswith(".")]
         files = [name for name in files if not name.endswith(UNFINISHED)]
         # A split model goes by the earliest of its parts.
         models = sorted({without_part_number(name): name for name in reversed(files)}.values())
-        found = _chosen(models, self._choice) if self._choice else models
+        found = _chosen(models, self.choice) if self.choice else models
         found = _preferring(found, self._seems_a_model)
         if len(found) > 1:
             raise FormatError(
-                f"{self} has several GGUF models{f' that match {self._choice!r}' if self._choice else ''}: "
+                f"{self} has several GGUF models{f' that match {self.choice!r}' if self.choice else ''}: "
                 f"{listing(found, limit=_LISTED_FILES)}. Choose one by its type or file name after a colon, "
                 f"as in {self._without_choice}:{found[0]}"
             )
-        if self._choice and not found:
+        if self.choice and not found:
             others = f"It has {listing(models, limit=_LISTED_FILES)}." if models else "It has none at all."
-            raise FileNotFoundError(f"{self} has no GGUF file that matches {self._choice!r}. {others}")
+            raise FileNotFoundError(f"{self} has no GGUF file that matches {self.choice!r}. {others}")
         return found[0] if found else None
 
     def _is_gguf(self, name: str) -> bool:
@@ -78,12 +78,17 @@ class ModelSource(Source):
     def _seems_a_model(self, name: str) -> bool:
         if not self._hub:
             with suppress(Error):
-                return not what_else(open_gguf(self._folder / name))
+                return not _what_else(open_gguf(self._folder / name))
         return not _SIDE_FILE.search(_stem(name))
 
 
-def what_else(file: GgufFile) -> str | None:
-    """What the file is, if it is not a model, in words that can follow "is"."""
+def check_is_model(file: GgufFile) -> None:
+    """Refuse the other things that come in GGUF files, by name."""
+    if kind := _what_else(file):
+        raise FormatError(f"{file.origin} is {kind}.")
+
+
+def _what_else(file: GgufFile) -> str | None:
     for key in ("general.type", "general.architecture"):
         if kind := _NOT_MODELS.get(str(file.fields.get(key))):
             return kind

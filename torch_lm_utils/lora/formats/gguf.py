@@ -16,11 +16,13 @@ from torch_lm_utils.lora.formats.peft_config import VariantError, is_number
 from torch_lm_utils.lora.module_paths import bare
 from torch_lm_utils.lora.raw_adapter import RawAdapter, interleave_rows
 from torch_lm_utils.lora.update import Update, refuse_parts
+from torch_lm_utils.models.gguf.architectures import ARCHITECTURES
+from torch_lm_utils.models.gguf.names import OUTER_NAMES, PROJECTION_NAMES
 from torch_lm_utils.storage.atomic import atomic_file
 from torch_lm_utils.storage.gguf_file import open_gguf
 from torch_lm_utils.storage.source import StrPath
 
-# By transformers' model_type.
+# Those whose adapters can be read and written, by transformers' model_type.
 _ARCHITECTURES = {
     **{name: name for name in ("llama", "smollm3", "qwen2", "qwen3", "gemma", "gemma2", "phi3")},
     **{name: name for name in ("granite", "granitemoe", "olmo2")},
@@ -31,19 +33,10 @@ _ARCHITECTURES = {
     "olmo3": "olmo2",
     "qwen3_moe": "qwen3moe",
 }
-_INTERLEAVED = ("llama", "smollm3", "granite", "granitemoe", "mistral3")
+_INTERLEAVED = [name for name, architecture in ARCHITECTURES.items() if architecture.interleaved]
 _NAME = re.compile(r"(?:blk\.([0-9]+)\.)?(\w+)\.weight\.lora_([ab])")
-_OUTER = {"token_embd": "model.embed_tokens", "output": "lm_head"}
-_INNER = {
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_qkv": "self_attn.qkv_proj",
-    "attn_output": "self_attn.o_proj",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-}
+_OUTER = {name: module for module, name in OUTER_NAMES.items()}
+_INNER = {name: module for module, name in PROJECTION_NAMES.items()} | {"attn_qkv": "self_attn.qkv_proj"}
 # By projection: the head count's name in a config, and in a GGUF header. llama.cpp's converter omits it.
 _HEADS = {
     "q_proj": ("num_attention_heads", "attention.head_count"),

@@ -1,0 +1,124 @@
+"""Typed access to an architecture's keys, which notes those that nobody asked for."""
+
+from typing import Any
+
+import numpy as np
+
+from torch_lm_utils.errors import FormatError, UnsupportedError
+from torch_lm_utils.models.fields import MAX_LAYERS, MAX_LENGTH, Fields
+from torch_lm_utils.models.gguf.architectures import ARCHITECTURES
+from torch_lm_utils.storage.gguf_file import GgufFile
+from torch_lm_utils.storage.model_source import check_is_model
+
+ADVICE = "Load the model's safetensors checkpoint instead."
+_RISK = f"It could change the results. {ADVICE}"
+# These change nothing for text, or only repeat the sizes of tensors, which are checked.
+_HARMLESS = (
+    *("vocab_size", "feed_forward_length", "attention.value_length", "attention.head_dim", "ssm."),
+    *("expert_feed_forward_length", "expert_shared_feed_forward_length", "full_attention_interval"),
+    *("rope.dimension_sections", "rope.section_order", "n_deepstack_layers", "deepstack_mapping"),
+    *("rope.scaling.finetuned", "rope.scaling.original_context_length", "attention.layer_norm_epsilon"),
+    *("pooling_type", "tensor_data_layout", "use_parallel_residual"),
+)
+# Ollama's own converter writes these, and leaves out settings that Ollama has built in.
+_FROM_OLLAMA = ("vision.", "mm.", "rope.local.", "rope.global.")
+# With these values, a key that the family has no use for asks for nothing.
+_NEUTRAL = {
+    **dict.fromkeys(("expert_count", "expert_used_count", "expert_shared_count"), 0),
+    **dict.fromkeys(("expert_group_count", "expert_group_used_count"), 0),
+    **dict.fromkeys(("attention.max_alibi_bias", "attention.clamp_kqv", "attention.sliding_window"), 0),
+    **dict.fromkeys(("attention.causal", "expert_weights_norm"), True),
+    **dict.fromkeys(("expert_weights_scale", "rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor"), 1),
+    "expert_gating_func": 1,  # Softmax. 2 is sigmoid.
+}
+
+
+class Metadata:
+    """The keys of `file` that start with its architecture's name, by the rest of theirs."""
+
+    def __init__(self, file: GgufFile) -> None:
+        check_is_model(file)
+        everything = Fields(file.fields, file.origin)
+        name = everything.choice("general.architecture", ARCHITECTURES)
+        # The matrices of such a file work on inputs that have gone through a Hadamard transform.
+        for key in (key for key in file.fields if key.startswith("prism.")):
+            raise everything.unsupported(key, _RISK)
+        prefix = f"{name}."
+        own = {
+            key.removeprefix(prefix): value for key, value in file.fields.items() if key.startswith(prefix)
+        }
+        self.file, self.architecture = file, ARCHITECTURES[name]
+        self._fields = Fields(own, file.origin, prefix).over(self.architecture.assumed)
+        self._unread = set(own)
+        for key in (key for key in own if key.startswith(_FROM_OLLAMA)):
+            raise self.unsupported(
+                key, "The file is in Ollama's own layout. Use one that llama.cpp's converter wrote."
+            )
+        self.blocks = self.integer("block_count", high=MAX_LAYERS)
+        self.layers = self.blocks - self.integer("nextn_predict_layers", 0, low=0, high=self.blocks - 1)
+        """The blocks after these predict further tokens, and are not used."""
+
+    def is_set(self, key: str) -> bool:
+        """Whether the key is there and not 0, which llama.cpp writes for "none"."""
+        return self.value(key) not in (None, 0)
+
+    def value(self, key: str, default: Any = None) -> Any:
+        """A value of any type."""
+        self._unread.discard(key)
+        return self._fields.values.get(key, default)
+
+    def integer(self, key: str, default: int | None = None, *, low: int = 1, high: int = MAX_LENGTH) -> int:
+        """A whole number. Without a `default`, the key is required."""
+        return self._with(key, default).integer(key, low=low, high=high)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        """A positive float32, as the shortest decimal that rounds to it."""
+        return float(str(np.float32(self._with(key, default).number(key))))
+
+    def optional(self, key: str) -> float | None:
+        """A positive number, if the key is set."""
+        return self.number(key) if self.is_set(key) else None
+
+    def each_layer(self, key: str, default: int | None = None) -> list[int]:
+        """A size for each layer, from a list or from one number for all."""
+        if not isinstance(self.value(key), list):
+            return [self.integer(key, default)] * self.layers
+        entries = self._fields.entries(key, self.blocks, "block")
+        return [listed.integer(name, low=0) for listed, name in entries[: self.layers]]
+
+    def pattern(self, key: str, default: int | None = None) -> list[bool]:
+        """A flag for each layer, from a list, or from a period whose last layer is false. 0 has no end."""
+        if not isinstance(flags := self.value(key), list):
+            period = self.integer(key, default, low=0)
+            return [not period or (index + 1) % period != 0 for index in range(self.layers)]
+        if len(flags) != self.blocks or any(flag not in (0, 1) for flag in flags):
+            raise self.invalid(key, f"a list of {self.blocks} flags, one for each block")
+        return [bool(flag) for flag in flags[: self.layers]]
+
+    def has_tensor(self, *endings: str) -> bool:
+        """Whether the name of any tensor ends in one of these ways."""
+        return any(name.endswith(endings) for name in self.file.tensors)
+
+    def rows(self, name: str) -> int:
+        """Of a matrix that the file must have."""
+        if name not in self.file.tensors or len(self.file.tensors[name].shape) != 2:
+            raise FormatError(f"{self.file.origin} has no matrix {name}, so it is not a whole model.")
+        return self.file.tensors[name].shape[0]
+
+    def refuse_unread(self) -> None:
+        """Refuse any key that was not asked for, unless it is known to leave the results as they are."""
+        neutral = {key: value for key, value in _NEUTRAL.items() if key in self._unread}
+        allowed = {**neutral, **self.architecture.fixed}
+        for key, value in self._fields.values.items():
+            is_unknown = key in self._unread and not key.startswith(_HARMLESS)
+            if value != allowed[key] if key in allowed else is_unknown:
+                raise self.unsupported(key)
+
+    def invalid(self, key: str, expected: str) -> FormatError:
+        return self._fields.invalid(key, expected)
+
+    def unsupported(self, key: str, advice: str = _RISK) -> UnsupportedError:
+        return self._fields.unsupported(key, advice)
+
+    def _with(self, key: str, default: Any) -> Fields:
+        return Fields({key: self.value(key, default)}, self._fields.origin, self._fields.path)
