@@ -29,6 +29,9 @@ struct Matrix {
   int64_t columns = 0;
   const int8_t* multipliers = nullptr;
   Layout layout = {};
+  // A turned matrix has these, [columns]. It multiplies the Hadamard transform of each group of x *
+  // input_scales.
+  const float* input_scales = nullptr;
 };
 
 #if defined(__CUDACC__)

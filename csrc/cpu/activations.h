@@ -15,31 +15,28 @@ struct Activations {
   float* values;
   Group* groups;  // [tokens][terms][groups in a row]
   int64_t width;
-  int terms = 1;  // A second term holds what the first one rounded away.
+  const float* input_scales = nullptr;  // of the turned matrices that read the groups
+  int terms = 1;  // A second term holds what the first one rounded away. It cannot be turned.
 
   float* row(int64_t token) const { return values + token * width; }
   Group* groups_of(int64_t token, int term = 0) const {
     return groups + (token * terms + term) * divide_up(width, kGroupColumns);
   }
 
+  Forms forms() const { return {bool(values), bool(groups), input_scales}; }
+
   // Fills a token's groups from its floats.
   void quantize(const Kernels& kernels, int64_t token) const {
     if (!groups) return;
-    kernels.quantize_activations(row(token), width, groups_of(token));
+    kernels.quantize_activations(row(token), input_scales, width, groups_of(token));
     for (int64_t column = 0; terms == 2 && column < width; column += kGroupColumns) {
       const Group& rounded = groups_of(token)[column / kGroupColumns];
       const int size = std::min<int64_t>(kGroupColumns, width - column);
       float lost[kGroupColumns];
       for (int i = 0; i < size; ++i) lost[i] = row(token)[column + i] - rounded.scale * rounded.codes[i];
-      kernels.quantize_activations(lost, size, groups_of(token, 1) + column / kGroupColumns);
+      kernels.quantize_activations(lost, nullptr, size, groups_of(token, 1) + column / kGroupColumns);
     }
   }
-};
-
-// Which forms of some activations will be read.
-struct Forms {
-  bool floats = true;
-  bool groups = false;
 };
 
 // Room for one batch of activations. Each is thread_local, so that steps after the first touch no new memory.
@@ -48,7 +45,7 @@ class Buffer {
   Activations reserve(int64_t tokens, int64_t width, Forms forms = {}, int terms = 1) {
     const int64_t groups = tokens * terms * divide_up(width, kGroupColumns);
     return {forms.floats ? values_.reserve(tokens * width) : nullptr,
-            forms.groups ? groups_.reserve(groups) : nullptr, width, terms};
+            forms.groups ? groups_.reserve(groups) : nullptr, width, forms.input_scales, terms};
   }
 
  private:

@@ -8,8 +8,9 @@
 namespace tlu {
 namespace {
 
-// With few tokens there are too few heads to keep threads busy, so the keys are cut into ranges. Their size
-// is fixed, so that results do not depend on the number of threads.
+// With few tokens there are too few heads to keep threads busy, so the keys are cut into ranges. The cuts
+// are at fixed positions, so that results depend neither on the number of threads nor on the step's other
+// tokens.
 constexpr int64_t kRangeKeys = 256;
 // A task also scores the keys that only its later tokens see. Few tokens waste little that way.
 constexpr int kTaskTokens = 64;
@@ -72,7 +73,7 @@ class AttentionStep {
     parallel_for(batch_.processor.threads, tasks_.size(),
                  [&](int64_t index, TaskScratch& scratch) { run(tasks_[index], scratch); });
     thread_local Buffer buffer;
-    const Forms forms{true, forms_read(routes_, Attention::kOutput).groups};
+    const Forms forms = forms_read(routes_, Attention::kOutput).with_floats();
     const Activations attended = buffer.reserve(batch_.tokens(), block_.heads() * size_, forms);
     for_each_token(batch_.processor, batch_.tokens(), [&](int token) {
       gather(token, attended.row(token));
@@ -83,7 +84,7 @@ class AttentionStep {
   }
 
  private:
-  // A segment's visible keys, from slot `begin`, cut into ranges that are attended to separately.
+  // A segment's keys, cut into ranges that are attended to separately. The first may begin before slot 0.
   struct KeyRanges {
     int64_t begin;
     int64_t size;
@@ -169,8 +170,10 @@ class AttentionStep {
     int64_t results = 0;
     for (int segment = 0; segment < int(batch_.segments.size()); ++segment) {
       const int tokens = batch_.segments[segment].tokens;
-      const int64_t begin = std::max<int64_t>(0, first_slot(segment) + 1 - batch_.state(segment).window);
-      const int64_t keys = first_slot(segment) + tokens - begin;
+      const State& cache = batch_.state(segment);
+      const int64_t seen = std::max<int64_t>(0, first_slot(segment) + 1 - cache.window);
+      const int64_t begin = seen - (cache.start + seen) % kRangeKeys,
+                    keys = first_slot(segment) + tokens - begin;
       const int64_t size = tokens <= kFewTokens ? kRangeKeys : keys, count = divide_up(keys, size);
       for (int kv_head = 0; kv_head < kv_heads_; ++kv_head) {
         // The last tokens see the most keys, so they go first and the short tasks fill the gaps.
@@ -198,9 +201,10 @@ class AttentionStep {
     batch_.processor.kernels.attend(
         {queries_of(task.kv_head, batch_.first_token(task.segment) + task.first), task.tokens, group_, size_,
          cached(cache, 0, task.kv_head, 0), cached(cache, 1, task.kv_head, 0), cache.format, slot,
-         cache.window, std::max(begin, slot + 1 - cache.window),
+         cache.window, std::max({int64_t{0}, begin, slot + 1 - cache.window}),
          std::min(begin + ranges.size, slot + task.tokens), block_.softcap, outputs_ + row * size_,
-         peaks_ + row, totals_ + row, scratch.results, scratch.panel});
+         peaks_ + row, totals_ + row, scratch.results, scratch.panel, cache.start,
+         batch_.segments[task.segment].tokens <= kExactTokens});
   }
 
   // Joins the token's results over all ranges into out[heads][head_dim].

@@ -53,11 +53,12 @@ class Batch {
   // Applies `norm` to `count` values. `out` may be `x`.
   void normalize(const Norm& norm, const float* x, int64_t count, float* out) const;
 
-  // Each token's row of `x` through norm_of(its segment), in `buffer`, and as groups too if `quantize`.
+  // Each token's row of `x` through norm_of(its segment), in `buffer`, as floats and in these forms.
   template <class NormOf>
-  Activations normalized(const float* x, const NormOf& norm_of, bool quantize, Buffer& buffer,
+  Activations normalized(const float* x, const NormOf& norm_of, Forms forms, Buffer& buffer,
                          int terms = 1) const {
-    const Activations out = buffer.reserve(tokens(), segments[0].decoder->hidden(), {true, quantize}, terms);
+    const Activations out =
+        buffer.reserve(tokens(), segments[0].decoder->hidden(), forms.with_floats(), terms);
     for_each_token(processor, tokens(), [&](int token) {
       normalize(norm_of(segment_of(token)), x + token * out.width, out.width, out.row(token));
       out.quantize(processor.kernels, token);

@@ -34,7 +34,7 @@ void run_convolution(const Batch& batch, const Activations& x, float* out) {
     multiply_each(projected.row(token) + 2 * width, width, projected.row(token));
   });
 
-  const Forms forms{true, forms_read(routes, Convolution::kOutput).groups};
+  const Forms forms = forms_read(routes, Convolution::kOutput).with_floats();
   const Activations convolved = output_buffer.reserve(batch.tokens(), width, forms);
   for_each_token(batch.processor, batch.tokens(), [&](int token) {
     const Taps& taps = batch.block<Convolution>(batch.segment_of(token)).taps;

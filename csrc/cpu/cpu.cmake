@@ -1,4 +1,5 @@
 # The library tlu_cpu: the CPU kernels, with no dependence on Python or torch.
+include(CheckCXXCompilerFlag)
 find_package(Threads REQUIRED)
 set(cpu ${CMAKE_CURRENT_LIST_DIR})
 set(sources attention batch buffers convolution decoder delta_rule dense experts instruction_sets platform
@@ -19,14 +20,26 @@ function(add_instruction_set name header)
   target_sources(tlu_cpu PRIVATE $<TARGET_OBJECTS:tlu_${name}>)
 endfunction()
 
+# These need GCC 11 or Clang 12. An older compiler leaves them out.
+function(add_newer_instruction_set name header flag)
+  check_cxx_compiler_flag(${flag} TLU_HAS_${name})
+  if(TLU_HAS_${name})
+    add_instruction_set(${name} ${header} ${flag} ${ARGN})
+    string(TOUPPER TLU_HAS_${name} definition)
+    target_compile_definitions(tlu_cpu PRIVATE ${definition})
+  endif()
+endfunction()
+
 add_instruction_set(portable portable.h)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   add_instruction_set(avx2 avx2.h ${avx2})
+  add_newer_instruction_set(avx_vnni avx2.h -mavxvnni ${avx2} -DTLU_DOT_PRODUCT)
   add_instruction_set(avx512 avx512.h ${avx512})
   add_instruction_set(avx512_vnni avx512.h ${avx512} -mavx512vnni -DTLU_DOT_PRODUCT)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")
   add_instruction_set(neon neon.h)
   add_instruction_set(neon_dot neon.h -march=armv8.2-a+dotprod -DTLU_DOT_PRODUCT)
+  add_newer_instruction_set(neon_i8mm neon.h -march=armv8.2-a+i8mm -DTLU_MATRIX_PRODUCT)
 endif()

@@ -14,10 +14,10 @@ Buffer& input_buffer() {
 
 // The input of the selected branch's block.
 Activations block_input(const Batch& batch, const float* x, Buffer& buffer) {
-  bool quantize = false;
-  for (size_t segment = 0; segment < batch.segments.size(); ++segment)
-    quantize |= batch.branch(segment).quantized;
-  return batch.normalized(x, [&](int segment) { return batch.branch(segment).before; }, quantize, buffer);
+  Forms forms;  // An adapter may have replaced quantised matrices by floats.
+  for (size_t segment = 0; segment < batch.segments.size() && !forms.groups; ++segment)
+    forms = batch.branch(segment).input;
+  return batch.normalized(x, [&](int segment) { return batch.branch(segment).before; }, forms, buffer);
 }
 
 // Adds to `sum` what a branch of a layer makes of `x`, or with `inner`, one of that branch's parallel ones.
@@ -106,7 +106,7 @@ void run_head(Processor processor, const std::vector<Segment>& segments, const f
   const auto routes = batch.routes([&](int segment) { return &segments[segment].decoder->head; });
   // Rounding here reaches the logits whole, and with one term would be a quarter of int8's error.
   const auto norm_of = [&](int segment) { return segments[segment].decoder->norm; };
-  const Activations x = batch.normalized(hidden, norm_of, forms_read(routes, 0).groups, input_buffer(), 2);
+  const Activations x = batch.normalized(hidden, norm_of, forms_read(routes, 0), input_buffer(), 2);
   Projector(processor, routes, x, 0).compute_all({logits});
   if (decoder.logit_scale == 1 && decoder.logit_softcap == 0) return;
   const int64_t vocabulary = decoder.head.weight.rows;
@@ -118,13 +118,13 @@ void run_head(Processor processor, const std::vector<Segment>& segments, const f
 }
 
 void project(Processor processor, const Linear& linear, const float* x, int tokens, float* out) {
+  const std::vector<Route> routes = {{&linear, 0, tokens}};
   const Activations input =
-      input_buffer().reserve(tokens, linear.weight.columns, {true, bool(linear.weight.scales)});
+      input_buffer().reserve(tokens, linear.weight.columns, forms_read(routes, 0).with_floats());
   for_each_token(processor, tokens, [&](int token) {
     std::copy_n(x + token * input.width, input.width, input.row(token));
     input.quantize(processor.kernels, token);
   });
-  const std::vector<Route> routes = {{&linear, 0, tokens}};
   Projector(processor, routes, input, 0).compute_all({out});
 }
 

@@ -21,8 +21,8 @@ class DeltaStep {
         keys_(block_.key_heads() * block_.key_dim) {
     thread_local Buffer mixed, gates, rates, decays, recalled;
     mixed_ = mixed.reserve(batch.tokens(), block_.taps.channels);
-    gates_ = gates.reserve(batch.tokens(), block_.values(),
-                           {true, forms_read(routes_, DeltaRule::kOutput).groups});
+    gates_ =
+        gates.reserve(batch.tokens(), block_.values(), forms_read(routes_, DeltaRule::kOutput).with_floats());
     rates_ = rates.reserve(batch.tokens(), block_.value_heads());
     decays_ = decays.reserve(batch.tokens(), block_.value_heads());
     recalled_ = recalled.reserve(batch.tokens(), block_.values());

@@ -17,11 +17,15 @@ void run_mlps(Processor processor, const std::vector<Route>& routes, Activation 
     float *gate = scratch.results, *up = gate + task.tokens * kStripRows;
     projector.compute(Dense::kGate, task, gate, kStripRows, scratch);
     projector.compute(Dense::kUp, task, up, kStripRows, scratch);
+    Forms down;  // Each expert's is turned in its own way.
+    for (int route = task.first_route; route < task.end_route; ++route)
+      down.add(routes[route].linears[Dense::kDown]);
+    const float* input_scales = down.input_scales ? down.input_scales + task.first_row : nullptr;
     for (int token = task.first_token; token < task.first_token + task.tokens; ++token) {
       kernels.activate(activation, gate, up, task.rows);
       if (inner.values) std::copy_n(gate, task.rows, inner.row(token) + task.first_row);
       if (inner.groups)
-        kernels.quantize_activations(gate, task.rows,
+        kernels.quantize_activations(gate, input_scales, task.rows,
                                      inner.groups_of(token) + task.first_row / kGroupColumns);
       gate += kStripRows, up += kStripRows;
     }
@@ -45,7 +49,7 @@ void run_per_layer_gate(const Batch& batch, const Activations& x, float* out) {
   const auto routes = batch.routes([&](int segment) { return batch.block<PerLayerGate>(segment).linears; });
   const Projector projector(batch.processor, routes, x, PerLayerGate::kGate);
   thread_local Buffer buffer;
-  const Forms forms{true, forms_read(routes, PerLayerGate::kOutput).groups};
+  const Forms forms = forms_read(routes, PerLayerGate::kOutput).with_floats();
   const Activations inner = buffer.reserve(batch.tokens(), projector.rows(PerLayerGate::kGate), forms);
   projector.compute_all({inner.values});
   for_each_token(batch.processor, batch.tokens(), [&](int token) {

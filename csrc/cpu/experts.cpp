@@ -42,7 +42,7 @@ Activations through(const Batch& batch, Norm Experts::* norm, const Activations&
   if (!(batch.block<Experts>().*norm).gains) return x;
   thread_local Buffer buffer;
   return batch.normalized(
-      x.values, [&](int segment) { return batch.block<Experts>(segment).*norm; }, x.groups, buffer);
+      x.values, [&](int segment) { return batch.block<Experts>(segment).*norm; }, x.forms(), buffer);
 }
 
 // Each token's picks, [tokens][chosen].

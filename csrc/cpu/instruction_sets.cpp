@@ -5,7 +5,7 @@
 namespace tlu {
 
 namespace sets {
-extern const Kernels portable, avx2, avx512, avx512_vnni, neon, neon_dot;
+extern const Kernels portable, avx2, avx_vnni, avx512, avx512_vnni, neon, neon_dot, neon_i8mm;
 }
 
 std::vector<const Kernels*> supported_kernels() {
@@ -13,8 +13,14 @@ std::vector<const Kernels*> supported_kernels() {
 #if defined(__x86_64__)
   if (platform::has_avx512_vnni()) found.push_back(&sets::avx512_vnni);
   if (platform::has_avx512()) found.push_back(&sets::avx512);
+#if defined(TLU_HAS_AVX_VNNI)
+  if (platform::has_avx_vnni()) found.push_back(&sets::avx_vnni);
+#endif
   if (platform::has_avx2()) found.push_back(&sets::avx2);
 #elif defined(__aarch64__)
+#if defined(TLU_HAS_NEON_I8MM)
+  if (platform::has_neon_i8mm()) found.push_back(&sets::neon_i8mm);
+#endif
   if (platform::has_neon_dot()) found.push_back(&sets::neon_dot);
   found.push_back(&sets::neon);
 #endif

@@ -15,6 +15,8 @@ constexpr int kStripRows = 64;
 // Up to this many tokens, float weights are used as they stream by. For more, it pays to widen them into a
 // panel.
 constexpr int kFewTokens = 16;
+// A token's results are the same to the bit in any step of one sequence with up to this many tokens.
+constexpr int kExactTokens = 8;
 // The columns of a strip that are widened at once: 128 KiB, which stays in any second-level cache.
 constexpr int kPanelDepth = 512;
 constexpr int kPanelFloats = kPanelDepth * kStripRows;
@@ -67,6 +69,9 @@ struct AttentionTask {
   float* totals;  // [tokens][heads]: sum of exp(score - peak)
   float* scores;  // scratch, [tokens][heads][kKeyBlock]
   float* panel;   // scratch, kPanelFloats
+  // With these two, a token's sums go in an order that depends only on its position.
+  int64_t start = 0;     // the position in slot 0
+  bool streams = false;  // never widens keys into a panel
 };
 
 constexpr int kMaxTaps = 64;
@@ -143,7 +148,8 @@ struct Kernels {
   void (*narrow)(const float* x, int64_t size, Format, void* out);
   // One row of a matrix of any format, as floats.
   void (*widen_row)(const Matrix&, int64_t row, float* out);
-  void (*quantize_activations)(const float* x, int64_t size, Group* out);
+  // Rounds `x`, or with `input_scales` what a turned matrix multiplies.
+  void (*quantize_activations)(const float* x, const float* input_scales, int64_t size, Group* out);
   // Writes one block of a float matrix into the codes and scales of the whole.
   void (*quantize_block)(const Matrix&, int64_t block, int bits, uint8_t* codes, void* scales);
   void (*repack_block)(const Repacking&, int64_t block);

@@ -1,4 +1,4 @@
-// A decoder's weights and a sequence's state, as plain pointers. torch_lm_utils/models/blocks.py describes
+// A decoder's weights and a sequence's state, as plain pointers. torch_lm_utils/models/blocks/ describes
 // the same blocks, and torch_lm_utils/decoder/ defines what they compute.
 #pragma once
 
@@ -19,6 +19,19 @@ struct Linear {
   float scale = 1;
   const float* gain = nullptr;
   const float* bias = nullptr;
+};
+
+// The forms in which some linear layers read one input. Those with quantised matrices must be turned alike.
+struct Forms {
+  bool floats = true;
+  bool groups = false;
+  const float* input_scales = nullptr;
+
+  void add(const Linear& linear) {
+    floats |= !linear.weight.scales || linear.a.data;
+    if (linear.weight.scales) groups = true, input_scales = linear.weight.input_scales;
+  }
+  Forms with_floats() const { return {true, groups, input_scales}; }
 };
 
 // An RMS norm of each `size` consecutive values. With no gains, there is no norm.
@@ -125,7 +138,7 @@ struct Branch {
   Norm before;
   Norm after;
   float scale = 1;
-  bool quantized = false;  // whether any of the block's matrices is
+  Forms input = {};  // how the block reads before(x)
 };
 
 // Each branch in turn adds its output to the hidden rows, and then those are scaled.

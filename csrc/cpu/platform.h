@@ -22,8 +22,10 @@ void leave_core(int core);
 void prefer_huge_pages(void* data, int64_t bytes);
 
 bool has_avx2();
+bool has_avx_vnni();
 bool has_avx512();
 bool has_avx512_vnni();
 bool has_neon_dot();
+bool has_neon_i8mm();
 
 }  // namespace tlu::platform

@@ -23,12 +23,9 @@ bool share_matrices(const Route& a, const Route& b, int first, int count) {
 }  // namespace
 
 Forms forms_read(const std::vector<Route>& routes, int first, int count) {
-  Forms forms{false, false};
+  Forms forms{false};
   for (const Route& route : routes) {
-    for (const Linear* linear = route.linears + first; linear < route.linears + first + count; ++linear) {
-      forms.floats |= !linear->weight.scales || linear->a.data;
-      forms.groups |= bool(linear->weight.scales);
-    }
+    for (int linear = first; linear < first + count; ++linear) forms.add(route.linears[linear]);
   }
   return forms;
 }

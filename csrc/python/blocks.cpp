@@ -176,13 +176,38 @@ Handle<Block> make_per_layer_gate(const Linears<PerLayerGate::kLinears>& linears
   return handle;
 }
 
+// Notes how a block's linear layers read its input. Those of a Parallel block are in branches of their own.
+struct Readers {
+  Forms forms;
+
+  void add(const Linear& linear) {
+    require(!forms.groups || !linear.weight.scales || linear.weight.input_scales == forms.input_scales,
+            "matrices with one input must share their input scales");
+    forms.add(linear);
+  }
+  template <class Kind>
+  void operator()(const Kind& block) {
+    for (int linear = 0; linear < Kind::kOutput; ++linear) add(block.linears[linear]);
+  }
+  void operator()(const Dense& block) {
+    for (int linear : {Dense::kGate, Dense::kUp, Dense::kOutputGate}) add(block.linears[linear]);
+  }
+  void operator()(const Experts& block) {
+    add(block.router);
+    for (const Dense& expert : block.experts) (*this)(expert);
+  }
+  void operator()(const Parallel&) {}
+};
+
 Handle<Branch> make_branch(const Handle<Block>& block, const OptionalArray& before,
                            const OptionalArray& after, float scale) {
   const int64_t hidden = block.sizes[0];
+  Readers readers;
+  std::visit(readers, block.view);
   Handle<Branch> handle;
   handle.sizes = {hidden, int64_t(block.view.index())};
   handle.view = {handle.adopt(block), adopt_norm(handle, before, hidden), adopt_norm(handle, after, hidden),
-                 scale, block.quantized};
+                 scale, readers.forms};
   return handle;
 }
 

@@ -19,10 +19,12 @@ Handle<Matrix> make_float_matrix(const Array& array) {
 
 Handle<Matrix> make_quantized_matrix(const Array& codes, const Array& scales,
                                      const OptionalArray& multipliers, const std::vector<int>& layout,
-                                     int64_t rows, int64_t columns) {
+                                     int64_t rows, int64_t columns, const OptionalArray& input_scales) {
   require(in_range(rows) && in_range(columns), "a size is out of range");
   const Matrix matrix = quantized_matrix(codes, scales, multipliers, read_layout(layout), rows, columns);
-  return {matrix, {codes, scales, multipliers.value_or(codes)}, {}, true};
+  Handle<Matrix> handle{matrix, {codes, scales, multipliers.value_or(codes)}};
+  handle.view.input_scales = adopt_vector(handle, input_scales, columns);
+  return handle;
 }
 
 Handle<Linear> make_linear(const Handle<Matrix>& weight, const OptionalArray& a, const OptionalArray& b,
@@ -50,6 +52,8 @@ Handle<Decoder> make_decoder(const Handle<Matrix>& embedding, float embedding_sc
                              float logit_softcap) {
   const int64_t hidden = embedding.view.columns;
   require(head.view.weight.columns == hidden, "the head does not fit the embedding");
+  require(!embedding.view.input_scales && !head.view.weight.input_scales,
+          "the embedding and the head cannot be turned");
   Handle<Decoder> handle;
   handle.sizes = {hidden, head.view.weight.rows};
   handle.view = {handle.adopt(embedding),          embedding_scale,    {},          epsilon,
@@ -83,7 +87,8 @@ void define_weights(nb::module_& module) {
 
   module.def("float_matrix", make_float_matrix, "data"_a.noconvert());
   module.def("quantized_matrix", make_quantized_matrix, "codes"_a.noconvert(), "scales"_a.noconvert(),
-             "multipliers"_a.noconvert().none(), "layout"_a, "rows"_a, "columns"_a);
+             "multipliers"_a.noconvert().none(), "layout"_a, "rows"_a, "columns"_a,
+             "input_scales"_a.noconvert() = nb::none());
   module.def("linear", make_linear, "weight"_a, "a"_a.none(), "b"_a.none(), "scale"_a, "gain"_a.none(),
              "bias"_a.none());
   module.def("decoder", make_decoder, "embedding"_a, "embedding_scale"_a, "layers"_a, "epsilon"_a, "norm"_a,

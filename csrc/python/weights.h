@@ -21,13 +21,11 @@ struct Handle {
   std::vector<Array> arrays;
   // The kinds and sizes that a view must share with another to run in the same step, or a state to fit it.
   std::vector<int64_t> sizes;
-  bool quantized = false;  // whether it has a quantised matrix
 
   template <class Part>
   const Part& adopt(const Handle<Part>& part) {
     arrays.insert(arrays.end(), part.arrays.begin(), part.arrays.end());
     sizes.insert(sizes.end(), part.sizes.begin(), part.sizes.end());
-    quantized |= part.quantized;
     return part.view;
   }
 };

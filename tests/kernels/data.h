@@ -1,6 +1,7 @@
 // Random inputs, and the number formats in plain scalar code that shares nothing with the kernels.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <ostream>
 
@@ -51,6 +52,17 @@ double round_to(Format format, double value);
 
 // Each 32 values as codes up to 127 times one scale.
 std::vector<Group> to_groups(const float* x, int64_t size);
+
+// What a turned matrix multiplies, in whole groups.
+template <class Real>
+std::vector<Real> turn(const std::vector<Real>& x, const float* input_scales) {
+  std::vector<Real> out((x.size() + 31) / 32 * 32);
+  for (size_t i = 0; i < x.size(); ++i) {
+    for (size_t j = 0; j < 32; ++j)
+      out[i / 32 * 32 + j] += (__builtin_parity(i & j) ? -1 : 1) * x[i] * input_scales[i] / std::sqrt(32.0);
+  }
+  return out;
+}
 
 // A matrix of any format that owns its memory, which starts as zero bytes.
 class Stored {

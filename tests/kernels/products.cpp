@@ -120,7 +120,7 @@ TEST(activations_round_to_the_nearest_code) {
     }
     compare(text("size", size), expected, [&](const Kernels& kernels) {
       std::vector<Group> groups(wanted.size());
-      kernels.quantize_activations(x.data(), size, groups.data());
+      kernels.quantize_activations(x.data(), nullptr, size, groups.data());
       Floats found;
       for (const Group& group : groups) {
         const int first = std::accumulate(group.codes, group.codes + 16, 0);
@@ -135,13 +135,32 @@ TEST(activations_round_to_the_nearest_code) {
   }
 }
 
+TEST(activations_are_turned_before_they_are_rounded) {
+  for (int size = 1; size <= 100; ++size) {
+    const Floats x = random_floats(size), input_scales = random_floats(size, 3);
+    const Floats turned = turn(x, input_scales.data());
+    const std::vector<Group> wanted = to_groups(turned.data(), turned.size());
+    Expected expected;
+    for (size_t i = 0; i < turned.size(); ++i) expected.add(turned[i], 0.501 * wanted[i / 32].scale);
+    compare(text("size", size), expected, [&](const Kernels& kernels) {
+      std::vector<Group> groups(wanted.size());
+      kernels.quantize_activations(x.data(), input_scales.data(), size, groups.data());
+      Floats found;
+      for (const Group& group : groups) {
+        for (int code : group.codes) found.push_back(group.scale * code);
+      }
+      return found;
+    });
+  }
+}
+
 TEST(a_nan_activation_reaches_its_scale) {
   for (int place = 0; place < 32; ++place) {
     Floats x = random_floats(32);
     x[place] = NAN;
     compare(text("place", place), {{NAN}, {0}}, [&](const Kernels& kernels) {
       Group group;
-      kernels.quantize_activations(x.data(), 32, &group);
+      kernels.quantize_activations(x.data(), nullptr, 32, &group);
       return Floats{group.scale};
     });
   }

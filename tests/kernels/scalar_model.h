@@ -140,6 +140,7 @@ class ScalarModel {
   }
 
   Vector multiply(const Matrix& matrix, Vector x) const {
+    if (matrix.input_scales) x = turn(x, matrix.input_scales);
     if constexpr (kRounds) {
       const std::vector<Group> groups = to_groups(x.data(), x.size());
       for (size_t i = 0; matrix.scales && i < x.size(); ++i)
@@ -148,7 +149,7 @@ class ScalarModel {
     const Floats& values = weights_.at(matrix.data);
     Vector y(matrix.rows);
     for (int64_t row = 0; row < matrix.rows; ++row) {
-      for (size_t i = 0; i < x.size(); ++i) y[row] += values[row * matrix.columns + i] * x[i];
+      for (size_t i = 0; i < x.size(); ++i) y[row] += values[row * (values.size() / matrix.rows) + i] * x[i];
     }
     return y;
   }

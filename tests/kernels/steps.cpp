@@ -15,12 +15,14 @@ struct Shape {
   bool ornate;  // has every option
   int experts = 0;
   bool hybrid = false;  // has the four layers of make_hybrid_layer
+  bool turned = false;  // has input scales for the layers' quantised matrices
 };
 // No size is a multiple of a vector. The second has more KV heads than most teams have threads.
 constexpr Shape kPlain{38, 70, 6, 2, 10, false};
 constexpr Shape kOrnate{67, 45, 3, 3, 22, true};
 constexpr Shape kSparse{38, 70, 2, 1, 10, false, 5};
 constexpr Shape kHybrid{38, 45, 4, 2, 10, false, 5, true};
+constexpr Shape kTurned{38, 70, 4, 2, 10, false, 5, true, true};
 
 struct Sequence {
   int tokens;
@@ -145,8 +147,17 @@ class Step {
     return stored.view();
   }
 
+  // A turned matrix multiplies its padding too. All that read hidden rows share their input scales.
   Linear make_linear(Storage format, int64_t rows, int64_t columns) {
-    return {make_matrix(format, rows, columns), {}, {}, 1, nullptr, ornate_ ? values(rows, 0.5) : nullptr};
+    const bool turned = shape_.turned && is_quantized(format) && rows != kVocabulary;
+    Matrix weight = make_matrix(format, rows, turned ? (columns + 31) / 32 * 32 : columns);
+    weight.columns = columns;
+    if (turned) weight.input_scales = columns == shape_.hidden ? hidden_scales_ : gains(columns);
+    return {weight, {}, {}, 1, nullptr, ornate_ ? values(rows, 0.5) : nullptr};
+  }
+
+  Forms input_forms(Storage format) const {
+    return {true, is_quantized(format), shape_.turned ? hidden_scales_ : nullptr};
   }
 
   Norm make_norm(int size, bool present = true) { return {present ? gains(size) : nullptr, size}; }
@@ -183,7 +194,7 @@ class Step {
     for (int i = 0; i < shape_.experts; ++i) experts.experts.push_back(make_dense(format));
     const auto branch = [&](const Block& block) {
       return Branch{block, make_norm(hidden, !(ornate_ && depth)), make_norm(hidden, ornate_),
-                    ornate_ ? 0.7f : 1, is_quantized(format)};
+                    ornate_ ? 0.7f : 1, input_forms(format)};
     };
     return {{branch(attention), shape_.experts ? branch(experts) : branch(make_dense(format))}};
   }
@@ -210,7 +221,7 @@ class Step {
       experts.input_norm = make_norm(hidden);
       Dense shared = make_dense(format);
       shared.linears[Dense::kOutputGate] = make_linear(Format::kFloat32, 1, hidden);
-      second.block = Parallel{{second, {shared, {}, make_norm(hidden), 1, is_quantized(format)}}};
+      second.block = Parallel{{second, {shared, {}, make_norm(hidden), 1, input_forms(format)}}};
     } else if (depth == 1) {
       mixer.block = Convolution{{reading(3 * hidden), writing(hidden)},
                                 {values(7 * hidden, 0.5), values(hidden, 1), 7, hidden}};
@@ -223,7 +234,7 @@ class Step {
       attention.linears[Attention::kGate] = reading(shape_.heads);
     }
     const PerLayerGate gate{{reading(kPerLayer), writing(kPerLayer)}, Activation::kGeluTanh};
-    layer.branches.push_back({gate, {}, make_norm(hidden), 1, is_quantized(format)});
+    layer.branches.push_back({gate, {}, make_norm(hidden), 1, input_forms(format)});
     layer.scale = 0.8f;
     return layer;
   }
@@ -263,6 +274,7 @@ class Step {
   const bool ornate_;
   const int layers_;
   std::deque<Floats> vectors_;
+  const float* hidden_scales_ = gains(shape_.hidden);
   std::deque<Stored> matrices_;
   std::map<const void*, Floats> weights_;
   std::deque<Decoder> decoders_;
@@ -325,6 +337,8 @@ TEST(steps_through_recurrent_gated_and_borrowing_layers) {
   check_step(kHybrid, Format::kFloat16, Format::kFloat32, {{30, 0, 2}, {1, 9, 0}, {3, 4, 5}});
   check_step(kHybrid, kInt8, Format::kFloat32, {{2, 9, 3}});
 }
+
+TEST(steps_through_turned_matrices) { check_step(kTurned, kInt4, Format::kFloat32, {{2, 9, 3}, {3, 0, 0}}); }
 
 TEST(steps_that_are_split_between_tasks_by_token) {
   check_step(kPlain, Format::kFloat16, Format::kFloat32, {{270, 0, 2}, {2, 9, 5}});

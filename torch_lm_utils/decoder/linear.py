@@ -1,5 +1,7 @@
 """Linear layers and embeddings with their LoRA, in float32 whatever the weights are stored as."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,6 +11,7 @@ from torch_lm_utils.ops.matvec import matvec, matvec_applies
 from torch_lm_utils.quant.layout import BLOCK_ROWS
 from torch_lm_utils.quant.matrix import Matrix, to_float32
 from torch_lm_utils.quant.quantized import Quantized
+from torch_lm_utils.quant.turning import turn_input
 
 # Weights upcast at once. On the CPU they should stay in cache; on a GPU, only the head exceeds the limit.
 _CPU_BLOCK = 2**20
@@ -20,6 +23,9 @@ def multiply(x: Tensor, weight: Matrix) -> Tensor:
     rows, columns = weight.shape
     if torch.compiler.is_exporting():
         return F.linear(x, to_float32(weight))
+    if isinstance(weight, Quantized) and weight.input_scales is not None:
+        x = turn_input(x, weight.input_scales)
+        weight = replace(weight, shape=(rows, x.shape[1]), input_scales=None)
     if isinstance(weight, Tensor) and matvec_applies(x, weight):
         return matvec(x, weight, None, rows)
     if isinstance(weight, Quantized) and matvec_applies(x, weight.codes):

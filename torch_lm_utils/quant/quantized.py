@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torch_lm_utils import native
 from torch_lm_utils.quant.layout import BLOCK_ROWS, GROUP_COLUMNS, Layout
+from torch_lm_utils.quant.turning import turn_back
 
 _CACHE_LINE = 64
 
@@ -22,11 +23,14 @@ class Quantized:
     codes: Tensor
     scales: Tensor
     multipliers: Tensor | None = None
+    input_scales: Tensor | None = None
+    """float32 `[columns]`, if it is turned (see `turning.py`). Matrices with one input share them."""
 
     @property
     def tensors(self) -> dict[str, Tensor]:
         """By the names of `Layout.specs`."""
-        return {name: part for name, part in vars(self).items() if isinstance(part, Tensor)}
+        tensors = {"codes": self.codes, "scales": self.scales}
+        return tensors if self.multipliers is None else tensors | {"multipliers": self.multipliers}
 
     @property
     def nbytes(self) -> int:
@@ -79,6 +83,8 @@ class Quantized:
             values = factors.new_tensor(layout.table)[codes.int()].mul_(factors)
         else:
             values = codes.float().sub_(2 ** (layout.bits - 1)).mul_(factors)
+        if self.input_scales is not None:
+            return turn_back(values.flatten(1), self.input_scales)
         return values.flatten(1)[:, : self.shape[1]]
 
 

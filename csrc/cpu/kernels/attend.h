@@ -45,11 +45,12 @@ void attend(const AttentionTask& a) {
   }
 
   const Matrix all_keys{a.keys, nullptr, a.format, a.end, a.head_dim};
-  for (int64_t first = a.begin; first < a.end; first += kKeyBlock) {
-    const int keys = least(kKeyBlock, a.end - first);
+  for (int64_t first = a.begin, keys; first < a.end; first += keys) {
+    keys = least(kKeyBlock - (a.start + first) % kKeyBlock, a.end - first);
     for (int key = 0; key < keys; key += kStripRows) {
       multiply_floats({all_keys, first + key, int(least(kStripRows, keys - key)), rows, a.queries, a.head_dim,
-                       nullptr, a.scores + key, kKeyBlock, false, a.panel});
+                       nullptr, a.scores + key, kKeyBlock, false, a.panel},
+                      a.streams);
     }
     for (int token = 0; token < a.tokens; ++token) {
       const int64_t end = a.first_slot + token + 1 - first;
@@ -57,7 +58,7 @@ void attend(const AttentionTask& a) {
     }
     with_elements(a.format, a.values, [&](auto* values) {
       using Element = std::remove_const_t<std::remove_pointer_t<decltype(values)>>;
-      mix<Element>({a.scores, kKeyBlock, rows, values + first * a.head_dim, a.head_dim, keys, a.head_dim,
+      mix<Element>({a.scores, kKeyBlock, rows, values + first * a.head_dim, a.head_dim, int(keys), a.head_dim,
                     a.out, a.head_dim, true, values + (first + keys) * a.head_dim,
                     int64_t{sizeof(Element)} * keys * a.head_dim});
     });

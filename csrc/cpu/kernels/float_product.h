@@ -162,10 +162,10 @@ void multiply_panels(const Element* strip, const Product& p) {
   }
 }
 
-void multiply_floats(const Product& p) {
+void multiply_floats(const Product& p, bool streams = false) {
   with_elements(p.matrix.format, p.matrix.data, [&](auto* matrix) {
     const auto* strip = matrix + p.first_row * p.matrix.columns;
-    if (p.tokens > kFewTokens) return multiply_panels(strip, p);
+    if (!streams && p.tokens > kFewTokens) return multiply_panels(strip, p);
     for_tiles<kRegisters * 3 / 4 / kStreams>(
         p.tokens, [&](int token, auto size) { stream_rows<decltype(size)::value>(strip, p, token); });
   });

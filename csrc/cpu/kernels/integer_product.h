@@ -15,10 +15,41 @@ inline int32_t cancel(const Group& x, int part) {
   return Kind::width == 4 ? x.cancel4 : x.cancel8;
 }
 
+#if defined(TLU_MATRIX_PRODUCT)
+constexpr bool kMultipliesPairs = true;
+#else
+constexpr bool kMultipliesPairs = false;
+#endif
+
+// Adds the products with a part of a group to the sums of an even number of tokens, two at a time.
+template <class Kind, int kTokens, int kVectors, class Sum = Dot<Kind::width>>
+__attribute__((always_inline)) inline void add_pairs_of_tokens(Int (*sums)[kVectors], const Rows<Kind>* rows,
+                                                               const Layout& layout, const Group* x,
+                                                               int64_t groups, int64_t g, int part) {
+  constexpr int kSteps = kGroupColumns / 4 / Kind::parts;
+  UNROLLED_FOR (int t = 0; t < kTokens; t += 2) {
+    UNROLLED_FOR (int v = 0; v < kVectors; ++v) Sum::pair(sums[t][v], sums[t + 1][v]);
+  }
+  UNROLLED_FOR (int step = part * kSteps; step < (part + 1) * kSteps; step += 2) {
+    UNROLLED_FOR (int v = 0; v < kVectors; ++v) {
+      const Int codes = Kind::load(rows[v].codes(g), step, layout),
+                next = Kind::load(rows[v].codes(g), step + 1, layout);
+      UNROLLED_FOR (int t = 0; t < kTokens; t += 2) {
+        Sum::step_pair(sums[t][v], sums[t + 1][v], codes, next, x[t * groups].codes + 4 * step,
+                       x[(t + 1) * groups].codes + 4 * step);
+      }
+    }
+  }
+  UNROLLED_FOR (int t = 0; t < kTokens; t += 2) {
+    UNROLLED_FOR (int v = 0; v < kVectors; ++v) Sum::unpair(sums[t][v], sums[t + 1][v]);
+  }
+}
+
 template <class Kind, int kTokens, int kVectors, bool kPrefetch>
 void integer_tile(const Product& p, int token, int row) {
   using Sum = Dot<Kind::width>;
   constexpr int kGroupBytes = Rows<Kind>::kGroupBytes, kSteps = kGroupColumns / 4 / Kind::parts;
+  constexpr int kPaired = kMultipliesPairs ? kTokens / 2 * 2 : 0;
   const Matrix& m = p.matrix;
   const int64_t groups = divide_up(m.columns, kGroupColumns);
   Rows<Kind> rows[kVectors];
@@ -37,13 +68,15 @@ void integer_tile(const Product& p, int token, int row) {
         UNROLLED_FOR (int v = 0; v < kVectors; ++v)
           sums[t][v] = Sum::start(cancel<Kind>(x[t * groups], part));
       }
+      if constexpr (kPaired > 0)
+        add_pairs_of_tokens<Kind, kPaired, kVectors>(sums, rows, m.layout, x, groups, g, part);
       UNROLLED_FOR (int step = part * kSteps; step < (part + 1) * kSteps; ++step) {
         Int weights[kVectors];
         UNROLLED_FOR (int v = 0; v < kVectors; ++v) {
           if (prefetches(v) && step < Kind::bits) prefetch(rows[v].codes(g) + step * kRunBytes, ahead);
           weights[v] = Kind::load(rows[v].codes(g), step, m.layout);
         }
-        UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
+        UNROLLED_FOR (int t = kPaired; t < kTokens; ++t) {
           const Int input = Int{} + read<int32_t>(x[t * groups].codes + 4 * step);
           UNROLLED_FOR (int v = 0; v < kVectors; ++v) sums[t][v] = Sum::step(sums[t][v], weights[v], input);
         }

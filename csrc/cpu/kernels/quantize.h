@@ -8,16 +8,38 @@ namespace {
 
 constexpr int kGroupVectors = kGroupColumns / kLanes;
 
-void quantize_activations(const float* x, int64_t size, Group* out) {
+template <int kDistance>
+struct Butterfly {
+  static constexpr int source(int lane) { return lane & kDistance ? kLanes + lane : lane; }
+};
+
+// The Hadamard transform of a group, in five rounds of sums and differences. It lengthens it by sqrt(32).
+template <int kDistance = 1>
+inline void hadamard(Float (&group)[kGroupVectors]) {
+  UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v) {
+    const Float own = group[v];
+    if constexpr (kDistance < kLanes) {
+      group[v] = shuffle<Swap<kDistance>>(own, own) + shuffle<Butterfly<kDistance>>(own, -own);
+    } else if (const int other = v ^ kDistance / kLanes; other > v) {
+      group[v] = own + group[other], group[other] = own - group[other];
+    }
+  }
+  if constexpr (2 * kDistance < kGroupColumns) hadamard<2 * kDistance>(group);
+}
+
+void quantize_activations(const float* x, const float* input_scales, int64_t size, Group* out) {
   using Bytes = int8_t __attribute__((vector_size(kLanes)));
   for (int64_t first = 0; first < size; first += kGroupColumns, ++out) {
     Float values[kGroupVectors];
-    Int magnitudes = {};  // Compared as integers, so that a NaN wins and reaches the scale.
     UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v) {
       const int64_t column = least(first + v * kLanes, size);
       values[v] = load(x + column, size - column);
-      magnitudes = larger(magnitudes, Int(values[v]) & 0x7fffffff);
+      if (input_scales)
+        values[v] *= load(input_scales + column, size - column) * 0.176776695f;  // 1 / sqrt(32)
     }
+    if (input_scales) hadamard(values);
+    Int magnitudes = {};  // Compared as integers, so that a NaN wins and reaches the scale.
+    UNROLLED_FOR (const Float value : values) magnitudes = larger(magnitudes, Int(value) & 0x7fffffff);
     const float peak = larger(1e-30f, Float(reduce(magnitudes, larger))[0]);
     Int sums[2] = {};
     UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v) {

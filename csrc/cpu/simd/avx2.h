@@ -1,4 +1,5 @@
-// AVX2 with FMA and F16C. simd/portable.h explains the operations.
+// AVX2 with FMA and F16C, and with AVX-VNNI if TLU_DOT_PRODUCT is set. simd/portable.h explains the
+// operations.
 #pragma once
 
 #include <immintrin.h>
@@ -26,6 +27,19 @@ inline Int look_up(Table table, Int codes) {
   return Int(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(__m128i(table)), __m256i(codes)));
 }
 
+#if defined(TLU_DOT_PRODUCT)
+
+template <int kBits>
+struct Dot {
+  static Int start(int32_t cancel) { return Int{} + cancel; }
+  static Int step(Int sum, Int codes, Int x) {
+    return Int(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(codes), __m256i(x)));
+  }
+  static Int finish(Int sum, int32_t) { return sum; }
+};
+
+#else
+
 inline Int add_pairs(__m256i pairs) { return Int(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))); }
 
 template <int kBits>
@@ -52,6 +66,8 @@ struct Dot<8> {
   }
   static Int finish(Int sum, int32_t) { return sum; }
 };
+
+#endif
 
 }  // namespace
 }  // namespace tlu

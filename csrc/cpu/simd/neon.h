@@ -1,5 +1,5 @@
-// 64-bit Arm, with the dot product extension if TLU_DOT_PRODUCT is set. simd/portable.h explains the
-// operations.
+// 64-bit Arm, with the dot product extension if TLU_DOT_PRODUCT is set, or with i8mm if TLU_MATRIX_PRODUCT
+// is. simd/portable.h explains the operations.
 #pragma once
 
 #include <arm_neon.h>
@@ -23,6 +23,34 @@ inline Float load(const int8_t* from) {
 }
 inline Int look_up(Table table, Int codes) { return Int(vqtbl1q_u8(table, uint8x16_t(codes))); }
 
+#if defined(TLU_MATRIX_PRODUCT)
+
+// One instruction multiplies two rows by two tokens, over two steps.
+template <int kBits>
+struct Dot {
+  static Int start(int32_t cancel) { return Int{} + cancel; }
+  static Int step(Int sum, Int codes, Int x) { return vusdotq_s32(sum, uint8x16_t(codes), int8x16_t(x)); }
+  static Int finish(Int sum, int32_t) { return sum; }
+
+  // From two tokens' sums of four rows to two rows' sums of both tokens, in each vector, and back.
+  static void pair(Int& a, Int& b) {
+    const Int first = a;
+    a = vzip1q_s32(first, b), b = vzip2q_s32(first, b);
+  }
+  static void unpair(Int& a, Int& b) {
+    const Int first = a;
+    a = vuzp1q_s32(first, b), b = vuzp2q_s32(first, b);
+  }
+  // Two steps' codes, and eight activation codes of each token.
+  static void step_pair(Int& a, Int& b, Int codes, Int next_codes, const int8_t* x, const int8_t* other_x) {
+    const int8x16_t inputs = vcombine_s8(vld1_s8(x), vld1_s8(other_x));
+    pair(codes, next_codes);
+    a = vusmmlaq_s32(a, uint8x16_t(codes), inputs), b = vusmmlaq_s32(b, uint8x16_t(next_codes), inputs);
+  }
+};
+
+#else
+
 // Arm multiplies signed by signed bytes. int4 codes are such as they are; int8 codes lose their offset first.
 template <int kBits>
 struct Dot {
@@ -39,6 +67,8 @@ struct Dot {
   }
   static Int finish(Int sum, int32_t) { return sum; }
 };
+
+#endif
 
 }  // namespace
 }  // namespace tlu

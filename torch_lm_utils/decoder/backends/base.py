@@ -36,6 +36,8 @@ class Backend(ABC):
     """Runs one model's weights, with any adapters. It holds no state, so threads can share it."""
 
     name: str
+    exact_tokens = 1
+    """In any step of up to this many tokens, a token's logits are the same to the bit."""
 
     def __init__(self, config: DecoderConfig) -> None:
         self.config = config

@@ -41,6 +41,7 @@ class NativeBackend(Backend):
     """Hands layers to the kernels when they are first used, so the others are never touched."""
 
     name = "native"
+    exact_tokens = 8
 
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__(config)

@@ -1,0 +1,42 @@
+"""Turning a matrix and its input, so that both have fewer outliers and their product stays the same.
+
+The input is multiplied by `input_scales`, one for each column, and the matrix divided by them. Then each
+group of 32 columns, in both, goes through the orthonormal Hadamard transform, which is its own inverse.
+"""
+
+from functools import cache, reduce
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_lm_utils.quant.layout import GROUP_COLUMNS
+
+
+def turn_input(x: Tensor, input_scales: Tensor) -> Tensor:
+    """What a turned matrix multiplies for `x` `[n, columns]`, padded to whole groups."""
+    return hadamard(x * input_scales)
+
+
+def turn_matrix(matrix: Tensor, input_scales: Tensor) -> Tensor:
+    """`matrix` `[rows, columns]` turned, in float32 and padded to whole groups."""
+    return hadamard(matrix / input_scales)
+
+
+def turn_back(turned: Tensor, input_scales: Tensor) -> Tensor:
+    """The inverse of `turn_matrix`."""
+    return hadamard(turned)[:, : len(input_scales)] * input_scales
+
+
+def hadamard(x: Tensor) -> Tensor:
+    """The transform of each group along the last axis, which is padded with zeros to whole ones."""
+    if padding := -x.shape[-1] % GROUP_COLUMNS:
+        x = F.pad(x, (0, padding))
+    return (x.unflatten(-1, (-1, GROUP_COLUMNS)) @ _sylvester(x.device)).flatten(-2)
+
+
+@cache
+def _sylvester(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        pair = torch.tensor([[1, 1], [1, -1]], dtype=torch.float32, device=device)
+        return reduce(torch.kron, [pair] * 5) / GROUP_COLUMNS**0.5
