@@ -210,6 +210,18 @@ def test_end_tokens_by_key_and_by_text():
     assert assets.tokenizer.encode("<|im_end|>") == [1, 4]
 
 
+def test_a_plain_token_that_is_named_for_padding_stays_plain():
+    keys = keys_of("gpt2", padding_token_id=trained(True)[0].index("e"))
+    assert assets_of(keys).tokenizer.encode(PROSE) == assets_of(keys_of("gpt2")).tokenizer.encode(PROSE)
+
+
+def test_granites_digits_are_not_split_off_first():
+    def ids(pre, model_type):
+        return assets_of(keys_of("gpt2", pre=pre), model_type).tokenizer.encode(" ".join(TEXTS) + "   1")
+
+    assert ids("refact", "granitemoe") == ids("gpt-2", "llama") != ids("refact", "llama")
+
+
 def test_named_templates():
     templates = {
         "tokenizer.chat_template": CHATML,

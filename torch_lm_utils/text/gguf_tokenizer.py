@@ -9,7 +9,7 @@ from torch_lm_utils.text.gguf_keys import Keys
 from torch_lm_utils.text.gguf_pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 from torch_lm_utils.text.gguf_tokens import NORMAL, USER_DEFINED, Tokens
 
-_SPACE = "▁"
+_SPACE, _WHITE_SPACE = "▁", "▁\n\t"
 # A token of n characters can have n merges of n characters. Gemma's vocabulary needs a tenth of this.
 _MAX_MERGE_CHARACTERS = 2**27
 _UNSUPPORTED_STEPS = (
@@ -27,7 +27,7 @@ class GgufTokenizer:
 
     def __init__(self, keys: Keys, model_type: str) -> None:
         self._keys, self._model = keys, keys.get("model", str)
-        self._pre = _pre_tokenizer(keys, self._model)
+        self._pre = _pre_tokenizer(keys, self._model, model_type)
         if step := next(filter(keys.values.get, _UNSUPPORTED_STEPS), None):
             raise UnsupportedError(
                 f"{keys.origin} sets tokenizer.ggml.{step}, which is not supported. "
@@ -130,7 +130,7 @@ class GgufTokenizer:
         vocabulary = dict(zip(texts, range(len(texts)), strict=True))
         if len(vocabulary) < len(texts):
             raise self._keys.fault("tokens", f"has {Counter(texts).most_common(1)[0][0]!r:.60} twice")
-        merges = self._merges_from_scores(vocabulary) if self._model == "llama" else self._stored_merges()
+        merges = self._merges_from_scores() if self._model == "llama" else self._stored_merges()
         model = {"type": "BPE", "ignore_merges": self._pre.ignore_merges}
         if not self._pre.patterns:
             unknown = self.tokens.named.get("unknown")
@@ -145,14 +145,14 @@ class GgufTokenizer:
             raise self._keys.fault("merges", "has a merge that is longer than any token")
         return merges
 
-    def _merges_from_scores(self, vocabulary: dict[str, int]) -> list[str]:
+    def _merges_from_scores(self) -> list[str]:
         """SentencePiece joins any two tokens that spell a third, and first those with the best score."""
-        keys, tokens = self._keys, self.tokens
-        scores = keys.array("scores", float, len(tokens.types))
-        texts = [text for i, text in enumerate(tokens.texts) if tokens.types[i] == NORMAL and " " not in text]
+        keys, texts, types = self._keys, self.tokens.texts, self.tokens.types
+        scores = keys.array("scores", float, len(types))
+        ids = [i for i, text in enumerate(texts) if types[i] == NORMAL and " " not in text]
         if sum(len(text) ** 2 for text in texts) > _MAX_MERGE_CHARACTERS:
             raise keys.fault("tokens", "has too many long tokens")
-        if len({scores[vocabulary[text]] for text in texts}) == 1:
+        if len(set(map(scores.__getitem__, ids))) == 1:
             if "merges" in keys.values:
                 return self._stored_merges()
             warnings.warn(
@@ -163,17 +163,18 @@ class GgufTokenizer:
             )
         # Runs of white space share a score, and then the leftmost grows first. Ranks can do the same by
         # putting longer runs first.
-        texts.sort(key=lambda text: 0 if text.strip(f"{_SPACE}\n\t") else 1 / len(text))
-        texts.sort(key=lambda text: scores[vocabulary[text]], reverse=True)
+        ids.sort(key=lambda i: 0 if texts[i].strip(_WHITE_SPACE) else 1 / len(texts[i]))
+        ids.sort(key=scores.__getitem__, reverse=True)
+        known = set(texts)
         return [
-            f"{text[:cut]} {text[cut:]}"
-            for text in texts
+            f"{left} {right}"
+            for text in map(texts.__getitem__, ids)
             for cut in range(len(text) - 1, 0, -1)
-            if text[:cut] in vocabulary and text[cut:] in vocabulary
+            if (right := text[cut:]) in known and (left := text[:cut]) in known
         ]
 
 
-def _pre_tokenizer(keys: Keys, model: str) -> PreTokenizer:
+def _pre_tokenizer(keys: Keys, model: str, model_type: str) -> PreTokenizer:
     if model in ("llama", "gemma4"):
         return _WHOLE_TEXT
     if model != "gpt2":
@@ -192,7 +193,8 @@ def _pre_tokenizer(keys: Keys, model: str) -> PreTokenizer:
             f"{keys.origin} needs the pre-tokenizer {name!r:.60} (tokenizer.ggml.pre), which is not among "
             f"{', '.join(sorted(PRE_TOKENIZERS))}. Load the model's safetensors folder instead."
         )
-    return PRE_TOKENIZERS[name]
+    # The converter takes Granite 3's tokenizer for Refact's, but it does not split digits off first.
+    return PRE_TOKENIZERS["gpt-2" if name == "refact" and model_type.startswith("granite") else name]
 
 
 def _leading_space(keys: Keys, model: str) -> str:

@@ -1,11 +1,14 @@
 """The tokens of a GGUF file: their texts, which of them match whole, and which end a text."""
 
+import re
+
 from torch_lm_utils.text.gguf_keys import Keys
 
 UNDEFINED, NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(7)
 """The values of `tokenizer.ggml.token_type`."""
 
 _MAX_CHARACTERS = 4096
+_MARKER = re.compile(r"_?[<\[].+[>\]]")
 _NAMES = ("bos", "eos", "unknown", "padding", "mask")
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _END_NAMES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
@@ -55,4 +58,7 @@ class Tokens:
 
         self.whole = {i: kind for i, kind in enumerate(self.types[:count]) if UNKNOWN <= kind <= USER_DEFINED}
         """The type of each token that is found in a text before the rest is split, by id."""
-        self.whole |= dict.fromkeys([*self.ends, *self.named.values()], CONTROL)
+        # Some files leave an end token as a normal one. Others name a normal one, such as "!", for padding.
+        for i in (*self.ends, *self.named.values()):
+            if i in self.whole or _MARKER.fullmatch(texts[i]):
+                self.whole[i] = CONTROL

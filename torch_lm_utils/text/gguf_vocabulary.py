@@ -12,7 +12,13 @@ from torch_lm_utils.text.assets import TextAssets
 from torch_lm_utils.text.gguf_keys import Keys
 from torch_lm_utils.text.gguf_tokenizer import GgufTokenizer
 
-_TOKEN_FIELDS = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad", "mask": "mask"}
+_TOKEN_FIELDS = {
+    "bos": "bos_token",
+    "eos": "eos_token",
+    "unknown": "unk_token",
+    "padding": "pad_token",
+    "mask": "mask_token",
+}
 # Each key under `general.sampling`, with its name in generation_config.json and its type.
 _SAMPLING: dict[str, tuple[str, type]] = {
     "temp": ("temperature", float),
@@ -44,7 +50,7 @@ def gguf_text_assets(file: GgufFile, config_fields: Mapping[str, Any]) -> TextAs
     is_phi3 = re.search("(?i)phi-?3", Keys(file, "general.").get("name", str, ""))
     tokenizer = GgufTokenizer(keys, "phi3" if is_phi3 else config_fields["model_type"])
     tokens = tokenizer.tokens
-    config = {f"{_TOKEN_FIELDS[name]}_token": tokens.texts[i] for name, i in tokens.named.items()}
+    config = {_TOKEN_FIELDS[name]: tokens.texts[i] for name, i in tokens.named.items() if i in tokens.whole}
     config["tokenizer_class"] = "PreTrainedTokenizerFast"  # This class takes tokenizer.json as it is.
     generation |= {"bos_token_id": tokens.named.get("bos"), "eos_token_id": tokens.ends or None}
     if "suppress_tokens" in keys.values:
