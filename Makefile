@@ -23,6 +23,7 @@ MODULES := $(firstword $(shell find torch_lm_cli torch_lm_utils -name '*.py' | s
 PACKAGE := $(VENV)/package-$(TORCH_LM_CUDA)-$(MODULES).stamp
 EXTRAS := $(VENV)/extras.stamp
 PEER := $(VENV)/peer.stamp
+MLX := $(VENV)/mlx.stamp
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Set PYTHON to Python 3.11 or newer.")'
@@ -46,6 +47,10 @@ $(EXTRAS): pyproject.toml constraints.txt | $(PACKAGE)
 $(PEER): constraints.txt | $(BIN)/pip
 	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(PIP) --no-cache-dir --no-binary llama-cpp-python llama-cpp-python
 	$(PIP) sentencepiece
+	@touch $@
+
+$(MLX): constraints.txt | $(EXTRAS)
+	$(PIP) 'mlx[cpu]' mlx-lm
 	@touch $@
 
 # For a machine with no CUDA toolkit. nvcc looks for its libraries in lib64, where the wheels put none.
@@ -87,7 +92,7 @@ test-gpu:
 bench: install $(PEER)
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-release-check: install test-emulated
+release-check: install $(PEER) $(MLX) test-emulated
 	$(call kernel-test,thread,-DSANITIZE=thread)
 	$(call kernel-test,clang,-DCMAKE_CXX_COMPILER=clang++)
 	$(BIN)/python -m pytest -m release $(ARGS)

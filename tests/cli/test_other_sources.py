@@ -1,4 +1,4 @@
-"""The commands on GGUF models and on `pytorch_model.bin`."""
+"""The commands on GGUF models, on mlx folders and on `pytorch_model.bin`."""
 
 import re
 import shutil
@@ -11,7 +11,9 @@ import torch_lm_utils as tlu
 from support.adapters import peft_adapter
 from support.gguf_containers import write_container
 from support.gguf_files import GGUF_FAMILIES, gguf_model, write_gguf
+from support.mlx_folders import mlx_model, write_mlx
 from support.parity import random_ids
+from support.tokenizers import add_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -89,3 +91,17 @@ def test_pytorch_model_bin(run, saved, pickled, name):
     assert run("check", pickled / name).out.startswith("Agrees")
     flags = ("Hello", "--max-new-tokens", 8, "--temperature", 0)
     assert run("chat", pickled / name, *flags).out == run("chat", saved.model, *flags).out
+
+
+@pytest.mark.parametrize(
+    ("quantization", "weights"), [(None, "float32"), ({"group_size": 64, "bits": 4}, "mlx-4bit")]
+)
+def test_mlx_folders(run, tmp_path, quantization, weights):
+    add_tokenizer(write_mlx(mlx_model("qwen3_5_moe"), tmp_path, quantization))
+    assert re.search(rf"weights: +{weights}(?s:.*)switch_mlp", run("inspect", tmp_path).out)
+    assert re.search(r"Agrees(?s:.*) 1\.0e-06 .* none\n", run("check", tmp_path, "--backend", "torch").out)
+    assert run("check", tmp_path).out.startswith("Agrees")
+    reply = tlu.load_model(tmp_path).chat("Hello", max_new_tokens=8, temperature=0)
+    assert run("chat", tmp_path, "Hello", "--max-new-tokens", 8, "--temperature", 0).out == reply.text + "\n"
+    if quantization:
+        assert "decode" in run("bench", tmp_path, "--backend", "torch", "--repeats", 1).out

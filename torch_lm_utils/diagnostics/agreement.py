@@ -17,6 +17,7 @@ from torch_lm_utils.lora import Adapter, load_adapter
 from torch_lm_utils.models.weights import check_quantize
 from torch_lm_utils.runtime.loading import load_model
 from torch_lm_utils.runtime.model import Model
+from torch_lm_utils.runtime.reading import is_mlx_checkpoint
 from torch_lm_utils.storage.model_source import ModelSource
 from torch_lm_utils.storage.source import Source, StrPath
 
@@ -148,7 +149,7 @@ def check(
         if gguf_file:
             facts["compared with"] = _GGUF_REFERENCE
             save_gguf_as_floats(gguf_file, folder)
-        elif weights.is_quantized:
+        elif weights.is_quantized or is_mlx_checkpoint(files, loading.get("weight_dir")):
             facts["compared with"] = _DEQUANTIZED_REFERENCE
             save_as_floats(weights, folder)
         elif config := files.find("config.json"):

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import TypeVar
 
@@ -31,6 +32,7 @@ from torch_lm_utils.models.weights import (
 )
 from torch_lm_utils.quant.matrix import Matrix, to_float32
 from torch_lm_utils.quant.quantized import Quantized
+from torch_lm_utils.quant.repacking import Encoded
 from torch_lm_utils.storage import TensorMap, save_tensors
 
 Value = TypeVar("Value")
@@ -90,15 +92,18 @@ def _read_projections(
     config: DecoderConfig, block: Block, prefix: str, reader: "_Reader"
 ) -> dict[str, Linear]:
     shapes = block.projections(config.hidden_size)
-    fused: dict[str, Matrix] = {}
+    matrices: dict[str, Matrix] = {}
     for name, (members, leading) in block.fusions().items():
         if reader.holds(prefix + name):
             rows, columns = [shapes[member][0] for member in members], shapes[members[0]][1]
-            whole = reader.floats(prefix + name, *leading, sum(rows) // math.prod(leading), columns)
-            fused |= zip(members, whole.view(-1, columns).split(rows), strict=True)
+            whole = reader.rows(prefix + name, *leading, sum(rows) // math.prod(leading), columns)
+            ends = pairwise(accumulate(rows, initial=0))
+            matrices |= {member: whole[slice(*own)] for member, own in zip(members, ends, strict=True)}
+    for name in filter(shapes.get, block.kept_in_float()):
+        matrices[name] = reader.floats(f"{prefix}{name}.weight", *shapes[name])
     return {
         prefix + name: Linear(
-            fused[name] if name in fused else reader.matrix(prefix + name, *shape),
+            matrices[name] if name in matrices else reader.matrix(prefix + name, *shape),
             reader.floats(f"{prefix}{name}.bias", shape[0]) if block.prefix + name in config.biased else None,
         )
         for name, shape in shapes.items()
@@ -190,6 +195,11 @@ class _Reader:
     def floats(self, name: str, *shape: int) -> Tensor:
         found = self._take(name, shape)
         return found if isinstance(found, Tensor) else to_float32(found)
+
+    def rows(self, name: str, *shape: int) -> Tensor | Encoded:
+        """A fused tensor as one matrix, which can be cut at any row."""
+        found = self._take(name, shape)
+        return found if isinstance(found, Encoded) else self.floats(name, *shape).view(-1, shape[-1])
 
     def refuse_leftovers(self, unused: Collection[str]) -> None:
         """What is unread would be a part left out, but for `unused` modules and stored rope frequencies."""

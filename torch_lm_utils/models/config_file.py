@@ -11,6 +11,7 @@ from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.models.families import FAMILIES, WRAPPERS
 from torch_lm_utils.models.family import SLIDING, Family, Wrapper, read_activation
 from torch_lm_utils.models.fields import MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, MAX_LENGTH, MAX_WIDTH, Fields
+from torch_lm_utils.models.mlx import QUANTIZATION_FIELDS, mlx_quantization
 from torch_lm_utils.models.rope_fields import layer_rope, warn_of_ignored_rope
 from torch_lm_utils.models.rope_scaling import PARTIAL, TRAINED_LENGTH, static_length
 
@@ -50,19 +51,23 @@ def parse_config(fields: Mapping[str, Any], origin: str = "config.json") -> Deco
     if config.has("peft_type") and not config.has("model_type"):
         raise FormatError(f"{origin} has peft_type, so it describes an adapter. Give it to load_adapter.")
     model_type = config.choice("model_type", [*FAMILIES, *WRAPPERS])
+    by_mlx = mlx_quantization(config) is not None
+    config = _checked(config, by_mlx)
     if model_type in WRAPPERS:
-        _refuse_unsupported(config)
-        config = _unwrap(config, WRAPPERS[model_type])
-    _refuse_unsupported(config)
+        config = _checked(_unwrap(config, WRAPPERS[model_type]), by_mlx)
     return _read_decoder(config)
 
 
-def _refuse_unsupported(config: Fields) -> None:
+def _checked(config: Fields, by_mlx: bool) -> Fields:
+    """`config` without mlx's quantisation, which describes only a file. Any other kind is refused."""
+    if by_mlx:
+        kept = {name: value for name, value in config.values.items() if name not in QUANTIZATION_FIELDS}
+        config = replace(config, values=kept)
     advice = "Load the unquantised checkpoint, with quantize='int8' or 'int4' to make it small."
     quantization = config.section("quantization_config")
     if quantization.has("quant_method"):
         raise quantization.unsupported("quant_method", advice)
-    for name in ("quantization_config", "quantization"):  # mlx-lm writes the second.
+    for name in QUANTIZATION_FIELDS:
         if config.values.get(name):
             raise config.unsupported(name, advice)
     # "vision" leaves text causal.
@@ -70,6 +75,7 @@ def _refuse_unsupported(config: Fields) -> None:
         raise config.unsupported("use_bidirectional_attention", "Only causal models can be decoded.")
     if not config.over({"is_causal": True}).flag("is_causal"):
         raise config.unsupported("is_causal", "Only causal models can be decoded.")
+    return config
 
 
 def _with_usual_tie(config: Fields) -> Fields:

@@ -30,10 +30,10 @@ def load_model(
     subfolder: str | None = None,
     weight_dir: StrPath | None = None,
 ) -> Model:
-    """Load a Hugging Face checkpoint or a GGUF model, with the values that its files have.
+    """Load a Hugging Face checkpoint, an mlx folder or a GGUF model, with the values that its files have.
 
     Float weights are mapped, and none is read until it is used, quantised or moved. The quantised weights
-    of a GGUF file are repacked into memory; `Model.save` then writes a folder that is mapped.
+    of GGUF and mlx are repacked into memory; `Model.save` then writes a folder that is mapped.
 
     Args:
         source: A hub id, a folder with safetensors or `pytorch_model.bin`, one of the folder's files, or a

@@ -7,7 +7,9 @@ from pathlib import Path
 from torch_lm_utils.errors import FormatError
 from torch_lm_utils.models.checkpoint import read_weights
 from torch_lm_utils.models.config_file import parse_config
+from torch_lm_utils.models.fields import Fields
 from torch_lm_utils.models.gguf import read_gguf
+from torch_lm_utils.models.mlx import is_mlx, mlx_tensors
 from torch_lm_utils.models.weights import HEAD, Weights
 from torch_lm_utils.storage import TensorMap, open_tensors
 from torch_lm_utils.storage.gguf_file import GgufFile
@@ -44,12 +46,17 @@ def read_gguf_model(file: GgufFile) -> tuple[Weights, TextAssets]:
     return read_weights(config, tensors, file.origin), assets
 
 
+def is_mlx_checkpoint(files: Source, weight_dir: StrPath | None) -> bool:
+    """Whether mlx wrote it. Even in floats, transformers would misread some families."""
+    path, tensors = _find_config(files), open_tensors(_weight_files(files), weight_dir=weight_dir)
+    return is_mlx(Fields(read_json(path), str(path)), tensors)
+
+
 def _read_checkpoint(files: Source, weight_dir: StrPath | None) -> tuple[Weights, TextAssets]:
     config_path = _find_config(files)
     fields = read_json(config_path)
     config = parse_config(fields, str(config_path))
-    if files.file and (files.file.name in _SIDE_FILES or _SHARD_OR_TEXT.fullmatch(files.file.name)):
-        files = Source(files.file.parent)
+    files = _weight_files(files)
     tensors = open_tensors(files, weight_dir=weight_dir)
     if any(".lora_" in name for name in tensors):
         raise _not_a_model(files)
@@ -60,10 +67,18 @@ def _read_checkpoint(files: Source, weight_dir: StrPath | None) -> tuple[Weights
         )
     if config.tie_word_embeddings and PICKLED in tensors.metadata:
         tensors = _without_tied_head(tensors)
-    weights = read_weights(config, tensors, str(files))
+    given = Fields(fields, str(config_path))
+    named = mlx_tensors(config, given, tensors, str(files)) if is_mlx(given, tensors) else tensors
+    weights = read_weights(config, named, str(files))
     # A multimodal model's tokenizer goes by the wrapper's model_type, not by its text decoder's.
     text_fields = {**config.fields, "model_type": fields["model_type"]}
     return weights, TextAssets(text_fields, read_tokenizer_files(files))
+
+
+def _weight_files(files: Source) -> Source:
+    if files.file and (files.file.name in _SIDE_FILES or _SHARD_OR_TEXT.fullmatch(files.file.name)):
+        return Source(files.file.parent)
+    return files
 
 
 def _without_tied_head(tensors: TensorMap) -> TensorMap:

@@ -72,6 +72,10 @@ class TensorMap(Summarized, Mapping[str, torch.Tensor]):
         for address, size in self._spans():
             release_pages(address, size)
 
+    def _bytes(self, name: str) -> torch.Tensor:
+        """A tensor's bytes, which are a view even if they are misaligned for its dtype."""
+        return torch.from_numpy(self._stored[name].data)
+
     def _spans(self) -> list[tuple[int, int]]:
         return sorted((data.ctypes.data, data.size) for _, data in self._stored.values() if data.size)
 

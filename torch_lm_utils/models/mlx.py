@@ -1,0 +1,125 @@
+"""The folders that mlx-lm writes: their quantised matrices, and how they differ from transformers' own."""
+
+import re
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from torch_lm_utils.errors import FormatError
+from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.fields import MAX_EXPERTS, Fields
+from torch_lm_utils.quant.encodings import mlx_encoding
+from torch_lm_utils.quant.layout import SCALE_DTYPES
+from torch_lm_utils.quant.matrix import Matrix, format_name
+from torch_lm_utils.quant.repacking import Encoded
+from torch_lm_utils.storage import TensorMap
+
+QUANTIZATION_FIELDS = ("quantization", "quantization_config")
+"""mlx-lm reads the first, and writes both. Other quantisers have only the second."""
+
+_DEFAULTS = {"mode": "affine", "bits": 4, "group_size": 64}
+_SIZES = {"bits": (2, 3, 4, 5, 6, 8), "group_size": (32, 64, 128)}
+_PARTS = ("weight", "scales", "biases")
+_TOWER = re.compile(r"(model\.)?(vision_tower|vision_model|visual|audio_tower)\.")
+_STACKED = re.compile(r"(switch_mlp|experts\.switch_glu)(?=\.\w+\.weight$)")
+_CONVOLUTIONS = (".conv.weight", ".conv1d.weight")
+_QWEN3_5_NORMS = ("_layernorm.weight", "model.norm.weight", ".q_norm.weight", ".k_norm.weight")
+_LFM_MLP = re.compile(r"(?<=feed_forward\.)(gate|up|down)_proj")
+_LFM_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
+
+
+def mlx_quantization(config: Fields) -> Fields | None:
+    """The section of a config.json in which mlx-lm says how it quantised, if there is one.
+
+    It has settings for all modules, and under a module's path either other settings, or true or false.
+    """
+    section = config.section("quantization" if config.has("quantization") else "quantization_config")
+    shared = {name for name, value in section.values.items() if not isinstance(value, Mapping | bool)}
+    if not {"bits"} <= shared <= _DEFAULTS.keys():
+        return None
+    for path in ("", *section.values):  # So that the weights are not downloaded in vain.
+        _sizes(section, path)
+    return section
+
+
+def is_mlx(fields: Fields, tensors: TensorMap) -> bool:
+    """Whether mlx wrote these tensors, in floats or quantised. `fields` are those of their config.json."""
+    return tensors.metadata.get("format") == "mlx" or mlx_quantization(fields) is not None
+
+
+def mlx_tensors(config: DecoderConfig, fields: Fields, tensors: TensorMap, origin: str) -> dict[str, Matrix]:
+    """The decoder's tensors as transformers names and arranges them, for `read_weights`."""
+    if fields.has("model_file"):
+        raise fields.unsupported("model_file", "It names code for another architecture, which is never run.")
+    names = [name for name in tensors if not _TOWER.match(name)]
+    section = mlx_quantization(fields)
+    paths = [name.removesuffix(".scales") for name in names if name.endswith(".scales")]
+    encoded = {f"{path}.weight": _encoded(tensors, path, section, origin) for path in paths if section}
+    parts = {name.removesuffix("weight") + part for name in encoded for part in _PARTS}
+    floats = _restored(config, {name: tensors[name] for name in names if name not in parts})
+
+    found: dict[str, Matrix] = {}
+    for name, stored in (floats | encoded).items():
+        if _STACKED.search(name):
+            found |= _experts(name, stored, tensors.spec(name).shape, origin)
+        else:
+            found[_LFM_MLP.sub(lambda match: _LFM_NAMES[match[1]], name)] = stored
+    return found
+
+
+def _restored(config: DecoderConfig, floats: dict[str, Tensor]) -> dict[str, Tensor]:
+    """mlx has a convolution as `[channels, taps, 1]`. On turning Qwen3.5's, mlx-lm adds 1 to the norms."""
+    turned = [name for name, own in floats.items() if name.endswith(_CONVOLUTIONS) and own.shape[2:] == (1,)]
+    restored = {name: floats[name].flatten(1)[:, None] for name in turned}
+    if turned and config.model_type.startswith("qwen3_5"):
+        restored |= {name: own.float() - 1 for name, own in floats.items() if name.endswith(_QWEN3_5_NORMS)}
+    return floats | restored
+
+
+def _experts(name: str, stack: Tensor | Encoded, shape: tuple[int, ...], origin: str) -> dict[str, Matrix]:
+    """Each expert's matrix, from the tensor of `shape` that holds them all."""
+    if len(shape) != 3 or shape[0] > MAX_EXPERTS:
+        raise FormatError(f"{origin}: {name} is {list(shape)}, and not a matrix for each expert.")
+    rows, (count, height, _) = stack if isinstance(stack, Encoded) else stack.flatten(0, 1), shape
+    return {_STACKED.sub(f"experts.{i}", name): rows[i * height : (i + 1) * height] for i in range(count)}
+
+
+def _sizes(section: Fields, path: str) -> tuple[int, int]:
+    """A module's bits and group size. What its own settings leave out is mlx's default, not the model's."""
+    given = section.section(path) if isinstance(section.values.get(path), Mapping) else section
+    given = given.updated({name: default for name, default in _DEFAULTS.items() if not given.has(name)})
+    given.choice("mode", ["affine"])
+    for name, supported in _SIZES.items():
+        if given.integer(name) not in supported:
+            raise given.unsupported(name, f"The supported values are {', '.join(map(str, supported))}.")
+    return given.integer("bits"), given.integer("group_size")
+
+
+def _encoded(tensors: TensorMap, path: str, section: Fields, origin: str) -> Encoded:
+    """A module's three tensors as one matrix, in which stacked experts lie one below the other."""
+    for part in _PARTS:
+        if f"{path}.{part}" not in tensors:
+            raise FormatError(f"{origin} has {path}.scales, but no {path}.{part}.")
+    bits, group = _sizes(section, path)
+    codes, scales, biases = (
+        tensors.spec(f"{path}.weight"),
+        tensors[f"{path}.scales"],
+        tensors[f"{path}.biases"],
+    )
+    is_float = format_name(scales) in SCALE_DTYPES and scales.ndim > 1 and scales.numel()
+    if not is_float or (biases.dtype, biases.shape) != (scales.dtype, scales.shape):
+        raise FormatError(
+            f"{origin}: {path}.scales and .biases must be float matrices of one dtype and shape."
+        )
+    shape = (*scales.shape[:-1], scales.shape[-1] * group * bits // 32)
+    if (codes.dtype, codes.shape) != (torch.uint32, shape):
+        raise FormatError(
+            f"{origin}: config.json disagrees with the weights: for {bits} bits in groups of {group}, "
+            f"{path}.weight should be {torch.uint32} {list(shape)}, not {codes.dtype} {list(codes.shape)}."
+        )
+    return Encoded(
+        mlx_encoding(bits, group, format_name(scales)),
+        tensors._bytes(f"{path}.weight").view(-1, 4 * shape[-1]),
+        suffixes=(scales.flatten(0, -2), biases.flatten(0, -2)),
+    )
