@@ -3,14 +3,16 @@
 import copy
 import random
 import re
+from unittest import mock
 
 import pytest
 import torch
 
 import torch_lm_utils as tlu
-from support.chunks import run_padded
+from support.chunks import run_all, run_padded
 from support.parity import assert_close, random_ids
 from support.tiny import HYBRID_FAMILIES, WRAPPERS, reference_logits, save_tiny, tiny_model
+from torch_lm_utils.decoder.state import State
 
 EXACT = {"cache_length": 256, "cache_dtype": torch.float32}
 
@@ -49,7 +51,7 @@ def test_the_first_layers_of_gemma_4_can_be_a_chunk_of_their_own(tmp_path):
     model = tlu.load_model(save_tiny(oracle, tmp_path))
     chunks = [model.chunk(layers, token_batch=24, **EXACT) for layers in (range(2), range(2, 6))]
     assert_close(run_ids(model, chunks, ids, "left"), reference_logits(oracle, ids))
-    with pytest.raises(tlu.UnsupportedError, match=r"Layer 4 borrows the cache of layer 2.*layers up to 2"):
+    with pytest.raises(tlu.UnsupportedError, match=r"4 borrows the cache of layer 2.*Keep range\(2, 6\)"):
         model.chunk(range(3, 6), token_batch=4, **EXACT)
     for given in (None, torch.ones(24, 2, 10)):
         with pytest.raises(ValueError, match=r"per_layer_inputs must be \[24, 6, 10\]"):
@@ -68,6 +70,36 @@ def test_any_part_of_the_last_run_can_be_undone_and_a_refusal_says_how_far_one_c
         twin = copy.copy(chunk)
         twin.rollback(count)
         assert_close(run_padded(twin, rows[-count:][:50]), outputs[-count:][:50], 0.05)
+
+
+@pytest.mark.parametrize("runs", [3, 4, 5, 6])
+def test_the_last_run_can_be_undone_piece_by_piece_in_another_token_batch(saved, runs):
+    oracle, folder = saved("qwen3_5_text")
+    model, ids = tlu.load_model(folder), random_ids(40 * runs)
+    chunk, rows = model.chunk(range(2), token_batch=40, cache_length=6), model.embed(ids)
+    run_all(chunk, rows)
+    chunk.set_token_batch(1)
+    for count in (10, 5, 25):
+        chunk.rollback(count)
+    with torch.no_grad():
+        expected = oracle(torch.tensor([ids]), output_hidden_states=True).hidden_states[2][0]
+    assert_close(chunk.run(rows[-40:-39])[0], expected[-40])
+
+
+def test_an_interrupt_at_the_end_of_a_run_leaves_rollbacks_exact(saved):
+    oracle, folder = saved("lfm2")
+    model, ids, advance = tlu.load_model(folder), random_ids(27), State.advance
+    chunk = model.chunk(range(4), token_batch=9, **EXACT)
+    run_all(chunk, model.embed(ids[:18]))
+
+    def interrupted(state, count):
+        advance(state, count)
+        raise KeyboardInterrupt
+
+    with mock.patch.object(State, "advance", interrupted), pytest.raises(KeyboardInterrupt):
+        chunk.run(model.embed(ids[18:]))
+    chunk.rollback(chunk.token_index - 12)
+    assert_close(run_ids(model, [chunk], ids[12:21], "right"), reference_logits(oracle, ids)[12:21])
 
 
 def test_cache_needs_a_layer_where_layers_differ(saved):

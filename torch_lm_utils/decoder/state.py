@@ -66,16 +66,17 @@ class State:
     def nbytes(self) -> int:
         return sum(cache.nbytes for cache in self.caches.values()) + self.snapshots.nbytes
 
-    @property
-    def earliest(self) -> int:
-        """The first position, other than 0, for which the KV caches still have all that it sees."""
-        return max((cache.earliest for cache in self.caches.values()), default=0)
-
     def nearest(self, position: int) -> int:
         """The last position up to this one that `rewind` can go to."""
         position = min(position, self.position)
         position = self.snapshots.nearest(position) if self.is_recurrent else position
-        return position if position >= self.earliest else 0
+        return position if position >= self._earliest() else 0
+
+    def first_from(self, position: int) -> int:
+        """The first position from this one on that `rewind` can go to, or else the present one."""
+        position = max(position, self._earliest())
+        places = self.snapshots.slots if self.is_recurrent else [position]
+        return min([self.position, *(place for place in places if place >= position)])
 
     def reserve(self, count: int, expected: int = 0) -> None:
         """Get ready for a step of `count` tokens, the first of `expected` that are known to be coming."""
@@ -128,3 +129,7 @@ class State:
             twin.snapshots = self.snapshots.copy(self.position)
         twin.plans, twin._reserved = {}, 0
         return twin
+
+    def _earliest(self) -> int:
+        """The first position, other than 0, for which the KV caches still have all that it sees."""
+        return max((cache.earliest for cache in self.caches.values()), default=0)

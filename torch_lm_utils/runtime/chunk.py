@@ -26,6 +26,8 @@ from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.models.fields import MAX_LENGTH
 from torch_lm_utils.models.rope_scaling import describe_max_length
 from torch_lm_utils.runtime.base_model import BaseModel
+from torch_lm_utils.runtime.log import TOKEN_BATCH
+from torch_lm_utils.runtime.recent_rows import RecentRows
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -76,8 +78,7 @@ class DecoderChunk(Summarized):
         dtype = dtypes.pop() if dtypes else cache_dtype
         self._state = State(weights.config, layers, length, dtype, weights.device, fixed_shape=True)
         self._left = self._right = 0
-        self._recent = torch.empty(0, weights.config.hidden_size, dtype=torch.float32, device=weights.device)
-        """With recurrent layers, the latest real rows, to run again from a snapshot after a rollback."""
+        self._recent = RecentRows(length)
         self._exported = _ExportOptions()
         self.set_token_batch(token_batch)
 
@@ -132,41 +133,35 @@ class DecoderChunk(Summarized):
         """
         rows, per_layer = self._real_rows(hidden), self._real_per_layer_inputs(per_layer_inputs)
         if len(rows):
-            recent = self._recent
             if self._state.is_recurrent:
-                recent = torch.cat([recent[-self.cache_length :], rows])
-            rows, self._recent = self._step(self._state, rows, per_layer), recent
+                self._recent.add(self.token_index, rows)
+            rows = self._step(self._state, rows, per_layer)
         padding, self._left, self._right = (0, 0, self._left, self._right), 0, 0
         return F.pad(rows, padding).view(hidden.shape)
 
     def rollback(self, n: int) -> None:
-        """Forget the last `n` real tokens, exactly. Those of the last run can always be forgotten."""
-        n, state = count_of("n", n), self._state
-        if n > self.token_index:
+        """Forget the last `n` real tokens, exactly. Those of the last run can always be forgotten.
+
+        Raises ValueError, and says how far it can go, if the chunk no longer holds what that needs.
+        """
+        end = self.token_index - count_of("n", n)
+        if end < 0:
             raise ValueError(f"Cannot roll back {n} tokens: the chunk has run only {self.token_index}.")
-        end, first_recent = self.token_index - n, self.token_index - len(self._recent)
-        if n and end and (start := state.nearest(end)) != end:
-            if start < first_recent:
-                places = state.snapshots.slots if state.is_recurrent else [state.earliest]
-                earliest = min(
-                    own for own in places if own >= max(state.earliest, first_recent * state.is_recurrent)
-                )
-                raise ValueError(
-                    f"Cannot roll back {n} tokens: the cache has dropped entries, and can go back at most "
-                    f"{self.token_index - earliest}. Reset the chunk and run the tokens again."
-                )
-            state = state.copy()  # So that an interrupt changes nothing.
-            state.rewind(start)
-            for rows in self._recent[start - first_recent : end - first_recent].split(self._token_batch):
-                self._step(state, rows.clone(), None)
-        recent = self._recent[: max(end - first_recent, 0)]
-        state.rewind(end)
-        self._state, self._recent = state, recent
+        start = self._state.nearest(end)
+        if start == end:
+            self._state.rewind(end)
+        elif self._state.is_recurrent and start >= self._recent.start:
+            self._replay(start, end)
+        else:
+            most = self.token_index - self._state.first_from(self._recent.start)
+            raise ValueError(
+                f"Cannot roll back {n} tokens: the cache has dropped entries, and can go back at most "
+                f"{most}. Reset the chunk and run the tokens again."
+            )
 
     def reset(self) -> None:
         """Return to token index 0, with no padding set."""
         self._state.rewind(0)
-        self._recent = self._recent[:0]
         self._left = self._right = 0
 
     def cache(self, layer: int | None = None) -> tuple[Tensor, Tensor]:
@@ -176,11 +171,10 @@ class DecoderChunk(Summarized):
         alike, name one `layer` that has a KV cache of its own, which leaves out the first axis.
         """
         held = dict(zip(self._state.caches, self._state.visible(), strict=True))
+        are_alike = len(held) == len(self.layers) and len({own.shape for own in held.values()}) == 1
         if layer in held:
             keys, values = held[layer].clone()
-        elif (
-            layer is None and len(held) == len(self.layers) and len({own.shape for own in held.values()}) == 1
-        ):
+        elif layer is None and are_alike:
             keys, values = torch.stack(list(held.values()), dim=1)
         else:
             raise ValueError(
@@ -218,7 +212,7 @@ class DecoderChunk(Summarized):
     def __copy__(self) -> Self:
         """An independent chunk in the same state. Weights and programs are shared."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _state=self._state.copy())
+        vars(twin).update(vars(self), _state=self._state.copy(), _recent=self._recent.copy())
         return twin
 
     def __deepcopy__(self, memo: object) -> Self:
@@ -231,6 +225,14 @@ class DecoderChunk(Summarized):
         return backend.step(
             [Segment(self._binding.weights, state, len(rows), per_layer)], rows, [self.layers], "hidden"
         )
+
+    def _replay(self, start: int, end: int) -> None:
+        """Go back to the snapshot at `start`, and run the rows from there up to `end` again."""
+        state = self._state.copy()  # So that an interrupt changes nothing.
+        state.rewind(start)
+        for rows in self._recent.between(start, end).split(max(self._token_batch, TOKEN_BATCH)):
+            self._step(state, rows, None)
+        self._state = state
 
     def _signature(self, options: _ExportOptions) -> Signature:
         shape = (self.layers, self._token_batch, self.cache_length, self._state.dtype)
@@ -290,8 +292,9 @@ def _check_lenders(config: DecoderConfig, layers: range) -> None:
     for index, lender in lenders.items():
         if index in layers and lender not in layers:
             raise UnsupportedError(
-                f"Layer {index} borrows the cache of layer {lender}, which is not in {layers}. Cut this "
-                f"model only before layers up to {min(lenders.values())}, or use model.session(chunks=n)."
+                f"Layer {index} borrows the cache of layer {lender}, which is not in {layers}. Keep "
+                f"{range(min(lenders.values()), max(lenders) + 1)} in one chunk, and cut anywhere before it, "
+                "or use model.session(chunks=n)."
             )
 
 
