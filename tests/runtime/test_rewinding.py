@@ -1,6 +1,7 @@
 """Going back in a session whose layers are recurrent, or borrow a cache."""
 
 import random
+import shutil
 from functools import cache
 from unittest import mock
 
@@ -19,6 +20,11 @@ THINKING = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"
     "{{ message.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n{% endif %}"
+)
+THINKING_SINCE_THE_QUESTION = THINKING.replace(
+    "message.content.split('</think>')[-1]",
+    "message.content.split('</think>')[-1] if 'user' in messages[loop.index:] | map(attribute='role') "
+    "else message.content",
 )
 
 
@@ -79,6 +85,22 @@ def test_a_turn_computes_only_the_last_reply_its_own_tokens_and_a_few_more(saved
             str(session.chat(message, max_new_tokens=len(reply), logits_processor=scripted(reply)))
         assert session.tokenizer.decode(session.tokens).count("</think>") == 1
         assert sum(sizes) <= len("yes") + len(message) + len(reply) + 256
+    assert_close(session.feed([9]), reference_logits(oracle, session.tokens)[-1])
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
+def test_a_question_after_tool_calls_does_not_replay_the_conversation_before_them(saved, family, tmp_path):
+    folder, [(_, oracle), _] = saved(family)
+    add_tokenizer(shutil.copytree(folder, tmp_path / "model"), chat_template=THINKING_SINCE_THE_QUESTION)
+    session = tlu.load_model(tmp_path / "model").session(**EXACT)
+    reply = session.tokenizer.encode("t" * 500 + "</think>call", add_special_tokens=False)
+    for message in [{"role": "user", "content": "u" * 900}, *[{"role": "tool", "content": "42"}] * 3]:
+        options = {"max_new_tokens": len(reply), "logits_processor": scripted(reply)}
+        str(session.chat([*session.messages, message], **options))
+    assert session.tokenizer.decode(session.tokens).count("</think>") == 4
+    with step_sizes() as sizes:
+        str(session.chat("And now?", max_new_tokens=0))
+    assert sum(sizes) <= session.position - 900 + 64 < 300
     assert_close(session.feed([9]), reference_logits(oracle, session.tokens)[-1])
 
 

@@ -1,7 +1,7 @@
 """The state of recurrent layers, which cannot be cut short as a KV cache can."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Self
 
@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 SLOTS = 8
-"""One for each end of a step, one for the bookmark, and five to go back to."""
+"""One for each end of a step, one for each bookmark, and the rest for the latest history."""
 SPACING = 64
 """The fewest tokens between two snapshots that are kept to go back to."""
-# The next turn of a chat may also rewrite the end of the prompt before the bookmark.
+# The next turn of a chat may also rewrite the end of the prompt before a bookmark.
 _BOOKMARK_SLACK = 32
 
 
@@ -40,18 +40,19 @@ class Snapshots:
         """The last position up to this one from which the layers can go on."""
         return max(self._up_to(position), default=0)
 
-    def prepare(self, position: int, bookmark: int) -> None:
+    def prepare(self, position: int, bookmarks: Sequence[int]) -> None:
         """Choose the slots for a step from `position`, which is 0 or has a snapshot."""
         if not position:
             self._allocate()
             for buffer in self.buffers.values():
                 buffer[0] = 0
             self.slots = {0: 0}
-        *earlier, _ = held = self._up_to(position)
-        marked = self.nearest(bookmark - _BOOKMARK_SLACK) if bookmark <= position else None
+        earlier = self._up_to(position - 1)
+        marked = {self.nearest(mark - _BOOKMARK_SLACK) for mark in bookmarks if mark <= position}
         crowded = {own for before, own in pairwise(earlier) if own - before < SPACING}
-        history = [own for own in earlier if own not in crowded and own != marked][3 - SLOTS :]
-        self.slots = {own: self.slots[own] for own in held if own in (*history, marked, position)}
+        spare = SLOTS - 2 - len(marked)
+        history = [own for own in earlier if own not in crowded and own not in marked][-spare:]
+        self.slots = {own: slot for own, slot in self.slots.items() if own in (*history, *marked, position)}
         self.source, self.target = self.slots[position], min(set(range(SLOTS)) - set(self.slots.values()))
 
     def copy(self, end: int) -> Self:

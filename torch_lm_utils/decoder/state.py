@@ -17,7 +17,7 @@ CACHE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 ROLLBACK_TOKENS = 256
 """A sliding layer keeps this many entries beyond its window, so that short rollbacks cost nothing."""
 BOOKMARK_TOKENS = 4096
-"""How long a bookmark holds."""
+"""A sliding layer keeps what a bookmark needs until it is this many tokens ago."""
 
 
 class State:
@@ -43,8 +43,8 @@ class State:
             )
         self.layers, self.length, self.dtype = layers, length, dtype or torch.float16
         self.position = 0
-        self.bookmark = MAX_LENGTH
-        """A position to keep within reach of `rewind`, such as the start of a chat's reply."""
+        self.bookmarks: tuple[int, ...] = ()
+        """Up to two positions to keep within reach of `rewind`, such as the start of a chat's reply."""
         self.plans: dict[range, Any] = {}
         """What the backend has prepared to run some of the layers. It is dropped when their memory moves."""
         self.caches: dict[int, KVCache] = {}
@@ -82,11 +82,11 @@ class State:
         """Get ready for a step of `count` tokens, the first of `expected` that are known to be coming."""
         position = self.position
         if self.is_recurrent:
-            self.snapshots.prepare(position, self.bookmark)
+            self.snapshots.prepare(position, self.bookmarks)
         if position + count <= self._reserved:
             return
-        is_marked = position - BOOKMARK_TOKENS <= self.bookmark < position
-        since = (self.bookmark if is_marked else position) - self._margin
+        marks = [mark for mark in self.bookmarks if mark >= position - BOOKMARK_TOKENS]
+        since = min([position, *marks]) - self._margin
         for cache in self.caches.values():
             if position < cache.slots.start or position + count > cache.slots.stop:
                 self.plans.clear()

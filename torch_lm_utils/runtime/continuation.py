@@ -66,8 +66,6 @@ class Continuation:
         self.prompt = None
         self.log.replace(self._first + len(self.ids), Inputs([]))
         self.version = self.log.version
-        if self._on_reply:
-            self.log.state.bookmark = self._first  # The next turn's template may rewrite this reply.
         if self.tokenizer:
             # A continuation keeps the space after its prompt, but a reply is a text of its own.
             self._stream = self.tokenizer.stream(self.ids if self._on_reply else self.log.tokens)

@@ -94,15 +94,14 @@ class Session(Summarized):
         """Append ids `[n]`, and give their log-probabilities `[n]`. The first of an empty session is NaN."""
         weights, start = self._log.binding.weights, self.position
         ids = token_ids(tokens, weights.vocab_size)
+        before = max(start - 1, 0)
 
         def scores() -> Tensor:
-            self._log.state.bookmark = max(
-                start - 1, 0
-            )  # Candidates are often scored in turn, with rollbacks.
+            self._log.state.bookmarks = (before,)  # Candidates are often scored in turn, with rollbacks.
             # The last token's output has nothing to predict, and fills a place that is then cut off.
             targets = torch.tensor([*ids, 0], device=weights.device)
             found, done = torch.full_like(targets, torch.nan, dtype=torch.float32), 0 if start else 1
-            for output in hidden_outputs(self._log, max(start - 1, 0)):
+            for output in hidden_outputs(self._log, before):
                 for hidden in output.split(_SCORED_ROWS):
                     rows = slice(done, done := done + len(hidden))
                     found[rows] = self._head(hidden).log_softmax(-1).gather(1, targets[rows, None])[:, 0]
@@ -225,6 +224,9 @@ class Session(Summarized):
         inputs = place_rows(ids, placeholders, media_rows(media, log.base.backend, weights), earlier)
         kept = log.shared_prefix(inputs)
         turns = prompted(self._turns, messages, kept, len(ids))
+        # The next turn's template may rewrite this reply or, after tool calls, all since the user last spoke.
+        asked = [turn.end for turn in turns if turn.message.get("role") == "user"]
+        log.state.bookmarks = (*asked[-1:], len(ids))
 
         def on_reply(text: str, start: int) -> None:
             self._turns = [*turns, reply(text, start, self.position)]
