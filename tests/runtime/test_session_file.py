@@ -18,6 +18,7 @@ from support.parity import (
     random_ids,
     windowed_logits,
 )
+from support.steps import step_sizes
 from support.tiny import reference_logits
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -163,3 +164,17 @@ def test_a_file_of_each_version_opens_whole(target, version):
     expected = windowed_logits(reference, [*session.tokens[:-2], 9, 10, 12], 8)[-1]
     # The native kernels round activations to 8 bits.
     assert_close(session.feed([12]), expected, atol=0.1 if target.get("backend") == "native" else 1e-3)
+
+
+def test_a_version_2_file_goes_on_from_each_of_its_snapshots(target):
+    """It holds a delta rule and an attention layer, with snapshots after 64, 128 and all 140 tokens."""
+    checkpoint, ids = FIXTURES / "recurrent_model", [5 + i * i % 11 for i in range(140)]
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32)
+    model = tlu.load_model(checkpoint, **target)
+    for end, computed in [(140, 1), (130, 3), (64, 1)]:
+        session = model.restore(FIXTURES / "session_v2_recurrent.safetensors")
+        assert session.tokens == ids
+        session.rollback(140 - end)
+        with step_sizes() as sizes:
+            assert_close(session.feed([9]), reference_logits(oracle, [*ids[:end], 9])[-1])
+        assert sizes == [computed]
