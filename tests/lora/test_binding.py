@@ -1,5 +1,6 @@
 """Adapters on our own `Model`: swapping, quantised weights and merging."""
 
+import re
 from copy import deepcopy
 
 import peft
@@ -9,7 +10,7 @@ import transformers
 
 import torch_lm_utils as tlu
 from support.adapters import peft_adapter
-from support.tiny import reference_logits, save_tiny, tiny_model
+from support.tiny import WRAPPERS, reference_logits, save_tiny, tiny_model
 from support.tokenizers import add_tokenizer
 from torch_lm_utils.decoder.binding import bind, fold
 from torch_lm_utils.models.weights import EMBEDDING, HEAD
@@ -59,16 +60,19 @@ def test_a_misfit_is_one_error_and_leaves_the_session_as_it_was(checkpoint, trai
     assert_equal(session.feed(IDS[5:]), reference_logits(trained[1], IDS)[-1])
 
 
-def test_a_vision_tower_s_lora_is_named_or_filtered_out(tmp_path):
-    base = tiny_model("idefics3")
-    oracle = peft_adapter(base, tmp_path / "adapter", target_modules=["q_proj"])
+@pytest.mark.parametrize("family", WRAPPERS)
+def test_lora_on_a_wrapper_s_encoders_is_refused_with_the_filter_that_leaves_it_out(family, tmp_path):
+    base = tiny_model(family)
+    oracle = peft_adapter(base, tmp_path / "adapter")
     model, adapter = (
         tlu.load_model(save_tiny(base, tmp_path / "model")),
         tlu.load_adapter(tmp_path / "adapter"),
     )
-    with pytest.raises(tlu.AdapterError, match=r"(?s)vision_model.*exclude="):
-        fed(model, adapter)
-    assert_equal(fed(model, adapter.filter(exclude="vision")), reference_logits(oracle, IDS))
+    if base.config.vision_config:
+        with pytest.raises(tlu.AdapterError, match=r"(?s)no such module.*exclude=") as refusal:
+            fed(model, adapter)
+        adapter = adapter.filter(exclude=re.search(r"exclude='(.*)'", str(refusal.value))[1])
+    assert_equal(fed(model, adapter), reference_logits(oracle, IDS))
 
 
 @pytest.mark.parametrize("quantize", ["int8", "int4"])

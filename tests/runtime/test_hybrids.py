@@ -170,6 +170,7 @@ def test_other_settings(family, settings, target, tmp_path):
             {"target_modules": ["proj"], "target_parameters": ["gate_up_proj", "experts.down_proj"]},
         ),
         ("Gemma 4 E2B", {"target_modules": ["embed_tokens_per_layer", "per_layer_model_projection"]}),
+        ("Gemma 4 E2B", {"vocab_size": 140, "modules_to_save": ["embed_tokens_per_layer"]}),
     ],
 )
 def test_other_adapters_apply_and_merge(saved, form, settings, target, tmp_path):

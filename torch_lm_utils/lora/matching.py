@@ -18,6 +18,8 @@ from torch_lm_utils.lora.update import Update, add_update
 Kind = Literal["linear", "conv1d", "embedding", "parameter", "other"]
 """A `"parameter"` is a router's or stacked experts' weight in transformers: a linear map with no bias."""
 
+_ENCODERS = "vision|visual|audio|projector|connector"
+
 
 class Target(NamedTuple):
     """A module of a model, as far as an adapter can tell."""
@@ -53,7 +55,8 @@ def match(adapter: Adapter, targets: Mapping[str, Target]) -> dict[str, Update]:
         lines = listing(problems, "\n  ", limit=12)
         raise AdapterError(
             f"The adapter does not fit this model. Is it for another base model?\n  {lines}\n"
-            "To do without modules that the model lacks, such as a vision tower's, filter with exclude=."
+            "To do without modules that the model lacks, filter the adapter with exclude=. For image and "
+            f"audio encoders, that is exclude={_ENCODERS!r}."
         )
     shapes = {path: target.shape for path, target in targets.items()}
     for fused in [path for path in updates if path not in targets]:
