@@ -1,4 +1,4 @@
-"""SmolLM2 and SmolVLM against transformers in float32."""
+"""SmolLM2, SmolVLM and Granite against transformers in float32."""
 
 from functools import cache
 from pathlib import Path
@@ -12,11 +12,12 @@ from PIL import Image
 import torch_lm_utils as tlu
 from support.adapters import peft_adapter
 from support.parity import EXACT, assert_close, mean_kl, reference_greedy
-from support.tiny import reference_logits
+from support.tiny import EAGER, reference_logits
 
 pytestmark = pytest.mark.hub
 
 SMOLLM, SMOLVLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROSE = (Path(__file__).parents[2] / "benchmarks/prose.txt").read_text(encoding="utf-8")
 STORY = [{"role": "user", "content": "Write a long story about a lighthouse keeper."}]
 
@@ -145,3 +146,25 @@ def test_two_images_give_transformers_greedy_answer(smolvlm, target):
     session = tlu.load_model(SMOLVLM, **target).session(token_batch=50, chunks=3, **EXACT)
     assert session.generate(ids, media=media, max_new_tokens=20).token_ids == expected
     assert len(expected) > 2
+
+
+@pytest.mark.release
+def test_a_real_mixture_of_experts_chats_and_matches(target):
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32, **EAGER)
+    model, tokenizer = tlu.load_model(GRANITE, **target), transformers.AutoTokenizer.from_pretrained(GRANITE)
+    ids = tokenizer.encode(PROSE)[:512]
+    expected = reference_logits(oracle, ids)
+    for options in (EXACT, {}):
+        assert mean_kl(model.session(**options).feed(ids, all_logits=True), expected) < 1e-4
+
+    # Without a system message, the template would write in today's date.
+    messages = [
+        {"role": "system", "content": "Answer in one sentence."},
+        {"role": "user", "content": "What is the capital of France?"},
+    ]
+    session = model.session(**EXACT)
+    reply = session.chat(messages, max_new_tokens=32, temperature=0)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert reply.token_ids == reference_greedy(oracle, prompt, 32)
+    assert session.tokens == prompt + reply.token_ids
+    assert "Paris" in reply.text and reply.stop_reason == "eos"
