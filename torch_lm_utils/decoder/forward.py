@@ -84,8 +84,7 @@ def _run_branch(
         case blocks.Parallel():
             y = reduce(add, (_run_branch(inner, own, layer, histories, x) for inner in block.branches))
         case blocks.PerLayerGate():
-            y = run_per_layer_gate(
-                block, own, own.join([past.per_layer_input(layer) for past in histories]), x
-            )
+            inputs = own.join([history.per_layer_input(layer) for history in histories])
+            y = run_per_layer_gate(block, own, inputs, x)
     y = modules.norm(branch.norm_after, y)
     return y if branch.scale == 1 else y * branch.scale

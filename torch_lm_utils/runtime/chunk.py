@@ -84,14 +84,17 @@ class DecoderChunk(Summarized):
 
     @property
     def layers(self) -> range:
+        """Which of the model's layers it runs."""
         return self._state.layers
 
     @property
     def token_batch(self) -> int:
+        """The rows in each run, padding included."""
         return self._token_batch
 
     @property
     def cache_length(self) -> int:
+        """How many earlier tokens each token can see in an attention layer."""
         return self._state.length
 
     @property
@@ -129,7 +132,8 @@ class DecoderChunk(Summarized):
         """Run `[token_batch, hidden]`, with or without a leading 1. Gives float32, zero in padded rows.
 
         A model that has `Model.per_layer_inputs` needs those too, padded alike:
-        `[token_batch, layers, size]`, with all of the model's layers.
+        `[token_batch, layers, size]`, with all of the model's layers. Raises ValueError for a wrong shape,
+        and `ContextOverflowError` past the model's maximum length.
         """
         rows, per_layer = self._real_rows(hidden), self._real_per_layer_inputs(per_layer_inputs)
         if len(rows):
@@ -204,8 +208,9 @@ class DecoderChunk(Summarized):
         if self._programs:
             inputs = self._programs[self._token_batch].inputs(self._state, rows, self._left)
             return tuple(value.clone() for value in inputs)
-        self._signature(options).check_blocks()
-        step = self._signature(options).values(self._state, rows, self._left)
+        signature = self._signature(options)
+        signature.check_blocks()
+        step = signature.values(self._state, rows, self._left)
         lora = lora_slots(self._binding.weights.config, self.layers, options.lora_rank)
         return (*step, *lora_values(self._binding.weights, self.layers, lora))
 
@@ -222,9 +227,8 @@ class DecoderChunk(Summarized):
         backend = self._base.backend
         if self._programs:
             backend = ProgramBackend(self._programs[self._token_batch], self._left)
-        return backend.step(
-            [Segment(self._binding.weights, state, len(rows), per_layer)], rows, [self.layers], "hidden"
-        )
+        segment = Segment(self._binding.weights, state, len(rows), per_layer)
+        return backend.step([segment], rows, [self.layers], "hidden")
 
     def _replay(self, start: int, end: int) -> None:
         """Go back to the snapshot at `start`, and run the rows from there up to `end` again."""
@@ -274,15 +278,14 @@ class DecoderChunk(Summarized):
 
     def _summary(self) -> Summary:
         state, held = self._state, min(self.token_index, self.cache_length)
+        runner = f"programs for {sorted(self._programs)}" if self._programs else self._base.backend.name
         facts = {
             "layers": f"{self.layers.start} to {self.layers.stop - 1}",
             "token batch": self._token_batch,
             "token index": f"{self.token_index:,}",
             "next padding": f"{self._left} left, {self._right} right",
             "cache": f"{held:,} of {self.cache_length:,} tokens, {state.dtype}, {format_bytes(state.nbytes)}",
-            "runs on": f"programs for {sorted(self._programs)}"
-            if self._programs
-            else self._base.backend.name,
+            "runs on": runner,
         }
         return Summary("DecoderChunk", facts)
 

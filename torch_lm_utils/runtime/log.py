@@ -151,15 +151,16 @@ class TokenLog:
         state, start = self.state, min(self.computed, position)
         if start != state.position:
             start = state.nearest(start)
-        if self.restored and self.earlier and self.earlier[0][1] is None and start < self.earlier[0][0]:
-            start = self.restored[0].nearest(min(self.restored[1], position))
-            if start < self.earlier[0][0]:
+        if self.restored and start < self._unrepeatable():
+            stored, valid = self.restored
+            start = stored.nearest(min(valid, position))
+            if start < self._unrepeatable():
                 raise AdapterError(
                     "This needs tokens computed again that were fed under an earlier adapter "
                     "(keep_cache=True), which the session's file did not hold. set_adapter(session.adapter) "
                     "uses the present one."
                 )
-            state = self.restored[0].copy()
+            state = stored.copy()
         self.state, self.computed = state, start
         if start != state.position:
             state.rewind(start)
@@ -202,6 +203,10 @@ class TokenLog:
         if replaced := [i for i in places if i in self.rows]:
             rows[[i - places.start for i in replaced]] = torch.stack([self.rows[i] for i in replaced])
         return rows
+
+    def _unrepeatable(self) -> int:
+        """How many first tokens came from a file without their adapter, and so cannot be computed again."""
+        return self.earlier[0][0] if self.earlier and self.earlier[0][1] is None else 0
 
     def _earlier_end(self) -> int:
         return self.earlier[-1][0] if self.earlier else 0

@@ -33,10 +33,12 @@ _SHARED = {
     "attention_bias": False,
     "global_head_dim": 512,
     "num_kv_shared_layers": 0,
-    **dict.fromkeys(
-        ("layer_types", "per_layer_config", "num_global_key_value_heads", "final_logit_softcapping")
-    ),
-    **dict.fromkeys(("attention_k_eq_v", "use_double_wide_mlp"), False),
+    "num_global_key_value_heads": None,
+    "layer_types": None,
+    "per_layer_config": None,
+    "final_logit_softcapping": None,
+    "attention_k_eq_v": False,
+    "use_double_wide_mlp": False,
 }
 _ROPES = {
     SLIDING: {"rope_type": "default", "rope_theta": 1e4},
@@ -61,14 +63,13 @@ def _derived(fields: Fields) -> dict[str, Any]:
 
 
 def _traits(fields: Fields) -> dict[str, Any]:
+    cap = fields.number("final_logit_softcapping") if fields.has("final_logit_softcapping") else None
     traits = {
         "sandwich_norms": True,
         "qk_norm": True,
         "attention_scale": 1.0,
         "embedding_scale": fields.integer("hidden_size") ** 0.5,
-        "logit_softcap": fields.number("final_logit_softcapping")
-        if fields.has("final_logit_softcapping")
-        else None,
+        "logit_softcap": cap,
         "why_no_images": _NO_IMAGES if fields.values["use_bidirectional_attention"] else None,
     }
     if not fields.values.get("hidden_size_per_layer_input"):
@@ -83,9 +84,9 @@ def _layer_fields(fields: Fields, index: int) -> dict[str, Any]:
     """transformers writes `per_layer_config`, where the published files have two fields for full layers."""
     if fields.has("per_layer_config"):
         layers = fields.section("per_layer_config")
-        own = layers.section(
-            next((key for key in layers.values if str(key).lstrip("0") == str(index).lstrip("0")), "")
-        )
+        # Its keys are the layers' numbers, perhaps padded with zeros.
+        keys = (key for key in layers.values if str(key).lstrip("0") == str(index).lstrip("0"))
+        own = layers.section(next(keys, ""))
         for name in own.values.keys() - {"head_dim", "num_key_value_heads"}:
             raise own.unsupported(name, "Layers may differ only in head_dim and num_key_value_heads.")
         return {name: own.integer(name, high=MAX_HEAD_DIM) for name in own.values}

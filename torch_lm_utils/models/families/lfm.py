@@ -102,11 +102,8 @@ def _layer(usual: Layer, fields: Fields, index: int) -> Layer:
 
 
 def _layer_2(usual: Layer, fields: Fields, index: int) -> Layer:
-    return _layer(
-        with_attention(usual, output_name="out_proj", norm_names=("q_layernorm", "k_layernorm")),
-        fields,
-        index,
-    )
+    renamed = with_attention(usual, output_name="out_proj", norm_names=("q_layernorm", "k_layernorm"))
+    return _layer(renamed, fields, index)
 
 
 def _sparse_layer(usual: Layer, fields: Fields, index: int) -> Layer:
@@ -127,9 +124,8 @@ def _sparse_layer(usual: Layer, fields: Fields, index: int) -> Layer:
 
 
 def _layer_3(usual: Layer, fields: Fields, index: int) -> Layer:
-    return _layer(
-        with_attention(usual, gate="head" if fields.flag("use_attention_gate") else None), fields, index
-    )
+    gate = "head" if fields.flag("use_attention_gate") else None
+    return _layer(with_attention(usual, gate=gate), fields, index)
 
 
 LFM2 = Family(

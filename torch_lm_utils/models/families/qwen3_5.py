@@ -59,8 +59,15 @@ def _layer(usual: Layer, fields: Fields, index: int) -> Layer:
 
 def _sparse_layer(usual: Layer, fields: Fields, index: int) -> Layer:
     count, activation = fields.integer("num_experts", high=MAX_EXPERTS), read_activation(fields)
-    chosen = fields.integer("num_experts_per_tok", high=count)
-    experts = Experts("mlp", "gate", count, chosen, fields.integer("intermediate_size"), activation, True)
+    experts = Experts(
+        "mlp",
+        router="gate",
+        count=count,
+        chosen=fields.integer("num_experts_per_tok", high=count),
+        width=fields.integer("intermediate_size"),
+        activation=activation,
+        renormalize=True,
+    )
     shared = Dense(
         "mlp",
         fields.integer("shared_expert_intermediate_size", high=MAX_WIDTH),
