@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import torch_lm_utils as tlu
-from support.chunks import run_all, run_padded
+from support.chunks import random_rows, run_all, run_padded
 from support.parity import assert_close, random_ids
 from support.tiny import HYBRID_FAMILIES, WRAPPERS, reference_logits, save_tiny, tiny_model
 from torch_lm_utils.decoder.state import State
@@ -59,17 +59,30 @@ def test_the_first_layers_of_gemma_4_can_be_a_chunk_of_their_own(tmp_path):
     assert chunks[0].token_index == 20
 
 
+def test_media_rows_go_through_a_chunk_with_the_padding_token_s_per_layer_embeddings(saved, target):
+    (oracle, folder), ids = saved("gemma4_text"), torch.tensor([9, 3, 3, 20])
+    model = tlu.load_model(folder, **target)
+    hidden = model.embed(ids).cpu()
+    hidden[1:3] = random_rows(2)
+    with torch.no_grad():
+        per_layer = oracle.model.embed_tokens_per_layer(ids).view(1, 4, 4, 10)
+        expected = oracle(inputs_embeds=hidden[None], per_layer_inputs=per_layer).logits[0]
+    chunk = model.chunk(range(4), token_batch=4, **EXACT)
+    assert_close(model.head(chunk.run(hidden, model.per_layer_inputs(ids, embeddings=hidden))), expected)
+
+
 @pytest.mark.parametrize("family", ["qwen3_5_text", "lfm3"])
 def test_any_part_of_the_last_run_can_be_undone_and_a_refusal_says_how_far_one_can_go(saved, family):
     model = tlu.load_model(saved(family)[1])
-    chunk, rows = model.chunk(range(4), token_batch=50, cache_length=6), model.embed(random_ids(250))
+    chunk = model.chunk(range(4), token_batch=50, cache_length=6, cache_dtype=torch.float32)
+    rows = model.embed(random_ids(250))
     outputs = torch.cat([chunk.run(batch) for batch in rows.split(50)])
     with pytest.raises(ValueError, match="can go back at most") as refusal:
         chunk.rollback(240)
     for count in (1, 17, 50, int(re.search(r"at most (\d+)", str(refusal.value))[1])):
         twin = copy.copy(chunk)
         twin.rollback(count)
-        assert_close(run_padded(twin, rows[-count:][:50]), outputs[-count:][:50], 0.05)
+        assert_close(run_padded(twin, rows[-count:][:50]), outputs[-count:][:50])
 
 
 @pytest.mark.parametrize("runs", [3, 4, 5, 6])

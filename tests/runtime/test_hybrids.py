@@ -47,11 +47,10 @@ def logits_of(model, adapter=None, **options):
     for ids in torch.tensor(IDS).split([30, 6, 1, 1, 1, 1]):
         last = session.fork().feed(ids)
         rows.append(session.feed(ids, all_logits=True))
-        assert (
-            mean_kl(last, rows[-1][-1]) < 1e-2
-            if "int" in repr(model)
-            else last.allclose(rows[-1][-1], atol=1e-3)
-        )
+        if "int8" in model._base.weights.formats():
+            assert mean_kl(last, rows[-1][-1]) < 1e-2
+        else:
+            assert_close(last, rows[-1][-1])
     return torch.cat(rows)
 
 
