@@ -185,6 +185,7 @@ def gguf_fields(model):
         keys["expert_gating_func"] = 2 if name == "lfm2moe" else None
     if name.startswith("qwen35"):
         keys["ssm.inner_size"] = config["linear_num_value_heads"] * config["linear_value_head_dim"]
+        keys["rope.dimension_sections"] = [11, 11, 10, 0]
         keys["full_attention_interval"] = types.index("full_attention") + 1
     if name == "gemma4":
         sizes = [layer.self_attn.head_dim for layer in layers]
