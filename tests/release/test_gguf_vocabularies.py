@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -105,7 +106,10 @@ def test_each_pre_tokenizer_equals_llama_cpps(tmp_path, merging_everything, pre)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.close()
-    assert_same_as_llama_cpp(tmp_path / "x.gguf", varied_texts())
+    texts = varied_texts()
+    if r"\p{Lu}" in PRE_TOKENIZERS[pre].patterns[0]:  # llama.cpp knows the case of ASCII letters only.
+        texts = [re.sub("[éÜïнещо]", "x", text) for text in texts]
+    assert_same_as_llama_cpp(tmp_path / "x.gguf", texts)
 
 
 @pytest.mark.hub

@@ -289,7 +289,7 @@ def test_an_adapters_new_token_takes_the_first_row_of_padding():
 
 
 def test_the_tokenizer_is_not_built_until_it_is_needed(monkeypatch):
-    monkeypatch.delattr(GgufTokenizer, "content")
+    monkeypatch.setattr(GgufTokenizer, "bpe", lambda self: pytest.fail("It was built."))
     assets = assets_of(keys_of("gpt2")).overlaid({"chat_template.jinja": b"{{ messages }}"})
     assert assets.has_tokenizer and assets.generation_config.json()["eos_token_id"] == [2, 4]
 

@@ -1,14 +1,16 @@
 """A tokenizer's or generation config's file, held in memory so that a model outlives its folder."""
 
+from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from torch_lm_utils.errors import FormatError
 from torch_lm_utils.storage.json_file import MAX_JSON_BYTES, check_not_lfs_content, read_json_stream
 
 
-class TextFile(NamedTuple):
+@dataclass
+class TextFile:
     content: bytes
     origin: str
     """Names the file in messages."""

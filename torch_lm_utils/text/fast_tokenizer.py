@@ -1,7 +1,9 @@
 """Building the `tokenizers` library's tokenizer from a folder's files, as transformers does."""
 
+import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 from torch_lm_utils.display import listing
@@ -18,6 +20,37 @@ _CLASS_IS_QWEN3_5 = ("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text")
 # What Qwen's classes take for the letters of a word.
 _QWEN_LETTERS = {"Qwen2Tokenizer": r"\p{L}", "Qwen3_5Tokenizer": r"\p{L}\p{M}"}
 _OPTION_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+
+
+class DescribedTokenizer(TextFile):
+    """A tokenizer.json that is only written out for saving, as building a tokenizer from JSON is slow.
+
+    `fields` are its small parts. `bpe` gives the arguments of its model, and is let go after the first use.
+    """
+
+    def __init__(self, fields: Mapping[str, Any], bpe: Callable[[], Mapping[str, Any]], origin: str) -> None:
+        self._fields, self.origin = fields, origin
+        self._model: Any = bpe
+
+    @cached_property
+    def content(self) -> bytes:  # type: ignore[override]
+        return str(self.backend().to_str()).encode()
+
+    def backend(self) -> Any:
+        """A new tokenizer, on a model that they all share."""
+        from tokenizers import AddedToken, Tokenizer, models
+
+        if callable(model := self._model):
+            arguments = model()
+            try:
+                self._model = models.BPE(**arguments)
+            except BaseException as error:
+                raise library_fault(self, error) from None
+        empty = {"added_tokens": [], "model": {"type": "BPE", "vocab": {}, "merges": []}}
+        backend = Tokenizer.from_str(json.dumps({**self._fields, **empty}))
+        backend.model = self._model
+        backend.add_tokens([AddedToken(**token) for token in self._fields["added_tokens"]])
+        return backend
 
 
 def read_config(files: Mapping[str, TextFile]) -> dict[str, Any]:
@@ -44,6 +77,8 @@ def read_backend(file: TextFile) -> Any:
     """The tokenizer in a tokenizer.json, without the truncation, padding and dropout left from training."""
     import tokenizers
 
+    if isinstance(file, DescribedTokenizer):
+        return file.backend()
     text = file.text()
     try:
         backend = tokenizers.Tokenizer.from_str(text)

@@ -23,7 +23,7 @@ _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": F
 
 
 class GgufTokenizer:
-    """Making one refuses what cannot be reproduced, which is quick. `content` does the slow work."""
+    """Making one refuses what cannot be reproduced, which is quick. `bpe` does the slow work."""
 
     def __init__(self, keys: Keys, model_type: str) -> None:
         self._keys, self._model = keys, keys.get("model", str)
@@ -41,15 +41,14 @@ class GgufTokenizer:
         self._before = self._put_around("bos", self._pre.add_bos, always=self._model == "gemma4")
         self._after = self._put_around("eos", False)
 
-    def content(self) -> dict[str, Any]:
-        """What tokenizer.json holds."""
+    def fields(self) -> dict[str, Any]:
+        """What tokenizer.json holds beside its model."""
         steps = self._byte_level_steps() if self._pre.patterns else self._sentencepiece_steps()
         return {
             "version": "1.0",
             "added_tokens": self._added_tokens(),
             **steps,
             "post_processor": self._post_processor(),
-            "model": self._bpe(),
         }
 
     def _put_around(self, name: str, default: bool, *, always: bool = False) -> list[int]:
@@ -64,7 +63,6 @@ class GgufTokenizer:
         texts, fixed = self.tokens.texts, {"single_word": False, "lstrip": False, "normalized": False}
         return [
             {
-                "id": i,
                 "content": texts[i],
                 "special": kind != USER_DEFINED,
                 "rstrip": self._strips and texts[i] not in _PHI3_KEEPS_SPACE_AFTER,
@@ -125,27 +123,28 @@ class GgufTokenizer:
             },
         }
 
-    def _bpe(self) -> dict[str, Any]:
+    def bpe(self) -> dict[str, Any]:
+        """The arguments of `tokenizers.models.BPE`."""
         texts = self.tokens.texts
         vocabulary = dict(zip(texts, range(len(texts)), strict=True))
         if len(vocabulary) < len(texts):
             raise self._keys.fault("tokens", f"has {Counter(texts).most_common(1)[0][0]!r:.60} twice")
         merges = self._merges_from_scores() if self._model == "llama" else self._stored_merges()
-        model = {"type": "BPE", "ignore_merges": self._pre.ignore_merges}
+        model: dict[str, Any] = {"ignore_merges": self._pre.ignore_merges}
         if not self._pre.patterns:
             unknown = self.tokens.named.get("unknown")
             model |= {"byte_fallback": True, "fuse_unk": True}
             model |= {} if unknown is None else {"unk_token": texts[unknown]}
         return {**model, "vocab": vocabulary, "merges": merges}
 
-    def _stored_merges(self) -> list[str]:
+    def _stored_merges(self) -> list[tuple[str, ...]]:
         merges = self._keys.array("merges", str)
         # The library reports a merge that gives no token, unless it is longer than them all: then it panics.
         if _most_bytes(merges) > _most_bytes(self.tokens.texts) + len(" "):
             raise self._keys.fault("merges", "has a merge that is longer than any token")
-        return merges
+        return [tuple(merge.split(" ")) for merge in merges]
 
-    def _merges_from_scores(self) -> list[str]:
+    def _merges_from_scores(self) -> list[tuple[str, ...]]:
         """SentencePiece joins any two tokens that spell a third, and first those with the best score."""
         keys, texts, types = self._keys, self.tokens.texts, self.tokens.types
         scores = keys.array("scores", float, len(types))
@@ -167,7 +166,7 @@ class GgufTokenizer:
         ids.sort(key=scores.__getitem__, reverse=True)
         known = set(texts)
         return [
-            f"{left} {right}"
+            (left, right)
             for text in map(texts.__getitem__, ids)
             for cut in range(len(text) - 1, 0, -1)
             if (right := text[cut:]) in known and (left := text[:cut]) in known

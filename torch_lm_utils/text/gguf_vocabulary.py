@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch_lm_utils.storage.gguf_file import GgufFile
 from torch_lm_utils.storage.text_file import TextFile
 from torch_lm_utils.storage.tokenizer_files import TEMPLATE_FOLDER
 from torch_lm_utils.text.assets import TextAssets
+from torch_lm_utils.text.fast_tokenizer import DescribedTokenizer
 from torch_lm_utils.text.gguf_keys import Keys
 from torch_lm_utils.text.gguf_tokenizer import GgufTokenizer
 
@@ -56,33 +57,12 @@ def gguf_text_assets(file: GgufFile, config_fields: Mapping[str, Any]) -> TextAs
     if "suppress_tokens" in keys.values:
         generation["suppress_tokens"] = keys.array("suppress_tokens", int)
     files = {
+        "tokenizer.json": DescribedTokenizer(tokenizer.fields(), tokenizer.bpe, origin),
         "tokenizer_config.json": _json_file(config, origin),
         "generation_config.json": _json_file(generation, origin),
         **_templates(Keys(file, "tokenizer.")),
     }
-    return TextAssets(config_fields, _Files(files, tokenizer, origin))
-
-
-class _Files(Mapping[str, TextFile]):
-    """Tokenizer files by name. Only asking for tokenizer.json makes it, and lets go of the keys' arrays."""
-
-    def __init__(self, others: Mapping[str, TextFile], tokenizer: GgufTokenizer, origin: str) -> None:
-        self._files: dict[str, TextFile | GgufTokenizer] = {"tokenizer.json": tokenizer, **others}
-        self._origin = origin
-
-    def __getitem__(self, name: str) -> TextFile:
-        if isinstance(file := self._files[name], GgufTokenizer):
-            file = self._files[name] = _json_file(file.content(), self._origin, indent=None)
-        return file
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._files
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
-
-    def __len__(self) -> int:
-        return len(self._files)
+    return TextAssets(config_fields, files)
 
 
 def _sampling(keys: Keys) -> dict[str, Any]:
@@ -112,5 +92,5 @@ def _templates(keys: Keys) -> dict[str, TextFile]:
     return {path: TextFile(source.encode(), keys.origin) for path, source in sources.items() if source}
 
 
-def _json_file(fields: Mapping[str, Any], origin: str, indent: int | None = 2) -> TextFile:
-    return TextFile(json.dumps(fields, indent=indent).encode(), origin)
+def _json_file(fields: Mapping[str, Any], origin: str) -> TextFile:
+    return TextFile(json.dumps(fields, indent=2).encode(), origin)
