@@ -3,7 +3,7 @@ include(CheckCXXCompilerFlag)
 find_package(Threads REQUIRED)
 set(cpu ${CMAKE_CURRENT_LIST_DIR})
 set(sources attention batch buffers convolution decoder delta_rule dense experts instruction_sets platform
-            projector team)
+            projector sampling team)
 list(TRANSFORM sources REPLACE ".+" "${cpu}/\\0.cpp")
 add_library(tlu_cpu STATIC ${sources})
 target_include_directories(tlu_cpu PUBLIC ${cpu}/..)

@@ -1,6 +1,7 @@
 // Compiled once per instruction set: cpu.cmake sets TLU_SET to its name, and TLU_SIMD_HEADER to its header.
 #include "cpu/kernels/attend.h"
 #include "cpu/kernels/integer_product.h"
+#include "cpu/kernels/logits.h"
 #include "cpu/kernels/probes.h"
 #include "cpu/kernels/quantize.h"
 #include "cpu/kernels/recurrent.h"
@@ -21,9 +22,10 @@ void multiply(const Product& product) {
 
 namespace sets {
 extern const Kernels TLU_SET = {
-    TLU_NAME(TLU_SET), multiply,     attend,        convolve,     delta_rule,    normalize,
-    activate,          add_scaled,   soften,        narrow,       widen_row,     quantize_activations,
-    quantize_block,    repack_block, probe_reading, probe_floats, probe_integers};
+    TLU_NAME(TLU_SET), multiply,     attend,        convolve,     delta_rule, normalize,
+    activate,          add_scaled,   soften,        narrow,       widen_row,  quantize_activations,
+    quantize_block,    repack_block, group_maxima,  weigh_logits, sum_from,   find_within,
+    probe_reading,     probe_floats, probe_integers};
 }
 
 }  // namespace tlu

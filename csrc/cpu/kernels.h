@@ -154,6 +154,15 @@ struct Kernels {
   void (*quantize_block)(const Matrix&, int64_t block, int bits, uint8_t* codes, void* scales);
   void (*repack_block)(const Repacking&, int64_t block);
 
+  // Raises maxima[i % groups] to x[i]. `groups` is a multiple of 16. Gives false if a value is NaN.
+  bool (*group_maxima)(const float* x, int64_t size, int64_t groups, float* maxima);
+  // out = exp((x - peak) * scale), and at most 1. `out` may be `x`.
+  void (*weigh_logits)(const float* x, int64_t size, float peak, float scale, float* out);
+  // The sum of the values from `floor` up.
+  float (*sum_from)(const float* x, int64_t size, float floor);
+  // Lists the values from `low` to `high`, and gives their number. `indices` must have room for `size`.
+  int64_t (*find_within)(const float* x, int64_t size, float low, float high, int* indices);
+
   // Loops that only read, or only multiply, to measure the machine's limits. Each returns how many bytes or
   // multiply-adds it did.
   int64_t (*probe_reading)(const uint8_t* data, int64_t size, int streams);

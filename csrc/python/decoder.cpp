@@ -183,6 +183,7 @@ void define_decoder(nb::module_& module) {
   module.def("states", make_states, "layers"_a.noconvert());
   nb::class_<Kernels> methods(module, "Kernels");
   define_converters(methods);
+  define_sampling(methods);
   methods.def_prop_ro("name", [](const Kernels& kernels) { return kernels.name; })
       .def("step", step, "threads"_a, "segments"_a.noconvert(), "ids"_a.none(), "hidden"_a.noconvert().none(),
            "logits"_a.noconvert(), "all_rows"_a)

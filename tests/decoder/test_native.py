@@ -169,6 +169,8 @@ def sound_calls():
         "head": (kernels.head, [2, segments[0][0], *ones((4, HIDDEN), (4, VOCAB))]),
         "quantize": (kernels.quantize, [2, table, *packed(), 8]),
         "repack": (kernels.repack, repack),
+        "sample": (kernels.sample, [torch.ones(VOCAB), 0.8, 3, 0.9, 0.1, 0.5, 0.5]),
+        "likeliest": (kernels.likeliest, [torch.ones(VOCAB), 1.0]),
         "probe_reading": (kernels.probe_reading, [2, torch.ones(64, 256), 4]),
         "probe_arithmetic": (kernels.probe_arithmetic, [1, True]),
         "prefer_huge_pages": (module.prefer_huge_pages, ones((3, 5))),
@@ -244,6 +246,7 @@ def spoiled_tensors(name, path, tensor):
     # A step compares a state's sizes with its layer's.
     free |= {("states", (0, 0, 0)): (1, 2, 3), ("states", (0, 1, 0)): (0, 1), ("states", (0, 2, 0)): (0, 1)}
     free |= {("convolution", (1,)): (0,), ("delta_rule", (1,)): (0,)}  # Fewer taps.
+    free |= {("sample", (0,)): (0,), ("likeliest", (0,)): (0,)}
     for axis in set(range(tensor.ndim)) - set(free.get((name, path), ())):
         yield f"short on axis {axis}", shortened(tensor, axis)
 
@@ -291,6 +294,14 @@ def wide_linear(rows, columns=HIDDEN):
 
 BIG = 2**31 - 1
 OUT_OF_RANGE = [
+    *[(name, (0,), torch.ones(0), "one row") for name in ("sample", "likeliest")],
+    *[
+        ("sample", (index,), value, "out of range")
+        for index in (1, 3, 4, 5, 6)
+        for value in (-1.0, torch.nan)
+    ],
+    ("sample", (2,), -1, "out of range"),
+    ("likeliest", (1,), 0.0, "out of range"),
     ("float_matrix", (0,), torch.ones(0, 4), "a matrix"),
     ("float_matrix", (0,), torch.ones(4, 0), "a matrix"),
     *[("quantized_matrix", (index,), size, "out of range") for index in (4, 5) for size in (0, -1, 2**62)],

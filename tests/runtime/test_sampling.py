@@ -8,6 +8,7 @@ import torch
 import transformers as hf
 
 import torch_lm_utils as tlu
+from torch_lm_utils import native
 from torch_lm_utils.runtime.options import resolve_options
 from torch_lm_utils.runtime.sampling import Sampler
 from torch_lm_utils.storage.text_file import TextFile
@@ -76,6 +77,34 @@ def test_draws_follow_the_distribution(options):
     share = expected(logits, [0], **options)
     assert not counts[share == 0].any()
     assert (abs(counts - draws * share) <= 5 * np.sqrt(draws * share) + 2).all()
+
+
+@pytest.mark.parametrize(("vocab", "spread"), [(1, 1), (7, 3), (300, 1), (5003, 0.3), (20011, 4)])
+def test_the_native_module_draws_what_its_numpy_twin_does(vocab, spread, monkeypatch):
+    """The twin is the release's code, so this is also the promise that a seed keeps its text."""
+    # No two are equal, as the order of ties is open.
+    logits = np.random.default_rng(0).permutation(np.unique((random_logits(vocab, spread) * 2**16).round()))
+    logits = logits / np.float32(2**16)
+    logits[2:5] = -np.inf
+    grid = {"temperature": [0, 0.6, 1.7], "top_k": [0, 1, 50, 3000], "top_p": [0, 0.9, 1], "min_p": [0, 0.05]}
+
+    def texts():
+        for seed, values in enumerate(itertools.product(*grid.values())):
+            sampler = Sampler(seed=seed, **dict(zip(grid, values, strict=True)))
+            yield [sampler(np.roll(logits, i), range(i)) for i in range(6)]
+
+    ours = list(texts())
+    monkeypatch.setattr(native, "module", None)
+    assert ours == list(texts())
+
+
+@pytest.mark.parametrize("temperature", [0, 0.7])
+def test_a_guess_is_the_likeliest_token_after_the_penalty(temperature):
+    logits = random_logits(5003)
+    ids, options = [int(logits.argmax())], {"repetition_penalty": 3.0}
+    share = expected(logits, ids, temperature=temperature or 1.0, **options)
+    token, probability = Sampler(temperature=temperature, **options).likeliest(logits, ids)
+    assert token == share.argmax() != ids[0] and probability == pytest.approx(share.max(), rel=1e-5)
 
 
 def test_the_penalty_follows_a_sequence_that_grows_and_shrinks():

@@ -1,10 +1,12 @@
 """Choosing the next token from logits, as transformers' `generate` would.
 
-This is numpy and not torch, whose threads spin after each operation and take cores from the decoder.
+The native module does it in one call. Its twin here serves an install without one, and logits that are not
+finite. That is numpy and not torch, whose threads spin after each operation and take cores from the decoder.
 """
 
 import math
 import random
+import sys
 from collections.abc import Callable, Sequence
 from itertools import repeat, starmap
 
@@ -13,13 +15,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from torch_lm_utils import native
 from torch_lm_utils.errors import Error
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
 LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
 
-# A running sum is slow, so a long array is first summed or searched in blocks of this many.
+# A running sum is slow, so a long array is first summed or searched in blocks of this many. A seed's text
+# depends on it.
 _BLOCK = 512
 
 
@@ -41,7 +45,8 @@ class Sampler:
         seed: int | None = None,
         logits_processor: LogitsProcessor | None = None,
     ) -> None:
-        self._temperature, self._top_k, self._top_p, self._min_p = temperature, top_k, top_p, min_p
+        self._temperature, self._top_p, self._min_p = temperature, top_p, min_p
+        self._top_k = min(top_k, sys.maxsize)
         self._penalty, self._process = repetition_penalty, logits_processor
         self._dice = _Dice(seed)
         self._ids = _IdArray()
@@ -58,20 +63,36 @@ class Sampler:
             result = self._process(self._ids.of(token_ids), torch.from_numpy(logits))
             if not isinstance(result, Tensor) or result.shape != logits.shape:
                 raise TypeError(f"logits_processor must return a tensor of shape {list(logits.shape)}.")
-            logits = result.float().numpy(force=True)
-        ids, weights = self.candidates(logits, token_ids)
-        choice = 0
-        if self._temperature:
-            self._dice.go_to(len(token_ids))
-            choice = self._draw(weights) if len(weights) > 1 else 0
-        return choice if ids is None else int(ids[choice])
+            logits = result.float().contiguous().numpy(force=True)
+        rolls = self._dice.rolls(len(token_ids)) if self._temperature else (0.0, 0.0)
+        token, used = -1, 0
+        if native.module:
+            settings = self._temperature, self._top_k, self._top_p, self._min_p
+            token, used = native.kernels().sample(self._penalised(logits, token_ids), *settings, *rolls)
+        if token < 0:
+            ids, weights = self.candidates(logits, token_ids)
+            index, used = _draw(weights, rolls)
+            token = index if ids is None else int(ids[index])
+        self._dice.next += used
+        return token
+
+    def likeliest(self, logits: Floats, token_ids: Sequence[int]) -> tuple[int, float]:
+        """The best guess at the choice, from a draft's `logits`, and its probability by them.
+
+        It needs the native module, and calls no processor.
+        """
+        token, probability = native.kernels().likeliest(
+            self._penalised(logits, token_ids), self._temperature or 1
+        )
+        if token < 0:
+            raise Error("its logits are not finite")
+        return token, probability
 
     def candidates(
         self, logits: Floats, token_ids: Sequence[int]
     ) -> tuple[Sequence[int] | Ids | None, Floats]:
         """The ids that may come next (None for all of them), and their unnormalised probabilities."""
-        if self._penalty != 1:
-            logits = self._penalised(logits, token_ids)
+        logits = self._penalised(logits, token_ids)
         best = int(logits.argmax())  # The first NaN, if there is one.
         top = logits.item(best)
         if not top > -math.inf:
@@ -98,6 +119,8 @@ class Sampler:
         return ids, weights
 
     def _penalised(self, logits: Floats, token_ids: Sequence[int]) -> Floats:
+        if self._penalty == 1:
+            return logits
         if len(token_ids) < self._seen_length:
             self._seen, self._seen_ids, self._seen_length = set(), self._seen_ids[:0], 0
         new = {i for i in token_ids[self._seen_length :] if 0 <= i < len(logits)} - self._seen
@@ -109,14 +132,6 @@ class Sampler:
         with np.errstate(over="ignore"):
             logits[self._seen_ids] = np.where(scores < 0, scores * self._penalty, scores / self._penalty)
         return logits
-
-    def _draw(self, weights: Floats) -> int:
-        """An index, with a probability in proportion to its weight."""
-        if len(weights) > 4 * _BLOCK:
-            start = _BLOCK * self._draw(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)))
-            return start + self._draw(weights[start : start + _BLOCK])
-        totals = weights.cumsum(dtype=np.float64)
-        return int(totals.searchsorted(self._dice.roll() * totals.item(-1), "right"))
 
 
 _CERTAIN = np.ones(1, np.float32)
@@ -130,18 +145,15 @@ class _Dice:
         self._random = random.Random(str(seed) if seed and seed < 0 else seed).random
         self._numbers: list[float] = []
         self._first_number: dict[int, int] = {}
-        self._next = 0
+        self.next = 0
+        """The first number that no token has used."""
 
-    def go_to(self, position: int) -> None:
-        """Start on the token at `position`, after choosing the one before it or one at or past it."""
-        self._next = self._first_number.setdefault(position, self._next)
-
-    def roll(self) -> float:
-        """The next number, from 0 to 1."""
-        if self._next == len(self._numbers):
+    def rolls(self, position: int) -> Sequence[float]:
+        """Two numbers from 0 to 1 for the token at `position`, which is the next or was chosen before."""
+        self.next = first = self._first_number.setdefault(position, self.next)
+        if first + 2 > len(self._numbers):
             self._numbers += starmap(self._random, repeat((), 64))  # One step, which no interrupt can split.
-        self._next += 1
-        return self._numbers[self._next - 1]
+        return self._numbers[first : first + 2]
 
 
 class _IdArray:
@@ -158,6 +170,19 @@ class _IdArray:
         self._buffer[known:length] = token_ids[known:]
         self._length = length
         return torch.from_numpy(self._buffer[:length])
+
+
+def _draw(weights: Floats, rolls: Sequence[float]) -> tuple[int, int]:
+    """An index, with a probability in proportion to its weight, and how many of the two `rolls` that took."""
+    if len(weights) <= 4 * _BLOCK:
+        return _pick(weights, rolls[0]), int(len(weights) > 1)
+    start = _BLOCK * _pick(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), rolls[0])
+    return start + _pick(weights[start : start + _BLOCK], rolls[1]), 2
+
+
+def _pick(weights: Floats, roll: float) -> int:
+    totals = weights.cumsum(dtype=np.float64)
+    return int(totals.searchsorted(roll * totals.item(-1), "right"))
 
 
 def _largest(logits: Floats, count: int) -> Ids:
