@@ -59,7 +59,7 @@ def tokenizer_memory(folder: str) -> dict[str, float]:
 def generation_memory(folder: str, prompt: list[int], count: int) -> dict[str, float]:
     before = _status_bytes("RssAnon")
     session = load_model(folder, backend="native").session()
-    tokens = len(session.generate(prompt, max_new_tokens=count, temperature=0).token_ids)
+    tokens = len(session.generate(prompt, max_new_tokens=count, temperature=0, draft=False).token_ids)
     return {"bytes": _status_bytes("RssAnon") - before, "tokens": tokens}
 
 
@@ -102,7 +102,7 @@ def time_outside_kernels(
                 atexit.register(setattr, owner, name, value)  # Or nanobind reports a leak.
 
     session = load_model(folder, quantize="int8", backend="native").session()
-    pieces = iter(session.generate(prompt, max_new_tokens=count, **options))
+    pieces = iter(session.generate(prompt, max_new_tokens=count, draft=False, **options))
     next(pieces)
     inside, position, start = 0.0, len(session.tokens), time.perf_counter()
     for _ in pieces:

@@ -13,7 +13,15 @@ from pathlib import Path
 import transformers
 
 import torch_lm_utils as tlu
-from benchmarks import accuracy, adapted_throughput, gguf_models, llama_cpp_peer, overheads, throughput
+from benchmarks import (
+    accuracy,
+    adapted_throughput,
+    drafts,
+    gguf_models,
+    llama_cpp_peer,
+    overheads,
+    throughput,
+)
 from benchmarks.checkpoints import SMALL
 from benchmarks.report import MISSED, draw_chart
 from benchmarks.settings import FORMATS, Settings
@@ -25,6 +33,8 @@ CELLS = {
     "experts": throughput.experts,
     "hybrids": throughput.hybrids,
     "gguf": gguf_models.same_files,
+    "drafts": drafts.speedups,
+    "sampling": drafts.sampling_share,
     "adapter": adapted_throughput.adapter_cost,
     "batch": adapted_throughput.batched_adapters,
     "kl": accuracy.divergence,

@@ -158,6 +158,10 @@ def _generation(parser: ArgumentParser) -> None:
     add("--seed", type=int, metavar="N", help="makes sampling repeatable")
     add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
 
+    add = parser.add_argument_group("drafts (the same text, sooner)").add_argument
+    add("--draft", metavar="SOURCE", help="lookup (the default), false, or a model with the same vocabulary")
+    add("--draft-quantize", choices=_KINDS, help="quantise that model while loading")
+
     add = parser.add_argument_group("session").add_argument
     add("--max-length", type=int, metavar="N", help="the most tokens to hold")
     add("--slide", action="store_true", help="past that length, forget the oldest tokens and go on")

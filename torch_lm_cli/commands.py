@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -38,11 +38,12 @@ _TERMINAL_ROWS = 16
 
 
 def generate(args: Namespace) -> None:
-    _stream(_session(args).generate(_text(args.prompt), **_given(args, *_GENERATION)))
+    _stream(_session(args).generate(_text(args.prompt), draft=_draft(args), **_given(args, *_GENERATION)))
 
 
 def chat(args: Namespace) -> int:
     session, options, status = _session(args), _given(args, "system", *_GENERATION), 0
+    options["draft"] = _draft(args)
     if args.message is not None:
         _stream(session.chat(_text(args.message), **options))
         return status
@@ -151,6 +152,15 @@ def _session(args: Namespace) -> Session:
     options = _given(args, "token_batch", "chunks", "max_length", "slide")
     cache_dtype = args.cache_dtype and getattr(torch, args.cache_dtype)
     return model.session(adapter=adapter, cache_dtype=cache_dtype, **options)
+
+
+def _draft(args: Namespace) -> Model | Literal["lookup", False]:
+    word = "lookup" if args.draft is None else args.draft.lower()
+    if word not in ("lookup", "false", "none", "off"):
+        return load_model(args.draft, quantize=args.draft_quantize)
+    if args.draft_quantize:
+        raise ValueError("--draft-quantize needs a model as --draft.")
+    return "lookup" if word == "lookup" else False
 
 
 def _refuse_overwriting(source: str, args: Namespace) -> None:

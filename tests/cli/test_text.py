@@ -65,6 +65,17 @@ def test_flags_do_what_their_python_arguments_do(run, saved):
     assert torch.get_num_threads() == 1
 
 
+@pytest.mark.parametrize("command", ["generate", "chat"])
+def test_a_draft_leaves_the_text_alone_and_its_guesses_are_counted(run, saved, command):
+    arguments = (command, saved.model, "the sea, the sea, the", "--temperature", 0, "--max-new-tokens", 40)
+    plain = run(*arguments, "--draft", "false")
+    drafted = run(*arguments, "--draft", saved.model, "--draft-quantize", "int8")
+    assert plain.out == drafted.out == run(*arguments, "--draft", "lookup").out
+    assert "guesses kept" in drafted.err and "guesses" not in plain.err
+    assert "needs a model" in run(*arguments, "--draft-quantize", "int8", status=2).err
+    assert "native backend" in run(*arguments, "--draft", saved.model, "--backend", "torch", status=2).err
+
+
 def test_chat_answers_one_message_that_follows_the_flags(run, saved, tokenizer):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
     out, _ = run("chat", saved.model, "--system", "Be brief.", *GREEDY, "Hello")

@@ -3,7 +3,6 @@
 import itertools
 import multiprocessing
 import signal
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -12,36 +11,11 @@ import pytest
 import torch
 
 import torch_lm_utils as tlu
+from support.interrupts import interrupted
 from support.parity import EXACT, assert_close, random_ids, reference_greedy, scripted
 from support.tiny import reference_logits
 
 IDS = random_ids(30)
-
-
-def interrupted(work, point):
-    """Whether `work` reached its `point`-th place where Python handles signals, and got Ctrl-C there.
-
-    Those are the start of a function and the end of a native call. Only code that holds state counts.
-    """
-    places = itertools.count()
-
-    def profile(frame, event, argument):
-        code = frame.f_code
-        stateful = "runtime" in code.co_filename or code.co_filename.endswith(
-            ("kv_cache.py", "/state.py", "/base.py")
-        )
-        is_place = event == "c_return" or (event == "call" and code.co_name != "<genexpr>")
-        if stateful and is_place and code.co_filename != __file__ and next(places) == point:
-            raise KeyboardInterrupt
-
-    try:
-        sys.setprofile(profile)
-        work()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.setprofile(None)
-    return False
 
 
 def points(model):

@@ -82,7 +82,11 @@ def test_a_turn_computes_only_the_last_reply_its_own_tokens_and_a_few_more(saved
         message, thinking = "u" * rng.choice([1, 40, 300]), "t" * (rng.choice([2, 100]) if turn % 4 else 700)
         reply = session.tokenizer.encode(f"{thinking}</think>yes", add_special_tokens=False)
         with step_sizes() as sizes:
-            str(session.chat(message, max_new_tokens=len(reply), logits_processor=scripted(reply)))
+            str(
+                session.chat(
+                    message, max_new_tokens=len(reply), logits_processor=scripted(reply), draft=False
+                )
+            )
         assert session.tokenizer.decode(session.tokens).count("</think>") == 1
         assert sum(sizes) <= len("yes") + len(message) + len(reply) + 256
     assert_close(session.feed([9]), reference_logits(oracle, session.tokens)[-1])

@@ -31,6 +31,8 @@ class Snapshots:
         self.slots: dict[int, int] = {}
         """The slot that holds the state at each position."""
         self.source = self.target = 0
+        self.pinned: int | None = None
+        """A recent position whose snapshot is kept, however close it is to the one before."""
 
     @property
     def nbytes(self) -> int:
@@ -49,7 +51,7 @@ class Snapshots:
             self.slots = {0: 0}
         earlier = self._up_to(position - 1)
         marked = {self.nearest(mark - _BOOKMARK_SLACK) for mark in bookmarks if mark <= position}
-        crowded = {own for before, own in pairwise(earlier) if own - before < SPACING}
+        crowded = {own for before, own in pairwise(earlier) if own - before < SPACING} - {self.pinned}
         spare = SLOTS - 2 - len(marked)
         history = [own for own in earlier if own not in crowded and own not in marked][-spare:]
         self.slots = {own: slot for own, slot in self.slots.items() if own in (*history, *marked, position)}

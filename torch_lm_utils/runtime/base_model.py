@@ -10,6 +10,7 @@ from torch_lm_utils.decoder.binding import bind
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.models.fingerprint import fingerprint
 from torch_lm_utils.models.weights import Weights
+from torch_lm_utils.runtime.drafts.estimates import StepCosts
 from torch_lm_utils.text.assets import TextAssets
 
 
@@ -31,6 +32,9 @@ class BaseModel:
 
     def __init__(self, weights: Weights, assets: TextAssets, backend: Backend) -> None:
         self.weights, self.assets, self.backend = weights, assets, backend
+        exact = backend.exact_tokens
+        self.step_costs = {sequences: StepCosts(sequences, exact) for sequences in range(1, exact // 2 + 1)}
+        """For each size of batch that leaves room for guesses."""
         self._bindings: WeakKeyDictionary[Adapter, Binding] = WeakKeyDictionary()
 
     @cached_property

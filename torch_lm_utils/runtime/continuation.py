@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from itertools import accumulate
 from typing import Any, Literal, TypeAlias
 
+from torch_lm_utils.runtime.drafts.draft import Draft
 from torch_lm_utils.runtime.log import Inputs, TokenLog
 from torch_lm_utils.runtime.options import resolve_options
 from torch_lm_utils.runtime.sampling import Floats, Sampler
@@ -34,6 +35,7 @@ class Continuation:
         resolved = resolve_options(options, assets.generation_config)
         self._max_new_tokens = resolved.pop("max_new_tokens")
         self._stop = StopStrings(resolved.pop("stop", None))
+        draft = resolved.pop("draft", "lookup")
         self._sample = Sampler(**resolved)
         self.tokenizer = assets.tokenizer if assets.has_tokenizer or self._stop else None
         log.check_room(start, len(prompt.ids))
@@ -49,6 +51,8 @@ class Continuation:
         self._eos, self._on_reply = assets.eos_token_ids, on_reply
         self._first = start + len(prompt.ids)
         """The position of the first new token."""
+        end = min(self._first + self._max_new_tokens, log.limit)
+        self.draft = Draft(log, end, None if draft == "lookup" else draft, self._sample) if draft else None
         self._stream: TextStream | None = None
         self._held: list[str] = []
         """The text of each token that is in the log but not yet shown."""

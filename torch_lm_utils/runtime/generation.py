@@ -1,13 +1,16 @@
 """Text as it is generated."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
 from time import perf_counter
 from typing import Any
 
-from torch_lm_utils.runtime.batch import next_logits
+from torch_lm_utils.runtime.batch import as_array, next_logits
 from torch_lm_utils.runtime.continuation import Continuation, StopReason
+from torch_lm_utils.runtime.drafts.step import drafted_logits
 from torch_lm_utils.runtime.log import edited, exclusively
+from torch_lm_utils.runtime.sampling import Floats
 
 
 class Generation:
@@ -86,12 +89,19 @@ class Generation:
 def join_batch(generations: Sequence[Generation]) -> None:
     """From now on, a step of any of these is a step of all."""
     batch = tuple(generation._own for generation in generations)
+    most = len(batch[0].log.base.step_costs)
+    if len(batch) > most and any(each.draft and each.draft.model for each in batch):
+        warnings.warn(
+            f"a batch of {len(batch)} has no room for guesses, so the draft model is used only once "
+            f"{most} or fewer are left",
+            stacklevel=3,
+        )
     for generation in generations:
         generation._batch = batch
 
 
 def _step(running: list[Continuation]) -> None:
-    """One pass over the weights, and one new token for each continuation. Those that end leave the list.
+    """One new token for each continuation, from at most one pass over the weights. Those that end leave.
 
     This has loops where comprehensions would do, because those are calls, and it runs from cold caches.
     """
@@ -109,15 +119,35 @@ def _step(running: list[Continuation]) -> None:
         if each.reason is None:
             each.accept(tokens[each])
         if each.reason:
+            each.log.ahead = {}
             running.remove(each)
 
 
 def _choose(running: Sequence[Continuation]) -> dict[Continuation, int]:
-    logs, tokens = [], {}
+    waiting, tokens = [], {}
     for each in running:
-        logs.append(each.log)
-    logits = next_logits(logs)
-    rows = logits.numpy() if logits.is_cpu else logits.cpu().numpy()
-    for row, each in enumerate(running):
-        tokens[each] = each.choose(rows[row])
+        if (logits := each.log.take_ahead()) is None:
+            waiting.append(each)
+        else:
+            each.stats.kept_guesses += 1
+            tokens[each] = each.choose(logits)
+    if waiting:
+        rows = _logits(waiting, may_guess=not tokens)
+        for row, each in enumerate(waiting):
+            tokens[each] = each.choose(rows[row])
     return tokens
+
+
+def _logits(waiting: Sequence[Continuation], *, may_guess: bool) -> Sequence[Floats] | Floats:
+    """The logits after each one's log. The pass takes guesses too, if all have a draft and there is room."""
+    logs, drafts = [], []
+    for each in waiting:
+        logs.append(each.log)
+        if each.draft and not each.prompt:
+            drafts.append(each.draft)
+    if not (may_guess and len(drafts) == len(logs) and len(logs) in logs[0].base.step_costs):
+        return as_array(next_logits(logs))
+    rows = drafted_logits(drafts)
+    for each in waiting:
+        each.stats.guesses += len(each.log.ahead)
+    return rows

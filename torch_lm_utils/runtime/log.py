@@ -25,6 +25,7 @@ from torch_lm_utils.models.fields import MAX_LENGTH
 from torch_lm_utils.models.rope_scaling import describe_max_length, length_limit
 from torch_lm_utils.models.weights import Weights
 from torch_lm_utils.runtime.base_model import BaseModel
+from torch_lm_utils.runtime.sampling import Floats
 
 Result = TypeVar("Result")
 
@@ -77,6 +78,12 @@ class TokenLog:
         self.earlier: Earlier = []
         self.computed = 0
         """The state is right for this many tokens. It may hold more, which are stale."""
+        self.ahead: dict[tuple[int, int], Floats] = {}
+        """The logits after each guess that the state holds past `computed`, by its position and token."""
+        self.decoded_from = 0
+        """From this position on, the state was computed in steps of at most `exact_tokens`."""
+        self.draft: TokenLog | None = None
+        """The same sequence in the last draft model, so that the next generation need not feed it again."""
         self.restored: tuple[State, int] | None = None
         """If a file's tokens cannot be computed again: the state that it held, and how far that is right."""
         self.version = 0
@@ -93,6 +100,14 @@ class TokenLog:
     def append(self, token: int) -> None:
         self.tokens.append(token)
         self.version += 1
+
+    def take_ahead(self) -> Floats | None:
+        """If a step has guessed the last token, count that as computed, and give the logits after it."""
+        logits = self.ahead.get((self.computed, self.tokens[-1]))
+        if logits is None or self.computed != len(self.tokens) - 1:
+            return None
+        self.computed += 1
+        return logits
 
     def replace(self, start: int, inputs: Inputs) -> None:
         """Cut the log at `start`, and continue it with `inputs`."""
@@ -144,11 +159,12 @@ class TokenLog:
     def fork(self) -> Self:
         twin = copy.copy(self)
         twin.tokens, twin.state, twin.owner = self.tokens.copy(), self.state.copy(), None
+        twin.draft = None
         return twin
 
     def rewind_state(self, position: int) -> None:
         """Make the state end at `position` or before. From there, `next_segment` brings it forward."""
-        state, start = self.state, min(self.computed, position)
+        state, start, self.ahead = self.state, min(self.computed, position), {}
         if start != state.position:
             start = state.nearest(start)
         if self.restored and start < self._unrepeatable():
@@ -165,10 +181,18 @@ class TokenLog:
         if start != state.position:
             state.rewind(start)
 
-    def next_segment(self) -> Segment:
-        """The next token batch that the state lacks."""
+    def missing(self) -> int:
+        """How many tokens the logits after the last one need computed."""
+        start = min(self.computed, len(self.tokens) - 1)
+        if start != self.state.position:
+            start = self.state.nearest(start)
+        # Tokens under an earlier adapter take steps of their own.
+        return len(self.tokens) - start if start >= self._earlier_end() else MAX_LENGTH
+
+    def next_segment(self, most: int = MAX_LENGTH) -> Segment:
+        """The next token batch that the state lacks, or `most` tokens if that is fewer."""
         start, missing, weights = self.computed, len(self.tokens) - self.computed, self.binding.weights
-        count = min(missing, self.token_batch)
+        count = min(missing, self.token_batch, most)
         if missing > 2 * SPACING and self.state.is_recurrent:
             count = min(count, missing - SPACING)  # Leaves a snapshot near the end, where rewinds go.
         for end, earlier in self.earlier[::-1]:
@@ -190,7 +214,7 @@ class TokenLog:
 
     def _spoil(self, position: int) -> None:
         """Note that no state is right past `position`."""
-        self.computed = min(self.computed, position)
+        self.computed, self.ahead = min(self.computed, position), {}
         if self.restored:
             self.restored = self.restored[0], min(self.restored[1], position)
 

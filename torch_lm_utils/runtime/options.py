@@ -4,12 +4,19 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, TypedDict
+from typing import Any, Literal, Protocol, TypedDict
 
 from torch_lm_utils.arguments import count_of
 from torch_lm_utils.errors import FormatError
+from torch_lm_utils.runtime.base_model import BaseModel
 from torch_lm_utils.runtime.sampling import LogitsProcessor
 from torch_lm_utils.storage.text_file import TextFile
+
+
+class _Model(Protocol):
+    """A `Model`, whose file imports this one."""
+
+    _base: BaseModel
 
 
 class Options(TypedDict, total=False):
@@ -26,6 +33,8 @@ class Options(TypedDict, total=False):
     stop: str | Sequence[str] | None
     logits_processor: LogitsProcessor | None
     """Maps the ids so far `[n]` and the logits `[vocab]` to the logits to sample from."""
+    draft: Literal["lookup", False] | _Model | None
+    """What guesses tokens for a step to check, which changes the speed and never the text."""
 
 
 # For what the file leaves out too. All but the first are transformers'.
@@ -125,7 +134,19 @@ def _checked(name: str, value: Any) -> Any:
             return int(value)
         case "logits_processor" if not callable(value):
             raise TypeError("logits_processor must be a function of (ids, logits).")
+        case "draft":
+            return _draft(value)
     return value
+
+
+def _draft(value: Any) -> BaseModel | str | bool:
+    if isinstance(base := getattr(value, "_base", None), BaseModel):
+        return base
+    if value is False or (isinstance(value, str) and value == "lookup"):
+        return value
+    found = repr(value) if isinstance(value, str | bool) else type(value).__name__
+    error = ValueError if isinstance(value, str) else TypeError
+    raise error(f'draft must be "lookup", False or a Model from load_model, not {found}.')
 
 
 def _number(name: str, value: Any, kind: type, low: float, high: float) -> float:

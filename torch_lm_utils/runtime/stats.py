@@ -12,6 +12,10 @@ class Stats:
     new_tokens: int = 0
     decode_steps: int = 0
     decode_seconds: float = 0.0
+    guesses: int = 0
+    """The draft's tokens that were checked."""
+    kept_guesses: int = 0
+    """Those that were right. Each saved a pass over the weights."""
 
     def count_step(self, seconds: float, *, first: bool) -> None:
         if first:
@@ -25,7 +29,8 @@ class Stats:
         return self.decode_steps / self.decode_seconds if self.decode_steps else 0.0
 
     def __str__(self) -> str:
+        guesses = f", {self.kept_guesses:,} of {self.guesses:,} guesses kept" if self.guesses else ""
         return (
             f"{self.prompt_tokens:,} prompt tokens in {self.prompt_seconds:.2f} s, "
-            f"{self.new_tokens:,} new at {self.tokens_per_second:.1f} tokens/s"
+            f"{self.new_tokens:,} new at {self.tokens_per_second:.1f} tokens/s{guesses}"
         )

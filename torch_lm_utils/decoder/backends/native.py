@@ -51,7 +51,8 @@ class NativeBackend(Backend):
 
     def embed(self, weights: Weights, ids: Sequence[int]) -> Tensor:
         if not _is_plain(weights.linears[EMBEDDING]):
-            return forward.embed(Modules([weights], [len(ids)]), id_tensor(ids, weights.device))
+            parts = id_tensor(ids, weights.device).split(self._torch_rows(len(ids)))
+            return torch.cat([forward.embed(Modules([weights], [len(part)]), part) for part in parts])
         rows = _empty(len(ids), self.config.hidden_size)
         self._kernels.embed(self._decoder(weights, _NO_LAYERS), ids, to_dlpack(rows))
         return rows
@@ -59,8 +60,15 @@ class NativeBackend(Backend):
     def head(self, weights: Weights, hidden: Tensor) -> Tensor:
         decoder, logits = self._decoder(weights, _NO_LAYERS), _empty(len(hidden), weights.vocab_size)
         self._kernels.head(torch.get_num_threads(), decoder, to_dlpack(hidden), to_dlpack(logits))
-        _replace_token_logits(weights, hidden, logits)
+        if weights.linears[HEAD].token_rows is not None:
+            rows = self._torch_rows(len(hidden))
+            for parts in zip(hidden.split(rows), logits.split(rows), strict=True):
+                _replace_token_logits(weights, *parts)
         return logits
+
+    def _torch_rows(self, tokens: int) -> int:
+        """How many tokens torch gets at once. Its rounding depends on that, which a short step's may not."""
+        return 1 if tokens <= self.exact_tokens else tokens
 
     def _project(self, weights: Weights, path: str, x: Tensor) -> Tensor:
         linear = weights.linears[path]

@@ -1,0 +1,77 @@
+"""One generation's guesses: where each comes from, and what became of it."""
+
+import warnings
+
+from torch_lm_utils.errors import Error
+from torch_lm_utils.runtime.base_model import BaseModel
+from torch_lm_utils.runtime.drafts.estimates import Estimate, Step
+from torch_lm_utils.runtime.drafts.lookup import Lookup
+from torch_lm_utils.runtime.drafts.model import DraftModel
+from torch_lm_utils.runtime.log import TokenLog
+from torch_lm_utils.runtime.sampling import Sampler
+
+# A lookup with this chance leaves a draft model too little to add.
+_TRUSTED = 0.65
+# How far estimates fade: those of a draft model in each step, and those of steps in each generation.
+_MODEL_FADING, _STEP_FADING = 1 / 1024, 1 / 32
+
+
+class Draft:
+    """Guesses what follows a log: by lookup, and with `model`, if there is one, where lookup is unsure.
+
+    Nothing here can change the text, so an interrupt needs no undoing.
+    """
+
+    def __init__(self, log: TokenLog, end: int, model: BaseModel | None, sampler: Sampler) -> None:
+        """The generation ends by the time that `log` holds `end` tokens."""
+        self.log, self.end = log, end
+        self.guesses: list[int] = []
+        self.last_step: Step | None = None
+        self._lookup = Lookup(log.binding.weights.vocab_size)
+        self.model = model and DraftModel(model, log, sampler)
+        self._bets: list[tuple[int, int, Estimate]] = []
+        """The position and token of each open guess, and the chance that its outcome will count towards."""
+        self._start = 0
+        for costs in log.base.step_costs.values():
+            costs.fade(_STEP_FADING)
+
+    @property
+    def token_cost(self) -> float:
+        """What a kept guess saves: about the time of a token that is got another way, in one-token steps."""
+        model = self.model
+        return min((1 + model.cost.value) / (1 + model.chance.value), 1) if model else 1
+
+    def restart(self) -> None:
+        """Learn from the guesses that the log has since decided, checked by a step or not, and drop all."""
+        tokens, start = self.log.tokens, self._start
+        for position, token, chance in self._bets:
+            if position < len(tokens) and tokens[start:position] == self.guesses[: position - start]:
+                chance.add(tokens[position] == token)
+        self._bets, self.guesses, self._start = [], [], len(tokens)
+        if self.model:
+            self.model.chance.fade(_MODEL_FADING)
+            self.model.cost.fade(_MODEL_FADING)
+
+    def extend(self, worth: float, cost: float) -> float:
+        """Add a guess if there is one, and give its chance, or else 0.
+
+        It would save `worth` if it were right, and checking it takes `cost`. Both are in one-token steps.
+        """
+        position, model = self._start + len(self.guesses), self.model
+        found = self._lookup.guess(self.log.tokens, self.guesses)
+        if found:
+            self._bets.append((position, *found))
+        is_trusted = found and found[1].value >= _TRUSTED
+        if model and not is_trusted and worth * model.chance.value > cost + model.cost.value:
+            try:
+                found = model.guess(self.guesses, self.last_step)
+                self._bets += [(position, *found), (position, found[0], model.chance)]
+            except Error as error:
+                self.model = None
+                warnings.warn(
+                    f"the draft model failed, so the text goes on without it: {error}", stacklevel=2
+                )
+        if not found:
+            return 0
+        self.guesses.append(found[0])
+        return found[1].value

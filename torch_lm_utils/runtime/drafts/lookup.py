@@ -1,0 +1,39 @@
+"""Guessing that a text goes on as it did the last time that it ended like this."""
+
+import sys
+from collections.abc import Sequence
+
+from torch_lm_utils.runtime.drafts.estimates import Estimate
+
+# The lengths of match that are tried, each with how often its guess is right in chats of all kinds.
+_PRIORS = {1: 0.15, 2: 0.4, 3: 0.55, 4: 0.7, 6: 0.8, 10: 0.9, 16: 0.95}
+
+
+class Lookup:
+    """Holds the tokens as a string, a character for each, so that `str.rfind` searches them with no index."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self._no_token = min(vocab_size, sys.maxunicode)
+        """Stands for fed embeddings and media, which cannot be guessed."""
+        self._text = ""
+        self._chances = {length: Estimate(prior, 6) for length, prior in _PRIORS.items()}
+
+    def guess(self, tokens: Sequence[int], guesses: Sequence[int]) -> tuple[int, Estimate] | None:
+        """The token to follow `tokens` and then `guesses`, and its chance. `tokens` is read only once."""
+        text = self._text[: len(tokens)]
+        self._text = text = text + self._spelt(tokens[len(text) :])
+        if guesses:
+            text += self._spelt(guesses)
+        end, chance = len(text) - 1, None
+        for length, own_chance in self._chances.items():
+            start = text.rfind(text[-length:], 0, end)
+            if start < 0:
+                break
+            end, chance = start + length, own_chance
+        if chance is None or (token := ord(text[end])) == self._no_token:
+            return None
+        return token, chance
+
+    def _spelt(self, tokens: Sequence[int]) -> str:
+        no_token = self._no_token
+        return "".join([chr(token if 0 <= token < no_token else no_token) for token in tokens])

@@ -1,0 +1,61 @@
+"""A decoding step that also checks as many guesses as are likely to pay."""
+
+from collections.abc import Sequence
+from time import perf_counter
+
+from torch_lm_utils.decoder.kv_cache import CacheOverflowError
+from torch_lm_utils.runtime.batch import as_array, look_ahead, next_logits
+from torch_lm_utils.runtime.drafts.draft import Draft
+from torch_lm_utils.runtime.drafts.estimates import Step, StepCosts
+from torch_lm_utils.runtime.sampling import Floats
+
+# A guess that is less likely to be reached is not worth the time to make it.
+_HOPELESS = 0.1
+
+
+def drafted_logits(drafts: Sequence[Draft]) -> Sequence[Floats] | Floats:
+    """The logits after each draft's log. Those of the guesses that the step checked wait in its `ahead`."""
+    logs, tokens = [], 0
+    for draft in drafts:
+        draft.restart()
+        logs.append(draft.log)
+        tokens = max(tokens, draft.log.missing())
+    costs = logs[0].base.step_costs[len(logs)]
+    if tokens > costs.most_tokens:
+        return as_array(next_logits(logs))
+
+    count, started = _guess(drafts, tokens, costs), perf_counter()
+    try:
+        rows = look_ahead(logs, [draft.guesses[:count] for draft in drafts]) if count else None
+    except CacheOverflowError:  # It may be a wrong guess's, which the text would never have met.
+        rows, count = None, 0
+    logits = rows or as_array(next_logits(logs))
+    step = Step(tokens + count, perf_counter() - started, costs)
+    step.compare(drafts[0].last_step)
+    for draft in drafts:
+        draft.last_step = step
+    return logits
+
+
+def _guess(drafts: Sequence[Draft], tokens: int, costs: StepCosts) -> int:
+    """Make guesses in each draft, and say how many of them to add to a step of `tokens` for each.
+
+    The sequences of a batch keep level, so a guess saves a step only if all of them get that far.
+    """
+    room, size, token_cost = costs.most_tokens - tokens, len(drafts), drafts[0].token_cost
+    for draft in drafts:
+        room = min(room, draft.end - len(draft.log.tokens) - 1)
+    # After a wrong guess, recurrent layers take the step's other tokens again, as part of the next.
+    retaking = costs[tokens + 1] - 1 if room and drafts[0].log.state.is_recurrent else 0
+    best, best_gain, chance, saved = 0, 0.0, 1.0, 0.0
+    for count in range(1, room + 1):
+        cost = costs[tokens + count]
+        for draft in drafts:
+            chance *= draft.extend(chance * token_cost / size, (cost - costs[tokens + count - 1]) / size)
+            if chance < _HOPELESS:
+                return best
+        saved += chance * token_cost
+        gain = saved - (cost - costs[tokens]) - (1 - chance) * retaking
+        if gain > best_gain:
+            best, best_gain = count, gain
+    return best
