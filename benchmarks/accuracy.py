@@ -39,7 +39,7 @@ def divergence_rows(name: str, formats: Sequence[Format], tokens: int) -> Iterat
     reference = Transformers(folder, torch.float32).feed(ids, all_logits=True)
     for form in formats:
         engine, peers = Ours(load_ours(folder, form)), llama_cpp_variants(folder, form.gguf, len(ids))
-        for path, run in (("prefill", _at_once), ("token by token", _one_by_one)):
+        for path, run in (("prefill", at_once), ("token by token", _one_by_one)):
             ours = mean_kl(reference, run(engine, ids))
             theirs = min(mean_kl(reference, run(peer, ids)) for peer in peers)
             yield (
@@ -61,10 +61,7 @@ def file_sizes(settings: Settings) -> Iterator[Table]:
     )
     for form in settings.formats:
         if form.quantize:
-            with tempfile.TemporaryDirectory() as scratch:
-                saved = Path(scratch) / "model"
-                tlu.load_model(folder, quantize=form.quantize).save(saved)
-                ours = sum(path.stat().st_size for path in saved.iterdir())
+            ours = saved_bytes(load_ours(folder, form))
             theirs = gguf_file(folder, form.gguf).stat().st_size
             table.rows.append(
                 {"format": form.title}
@@ -75,7 +72,14 @@ def file_sizes(settings: Settings) -> Iterator[Table]:
         yield table
 
 
-def _at_once(engine: Engine, ids: list[int]) -> torch.Tensor:
+def saved_bytes(model: tlu.Model) -> int:
+    """The size of the folder that `Model.save` writes."""
+    with tempfile.TemporaryDirectory() as scratch:
+        model.save(saved := Path(scratch) / "model")
+        return sum(path.stat().st_size for path in saved.iterdir())
+
+
+def at_once(engine: Engine, ids: list[int]) -> torch.Tensor:
     engine.reset()
     return engine.feed(ids, all_logits=True)
 

@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -63,3 +64,26 @@ def _quantize(source: Path, target: Path, kind: str) -> None:
     options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
     if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(options)):
         raise RuntimeError(f"llama.cpp could not quantise {source} to {kind}")
+
+
+def imatrix_file(folder: Path, kind: str, text: Callable[[], str]) -> Path:
+    """`gguf_file` with an imatrix, by llama.cpp's own programs, which llama-cpp-python does not install."""
+    source, path = gguf_file(folder), gguf_file(folder, kind).with_suffix(".imatrix.gguf")
+    if not path.exists():
+        with TemporaryDirectory(dir=CACHE) as scratch:
+            Path(scratch, "text").write_text(text(), encoding="utf-8")
+            measure = [
+                "llama-imatrix",
+                "-m",
+                source,
+                "-f",
+                "text",
+                "-o",
+                "i.gguf",
+                "--parse-special",
+                "--no-ppl",
+            ]
+            for command in (measure, ["llama-quantize", "--imatrix", "i.gguf", source, "out", kind]):
+                subprocess.run(command, cwd=scratch, check=True, capture_output=True)
+            Path(scratch, "out").rename(path)
+    return path

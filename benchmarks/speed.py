@@ -16,6 +16,7 @@ import torch_lm_utils as tlu
 from benchmarks import (
     accuracy,
     adapted_throughput,
+    calibration,
     drafts,
     gguf_models,
     llama_cpp_peer,
@@ -39,6 +40,7 @@ CELLS = {
     "batch": adapted_throughput.batched_adapters,
     "kl": accuracy.divergence,
     "size": accuracy.file_sizes,
+    "calibration": calibration.calibration,
     "load": overheads.load_time,
     "memory": overheads.memory,
     "windows": overheads.window_memory,

@@ -66,6 +66,7 @@ def _file_commands(commands: Any) -> None:
     quantize = _command(commands, "quantize", summary, _model, _threads, _adapter)
     quantize.add_argument("out", help="the folder to write")
     quantize.add_argument("--quantize", choices=_KINDS, help="default: int8, or as a quantised model is")
+    _calibration(quantize)
 
 
 def _weights_commands(commands: Any) -> None:
@@ -124,8 +125,17 @@ def _threads(parser: ArgumentParser) -> None:
     parser.add_argument("--threads", type=_thread_count, metavar="N", help="default: as torch chooses")
 
 
+def _calibration(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--calibration",
+        metavar="auto|FILE",
+        help="quantise with less error, on the model's own text or a file's",
+    )
+
+
 def _running(parser: ArgumentParser) -> None:
     parser.add_argument("--quantize", choices=_KINDS, help="quantise the weights while loading")
+    _calibration(parser)
     parser.add_argument("--device", help="cpu (the default), cuda or mps")
     parser.add_argument("--backend", choices=("auto", "native", "torch"), help="default: auto")
     _threads(parser)

@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 
@@ -13,6 +13,7 @@ from torch_lm_utils import diagnostics, external
 from torch_lm_utils.errors import ContextOverflowError
 from torch_lm_utils.external.checkpoints import save_checkpoint
 from torch_lm_utils.lora import Adapter, load_adapter
+from torch_lm_utils.runtime.calibration import Calibration
 from torch_lm_utils.runtime.generation import Generation
 from torch_lm_utils.runtime.info import info as library_info
 from torch_lm_utils.runtime.loading import load_model
@@ -74,14 +75,17 @@ def convert(args: Namespace) -> None:
 
 def quantize(args: Namespace) -> None:
     _refuse_overwriting(args.model, args)
-    model, adapter = _load(args, None)
+    calibration = _calibration(args)
+    model, adapter = _load(args)
     kind, was_quantized = args.quantize or "int8", model._base.weights.is_quantized
     if adapter is not None:
-        model = model.merged(adapter, quantize=kind)
-    elif args.quantize or not was_quantized:
-        model, _ = _load(args, kind)
+        model = model.merged(adapter, quantize=kind, calibration=calibration)
+    elif args.quantize or calibration or not was_quantized:
+        model, _ = _load(args, quantize=kind, calibration=calibration)
     model.save(args.out)
     print(f"Wrote {args.out} as {' + '.join(model._base.weights.formats()) if was_quantized else kind}.")
+    if kind == "int4" and not (calibration or was_quantized):
+        complain("tip", "--calibration auto takes a few minutes, and cuts int4's error to about a third.")
 
 
 def weights(args: Namespace) -> None:
@@ -104,7 +108,7 @@ def info(args: Namespace) -> None:
 
 
 def bench(args: Namespace) -> None:
-    model, adapter = _load(args, args.quantize)
+    model, adapter = _load(args, quantize=args.quantize, calibration=_calibration(args))
     print(diagnostics.bench(model, adapter, **_given(args, "prompt_tokens", "new_tokens", "repeats")))
 
 
@@ -115,6 +119,7 @@ def check(args: Namespace) -> int:
         adapter=args.adapter,
         adapter_options=_adapter_options(args),
         text=args.text and _text(args.text),
+        calibration=_calibration(args),
         **_given(args, *_LOADING, "quantize", "max_kl"),
     )
     print(result)
@@ -138,17 +143,23 @@ def _adapter_options(args: Namespace) -> dict[str, Any]:
     return {name.removeprefix("adapter_"): value for name, value in given.items()}
 
 
-def _load(args: Namespace, quantize: str | None) -> tuple[Model, Adapter | None]:
+def _calibration(args: Namespace) -> Calibration:
+    if args.calibration in (None, "auto"):
+        return cast(str | None, args.calibration)
+    return [local_path(args.calibration).read_text(encoding="utf-8-sig")]
+
+
+def _load(args: Namespace, **quantizing: Any) -> tuple[Model, Adapter | None]:
     _set_threads(args)
     options = _adapter_options(args)
-    model = load_model(args.model, quantize=quantize, **_given(args, *_LOADING))
+    model = load_model(args.model, **quantizing, **_given(args, *_LOADING))
     if args.adapter is None:
         return model, None
     return model, load_adapter(args.adapter, config=model.config.fields, **options)
 
 
 def _session(args: Namespace) -> Session:
-    model, adapter = _load(args, args.quantize)
+    model, adapter = _load(args, quantize=args.quantize, calibration=_calibration(args))
     options = _given(args, "token_batch", "chunks", "max_length", "slide")
     cache_dtype = args.cache_dtype and getattr(torch, args.cache_dtype)
     return model.session(adapter=adapter, cache_dtype=cache_dtype, **options)

@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 Item = TypeVar("Item")
 
 
-def progress(items: Iterable[Item], description: str, *, total: int | None = None) -> Iterable[Item]:
+def progress(
+    items: Iterable[Item], description: str, *, total: int | None = None, unit: str = "tensor"
+) -> Iterable[Item]:
     """Yield `items`, with a bar in a terminal or a notebook once they have taken half a second.
 
     The switch for download bars, `HF_HUB_DISABLE_PROGRESS_BARS=1`, silences these too.
@@ -21,7 +23,7 @@ def progress(items: Iterable[Item], description: str, *, total: int | None = Non
 
     if are_progress_bars_disabled():
         return items
-    bar: Iterable[Item] = tqdm(items, desc=description, total=total, unit="tensor", delay=0.5, leave=False)
+    bar: Iterable[Item] = tqdm(items, desc=description, total=total, unit=unit, delay=0.5, leave=False)
     return bar
 
 

@@ -95,6 +95,19 @@ def test_quantize_writes_a_model_close_to_the_original(run, saved, tmp_path, ada
     assert re.search(r"weights: +int8", run("inspect", tmp_path / "small").out)
 
 
+def test_quantize_calibrates_on_a_file_and_otherwise_says_that_it_could(run, saved, tmp_path):
+    text, arguments = (
+        "Il était une fois.\n" * 30,
+        ("quantize", saved.model, tmp_path / "small", "--quantize", "int4"),
+    )
+    assert "--calibration auto" in run(*arguments).err
+    assert "no-such.txt" in run(*arguments, "--calibration", tmp_path / "no-such.txt", status=2).err
+    (tmp_path / "text").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert not run(*arguments, "--calibration", tmp_path / "text").err
+    expected = tlu.load_model(saved.model, quantize="int4", calibration=[text])
+    assert logits(tlu.load_model(tmp_path / "small")).equal(logits(expected))
+
+
 @pytest.mark.parametrize(
     ("command", "kind", "name"),
     [("quantize", "model", ""), ("quantize", "model", "model.safetensors"), ("convert", "adapter", "")],

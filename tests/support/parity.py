@@ -55,6 +55,12 @@ def assert_runs_packed_as(model, oracle, ids, **options):
     assert ours < 2 * theirs
 
 
+def logits_of(model, ids, **options):
+    """Through both the prefill and the decode kernels."""
+    session = model.session(**EXACT, **options)
+    return torch.cat([session.feed(part, all_logits=True) for part in (ids[:-8], *zip(ids[-8:]))])
+
+
 def reference_greedy(model, ids, count, **options):
     """The new tokens of transformers' greedy search, without the end-of-text token."""
     prompt = torch.tensor([ids])
@@ -85,9 +91,52 @@ def scripted(ids):
     return process
 
 
+def stored_matrices(folder):
+    """The float32 values of a quantised folder's matrices, by path, as docs/quantization.md gives them."""
+    with safe_open(folder / "model.safetensors", "pt") as file:
+        metadata, stored = file.metadata(), load_file(folder / "model.safetensors")
+    listed = json.loads(metadata.get("torch_lm_utils.layouts", "[]"))
+    layouts = {path: entry["layout"] for entry in listed for path in entry["modules"]}
+    paths = [name.removesuffix(".codes") for name in stored if name.endswith(".codes")]
+    matrices = {path: _values(stored, path, layouts.get(path, {})) for path in paths}
+    signs = torch.tensor([[(-1.0) ** (i & j).bit_count() for i in range(32)] for j in range(32)])
+    for group in json.loads(metadata.get("torch_lm_utils.turned", "[]")):
+        scales = stored[f"{group[0]}.input_scales"]
+        for path in group:
+            turned_back = matrices[path].unflatten(1, (-1, 32)) @ signs / 32**0.5
+            matrices[path] = turned_back.flatten(1)[:, : len(scales)] * scales
+    return matrices
+
+
+def _values(stored, path, layout):
+    runs, codes, done = stored[f"{path}.codes"].int(), 0, 0
+    for width in (8, 4, 2, 1):
+        if runs.shape[2] - done >= width:
+            steps = [runs[:, :, done + j % width] >> j // width * width for j in range(8)]
+            codes, done = codes + (torch.stack(steps, dim=2) % 2**width << done), done + width
+    codes = torch.einsum("bgjrc->brgjc", codes).flatten(2).flatten(0, 1)
+
+    def factor(term):
+        found = 1
+        for own in filter(torch.is_tensor, map(stored.get, (f"{path}.scales", f"{path}.multipliers"))):
+            rows = own[..., 16 * term : 16 * term + 16].float().mT.flatten(0, 1)
+            found = found * rows.repeat_interleave(codes.shape[1] // rows.shape[1], dim=1)
+        return found
+
+    if layout.get("offsets"):
+        return factor(0) * codes + factor(1)
+    return factor(0) * (
+        torch.tensor(layout["table"])[codes] if layout.get("table") else codes - 2 ** (done - 1)
+    )
+
+
 def dequantized(model, folder):
-    """A copy of a text-only transformers model with a quantised folder's weights, by docs/quantization.md."""
-    model, stored = deepcopy(model), load_file(folder / "model.safetensors")
+    """A copy of a text-only transformers model with a quantised folder's weights."""
+    model, stored, matrices = (
+        deepcopy(model),
+        load_file(folder / "model.safetensors"),
+        stored_matrices(folder),
+    )
 
     def matrix(path):
         if f"{path}.codes" not in stored:  # A fused module is stored as its parts.
@@ -101,12 +150,7 @@ def dequantized(model, folder):
                 {"q": queries, "k": keys, "v": keys} if fused == "qkv_proj" else {"gate": inner, "up": inner}
             )
             return torch.cat([matrix(f"{layer}.{part}_proj")[:rows] for part, rows in parts.items()])
-        codes = stored[f"{path}.codes"].int()
-        bits = codes.shape[2]
-        if bits == 4:
-            codes = torch.cat([codes % 16, codes // 16], dim=2)
-        values = (codes - 2 ** (bits - 1)) * stored[f"{path}.scales"].float()[:, :, None, :, None]
-        return torch.einsum("bgjrc->brgjc", values).flatten(2).flatten(0, 1)
+        return matrices[path]
 
     for name, parameter in model.named_parameters():
         path = name.removesuffix(".weight")
@@ -121,6 +165,10 @@ def dequantized(model, folder):
         else:
             parameter.data = matrix(path)[: parameter.shape[0], : parameter.shape[1]].clone()
     return model
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def edit_json(path, **fields):

@@ -14,7 +14,7 @@ from torch_lm_utils.diagnostics.reference import Outputs, reference_outputs
 from torch_lm_utils.display import Summarized, Summary
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.lora import Adapter, load_adapter
-from torch_lm_utils.models.weights import check_quantize
+from torch_lm_utils.runtime.calibration import Calibration, check_calibration
 from torch_lm_utils.runtime.loading import load_model
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.reading import is_mlx_checkpoint
@@ -120,6 +120,7 @@ def check(
     adapter: StrPath | None = None,
     adapter_options: Mapping[str, Any] | None = None,
     quantize: str | None = None,
+    calibration: Calibration = None,
     text: str | None = None,
     max_kl: float | None = None,
     **loading: Any,
@@ -128,7 +129,7 @@ def check(
 
     With `quantize`, the stored weights must still agree exactly, and `max_kl` is for the quantised ones.
     """
-    check_quantize(quantize)
+    check_calibration(quantize, calibration)
     if max_kl is not None and not max_kl >= 0:
         raise ValueError(f"max_kl must be 0 or more, not {max_kl}.")
     model, options = load_model(source, **loading), adapter_options or {}
@@ -177,7 +178,7 @@ def check(
     except CacheOverflowError:
         default_cache = None
     if quantize:
-        found = _outputs(load_model(source, quantize=quantize, **loading), ours, ids)
+        found = _outputs(load_model(source, quantize=quantize, calibration=calibration, **loading), ours, ids)
         differences.append(_difference(quantize, found, expected, limits[quantize]))
     return Agreement(facts | {"tokens": f"{len(ids):,}"}, differences, default_cache)
 

@@ -17,7 +17,12 @@ from torch_lm_utils.models.blocks import Block, Shapes
 from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.models.families import FAMILIES
 from torch_lm_utils.models.names import strip_wrappers
-from torch_lm_utils.models.quantized_file import describe_matrices, join_matrices, split_matrices
+from torch_lm_utils.models.quantized_file import (
+    check_turning,
+    describe_matrices,
+    join_matrices,
+    split_matrices,
+)
 from torch_lm_utils.models.weights import (
     EMBEDDING,
     HEAD,
@@ -67,7 +72,9 @@ def read_weights(config: DecoderConfig, tensors: Mapping[str, Matrix], origin: s
     for prefix, block in blocks_of(config):
         linears |= _read_projections(config, block, prefix, reader)
     reader.refuse_leftovers(unused_modules(config))
-    return Weights(config, linears, parameters).repacked()
+    weights = Weights(config, linears, parameters)
+    check_turning(weights, origin)
+    return weights.repacked()
 
 
 def parameter_shapes(config: DecoderConfig) -> Shapes:

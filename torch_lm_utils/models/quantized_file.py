@@ -1,18 +1,21 @@
 """Our quantised checkpoint: a safetensors file in which a matrix is `<module>.codes` and its like.
 
-docs/quantization.md describes it. Version 1 has only int8 and int4. Version 2 lists each matrix's layout.
+docs/quantization.md describes it. Version 1 has only int8 and int4. Version 2 lists each matrix's layout, and
+which matrices are turned.
 """
 
 import json
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torch_lm_utils.errors import FormatError
 from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.weights import Weights, shared_inputs
 from torch_lm_utils.quant.layout import BLOCK_ROWS, GROUP_COLUMNS, INT4, INT8, Layout
 from torch_lm_utils.quant.matrix import Matrix
 from torch_lm_utils.quant.quantized import Quantized
@@ -21,7 +24,7 @@ from torch_lm_utils.storage import TensorMap
 from torch_lm_utils.storage.json_file import check_stored_version
 
 _FORMAT, _VERSION = "torch_lm_utils.quantized", 2
-_SIZES, _LAYOUTS = "torch_lm_utils.sizes", "torch_lm_utils.layouts"
+_SIZES, _LAYOUTS, _TURNED = "torch_lm_utils.sizes", "torch_lm_utils.layouts", "torch_lm_utils.turned"
 
 
 def join_matrices(config: DecoderConfig, tensors: TensorMap, origin: str) -> Mapping[str, Matrix]:
@@ -33,7 +36,9 @@ def join_matrices(config: DecoderConfig, tensors: TensorMap, origin: str) -> Map
             f"{origin}: config.json disagrees with the weights, which are for {found[:200]!r}, "
             f"not {_sizes(config)!r}."
         )
-    layouts = _layouts_of_version_1(tensors) if int(version) == 1 else _listed_layouts(tensors, origin)
+    layouts, turned = (
+        (_layouts_of_version_1(tensors), []) if int(version) == 1 else _read_lists(tensors, origin)
+    )
     if not layouts:
         return tensors
     joined: dict[str, Any] = dict(tensors)
@@ -49,7 +54,23 @@ def join_matrices(config: DecoderConfig, tensors: TensorMap, origin: str) -> Map
                     f"{layout.name} needs."
                 )
         joined[f"{path}.weight"] = Quantized(layout, shape, **parts)
+    for paths in turned:
+        scales = joined.pop(f"{paths[0]}.input_scales", None)
+        if scales is None or scales.dtype != torch.float32 or scales.ndim != 1:
+            raise FormatError(f"{origin}: {paths[0]}.input_scales is missing, or is no float32 vector.")
+        joined |= {f"{path}.weight": replace(joined[f"{path}.weight"], input_scales=scales) for path in paths}
     return joined
+
+
+def check_turning(weights: Weights, origin: str) -> None:
+    """Refuse input scales that the kernels cannot apply: they turn each input of a layer in one way."""
+    firsts = {path: group[0] for group in shared_inputs(weights.config) for path in group}
+    found: dict[str | None, Tensor | None] = {None: None}
+    for path, linear in weights.linears.items():
+        if isinstance(matrix := linear.weight, Quantized):
+            scales = found.setdefault(firsts.get(path), matrix.input_scales)
+            if scales is not matrix.input_scales or (scales is not None and len(scales) != matrix.shape[1]):
+                raise FormatError(f"{origin}: {path} has the wrong input_scales.")
 
 
 def split_matrices(named: Mapping[str, Matrix]) -> dict[str, Tensor]:
@@ -61,7 +82,7 @@ def split_matrices(named: Mapping[str, Matrix]) -> dict[str, Tensor]:
             tensors |= {name.removesuffix("weight") + part: own for part, own in stored.tensors.items()}
         else:
             tensors[name] = stored
-    return tensors
+    return tensors | {f"{paths[0]}.input_scales": scales for scales, paths in _turned(named).items()}
 
 
 def describe_matrices(config: DecoderConfig, named: Mapping[str, Matrix]) -> dict[str, str]:
@@ -70,10 +91,21 @@ def describe_matrices(config: DecoderConfig, named: Mapping[str, Matrix]) -> dic
     for name, matrix in named.items():
         if not isinstance(matrix, Tensor):
             modules[matrix.layout].append(name.removesuffix(".weight"))
-    if modules.keys() <= {INT8, INT4}:
+    turned = list(_turned(named).values())
+    if modules.keys() <= {INT8, INT4} and not turned:
         return {_FORMAT: "1", _SIZES: _sizes(config)} if modules else {}
     layouts = [{"layout": asdict(layout), "modules": paths} for layout, paths in modules.items()]
-    return {_FORMAT: str(_VERSION), _SIZES: _sizes(config), _LAYOUTS: json.dumps(layouts)}
+    lists = {_LAYOUTS: json.dumps(layouts), _TURNED: json.dumps(turned)}
+    return {_FORMAT: str(_VERSION), _SIZES: _sizes(config)} | lists
+
+
+def _turned(named: Mapping[str, Matrix]) -> dict[Tensor, list[str]]:
+    """The modules that share each tensor of input scales."""
+    sharers = defaultdict(list)
+    for name, matrix in named.items():
+        if isinstance(matrix, Quantized) and matrix.input_scales is not None:
+            sharers[matrix.input_scales].append(name.removesuffix(".weight"))
+    return sharers
 
 
 def _layouts_of_version_1(tensors: TensorMap) -> dict[str, Layout]:
@@ -83,15 +115,21 @@ def _layouts_of_version_1(tensors: TensorMap) -> dict[str, Layout]:
     }
 
 
-def _listed_layouts(tensors: TensorMap, origin: str) -> dict[str, Layout]:
+def _read_lists(tensors: TensorMap, origin: str) -> tuple[dict[str, Layout], list[list[str]]]:
+    """Each quantised module's layout, and the groups of them that are turned together."""
     try:
         layouts: dict[str, Layout] = {}
         for entry in json.loads(tensors.metadata[_LAYOUTS]):
             layout = Layout(**entry["layout"] | {"table": tuple(entry["layout"]["table"])})
             layouts |= dict.fromkeys(map(str, entry["modules"]), layout)
-        return layouts
+        turned = list(map(list, json.loads(tensors.metadata[_TURNED])))
+        if not all(paths and layouts.keys() >= set(paths) for paths in turned):
+            raise ValueError("a turned module is not quantised")
+        return layouts, turned
     except (KeyError, TypeError, ValueError, RecursionError) as error:
-        raise FormatError(f"{origin} has damaged {_LAYOUTS} in its metadata: {error!r:.200}") from None
+        raise FormatError(
+            f"{origin} has damaged {_LAYOUTS} or {_TURNED} in its metadata: {error!r:.200}"
+        ) from None
 
 
 def _sizes(config: DecoderConfig) -> str:

@@ -14,8 +14,9 @@ from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.quant.layout import INT4, INT8
 from torch_lm_utils.quant.matrix import Matrix, format_name
 from torch_lm_utils.quant.quantized import Quantized
-from torch_lm_utils.quant.quantizer import quantize
+from torch_lm_utils.quant.quantizer import Jobs, quantize
 from torch_lm_utils.quant.repacking import Encoded, repack
+from torch_lm_utils.quant.turning import turn_matrix
 from torch_lm_utils.storage.transfer import to_device
 
 EMBEDDING = "model.embed_tokens"
@@ -39,6 +40,15 @@ def blocks_of(config: DecoderConfig) -> Iterator[tuple[str, Block]]:
     for index, layer in enumerate(config.layers):
         for branch in layer.walk():
             yield layer_prefix(index) + branch.block.prefix, branch.block
+
+
+def shared_inputs(config: DecoderConfig) -> list[list[str]]:
+    """The paths of the layers' projections, in groups that have one input."""
+    return [
+        [prefix + name for name in names]
+        for prefix, block in blocks_of(config)
+        for names in block.shared_inputs(config.hidden_size)
+    ]
 
 
 def unused_modules(config: DecoderConfig) -> Shapes:
@@ -97,6 +107,10 @@ class Weights:
         """Whether any matrix is."""
         return not all(isinstance(linear.weight, Tensor) for linear in self.linears.values())
 
+    @property
+    def is_calibrated(self) -> bool:
+        return any(_input_scales(linear) is not None for linear in self.linears.values())
+
     def formats(self) -> list[str]:
         """How the matrices are stored, such as `["int4", "int8"]`, the commonest first."""
         counts = Counter(format_name(linear.weight) for linear in self.linears.values())
@@ -105,12 +119,25 @@ class Weights:
     def quantized(self, kind: str | None, *, mixed: bool = False) -> "Weights":
         """These weights in `"int8"` or `"int4"`, or as they are for None.
 
-        The head keeps 8 bits, because its errors reach the logits whole, and some projections stay in float.
         A matrix that is quantised in another way is refused, or with `mixed` left as it is.
         """
         check_quantize(kind)
         if kind is None:
             return self
+        jobs = self.to_quantize(kind, mixed=mixed)
+        # After a merge, a float matrix may share its input with turned ones. Then it is turned alike.
+        scales: dict[str, Tensor] = {}
+        for group in shared_inputs(self.config):
+            if turned := [own for path in group if (own := _input_scales(self.linears[path])) is not None]:
+                scales |= {path: turned[0] for path in group if path in jobs}
+        jobs |= {path: (turn_matrix(jobs[path][0], own), jobs[path][1]) for path, own in scales.items()}
+        results = quantize(jobs)
+        for path, own in scales.items():
+            results[path] = replace(results[path], shape=(results[path].shape[0], len(own)), input_scales=own)
+        return self.with_matrices(results)
+
+    def to_quantize(self, kind: str, *, mixed: bool = False) -> Jobs:
+        """The head keeps 8 bits, as its errors reach the logits whole. Some projections stay in float."""
         floats = {prefix + name for prefix, block in blocks_of(self.config) for name in block.kept_in_float()}
         jobs = {}
         for path, matrix in self._matrices(floats).items():
@@ -122,22 +149,20 @@ class Weights:
                     f"{path} is already {matrix.layout.name}. Leave quantize out, or quantise the original "
                     f"checkpoint to {kind} instead."
                 )
-        return self._with_matrices(quantize(jobs))
+        return jobs
 
     def repacked(self) -> "Weights":
         """These weights with the matrices of a GGUF or mlx file in our own layout."""
         jobs = {path: matrix for path, matrix in self._matrices().items() if isinstance(matrix, Encoded)}
-        return (
-            self._with_matrices(dict(zip(jobs, repack(list(jobs.values())), strict=True))) if jobs else self
-        )
+        return self.with_matrices(dict(zip(jobs, repack(list(jobs.values())), strict=True))) if jobs else self
 
     def _matrices(self, skipped: Collection[str] = ()) -> dict[str, Matrix]:
         """Those that get multiplied, by path. A tied pair comes once, as the head."""
         paths = {id(own.weight): path for path, own in self.linears.items() if path not in skipped}
         return {path: self.linears[path].weight for path in paths.values() if path != PER_LAYER_TABLE}
 
-    def _with_matrices(self, matrices: Mapping[str, Matrix]) -> "Weights":
-        """With these in the place of what `_matrices` gave. What was tied stays tied."""
+    def with_matrices(self, matrices: Mapping[str, Matrix]) -> "Weights":
+        """With these in the place of the matrices at their paths. What was tied stays tied."""
         new = {id(self.linears[path].weight): matrix for path, matrix in matrices.items()}
         linears = {
             path: replace(old, weight=new.get(id(old.weight), old.weight))
@@ -163,6 +188,10 @@ class Weights:
 
         linears = {path: own if path == PER_LAYER_TABLE else move(own) for path, own in self.linears.items()}
         return Weights(self.config, linears, {name: move(own) for name, own in self.parameters.items()})
+
+
+def _input_scales(linear: Linear) -> Tensor | None:
+    return linear.weight.input_scales if isinstance(linear.weight, Quantized) else None
 
 
 def check_quantize(kind: str | None) -> None:

@@ -5,7 +5,7 @@ negative code (so the scale has a sign, and the extra negative code is not waste
 refits the scale to those codes by least squares. The trial with the least squared error wins.
 """
 
-from collections.abc import Mapping
+from typing import TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -17,26 +17,51 @@ from torch_lm_utils.progress import progress
 from torch_lm_utils.quant.layout import BLOCK_ROWS, GROUP_COLUMNS, Layout
 from torch_lm_utils.quant.matrix import native_matrix
 from torch_lm_utils.quant.quantized import Quantized, allocate
+from torch_lm_utils.storage.system import drop_mapped_pages
+
+Jobs: TypeAlias = dict[str, tuple[Tensor, Layout]]
+"""By name, a float matrix and what it is to become: `INT8` or `INT4`."""
 
 _TRIALS = range(-8, 5)
 _TRIAL_SPACING = {8: 0.5, 4: 0.2}
 _STEP_ELEMENTS = 2**18
 
 
-def quantize(matrices: Mapping[str, tuple[Tensor, Layout]]) -> dict[str, Quantized]:
-    """Quantise each named matrix to `INT8` or `INT4`. A mapped one is never copied whole.
-
-    Raises `UnsupportedError`, with the name, for a matrix whose scales do not fit in float16.
-    """
-    if not matrices:
-        return {}
-    wanted = [(layout, (matrix.shape[0], matrix.shape[1])) for matrix, layout in matrices.values()]
-    results = dict(zip(matrices, allocate(wanted, next(iter(matrices.values()))[0].device), strict=True))
+def quantize(jobs: Jobs) -> dict[str, Quantized]:
+    """Quantise each named matrix. A mapped one is never copied whole, and does not stay in memory."""
+    results = allocate_for(jobs)
     for name, result in progress(results.items(), "Quantising"):
-        _quantize_into(result, matrices[name][0])
-        if not result.scales.isfinite().all():
-            raise UnsupportedError(f"{name} cannot be quantised: it holds NaN, infinite or enormous weights.")
+        _quantize_into(result, jobs[name][0])
+        check_scales(name, result)
+        drop_mapped_pages(jobs[name][0].data_ptr())
     return results
+
+
+def allocate_for(jobs: Jobs) -> dict[str, Quantized]:
+    """An empty result for each job."""
+    wanted = [(layout, (matrix.shape[0], matrix.shape[1])) for matrix, layout in jobs.values()]
+    return dict(zip(jobs, allocate(wanted, next(iter(jobs.values()))[0].device), strict=True)) if jobs else {}
+
+
+def check_scales(name: str, result: Quantized) -> None:
+    """Raise `UnsupportedError` if they did not fit in float16."""
+    if not result.scales.isfinite().all():
+        raise UnsupportedError(f"{name} cannot be quantised: it holds NaN, infinite or enormous weights.")
+
+
+def search_scales(matrix: Tensor, layout: Layout) -> Tensor:
+    """The `scales` that `quantize` would give a matrix."""
+    [result] = allocate([(layout, (matrix.shape[0], matrix.shape[1]))], matrix.device)
+    _quantize_into(result, matrix)
+    return result.scales
+
+
+def pack_codes(levels: Tensor, bits: int) -> Tensor:
+    """The `codes` for weights of `scale * levels`, in a matrix of whole blocks and groups."""
+    codes = torch.unflatten((levels + 2 ** (bits - 1)).to(torch.uint8), 1, (-1, GROUP_COLUMNS))
+    if bits == 4:
+        codes = codes[..., :16] | codes[..., 16:] << 4
+    return codes.reshape(-1, BLOCK_ROWS, codes.shape[1], bits, 4).movedim(1, 3)
 
 
 def _quantize_into(out: Quantized, matrix: Tensor) -> None:
@@ -73,8 +98,6 @@ def _quantize_blocks(matrix: Tensor, codes: Tensor, scales: Tensor) -> None:
         error = (weights - scale * nearest(invert(scale))).square().sum(-1, keepdim=True)
         best, least_error = torch.where(error >= least_error, best, scale), torch.minimum(error, least_error)
 
-    chosen = (nearest(invert(best)) + offset).to(torch.uint8)
-    if bits == 4:
-        chosen = chosen[..., :16] | chosen[..., 16:] << 4
-    codes.copy_(chosen.unflatten(-1, (bits, 4)).transpose(2, 3))
+    chosen = nearest(invert(best)).transpose(1, 2).reshape(blocks * BLOCK_ROWS, -1)
+    codes.copy_(pack_codes(chosen, bits))
     scales.copy_(best.squeeze(-1))

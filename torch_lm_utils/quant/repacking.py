@@ -71,10 +71,10 @@ def repack(matrices: Sequence[Encoded]) -> list[Quantized | Tensor]:
 
     One whose column order breaks up groups has no place in the layout, and becomes float32.
     """
-    empty = allocate([(matrix.layout, matrix.shape) for matrix in matrices], torch.device("cpu"))
-    results: list[Quantized | Tensor] = []
-    resident = 0
-    for matrix, out in progress(list(zip(matrices, empty, strict=True)), "Repacking"):
+    cpu, results, resident = torch.device("cpu"), list[Quantized | Tensor](), 0
+    kept = iter(allocate([(own.layout, own.shape) for own in matrices if own.column_order is None], cpu))
+    for matrix in progress(matrices, "Repacking"):
+        out = next(kept) if matrix.column_order is None else allocate([(matrix.layout, matrix.shape)], cpu)[0]
         blocks = max(1, _RESIDENT_BYTES // (BLOCK_ROWS * matrix.data.shape[1]))
         for first in range(0, len(out.codes), blocks):
             part, outputs = matrix, list(out.tensors.values())

@@ -4,6 +4,7 @@ The input is multiplied by `input_scales`, one for each column, and the matrix d
 group of 32 columns, in both, goes through the orthonormal Hadamard transform, which is its own inverse.
 """
 
+import math
 from functools import cache, reduce
 
 import torch
@@ -32,11 +33,11 @@ def hadamard(x: Tensor) -> Tensor:
     """The transform of each group along the last axis, which is padded with zeros to whole ones."""
     if padding := -x.shape[-1] % GROUP_COLUMNS:
         x = F.pad(x, (0, padding))
-    return (x.unflatten(-1, (-1, GROUP_COLUMNS)) @ _sylvester(x.device)).flatten(-2)
+    return (torch.unflatten(x, -1, (-1, GROUP_COLUMNS)) @ _sylvester(x.device)).flatten(-2)
 
 
 @cache
 def _sylvester(device: torch.device) -> Tensor:
     with torch.inference_mode(False):
         pair = torch.tensor([[1, 1], [1, -1]], dtype=torch.float32, device=device)
-        return reduce(torch.kron, [pair] * 5) / GROUP_COLUMNS**0.5
+        return reduce(torch.kron, [pair] * 5) / math.sqrt(GROUP_COLUMNS)

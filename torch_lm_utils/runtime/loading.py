@@ -11,8 +11,8 @@ from torch_lm_utils.decoder.backends.cuda_graphs import GraphBackend
 from torch_lm_utils.decoder.backends.eager import TorchBackend
 from torch_lm_utils.decoder.backends.native import NativeBackend
 from torch_lm_utils.errors import UnsupportedError
-from torch_lm_utils.models.weights import check_quantize
 from torch_lm_utils.runtime.base_model import BaseModel
+from torch_lm_utils.runtime.calibration import Calibration, calibrated, check_calibration
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.reading import read_model
 from torch_lm_utils.storage.model_source import ModelSource
@@ -23,6 +23,7 @@ def load_model(
     source: StrPath,
     *,
     quantize: str | None = None,
+    calibration: Calibration = None,
     device: str | torch.device = "cpu",
     backend: str = "auto",
     cuda_graphs: bool = False,
@@ -40,6 +41,8 @@ def load_model(
             manifest with `config.json` beside it. Or a GGUF file under any name, any part of a split one, or
             a folder or hub id with one. Where there are several, choose as in `"owner/name:Q4_K_M"`.
         quantize: `"int8"` or `"int4"`, to quantise the weights while loading.
+        calibration: Text that guides `quantize`, which cuts its error to about a third but takes minutes.
+            `"auto"` has the model write its own; a list of strings gives yours.
         device: `"cpu"`, `"cuda"` or `"mps"`.
         backend: `"native"`, `"torch"`, or `"auto"` for the first of those that can run on `device`.
         cuda_graphs: Replay each decode step as a CUDA graph.
@@ -52,12 +55,17 @@ def load_model(
             has several models and none is chosen.
         UnsupportedError: The model cannot be run exactly, or the device or backend is not available.
     """
-    check_quantize(quantize)
+    check_calibration(quantize, calibration)
     device = _checked_device(device)
     backend_type = _backend_type(backend, device, cuda_graphs)
     weights, assets = read_model(ModelSource(source, revision=revision, subfolder=subfolder), weight_dir)
     runner = backend_type(weights.config)
-    return Model(str(source), BaseModel(weights.quantized(quantize).to(device), assets, runner))
+    weights = (
+        calibrated(weights, assets, quantize, calibration)
+        if quantize and calibration
+        else weights.quantized(quantize)
+    )
+    return Model(str(source), BaseModel(weights.to(device), assets, runner))
 
 
 def _checked_device(name: str | torch.device) -> torch.device:

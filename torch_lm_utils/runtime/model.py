@@ -16,6 +16,7 @@ from torch_lm_utils.models.checkpoint import named_weights
 from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.runtime.base_model import BaseModel
 from torch_lm_utils.runtime.batch import next_logits
+from torch_lm_utils.runtime.calibration import Calibration, calibrated, check_calibration
 from torch_lm_utils.runtime.chunk import DecoderChunk
 from torch_lm_utils.runtime.generation import Generation, join_batch
 from torch_lm_utils.runtime.log import TokenLog, edited, exclusively
@@ -195,15 +196,25 @@ class Model(Summarized):
         """`head` as a program of ATen operators: `[1, token_batch, hidden]` to `[1, token_batch, vocab]`."""
         return export_head(self._base.bind(adapter).weights, count_of("token_batch", token_batch, 1))
 
-    def merged(self, adapter: Adapter, *, quantize: str | None = None) -> "Model":
-        """A model with `adapter` folded into its weights, then quantised to `"int8"` or `"int4"` if asked.
+    def merged(
+        self, adapter: Adapter, *, quantize: str | None = None, calibration: Calibration = None
+    ) -> "Model":
+        """A model with `adapter` folded into its weights. It shares those that the adapter leaves alone.
 
-        It shares the weights that the adapter leaves alone. Those that are quantised already stay so.
+        Args:
+            adapter: From `load_adapter`.
+            quantize: `"int8"` or `"int4"`, to quantise the result. What is quantised already stays so.
+            calibration: As in `load_model`. It needs a float model.
         """
         if adapter is None:
             raise TypeError("merged needs an adapter.")
+        check_calibration(quantize, calibration)
         binding = self._base.bind(adapter)
-        weights = fold(binding.weights).quantized(quantize, mixed=True)
+        weights = fold(binding.weights)
+        if quantize and calibration:
+            weights = calibrated(weights, binding.assets, quantize, calibration).to(self.device)
+        else:
+            weights = weights.quantized(quantize, mixed=True)
         backend = type(self._base.backend)(weights.config)
         return Model(f"{self._name}, merged", BaseModel(weights, binding.assets, backend))
 
@@ -237,10 +248,11 @@ class Model(Summarized):
     def _summary(self) -> Summary:
         config, weights = self.config, self._base.weights
         size = sum(matrix.nbytes for matrix in named_weights(weights).values())
+        formats = " + ".join(weights.formats()) + (", calibrated" if weights.is_calibrated else "")
         facts = {
             "source": self._name,
             **config_facts(config),
-            "weights": f"{' + '.join(weights.formats())}, {format_bytes(size)}",
+            "weights": f"{formats}, {format_bytes(size)}",
             "backend": f"{self.backend} on {self.device}",
         }
         return Summary("Model", facts)

@@ -29,6 +29,11 @@ class Block:
         """`(out, in)` of each linear layer."""
         return {}
 
+    def shared_inputs(self, hidden: int) -> list[list[str]]:
+        """The projections, in groups that have one input. Usually all but the last have the block's own."""
+        *first, last = self.projections(hidden)
+        return [first, [last]]
+
     def parameters(self, hidden: int) -> Shapes:
         """Its other tensors, such as `q_norm.weight`."""
         return {}

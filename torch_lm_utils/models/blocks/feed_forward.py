@@ -23,6 +23,9 @@ class Dense(Block):
         shapes: Shapes = {gate: (self.width, hidden), up: (self.width, hidden), down: (hidden, self.width)}
         return shapes | ({self.output_gate: (1, hidden)} if self.output_gate else {})
 
+    def shared_inputs(self, hidden: int) -> list[list[str]]:
+        return [list(self.names[:2]), [self.names[2]]]
+
     def fusions(self) -> dict[str, Fusion]:
         return {"gate_up_proj.weight": Fusion(list(self.names[:2]))}
 
@@ -66,6 +69,11 @@ class Experts(Block):
             shapes |= {expert.prefix + name: shape for name, shape in expert.projections(hidden).items()}
         return shapes
 
+    def shared_inputs(self, hidden: int) -> list[list[str]]:
+        experts = [self.expert(index).prefix for index in range(self.count)]
+        first = [expert + name for expert in experts for name in ("gate_proj", "up_proj")]
+        return [first, *([f"{expert}down_proj"] for expert in experts)]
+
     def parameters(self, hidden: int) -> Shapes:
         sizes = {self.choice_bias: self.count, self.expert_scales: self.count, self.router_gain: hidden}
         sizes[self.input_norm and f"{self.input_norm}.weight"] = hidden
@@ -89,6 +97,9 @@ class Parallel(Block):
     """The sum of several branches on the same input."""
 
     branches: tuple[Branch[Dense | Experts], ...]
+
+    def shared_inputs(self, hidden: int) -> list[list[str]]:
+        return []
 
 
 @dataclass(frozen=True)

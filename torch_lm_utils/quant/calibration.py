@@ -1,0 +1,117 @@
+"""Quantising matrices so that their products, rather than their weights, change as little as possible.
+
+That takes the second moments of their input over some text, and has two steps:
+
+1. The matrices are turned (see `turning.py`), with scales that make the columns whose input is large finer.
+2. Columns are rounded in order, and each one makes up for the errors of the earlier ones as far as its input
+   goes together with theirs. This error feedback is GPTQ's, in the form that needs one Cholesky factor.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torch_lm_utils.quant.layout import BLOCK_ROWS, GROUP_COLUMNS, Layout
+from torch_lm_utils.quant.quantized import Quantized
+from torch_lm_utils.quant.quantizer import check_scales, pack_codes, search_scales
+from torch_lm_utils.quant.turning import hadamard, turn_matrix
+from torch_lm_utils.storage.system import drop_mapped_pages
+
+_SPAN_COLUMNS = 2048
+"""Errors are fed back within this many columns, which keeps time and memory linear in the width."""
+_LONGEST_ROW = 3
+"""As a multiple of the median. A text's first token is hundreds of times longer, and would drown the rest."""
+_TRUST = 0.7
+"""The most of a measured correlation that is believed. Believing all of it fits the text too closely."""
+_ROWS_AT_ONCE = 2**13
+
+
+class Moments:
+    """The sum of `outer(x, x)` over the rows `x` of one input, within each span of its columns."""
+
+    def __init__(self, columns: int) -> None:
+        groups, count = -(-columns // GROUP_COLUMNS), -(-columns // _SPAN_COLUMNS)
+        cuts = [min(groups * i // count * GROUP_COLUMNS, columns) for i in range(count + 1)]
+        self.spans = list(map(slice, cuts, cuts[1:]))
+        widths = [span.stop - span.start for span in self.spans]
+        self.sums = [torch.zeros(n, n, dtype=torch.float32, device="cpu") for n in widths]
+        self.count = 0
+
+    def add(self, x: Tensor) -> None:
+        """Count the rows of `x` `[n, columns]`."""
+        lengths = x.norm(dim=1, keepdim=True)
+        x = x * (_LONGEST_ROW * lengths.median() / lengths).nan_to_num().clamp(max=1)
+        for span, total in zip(self.spans, self.sums, strict=True):
+            total.addmm_(x[:, span].T, x[:, span])
+        self.count += len(x)
+
+    def trusted(self) -> list[Tensor]:
+        """Each span's moments, with a mean square of about 1.
+
+        The fewer rows were seen, the more it is like an input whose columns are all equal and independent.
+        """
+        mean = torch.cat([total.diagonal() for total in self.sums]).mean()
+        results = []
+        for total in self.sums:
+            relative = (total / mean).nan_to_num_(0, 0, 0)
+            squares = (self.count * relative.diagonal() + GROUP_COLUMNS) / (self.count + GROUP_COLUMNS)
+            relative.mul_(_TRUST * self.count / (self.count + len(total))).diagonal().copy_(squares)
+            results.append(relative)
+        return results
+
+
+def quantize_together(
+    matrices: Mapping[str, Tensor], outs: Mapping[str, Quantized], moments: Moments
+) -> dict[str, Quantized]:
+    """Fill the `outs` of named float matrices that have one input. Gives them, with their input scales.
+
+    Raises `UnsupportedError`, with the name, for a matrix whose scales do not fit in float16.
+    """
+    trusted, names = moments.trusted(), list(matrices)
+    squares = torch.stack([own.float().square().sum(0).nan_to_num(0, 0) for own in matrices.values()]).sum(0)
+    squares = (squares / squares.mean()).nan_to_num(0) + 1e-3
+    # Each column of the matrices ends up as large as its input, which makes the sum of their products least.
+    input_scales = (squares / torch.cat([own.diagonal() for own in trusted])) ** 0.25
+    step = max(1, _ROWS_AT_ONCE // len(matrices[names[0]]))
+    for span, own_moments in zip(moments.spans, trusted, strict=True):
+        feedback = _feedback(own_moments, input_scales[span])
+        groups = slice(span.start // GROUP_COLUMNS, -(-span.stop // GROUP_COLUMNS))
+        for batch in (names[first : first + step] for first in range(0, len(names), step)):
+            turned = [turn_matrix(matrices[name][:, span], input_scales[span]) for name in batch]
+            stacked = torch.cat([F.pad(own, (0, 0, 0, -len(own) % BLOCK_ROWS)) for own in turned])
+            blocks = [len(outs[name].codes) for name in batch]
+            parts = (own.split(blocks) for own in _round(stacked, feedback, outs[names[0]].layout))
+            for name, codes, scales in zip(batch, *parts, strict=True):
+                outs[name].codes[:, groups], outs[name].scales[:, groups] = codes, scales
+    for name, matrix in matrices.items():
+        check_scales(name, outs[name])
+        drop_mapped_pages(matrix.data_ptr())
+    return {name: replace(outs[name], input_scales=input_scales) for name in names}
+
+
+def _feedback(moments: Tensor, input_scales: Tensor) -> Tensor:
+    """Row `j` says how much of each earlier turned column's error column `j` should take on."""
+    moments = hadamard(hadamard(moments * input_scales * input_scales[:, None]).T)
+    moments.diagonal().add_(0.01 * moments.diagonal().mean())
+    factor: Tensor = torch.linalg.cholesky(moments.flip(0, 1)).flip(0, 1)
+    return (factor / factor.diagonal()).T.contiguous()
+
+
+def _round(matrix: Tensor, feedback: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    """The codes and scales of a matrix of whole blocks and groups."""
+    errors, half = matrix.T.contiguous(), 2 ** (layout.bits - 1)
+    codes, scales = torch.empty_like(errors), []
+    for first in range(0, len(errors), GROUP_COLUMNS):
+        group = slice(first, first + GROUP_COLUMNS)
+        wanted = torch.addmm(errors[group], feedback[group, :first], errors[:first])
+        scales.append(search_scales(wanted.T, layout))
+        scale = scales[-1].flatten().float()
+        inverse = torch.where(scale == 0, 0, 1 / scale)
+        for column, target in enumerate(wanted, first):
+            target.addmv_(errors[first:column].T, feedback[column, first:column])
+            code = torch.mul(target, inverse, out=codes[column]).clamp_(-half, half - 1).round_()
+            errors[column].addcmul_(code, scale, value=-1)
+    return pack_codes(codes.T, layout.bits), torch.cat(scales, dim=1)

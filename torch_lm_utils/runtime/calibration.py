@@ -1,0 +1,138 @@
+"""`quantize=` with `calibration=`: the text to calibrate on, and the walk through the layers."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, TypeAlias, cast
+
+import torch
+from torch import Tensor
+
+from torch_lm_utils import native
+from torch_lm_utils.arguments import token_ids
+from torch_lm_utils.decoder.backends.eager import TorchBackend
+from torch_lm_utils.decoder.backends.native import NativeBackend
+from torch_lm_utils.decoder.observing import Passage
+from torch_lm_utils.errors import Error, UnsupportedError
+from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.weights import Weights, check_quantize, layer_prefix, shared_inputs
+from torch_lm_utils.precision import no_autocast
+from torch_lm_utils.progress import progress
+from torch_lm_utils.quant.calibration import Moments, quantize_together
+from torch_lm_utils.quant.layout import INT8
+from torch_lm_utils.quant.quantizer import Jobs, allocate_for, quantize
+from torch_lm_utils.runtime.base_model import BaseModel
+from torch_lm_utils.runtime.batch import next_logits
+from torch_lm_utils.runtime.log import Inputs, TokenLog
+from torch_lm_utils.text.assets import TextAssets
+
+Calibration: TypeAlias = str | Sequence[str] | None
+
+_PASSAGE_TOKENS = 256
+_PASSAGES = 32
+"""How many the model writes for itself."""
+_WRITTEN_AT_ONCE = 8
+"""More would be little faster, and each has a KV cache."""
+_SMALL_SHARE = 0.1
+_CPU = torch.device("cpu")
+
+
+def check_calibration(kind: str | None, calibration: Calibration) -> None:
+    """Refuse wrong `quantize=` and `calibration=` arguments."""
+    check_quantize(kind)
+    if calibration is None:
+        return
+    if kind is None:
+        raise ValueError("calibration needs quantize='int4' or quantize='int8'.")
+    if isinstance(calibration, str):
+        if calibration != "auto":
+            raise ValueError(f"calibration must be 'auto' or a list of texts, not {calibration!r:.60}.")
+    elif not (isinstance(calibration, Sequence) and all(isinstance(text, str) for text in calibration)):
+        raise TypeError("calibration must be 'auto' or a list of strings.")
+    elif not any(map(str.strip, calibration)):
+        raise ValueError("calibration has no text in it.")
+
+
+@no_autocast()
+def calibrated(weights: Weights, assets: TextAssets, kind: str, calibration: str | Sequence[str]) -> Weights:
+    """Float `weights` in `kind`, chosen to suit the model's own text or the given ones. All is on the CPU."""
+    if weights.is_quantized:
+        raise UnsupportedError(
+            f"calibration needs float weights, and these are {' + '.join(weights.formats())}. "
+            "Load the original checkpoint."
+        )
+    weights, config = weights.to(_CPU), weights.config
+    backend = (NativeBackend if native.module else TorchBackend)(config)
+    length = min(_PASSAGE_TOKENS, config.max_length)
+    if calibration == "auto":
+        texts = own_texts(BaseModel(weights.quantized(kind), assets, backend), length)
+    else:
+        texts = _cut_texts(assets, calibration, length, weights.vocab_size)
+    passages = [Passage(backend, weights, ids) for ids in texts]
+
+    jobs = _with_more_bits(config, weights.to_quantize(kind))
+    groups = [own for paths in shared_inputs(config) if (own := [path for path in paths if path in jobs])]
+    results = allocate_for({path: jobs.pop(path) for group in groups for path in group})
+    results |= quantize(jobs)
+    for index in progress(range(config.num_hidden_layers), "Calibrating", unit="layer"):
+        in_layer = [group for group in groups if group[0].startswith(layer_prefix(index))]
+        for group, moments in zip(in_layer, _observe(weights, passages, index, in_layer), strict=True):
+            matrices = {path: cast(Tensor, weights.linears[path].weight) for path in group}
+            results |= quantize_together(matrices, results, moments)
+    return weights.with_matrices(results)
+
+
+def _observe(weights: Weights, passages: list[Passage], layer: int, groups: list[list[str]]) -> list[Moments]:
+    """Take the passages through a layer. Gives the moments of the input of each group of its projections."""
+    moments = [Moments(weights.linears[group[0]].weight.shape[1]) for group in groups]
+    # One projection stands for its group, or among experts, that one of each.
+    watched = {
+        path: own
+        for group, own in zip(groups, moments, strict=True)
+        for path in group
+        if path.rpartition(".")[2] == group[0].rpartition(".")[2]
+    }
+    for passage in passages:
+        passage.run_layer(layer, lambda path, x: watched[path].add(x) if path in watched else None)
+    return moments
+
+
+def _with_more_bits(config: DecoderConfig, jobs: Jobs) -> Jobs:
+    """Beside experts, the mixers are a small part of the bytes and a large one of the error."""
+    mixers = tuple(layer_prefix(i) + layer.mixer.block.prefix for i, layer in enumerate(config.layers))
+    chosen = {path: (matrix, INT8) for path, (matrix, _) in jobs.items() if path.startswith(mixers)}
+    size, whole = (sum(matrix.numel() for matrix, _ in own.values()) for own in (chosen, jobs))
+    return jobs | chosen if config.experts and size < _SMALL_SHARE * whole else jobs
+
+
+def own_texts(base: BaseModel, length: int) -> list[list[int]]:
+    """Sampled at temperature 1. Each starts from a random token, which brings up all kinds of text."""
+    generator, start, texts = torch.Generator().manual_seed(0), _start(base.assets), []
+    settings: dict[str, Any] = {"token_batch": None, "chunks": 1, "max_length": length, "slide": False}
+    for _ in progress(range(_PASSAGES // _WRITTEN_AT_ONCE), "Writing calibration text", unit="batch"):
+        logs = [TokenLog(base, None, cache_dtype=torch.bfloat16, **settings) for _ in range(_WRITTEN_AT_ONCE)]
+        firsts = torch.randint(base.weights.vocab_size, (len(logs),), generator=generator, device=_CPU)
+        for log, first in zip(logs, firsts.tolist(), strict=True):
+            log.replace(0, Inputs([*start, first]))
+        while len(logs[0].tokens) < length:
+            totals = next_logits(logs).softmax(1).cumsum(1)
+            draws = torch.rand(len(logs), 1, generator=generator, dtype=totals.dtype, device=_CPU)
+            for log, token in zip(logs, (totals[:, :-1] < draws).sum(1).tolist(), strict=True):
+                log.append(token)
+        texts += [log.tokens for log in logs]
+    return texts
+
+
+def _cut_texts(assets: TextAssets, texts: Sequence[str], length: int, vocab_size: int) -> list[list[int]]:
+    start = _start(assets)
+    step = length - len(start)
+    encoded = (
+        token_ids(assets.tokenizer.encode(text, add_special_tokens=False), vocab_size) for text in texts
+    )
+    return [[*start, *ids[first : first + step]] for ids in encoded for first in range(0, len(ids), step)]
+
+
+def _start(assets: TextAssets) -> list[int]:
+    """The beginning-of-text token, if the model has a tokenizer that adds one."""
+    with suppress(Error):
+        return assets.tokenizer.encode("")[:1]
+    return []
