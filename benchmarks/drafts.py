@@ -17,6 +17,8 @@ from torch_lm_utils.runtime.sampling import Sampler
 
 # Two generations take turns of this many tokens, so that the machine's drift touches both alike.
 _TURN = 16
+# The temperatures and top-k that each model samples with.
+_SAMPLINGS = {SMALL: [(0.8, 50), (0.8, 0)], WINDOWED: [(0.8, 50), (0.1, 0), (0.8, 0)]}
 
 
 def speedups(settings: Settings) -> Iterator[Table]:
@@ -47,7 +49,7 @@ def speedups(settings: Settings) -> Iterator[Table]:
         f"Decode speed of {settings.model} over its speed with `draft=False`, for greedy replies of up to "
         f"{2 * settings.decode} tokens. The two take turns of {_TURN} tokens, and give the same tokens in "
         "every run. The time leaves out the model's pass over the prompt, but not the draft's. The mean is "
-        "geometric."
+        "geometric. A prompt gains less where the model adds words of its own, or rewrites what it should copy."
     )
     yield Table("Drafts", note, rows)
 
@@ -55,24 +57,24 @@ def speedups(settings: Settings) -> Iterator[Table]:
 def sampling_share(settings: Settings) -> Iterator[Table]:
     """The part of a step that it takes to choose a token with temperature and top-p."""
     rows = []
-    for name in (SMALL, WINDOWED):
+    for name, cases in _SAMPLINGS.items():
         model = tlu.load_model(checkpoint(name), quantize="int8", backend="native")
-        trials = {top_k: partial(_time_sampling, model, top_k, settings) for top_k in (50, 0)}
-        for top_k, found in interleaved_medians(trials, settings.repeats).items():
-            rows.append(
-                {
-                    "model": name,
-                    "vocabulary": f"{model.config.vocab_size:,}",
-                    "top-k": str(top_k or "none"),
-                    "step, µs": f"{found['step'] * 1e6:,.0f}",
-                    "sampling, µs": f"{found['sampling'] * 1e6:,.0f}",
-                    "share": f"{found['share']:.1%}",
-                    **verdict("under 5%", found["share"] < 0.05),
-                }
-            )
+        trials = {case: partial(_time_sampling, model, *case, settings) for case in cases}
+        for (temperature, top_k), found in interleaved_medians(trials, settings.repeats).items():
+            row = {
+                "model": name,
+                "vocabulary": f"{model.config.vocab_size:,}",
+                "temperature": str(temperature),
+                "top-k": str(top_k or "none"),
+                "step, µs": f"{found['step'] * 1e6:,.0f}",
+                "sampling, µs": f"{found['sampling'] * 1e6:,.0f}",
+                "share": f"{found['share']:.1%}",
+            }
+            rows.append(row | verdict("under 5%", found["share"] < 0.05))
     note = (
-        "Temperature 0.8 and top-p 0.9, in int8 with no draft. The default top-k is 50. Random weights give "
-        "nearly flat logits, which with no top-k are the worst case: most tokens are in the nucleus."
+        "Top-p 0.9, in int8 with no draft. The default top-k is 50. The large vocabulary has random weights, "
+        "whose logits are nearly flat until the temperature is low. The last row is thus the worst case, with "
+        "most tokens in the nucleus."
     )
     yield Table("Sampling", note, rows)
 
@@ -108,7 +110,7 @@ def _race(*generations: tlu.Generation) -> dict[tlu.Generation, float]:
     return seconds
 
 
-def _time_sampling(model: tlu.Model, top_k: int, settings: Settings) -> dict[str, float]:
+def _time_sampling(model: tlu.Model, temperature: float, top_k: int, settings: Settings) -> dict[str, float]:
     times, choose = [], Sampler.__call__
 
     def timed(*arguments: Any) -> int:
@@ -117,7 +119,7 @@ def _time_sampling(model: tlu.Model, top_k: int, settings: Settings) -> dict[str
         times.append(perf_counter() - start)
         return token
 
-    options = {"temperature": 0.8, "top_p": 0.9, "top_k": top_k, "seed": 0, "draft": False}
+    options = {"temperature": temperature, "top_p": 0.9, "top_k": top_k, "seed": 0, "draft": False}
     generation = model.generate(prose_ids(settings.short_prompt), max_new_tokens=settings.decode, **options)
     with mock.patch.object(Sampler, "__call__", timed):
         _ = generation.token_ids

@@ -17,9 +17,9 @@ constexpr int kTaskTokens = 64;
 // A task's scores should stay in cache.
 constexpr int kTaskRows = 256;
 
-void rotate(float* head, const float* turns, int pairs) {
+void rotate(float* head, const float* rotary, int pairs) {
   for (int i = 0; i < pairs; ++i) {
-    const float first = head[i], second = head[pairs + i], cosine = turns[i], sine = turns[pairs + i];
+    const float first = head[i], second = head[pairs + i], cosine = rotary[i], sine = rotary[pairs + i];
     head[i] = first * cosine - second * sine;
     head[pairs + i] = second * cosine + first * sine;
   }
@@ -55,15 +55,15 @@ class AttentionStep {
     Projector(batch_.processor, routes_, x, Attention::kQuery, 4)
         .compute_all({queries.values, keys.values, values.values, gates_.values});
 
-    const float* turns = batch_.turns(block_.rope);
+    const float* rotary = batch_.rotary(block_.rope);
     std::atomic<bool> overflowed{false};
     for_each_token(batch_.processor, tokens, [&](int token) {
-      const float* own_turns = turns + int64_t{token} * 2 * block_.rope.pairs;
+      const float* own_rotary = rotary + int64_t{token} * 2 * block_.rope.pairs;
       if (block_.has_channel_gates()) take_out_gates(queries.row(token), gates_.row(token));
-      keep_query(token, queries.row(token), own_turns);
+      keep_query(token, queries.row(token), own_rotary);
       if (block_.borrows()) return;
       if (!block_.rows(Attention::kValue)) std::copy_n(keys.row(token), keys.width, values.row(token));
-      if (!store(token, keys.row(token), values.row(token), own_turns)) overflowed = true;
+      if (!store(token, keys.row(token), values.row(token), own_rotary)) overflowed = true;
     });
     if (overflowed) throw std::overflow_error("a key or a value is too large for a float16 cache");
   }
@@ -133,7 +133,7 @@ class AttentionStep {
     for (int head = 0; head < gates_.width; ++head) multiply_by(gates[head], size_, attended + head * size_);
   }
 
-  void keep_query(int token, float* query, const float* turns) const {
+  void keep_query(int token, float* query, const float* rotary) const {
     batch_.normalize(batch_.block<Attention>(batch_.segment_of(token)).query_norm, query,
                      kv_heads_ * group_ * size_, query);
     float scale = block_.scale;
@@ -142,21 +142,21 @@ class AttentionStep {
     for (int kv_head = 0; kv_head < kv_heads_; ++kv_head) {
       float* scaled = queries_of(kv_head, token);
       for (int member = 0; member < group_; ++member, query += size_, scaled += size_) {
-        rotate(query, turns, block_.rope.pairs);
+        rotate(query, rotary, block_.rope.pairs);
         for (int i = 0; i < size_; ++i) scaled[i] = query[i] * scale;
       }
     }
   }
 
   // Whether the key and the value fit the cache's format.
-  bool store(int token, float* key, float* value, const float* turns) const {
+  bool store(int token, float* key, float* value, const float* rotary) const {
     const int segment = batch_.segment_of(token), width = kv_heads_ * size_;
     const State& cache = batch_.state(segment);
     const int64_t slot = batch_.position(token) - cache.start;
     batch_.normalize(batch_.block<Attention>(segment).key_norm, key, width, key);
     batch_.normalize(block_.value_norm, value, width, value);
     for (int head = 0; head < kv_heads_; ++head) {
-      rotate(key + head * size_, turns, block_.rope.pairs);
+      rotate(key + head * size_, rotary, block_.rope.pairs);
       batch_.processor.kernels.narrow(key + head * size_, size_, cache.format, cached(cache, 0, head, slot));
       batch_.processor.kernels.narrow(value + head * size_, size_, cache.format,
                                       cached(cache, 1, head, slot));

@@ -34,8 +34,8 @@ void Batch::normalize(const Norm& norm, const float* x, int64_t count, float* ou
   }
 }
 
-const float* Batch::turns(const Rope& rope) {
-  std::vector<float>& values = turns_[{rope.frequencies, rope.pairs}];
+const float* Batch::rotary(const Rope& rope) {
+  std::vector<float>& values = rotary_[{rope.frequencies, rope.pairs}];
   if (!values.empty()) return values.data();
   values.resize(int64_t{tokens()} * 2 * rope.pairs);
   for_each_token(processor, tokens(), [&](int token) {

@@ -67,7 +67,7 @@ class Batch {
   }
 
   // The tokens' cosines and sines, [tokens][2][pairs]. Layers with the same rope share them.
-  const float* turns(const Rope& rope);
+  const float* rotary(const Rope& rope);
 
  private:
   float* snapshot(int segment, int slot) const {
@@ -75,7 +75,7 @@ class Batch {
   }
 
   std::vector<int> segment_of_, first_tokens_;
-  std::map<std::pair<const float*, int>, std::vector<float>> turns_;
+  std::map<std::pair<const float*, int>, std::vector<float>> rotary_;
   int layer_ = 0;
   std::vector<const Branch*> branches_;  // each segment's own
 };

@@ -26,7 +26,12 @@ FAMILIES = ["llama", "gemma3_text", "granitemoe", "qwen3_5_text", "lfm3", "gemma
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
     """The drafts' only clock. A step takes 1 and `slope` for each further token, and an int4 one `draft`."""
-    clock, step = SimpleNamespace(now=0.0, slope=0.03, draft=0.05, steps=[], draft_steps=[]), Backend.step
+    clock, step = (
+        SimpleNamespace(now=0.0, slope=0.03, draft=0.05, noise=0, steps=[], draft_steps=[]),
+        Backend.step,
+    )
+
+    rng = random.Random(0)
 
     def timed(self, segments, *arguments):
         tokens, is_draft = (
@@ -34,7 +39,8 @@ def clock(monkeypatch):
             "int4" in segments[0].weights.formats(),
         )
         (clock.draft_steps if is_draft else clock.steps).append(tokens)
-        clock.now += clock.draft if is_draft else 1 + clock.slope * (tokens - 1)
+        seconds = clock.draft if is_draft else 1 + clock.slope * (tokens - 1)
+        clock.now += seconds * rng.lognormvariate(0, clock.noise)
         return step(self, segments, *arguments)
 
     monkeypatch.setattr(Backend, "step", timed)
@@ -307,6 +313,14 @@ def test_guesses_follow_the_measured_cost_of_a_step(folder, clock):
             assert generation.token_ids == script
         guesses[clock.slope] = generation.stats.guesses
     assert guesses[0.01] > guesses[0.4] > 4 * guesses[1.5]
+
+
+def test_a_noisy_clock_does_not_bias_the_costs(model, clock):
+    clock.slope, clock.noise = 0.05, 0.3
+    for seed in range(5):
+        script = edited(IDS * 5, seed)
+        assert model.generate(IDS, logits_processor=scripted(script), max_new_tokens=200).token_ids == script
+    assert model._base.step_costs[1][8] == pytest.approx(1.35, rel=0.2)
 
 
 @pytest.mark.parametrize(("seed", "cost"), [(1, 0.25), (0, 1.0)], ids=["wrong", "slow"])

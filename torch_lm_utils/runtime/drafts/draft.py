@@ -11,7 +11,7 @@ from torch_lm_utils.runtime.log import TokenLog
 from torch_lm_utils.runtime.sampling import Sampler
 
 # A lookup with this chance leaves a draft model too little to add.
-_TRUSTED = 0.65
+_TRUSTED = 0.55
 # How far estimates fade: those of a draft model in each step, and those of steps in each generation.
 _MODEL_FADING, _STEP_FADING = 1 / 1024, 1 / 32
 

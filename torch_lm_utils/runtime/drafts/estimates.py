@@ -1,5 +1,6 @@
 """What guessing gains and costs here, learnt as it goes."""
 
+from collections import deque
 from itertools import accumulate
 from operator import mul
 from typing import NamedTuple
@@ -23,12 +24,26 @@ class Estimate:
         self._weight = min(self._weight + 1, _MEMORY)
         self.value += (sample - self.value) / self._weight
 
-    def add_timing(self, sample: float) -> None:
-        self.add(min(max(sample, self.value / _OUTLIER), self.value * _OUTLIER))
+    def scale(self, error: float) -> None:
+        """Add a sample of `error` times the value to a geometric mean, which noise does not bias."""
+        self._weight = min(self._weight + 1, _MEMORY)
+        self.value *= min(max(error, 1 / _OUTLIER), _OUTLIER) ** (1 / self._weight)
 
     def fade(self, share: float) -> None:
         """Go back a little towards the prior, so that what has stopped paying is tried again now and then."""
         self.value += (self._prior - self.value) * share
+
+
+class Median(Estimate):
+    """The running median of times, which soon leaves a prior that is far off, and ignores outliers."""
+
+    def __init__(self, prior: float, weight: int) -> None:
+        super().__init__(prior, weight)
+        self._samples = deque([prior] * weight, _MEMORY)
+
+    def add(self, sample: float) -> None:
+        self._samples.append(sample)
+        self.value = sorted(self._samples)[len(self._samples) // 2]
 
 
 class StepCosts:
@@ -37,7 +52,7 @@ class StepCosts:
     def __init__(self, sequences: int, exact_tokens: int) -> None:
         self.most_tokens = exact_tokens // sequences
         self._growths = [
-            Estimate(1 + 1 / (n + _DOUBLING / sequences), 1) for n in range(self.most_tokens - 1)
+            Estimate(1 + 1 / (n + _DOUBLING / sequences), 2) for n in range(self.most_tokens - 1)
         ]
         """The time of two tokens over that of one, of three over two, and so on."""
         self._multiply()
@@ -49,7 +64,7 @@ class StepCosts:
         """Learn that a step of `more` tokens took `ratio` times as long as one of `fewer`."""
         error = (ratio * self[fewer] / self[more]) ** (1 / (more - fewer))
         for growth in self._growths[fewer - 1 : more - 1]:
-            growth.add_timing(growth.value * error)
+            growth.scale(error)
         self._multiply()
 
     def fade(self, share: float) -> None:

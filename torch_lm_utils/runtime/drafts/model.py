@@ -8,7 +8,7 @@ import numpy as np
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.runtime.base_model import BaseModel
 from torch_lm_utils.runtime.batch import as_array, next_logits, settle
-from torch_lm_utils.runtime.drafts.estimates import Estimate, Step
+from torch_lm_utils.runtime.drafts.estimates import Estimate, Median, Step
 from torch_lm_utils.runtime.log import Inputs, TokenLog
 from torch_lm_utils.runtime.sampling import Sampler
 
@@ -41,26 +41,31 @@ class DraftModel:
         self._chances = [Estimate(min((i + 1) / _CLASSES, 0.95), 6) for i in range(_CLASSES)]
         self.chance = Estimate(0.7, 6)
         """That a guess will be right, before it is made."""
-        self.cost = Estimate(0.25, 1)
+        self.cost = Median(0.25, 3)
         """The time of a guess, in one-token steps of the target."""
 
     def guess(self, guesses: Sequence[int], last_step: Step | None) -> tuple[int, Estimate]:
         """The token after the target's and `guesses`, and its chance. `last_step` is the target's."""
         tokens, log = self._target.tokens, self._log
-        if len(tokens) - log.state.nearest(min(log.computed, self._shared)) > _SHORT_STEP:
+        if len(tokens) - self._last_snapshot(self._shared) > _SHORT_STEP:
             self._follow(len(tokens) - 1, ())  # A prompt or a run of lookups is no part of a guess's time.
             settle(log)
         started = perf_counter()
         self._follow(len(tokens), guesses)
         # Recurrent layers must be able to come back to where the guesses began.
-        log.state.snapshots.pinned = log.state.nearest(min(log.computed, len(tokens)))
+        log.state.snapshots.pinned = self._last_snapshot(len(tokens))
         logits, size = as_array(next_logits((log,)))[0], self._target.binding.weights.vocab_size
         if len(logits) < size:
             logits = np.pad(logits, (0, size - len(logits)), constant_values=-np.inf)
         token, probability = self._sampler.likeliest(logits[:size], tokens)
         if last_step:
-            self.cost.add_timing((perf_counter() - started) / last_step.one_token_seconds)
+            self.cost.add((perf_counter() - started) / last_step.one_token_seconds)
         return token, self._chances[min(int(probability * _CLASSES), _CLASSES - 1)]
+
+    def _last_snapshot(self, position: int) -> int:
+        """The last position up to this one from which the draft can go on."""
+        state, position = self._log.state, min(position, self._log.computed)
+        return state.snapshots.nearest(position) if state.is_recurrent else position
 
     def _follow(self, count: int, guesses: Sequence[int]) -> None:
         """Make the draft's log the target's first `count` tokens and then `guesses`."""
