@@ -296,7 +296,7 @@ def test_a_yarn_factor_that_nobody_applies_is_warned_of(tmp_path):
         ("llama", "llama.rope.scaling.type", "ntk", UnsupportedError),
         ("llama", "llama.rope.scaling.attn_factor", 1.2, UnsupportedError),
         ("llama", "prism.hadamard.version", 1, UnsupportedError),
-        ("gemma3_text", "gemma3.vision.block_count", 27, UnsupportedError),
+        ("qwen3_5_text", "qwen35.ssm.dt_b_c_rms", True, UnsupportedError),
         ("olmo3", "olmo2.rope.scaling.attn_factor", 2.0, UnsupportedError),
         ("granite", "granite.rope.scaling.finetuned", False, UnsupportedError),
         ("lfm2_moe", "lfm2moe.expert_gating_func", 1, UnsupportedError),

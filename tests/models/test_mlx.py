@@ -127,6 +127,7 @@ def test_settings_that_are_refused(folder, changes, error, message):
     ("fields", "message"),
     [
         ({"model_file": "model.py"}, "model_file"),
+        ({"rope_traditional": True}, "rope_traditional"),
         ({"quantization": None, "quantization_config": None}, "is torch.uint32"),
         ({"quantization": None, "quantization_config": FOUR_BITS | {"quant_method": "gptq"}}, "'gptq'"),
     ],

@@ -54,8 +54,9 @@ def test_a_checkpoint_beside_a_gguf_file(reference, tmp_path):
 def test_a_gguf_model_is_the_config_of_its_gguf_adapter(reference, tmp_path):
     adapted = peft_adapter(reference, tmp_path / "peft")
     file = write_gguf(reference, tmp_path / "m.gguf")
-    adapter = tlu.load_adapter(save_gguf(adapted, tmp_path / "a.gguf"), config=file)
-    assert_is(tmp_path, adapted, adapter)
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')  # Many GGUF repositories have this stub.
+    for config in (file, f"{tmp_path}:m"):
+        assert_is(tmp_path, adapted, tlu.load_adapter(save_gguf(adapted, tmp_path / "a.gguf"), config=config))
 
 
 @pytest.mark.parametrize(

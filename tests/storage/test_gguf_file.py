@@ -153,3 +153,11 @@ def test_a_header_is_limited_in_size(path):
         file.truncate(2 * 10**8)
     with pytest.raises(tlu.FormatError, match="may have 100,000,000 bytes"):
         open_gguf(path)
+
+
+def test_a_path_that_the_quantiser_cut_inside_a_character_does_no_harm(tmp_path):
+    (tmp_path / "x").write_bytes(raw(field(b"quantize.imatrix.file", 8, text("/模型".encode()[:-1]))))
+    assert open_gguf(tmp_path / "x").fields["quantize.imatrix.file"] == "/模\ufffd"
+    (tmp_path / "y").write_bytes(raw(field(b"tokenizer.chat_template", 8, text(b"\xff"))))
+    with pytest.raises(tlu.FormatError, match="not UTF-8"):
+        open_gguf(tmp_path / "y")

@@ -199,5 +199,7 @@ def test_a_repository_with_one_model_needs_no_choice(hub):
         meant("owner/model:Q8_0")
     for name in ("m-Q8_0.gguf", "mmproj-m-f16.gguf", "m.imatrix.gguf"):
         named(hub.folder, name)
+    with pytest.raises(FileNotFoundError, match="matches 'F16'"):
+        meant("owner/model:F16")
     assert meant("owner/model") == "m-Q8_0.gguf"
     assert downloads(hub) == ["m-Q8_0.gguf"]

@@ -152,6 +152,7 @@ def test_qwens_tokenizers(pre, model_type, name):
         ("llama", "phi3", {}, "prepend"),
         ("llama", "mistral", {"metaspace.prepend_scheme": "first"}, "first"),
         ("llama", "gemma3_text", {"add_space_prefix": False}, None),
+        ("llama", "gemma2", {}, None),
         ("gemma4", "gemma4_text", {"add_bos_token": False, "pre": None}, None),
     ],
 )
@@ -220,6 +221,33 @@ def test_granites_digits_are_not_split_off_first():
         return assets_of(keys_of("gpt2", pre=pre), model_type).tokenizer.encode(" ".join(TEXTS) + "   1")
 
     assert ids("refact", "granitemoe") == ids("gpt-2", "llama") != ids("refact", "llama")
+
+
+def test_ollamas_names_for_tokenizers():
+    def ids(keys, model_type):
+        return assets_of(keys, model_type).tokenizer.encode(" ".join(TEXTS))
+
+    gemma4 = keys_of("gemma4", pre="gemma4")
+    scores = list(map(float, range(len(gemma4["tokenizer.ggml.tokens"]))))
+    ollamas = keys_of("gemma4", pre="gemma4", model="llama", scores=scores)
+    assert ids(ollamas, "gemma4_text") == ids(gemma4, "gemma4_text")
+    tekken, unnamed = (keys_of("gpt2", pre=pre) for pre in ("tekken", "default"))
+    assert ids(unnamed, "ministral3") == ids(tekken, "ministral3")
+
+
+def test_ollamas_list_of_end_tokens_and_its_padding():
+    keys = keys_of("gpt2", eos_token_ids=[2, 9])
+    keys["tokenizer.ggml.tokens"][-2:], keys["tokenizer.ggml.token_type"][-2:] = ["[PAD0]", "[PAD1]"], [4, 4]
+    assets = assets_of(keys)
+    assert assets.eos_token_ids == {2, 4, 9}
+    assert assets.tokenizer.token_id("[PAD0]") is None
+
+
+def test_gemmas_turn_markers_match_whole_though_typed_as_normal():
+    keys = keys_of("llama")
+    keys["tokenizer.ggml.tokens"][3:5] = ["<start_of_turn>", "<end_of_turn>"]
+    keys["tokenizer.ggml.token_type"][3:5] = [1, 1]
+    assert assets_of(keys, "gemma3_text").tokenizer.encode("<start_of_turn><end_of_turn>") == [1, 3, 4]
 
 
 def test_named_templates():
@@ -326,6 +354,7 @@ def test_what_cannot_be_reproduced_is_refused_on_loading(changes, message):
         ("gpt2", {"tokens": ["a", "b", "a"], "token_type": None}, "has 'a' twice"),
         ("gpt2", {"token_type": [1]}, "has 1 values"),
         ("gpt2", {"eos_token_id": 9999}, "outside the vocabulary"),
+        ("gpt2", {"eos_token_ids": [2, 9999]}, "outside the vocabulary"),
         ("gpt2", {"add_bos_token": 1}, "must be true or false"),
         ("gpt2", {"add_bos_token": True, "bos_token_id": None}, "there is no bos_token_id"),
         ("gpt2", {"merges": ["nospace"]}, "not a usable tokenizer"),

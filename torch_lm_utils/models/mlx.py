@@ -52,6 +52,8 @@ def mlx_tensors(config: DecoderConfig, fields: Fields, tensors: TensorMap, origi
     """The decoder's tensors as transformers names and arranges them, for `read_weights`."""
     if fields.has("model_file"):
         raise fields.unsupported("model_file", "It names code for another architecture, which is never run.")
+    if fields.flag("rope_traditional"):
+        raise fields.unsupported("rope_traditional", "Convert the model from its Hugging Face checkpoint.")
     names = [name for name in tensors if not _TOWER.match(name)]
     section = mlx_quantization(fields)
     paths = [name.removesuffix(".scales") for name in names if name.endswith(".scales")]

@@ -25,6 +25,8 @@ _WINDOW_BYTES = 2**16
 _SLOW_STRINGS = 256
 _MAX_DIMENSIONS = 4
 _MAX_NAME_LENGTH = 1000
+# llama.cpp's quantiser notes paths under these, in the system's encoding and cut off at 127 bytes.
+_PATH_KEYS = "quantize.imatrix."
 
 
 class TableEntry(NamedTuple):
@@ -52,7 +54,7 @@ class HeaderReader:
         fields: dict[str, Any] = {}
         for _ in range(field_count):
             key = self._name("field", fields)
-            fields[key] = self._value(self._number("I"))
+            fields[key] = self._value(key, self._number("I"))
         table: dict[str, TableEntry] = {}
         for _ in range(tensor_count):
             name = self._name("tensor", table)
@@ -114,9 +116,9 @@ class HeaderReader:
             raise self._past_limit(what, MAX_ENTRIES)
         return count
 
-    def _string(self) -> str:
+    def _string(self, errors: str = "strict") -> str:
         try:
-            return self._take(self._number("Q")).decode()
+            return self._take(self._number("Q")).decode(errors=errors)
         except UnicodeDecodeError:
             raise self.damaged(f"{self._reading} has text that is not UTF-8") from None
 
@@ -130,10 +132,12 @@ class HeaderReader:
             raise self.damaged(f"it has {self._reading} twice")
         return name
 
-    def _value(self, kind: int) -> Any:
+    def _value(self, key: str, kind: int) -> Any:
         if kind == _ARRAY:
             return self._array(self._number("I"), self._number("Q"))
-        return self._string() if kind == _STRING else self._number(self._code(kind))
+        if kind == _STRING:
+            return self._string("replace" if key.startswith(_PATH_KEYS) else "strict")
+        return self._number(self._code(kind))
 
     def _code(self, kind: int) -> str:
         if kind not in _NUMBERS:  # llama.cpp refuses an array of arrays too.

@@ -103,6 +103,8 @@ def _chosen(names: list[str], choice: str) -> list[str]:
     # An underscore may stand before a type, but after one it makes another: Q4_K is not Q4_K_M.
     word = re.compile(rf"(^|[-_./]){re.escape(wanted)}($|[-./])")
     with_word = [name for name in names if word.search(_stem(name))]
+    # A projector's type is often one that the model lacks, and it should not be downloaded in its place.
+    with_word = [name for name in with_word if "mmproj" in wanted or "mmproj" not in _stem(name)]
     return (
         [name for name in names if _stem(name) == wanted]
         or [name for name in names if _stem(name).endswith(f"/{wanted}")]

@@ -137,6 +137,7 @@ def _find_templates(files: Mapping[str, TextFile], config: Mapping[str, Any]) ->
     if not found:
         raise UnsupportedError(
             f"{files['tokenizer.json'].origin} comes with no chat template, as is usual for a base model: "
-            "use generate() in place of chat(), or add a chat_template.jinja"
+            "use generate() in place of chat(), or add a chat_template.jinja to its folder "
+            "(for a GGUF file, to one that Model.save writes)"
         )
     return found

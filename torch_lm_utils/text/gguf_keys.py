@@ -48,6 +48,13 @@ class Keys:
             raise self.fault(name, f"is {value:,}, outside the vocabulary of {count:,} tokens")
         return value
 
+    def token_ids(self, name: str, count: int) -> list[int]:
+        """The ids that a key lists, if it is there."""
+        ids = self.array(name, int) if name in self.values else []
+        if not all(0 <= i < count for i in ids):
+            raise self.fault(name, f"has an id outside the vocabulary of {count:,} tokens")
+        return ids
+
     def fault(self, name: str, cause: str) -> FormatError:
         key = self._prefix + name
         return FormatError(f"{self.origin}: {key!r:.80} {cause}. Download or convert the file again.")

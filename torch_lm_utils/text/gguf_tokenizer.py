@@ -26,7 +26,7 @@ class GgufTokenizer:
     """Making one refuses what cannot be reproduced, which is quick. `bpe` does the slow work."""
 
     def __init__(self, keys: Keys, model_type: str) -> None:
-        self._keys, self._model = keys, keys.get("model", str)
+        self._keys, self._model = keys, _kind(keys)
         self._pre = _pre_tokenizer(keys, self._model, model_type)
         if step := next(filter(keys.values.get, _UNSUPPORTED_STEPS), None):
             raise UnsupportedError(
@@ -36,7 +36,7 @@ class GgufTokenizer:
         self.tokens = Tokens(keys, has_default_ids=self._model == "llama")
         self._strips = model_type == "phi3" and self._model == "llama"
         self._nfc = keys.get("normalizer.nfc", bool, model_type.startswith(self._pre.nfc_in))
-        self._leading_space = _leading_space(keys, self._model)
+        self._leading_space = _leading_space(keys, self._model, model_type)
         # Early Gemma 4 files wrongly say that there is no BOS.
         self._before = self._put_around("bos", self._pre.add_bos, always=self._model == "gemma4")
         self._after = self._put_around("eos", False)
@@ -173,6 +173,12 @@ class GgufTokenizer:
         ]
 
 
+def _kind(keys: Keys) -> str:
+    """Ollama calls Gemma 4's tokenizer `llama`, though its scores are only the tokens' ids."""
+    model = keys.get("model", str)
+    return "gemma4" if (model, keys.values.get("pre")) == ("llama", "gemma4") else model
+
+
 def _pre_tokenizer(keys: Keys, model: str, model_type: str) -> PreTokenizer:
     if model in ("llama", "gemma4"):
         return _WHOLE_TEXT
@@ -182,6 +188,8 @@ def _pre_tokenizer(keys: Keys, model: str, model_type: str) -> PreTokenizer:
             "gpt2, llama and gemma4 are supported. Load the model's safetensors folder instead."
         )
     name = keys.get("pre", str, "default")
+    if name == "default" and model_type == "ministral3":  # Ollama has no name for Mistral's.
+        name = "tekken"
     if name == "default":
         raise UnsupportedError(
             f"{keys.origin} does not say how its tokenizer splits words (tokenizer.ggml.pre is missing or "
@@ -196,12 +204,13 @@ def _pre_tokenizer(keys: Keys, model: str, model_type: str) -> PreTokenizer:
     return PRE_TOKENIZERS["gpt-2" if name == "refact" and model_type.startswith("granite") else name]
 
 
-def _leading_space(keys: Keys, model: str) -> str:
+def _leading_space(keys: Keys, model: str, model_type: str) -> str:
     """Where a space goes before a text: one of Metaspace's schemes, or "prepend" as SentencePiece does.
 
     That is at the start and after each added token, and also where there is a space already.
     """
-    key, adds = "metaspace.prepend_scheme", keys.get("add_space_prefix", bool, model == "llama")
+    is_usual = model == "llama" and not model_type.startswith("gemma")  # Ollama's files do not say.
+    key, adds = "metaspace.prepend_scheme", keys.get("add_space_prefix", bool, is_usual)
     if key not in keys.values:
         return "prepend" if adds else "never"
     if (scheme := keys.get(key, str)) not in ("first", "always", "never"):

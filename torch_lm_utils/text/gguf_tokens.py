@@ -9,9 +9,11 @@ UNDEFINED, NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(7)
 
 _MAX_CHARACTERS = 4096
 _MARKER = re.compile(r"_?[<\[].+[>\]]")
+_STAND_IN = re.compile(r"\[PAD[0-9]+\]")
 _NAMES = ("bos", "eos", "unknown", "padding", "mask")
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _END_NAMES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_TURN_START = "<start_of_turn>"
 # A file names only one or two of a model's end tokens, so llama.cpp also knows them by their texts.
 _END_TEXTS = frozenset(
     """
@@ -47,18 +49,21 @@ class Tokens:
         by_text = [i for i, text in enumerate(texts) if text in _END_TEXTS]
         # In Gemma's and Qwen's vocabularies, "</s>" is an HTML tag.
         by_text = [i for i in by_text if texts[i] != "</s>" or self.types[i] == CONTROL]
-        self.ends = list(dict.fromkeys([ids[name] for name in _END_NAMES if name in ids] + by_text))
+        by_key = [ids[name] for name in _END_NAMES if name in ids] + keys.token_ids("eos_token_ids", count)
+        self.ends = list(dict.fromkeys(by_key + by_text))
         """The ids that end a text."""
 
         # Rows of the embedding beyond the vocabulary get stand-ins. An adapter's new tokens take their ids.
-        while count - 1 > max(ids.values(), default=0) and texts[count - 1] == f"[PAD{count - 1}]":
+        last_named = max([0, *ids.values(), *self.ends])
+        while count - 1 > last_named and _STAND_IN.fullmatch(texts[count - 1]):
             count -= 1
         self.texts = texts[:count]
         """By id. `types` may go on for longer."""
 
         self.whole = {i: kind for i, kind in enumerate(self.types[:count]) if UNKNOWN <= kind <= USER_DEFINED}
         """The type of each token that is found in a text before the rest is split, by id."""
-        # Some files leave an end token as a normal one. Others name a normal one, such as "!", for padding.
-        for i in (*self.ends, *self.named.values()):
+        # Some files type a turn's markers as normal. Others name a normal token, such as "!", for padding.
+        turn_start = [texts.index(_TURN_START)] if _TURN_START in texts else []
+        for i in (*turn_start, *self.ends, *self.named.values()):
             if i in self.whole or _MARKER.fullmatch(texts[i]):
                 self.whole[i] = CONTROL

@@ -7,6 +7,7 @@ import numpy as np
 from torch_lm_utils.errors import FormatError, UnsupportedError
 from torch_lm_utils.models.fields import MAX_LAYERS, MAX_LENGTH, Fields
 from torch_lm_utils.models.gguf.architectures import ARCHITECTURES
+from torch_lm_utils.models.gguf.ollama import in_llama_cpp_layout
 from torch_lm_utils.storage.gguf_file import GgufFile
 from torch_lm_utils.storage.model_source import check_is_model
 
@@ -14,14 +15,14 @@ ADVICE = "Load the model's safetensors checkpoint instead."
 _RISK = f"It could change the results. {ADVICE}"
 # These change nothing for text, or only repeat the sizes of tensors, which are checked.
 _HARMLESS = (
-    *("vocab_size", "feed_forward_length", "attention.value_length", "attention.head_dim", "ssm."),
+    *("vocab_size", "feed_forward_length", "attention.head_dim"),
+    *("attention.value_length", "attention.value_length_swa"),
+    *("ssm.conv_kernel", "ssm.state_size", "ssm.group_count", "ssm.inner_size", "ssm.time_step_rank"),
     *("expert_feed_forward_length", "expert_shared_feed_forward_length", "full_attention_interval"),
     *("rope.dimension_sections", "rope.section_order", "n_deepstack_layers", "deepstack_mapping"),
     *("rope.scaling.finetuned", "rope.scaling.original_context_length", "attention.layer_norm_epsilon"),
     *("pooling_type", "tensor_data_layout", "use_parallel_residual"),
 )
-# Ollama's own converter writes these, and leaves out settings that Ollama has built in.
-_FROM_OLLAMA = ("vision.", "mm.", "rope.local.", "rope.global.")
 # With these values, a key that the family has no use for asks for nothing.
 _NEUTRAL = {
     **dict.fromkeys(("expert_count", "expert_used_count", "expert_shared_count"), 0),
@@ -30,6 +31,10 @@ _NEUTRAL = {
     **dict.fromkeys(("attention.causal", "expert_weights_norm"), True),
     **dict.fromkeys(("expert_weights_scale", "rope.scaling.attn_factor", "rope.scaling.yarn_ext_factor"), 1),
     "expert_gating_func": 1,  # Softmax. 2 is sigmoid.
+    # Only Ollama writes these.
+    "ssm.v_head_reordered": True,
+    "norm_top_k_prob": True,
+    "rope.scaling.mscale": 1,
 }
 
 
@@ -43,17 +48,13 @@ class Metadata:
         # The matrices of such a file work on inputs that have gone through a Hadamard transform.
         for key in (key for key in file.fields if key.startswith("prism.")):
             raise everything.unsupported(key, _RISK)
-        prefix = f"{name}."
+        file, prefix = in_llama_cpp_layout(file, name), f"{name}."
         own = {
             key.removeprefix(prefix): value for key, value in file.fields.items() if key.startswith(prefix)
         }
         self.file, self.architecture = file, ARCHITECTURES[name]
         self._fields = Fields(own, file.origin, prefix).over(self.architecture.assumed)
         self._unread = set(own)
-        for key in (key for key in own if key.startswith(_FROM_OLLAMA)):
-            raise self.unsupported(
-                key, "The file is in Ollama's own layout. Use one that llama.cpp's converter wrote."
-            )
         self.blocks = self.integer("block_count", high=MAX_LAYERS)
         self.layers = self.blocks - self.integer("nextn_predict_layers", 0, low=0, high=self.blocks - 1)
         """The blocks after these predict further tokens, and are not used."""
@@ -107,11 +108,10 @@ class Metadata:
 
     def refuse_unread(self) -> None:
         """Refuse any key that was not asked for, unless it is known to leave the results as they are."""
-        neutral = {key: value for key, value in _NEUTRAL.items() if key in self._unread}
-        allowed = {**neutral, **self.architecture.fixed}
+        unknown = self._unread.difference(_HARMLESS)
+        required = {key: _NEUTRAL.get(key) for key in unknown} | dict(self.architecture.fixed)
         for key, value in self._fields.values.items():
-            is_unknown = key in self._unread and not key.startswith(_HARMLESS)
-            if value != allowed[key] if key in allowed else is_unknown:
+            if key in required and value != required[key]:
                 raise self.unsupported(key)
 
     def invalid(self, key: str, expected: str) -> FormatError:

@@ -54,6 +54,7 @@ def read_tensors(metadata: Metadata, config: DecoderConfig) -> dict[str, Matrix]
     wanted = _as_stored(file, {stored_name(each.name, architecture.names): each for each in _wanted(config)})
     unused = [stored_name(f"{module}.weight", architecture.names) for module in unused_modules(config)]
     _refuse_leftovers(metadata, {*wanted, *unused, *ROPE_TENSORS})
+    _warn_of_expansion(file, wanted)  # First, as the memory may run out.
 
     tensors: dict[str, Matrix] = {}
     for key, parts in wanted.items():
@@ -65,7 +66,6 @@ def read_tensors(metadata: Metadata, config: DecoderConfig) -> dict[str, Matrix]
                 tensors[name] = undo_conversion(name, stored, config, architecture, where)
     for tensor in file.tensors.values():  # What was copied should not stay in memory beside its copy.
         drop_mapped_pages(tensor.data.data_ptr())
-    _warn_of_expansion(file, wanted)
     return tensors
 
 
