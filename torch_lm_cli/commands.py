@@ -1,5 +1,6 @@
 """One function for each subcommand: it hands its flags to the library, and prints what comes back."""
 
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ import torch
 
 from torch_lm_cli.messages import MISTAKE, complain
 from torch_lm_utils import diagnostics, external
-from torch_lm_utils.errors import ContextOverflowError
+from torch_lm_utils.errors import ContextOverflowError, UnsupportedError
 from torch_lm_utils.external.checkpoints import save_checkpoint
 from torch_lm_utils.lora import Adapter, load_adapter
 from torch_lm_utils.runtime.calibration import Calibration
@@ -19,7 +20,9 @@ from torch_lm_utils.runtime.info import info as library_info
 from torch_lm_utils.runtime.loading import load_model
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.session import Session
+from torch_lm_utils.storage.checkpoint import open_tensors
 from torch_lm_utils.storage.source import Source, local_path
+from torch_lm_utils.storage.text_file import TextFile
 
 _SOURCE = ("revision", "subfolder")
 _LOADING = (*_SOURCE, "weight_dir", "device", "backend")
@@ -75,6 +78,7 @@ def convert(args: Namespace) -> None:
 
 def quantize(args: Namespace) -> None:
     _refuse_overwriting(args.model, args)
+    _check_writable(local_path(args.out))
     calibration = _calibration(args)
     model, adapter = _load(args)
     kind, was_quantized = args.quantize or "int8", model._base.weights.is_quantized
@@ -83,7 +87,8 @@ def quantize(args: Namespace) -> None:
     elif args.quantize or calibration or not was_quantized:
         model, _ = _load(args, quantize=kind, calibration=calibration)
     model.save(args.out)
-    print(f"Wrote {args.out} as {' + '.join(model._base.weights.formats()) if was_quantized else kind}.")
+    formats = " + ".join(model._base.weights.formats()) if was_quantized else kind
+    print(f"Wrote {args.out} as {'calibrated ' if calibration else ''}{formats}.")
     if kind == "int4" and not (calibration or was_quantized):
         complain("tip", "--calibration auto takes a few minutes, and cuts int4's error to about a third.")
 
@@ -92,7 +97,9 @@ def weights(args: Namespace) -> None:
     options = _given(args, "mode", "weight_dir", "new_weight_dir", "file_ids", "allow_outside")
     match args.action:
         case "save":
-            print(save_checkpoint(Source(args.source, **_given(args, *_SOURCE)), args.path, **options))
+            source = Source(args.source, **_given(args, *_SOURCE))
+            _refuse_layouts(source)
+            print(save_checkpoint(source, args.path, **options))
         case "move":
             print(external.move(args.path, args.new_path, **options))
         case "inline":
@@ -146,7 +153,7 @@ def _adapter_options(args: Namespace) -> dict[str, Any]:
 def _calibration(args: Namespace) -> Calibration:
     if args.calibration in (None, "auto"):
         return cast(str | None, args.calibration)
-    return [local_path(args.calibration).read_text(encoding="utf-8-sig")]
+    return [TextFile.read(local_path(args.calibration)).text().replace("\r\n", "\n")]
 
 
 def _load(args: Namespace, **quantizing: Any) -> tuple[Model, Adapter | None]:
@@ -183,6 +190,24 @@ def _refuse_overwriting(source: str, args: Namespace) -> None:
         and out.samefile(path.parent if path.is_file() and out.is_dir() else path)
     ):
         raise FileExistsError(f"Writing to {out} could replace the input. Choose another place.")
+
+
+def _check_writable(folder: Path) -> None:
+    """`Model.save` would tell too, but only after minutes of quantising."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir():
+        raise NotADirectoryError(f"{nearest} is a file; give the name of a folder to write")
+    if not os.access(nearest, os.W_OK):
+        raise PermissionError(f"{nearest} cannot be written to. Choose another place.")
+
+
+def _refuse_layouts(source: Source) -> None:
+    """A manifest has no metadata, and without its layouts a quantised file could be read as plain int4."""
+    if "torch_lm_utils.layouts" in open_tensors(source).metadata:
+        raise UnsupportedError(
+            f"{source} is calibrated, or quantised as a GGUF or mlx file was, which a manifest cannot "
+            "record. Use the folder as it is."
+        )
 
 
 def _text(argument: str) -> str:

@@ -103,9 +103,38 @@ def test_quantize_calibrates_on_a_file_and_otherwise_says_that_it_could(run, sav
     assert "--calibration auto" in run(*arguments).err
     assert "no-such.txt" in run(*arguments, "--calibration", tmp_path / "no-such.txt", status=2).err
     (tmp_path / "text").write_text(text, encoding="utf-8-sig", newline="\r\n")
-    assert not run(*arguments, "--calibration", tmp_path / "text").err
+    out, err = run(*arguments, "--calibration", tmp_path / "text")
+    assert "as calibrated int4" in out and not err
     expected = tlu.load_model(saved.model, quantize="int4", calibration=[text])
     assert logits(tlu.load_model(tmp_path / "small")).equal(logits(expected))
+
+    refusal = run("weights", "save", tmp_path / "small", tmp_path / "store/small.json", status=2).err
+    assert "a manifest cannot record" in refusal and not (tmp_path / "store").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_calibration_file_in_another_encoding_is_named(run, saved, tmp_path, encoding):
+    (tmp_path / "notes.txt").write_text("Il était une fois.", encoding=encoding)
+    err = run(
+        "quantize", saved.model, tmp_path / "small", "--calibration", tmp_path / "notes.txt", status=2
+    ).err
+    assert "notes.txt is not UTF-8" in err
+
+
+def test_calibration_never_starts_for_a_wrong_folder_and_writes_nothing_if_interrupted(
+    run, saved, tmp_path, monkeypatch
+):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("torch_lm_utils.runtime.calibration.own_texts", interrupt)
+    (tmp_path / "file").touch()
+    for out in ("file", "file/small"):
+        assert (
+            "is a file" in run("quantize", saved.model, tmp_path / out, "--calibration", "auto", status=2).err
+        )
+    run("quantize", saved.model, tmp_path / "new/small", "--calibration", "auto", status=130)
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
 
 @pytest.mark.parametrize(

@@ -193,6 +193,22 @@ def test_an_abandoned_generation_leaves_the_same_session_fork_and_file(saved, fa
         assert left("lookup", pieces) == left(False, pieces)
 
 
+def test_a_rollback_into_an_earlier_turn_replays_from_the_same_snapshot(saved):
+    model, script = tlu.load_model(saved("qwen3_5_text")), edited(IDS * 3)
+
+    def run(draft):
+        session = model.session()
+        _, stats = outcome(session, draft, scripted(script), IDS[:37], max_new_tokens=len(script))
+        logits = []
+        for position in (140, 129, 100, 65):
+            session.rollback(session.position - position)
+            logits.append(session.feed(IDS[:12]).tolist())
+        return logits, stats
+
+    drafted, stats = run("lookup")
+    assert drafted == run(False)[0] and stats.kept_guesses > 30
+
+
 @pytest.mark.parametrize("family", ["llama", "lfm3"])
 def test_an_interrupt_anywhere_changes_nothing_of_the_text(saved, family):
     model, small = tlu.load_model(saved(family)), tlu.load_model(saved(family), quantize="int4")

@@ -2,6 +2,7 @@
 
 import warnings
 
+from torch_lm_utils.decoder.snapshots import SPACING
 from torch_lm_utils.errors import Error
 from torch_lm_utils.runtime.base_model import BaseModel
 from torch_lm_utils.runtime.drafts.estimates import Estimate, Step
@@ -24,7 +25,7 @@ class Draft:
 
     def __init__(self, log: TokenLog, end: int, model: BaseModel | None, sampler: Sampler) -> None:
         """The generation ends by the time that `log` holds `end` tokens."""
-        self.log, self.end = log, end
+        self.log, self._end = log, end
         self.guesses: list[int] = []
         self.last_step: Step | None = None
         self._lookup = Lookup(log.binding.weights.vocab_size)
@@ -32,14 +33,29 @@ class Draft:
         self._bets: list[tuple[int, int, Estimate]] = []
         """The position and token of each open guess, and the chance that its outcome will count towards."""
         self._start = 0
+        """The position of the first guess."""
         for costs in log.base.step_costs.values():
             costs.fade(_STEP_FADING)
 
     @property
     def token_cost(self) -> float:
-        """What a kept guess saves: about the time of a token that is got another way, in one-token steps."""
+        """What a kept guess saves, in one-token steps: the time that its token would otherwise take.
+
+        With a draft model that is under 1, as a step and one guess give `1 + chance` tokens.
+        """
         model = self.model
         return min((1 + model.cost.value) / (1 + model.chance.value), 1) if model else 1
+
+    def room(self) -> int:
+        """The most guesses that the next step may take."""
+        log, length = self.log, len(self.log.tokens)
+        end = self._end - 1  # Nothing needs the logits after the generation's last token.
+        if log.state.is_recurrent:
+            # A step must end wherever one-token steps would keep a snapshot. A later rollback replays from
+            # there, and its rounding depends on where it starts.
+            due = [position + SPACING for position in log.state.snapshots.slots]
+            end = min([end, *(position for position in due if position >= length)])
+        return end - length
 
     def restart(self) -> None:
         """Learn from the guesses that the log has since decided, checked by a step or not, and drop all."""

@@ -1,4 +1,4 @@
-"""What guessing gains and costs here, learnt as it goes."""
+"""Running estimates of how often guesses are right, and of how long steps take on this machine."""
 
 from collections import deque
 from itertools import accumulate
@@ -47,7 +47,7 @@ class Median(Estimate):
 
 
 class StepCosts:
-    """One model's time for a step of `sequences`, by the tokens that each has, in steps of one token each."""
+    """`costs[n]` is one model's time for a step of `n` tokens for each of `sequences`. `costs[1]` is 1."""
 
     def __init__(self, sequences: int, exact_tokens: int) -> None:
         self.most_tokens = exact_tokens // sequences

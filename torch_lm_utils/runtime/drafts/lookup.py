@@ -19,7 +19,10 @@ class Lookup:
         self._chances = {length: Estimate(prior, 6) for length, prior in _PRIORS.items()}
 
     def guess(self, tokens: Sequence[int], guesses: Sequence[int]) -> tuple[int, Estimate] | None:
-        """The token to follow `tokens` and then `guesses`, and its chance. `tokens` is read only once."""
+        """The token to follow `tokens` and then `guesses`, and its chance, by the longest and latest match.
+
+        Only what `tokens` has gained since the last call is read.
+        """
         text = self._text[: len(tokens)]
         self._text = text = text + self._spelt(tokens[len(text) :])
         if guesses:

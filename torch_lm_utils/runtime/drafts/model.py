@@ -14,7 +14,7 @@ from torch_lm_utils.runtime.sampling import Sampler
 
 # Guesses are sorted into this many classes by the draft's own probability, and each class has its chance.
 _CLASSES = 5
-# The most tokens that a guess's own step catches up on.
+# If the draft is further behind than this, it catches up in a step that is not timed.
 _SHORT_STEP = 16
 
 
@@ -48,7 +48,7 @@ class DraftModel:
         """The token after the target's and `guesses`, and its chance. `last_step` is the target's."""
         tokens, log = self._target.tokens, self._log
         if len(tokens) - self._last_snapshot(self._shared) > _SHORT_STEP:
-            self._follow(len(tokens) - 1, ())  # A prompt or a run of lookups is no part of a guess's time.
+            self._follow(len(tokens) - 1, ())
             settle(log)
         started = perf_counter()
         self._follow(len(tokens), guesses)

@@ -44,9 +44,10 @@ def _guess(drafts: Sequence[Draft], tokens: int, costs: StepCosts) -> int:
     """
     room, size, token_cost = costs.most_tokens - tokens, len(drafts), drafts[0].token_cost
     for draft in drafts:
-        room = min(room, draft.end - len(draft.log.tokens) - 1)
+        room = min(room, draft.room())
     # After a wrong guess, recurrent layers take the step's other tokens again, as part of the next.
     retaking = costs[tokens + 1] - 1 if room and drafts[0].log.state.is_recurrent else 0
+    # `chance` is that all guesses so far are right, and `saved` the time that they are expected to save.
     best, best_gain, chance, saved = 0, 0.0, 1.0, 0.0
     for count in range(1, room + 1):
         cost = costs[tokens + count]
