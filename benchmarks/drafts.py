@@ -49,7 +49,7 @@ def speedups(settings: Settings) -> Iterator[Table]:
         f"Decode speed of {settings.model} over its speed with `draft=False`, for greedy replies of up to "
         f"{2 * settings.decode} tokens. The two take turns of {_TURN} tokens, and give the same tokens in "
         "every run. The time leaves out the model's pass over the prompt, but not the draft's. The mean is "
-        "geometric. A prompt gains less where the model adds words of its own, or rewrites what it should copy."
+        "geometric. A prompt gains less where the model adds words, or rewrites what it should copy."
     )
     yield Table("Drafts", note, rows)
 
@@ -73,8 +73,8 @@ def sampling_share(settings: Settings) -> Iterator[Table]:
             rows.append(row | verdict("under 5%", found["share"] < 0.05))
     note = (
         "Top-p 0.9, in int8 with no draft. The default top-k is 50. The large vocabulary has random weights, "
-        "whose logits are nearly flat until the temperature is low. The last row is thus the worst case, with "
-        "most tokens in the nucleus."
+        "whose logits are nearly flat until the temperature is low. The last row is thus the worst case, "
+        "with most tokens in the nucleus."
     )
     yield Table("Sampling", note, rows)
 

@@ -78,7 +78,7 @@ def test_qwen3_5(family, own, tmp_path):
     config = reference.config
     heads = [config.num_key_value_heads * (kind == "full_attention") for kind in config.layer_types]
     keys = {
-        **dict.fromkeys(("mrope_sections", "rope.mrope_section", "rope.dimension_sections"), [11, 11, 10]),
+        **{key: [11, 11, 10] for key in ("mrope_sections", "rope.mrope_section", "rope.dimension_sections")},
         **dict.fromkeys(("image_token_id", "vision_start_token_id", "vision_end_token_id"), 7),
         **dict.fromkeys(("rope.mrope_interleaved", "ssm.v_head_reordered"), True),
         "attention.head_count_kv": heads,
@@ -92,7 +92,9 @@ def test_qwen3_5(family, own, tmp_path):
 def test_ministral_3(tmp_path):
     rope = gguf_model("ministral3").config.rope_parameters | {"beta_fast": 0.5, "beta_slow": 0.02}
     reference = gguf_model("ministral3", rope_parameters=rope)
-    keys = {f"rope.scaling.{key}": rope[key] for key in ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")}
+    keys = {
+        f"rope.scaling.{key}": rope[key] for key in ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")
+    }
     keys |= {f"rope.scaling.yarn_{key}": None for key in ("beta_fast", "beta_slow", "log_multiplier")}
     keys |= {"rope.scaling_beta": rope["llama_4_scaling_beta"], "attention.temperature_scale": None}
     keys |= {"image_token_index": 10, "spatial_merge_size": 2, "mm.projector_bias": False}
