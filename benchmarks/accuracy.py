@@ -39,7 +39,7 @@ def divergence_rows(name: str, formats: Sequence[Format], tokens: int) -> Iterat
     reference = Transformers(folder, torch.float32).feed(ids, all_logits=True)
     for form in formats:
         engine, peers = Ours(load_ours(folder, form)), llama_cpp_variants(folder, form.gguf, len(ids))
-        for path, run in (("prefill", at_once), ("token by token", _one_by_one)):
+        for path, run in (("prefill", at_once), ("token by token", one_by_one)):
             ours = mean_kl(reference, run(engine, ids))
             theirs = min(mean_kl(reference, run(peer, ids)) for peer in peers)
             yield (
@@ -84,6 +84,6 @@ def at_once(engine: Engine, ids: list[int]) -> torch.Tensor:
     return engine.feed(ids, all_logits=True)
 
 
-def _one_by_one(engine: Engine, ids: list[int]) -> torch.Tensor:
+def one_by_one(engine: Engine, ids: list[int]) -> torch.Tensor:
     engine.reset()
     return torch.stack([engine.feed([i]) for i in ids])

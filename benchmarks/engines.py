@@ -28,7 +28,7 @@ class Engine(Protocol):
     def seconds(self, steps: Sequence[Sequence[int]]) -> float: ...
 
 
-class _WallClock:
+class WallClock:
     feed: Callable[..., torch.Tensor]
 
     def seconds(self, steps: Sequence[Sequence[int]]) -> float:
@@ -39,7 +39,7 @@ class _WallClock:
         return time.perf_counter() - start
 
 
-class Ours(_WallClock):
+class Ours(WallClock):
     """A `Session` with its default settings."""
 
     def __init__(self, model: Any, adapter: Any = None) -> None:
@@ -47,7 +47,7 @@ class Ours(_WallClock):
         self.feed, self.reset = session.feed, session.reset
 
 
-class Transformers(_WallClock):
+class Transformers(WallClock):
     """transformers' forward pass with its own cache, and none of `generate`'s work."""
 
     def __init__(self, folder: Path, dtype: torch.dtype) -> None:

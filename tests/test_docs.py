@@ -16,9 +16,9 @@ EXAMPLE = re.compile(r"^ *```python\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 def pages_with_examples():
     for page, text in PAGES.items():
         if code := "".join(EXAMPLE.findall(text)):
-            yield pytest.param(
-                page, id=page.name, marks=[pytest.mark.hub] if "HuggingFaceTB/" in code else []
-            )
+            marks = [pytest.mark.hub] if "HuggingFaceTB/" in code else []
+            slow = [pytest.mark.release] if page.name == "export.md" else []
+            yield pytest.param(page, id=page.name, marks=marks + slow)
 
 
 @pytest.mark.parametrize("page", list(pages_with_examples()))

@@ -12,7 +12,11 @@ FOLDER = Path(__file__).parents[1] / "notebooks"
 EXPECTED = {
     "tour": [r"released +[+-]\d{1,2} MB", r"int8 +\d+ +\d+\.\d"],
     "adapters": [r" pirate: Arr.*matey", r" butler: If I may, madam", r" none: (?!Arr|If I may)"],
-    "chunks": [r"(?s)' March'.*same memory: True\nnext: ' March'", r"in a logit: (\de-0[4-9]|0e\+00)"],
+    "chunks": [
+        r"(?s)' March'.*same memory: True\nnext: ' March'",
+        r"in a logit: (\de-0[4-9]|0e\+00)",
+        r"(?s)onnx on cpu.*Paris",
+    ],
     "images": [r"house", r"[Rr]ed", r"(?i)stop"],
 }
 

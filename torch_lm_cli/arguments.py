@@ -22,6 +22,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     _text_commands(commands)
     _file_commands(commands)
+    _export_command(commands)
     _weights_commands(commands)
     _diagnostic_commands(commands)
     args, rest = parser.parse_known_args(argv)
@@ -69,6 +70,20 @@ def _file_commands(commands: Any) -> None:
     _calibration(quantize)
 
 
+def _export_command(commands: Any) -> None:
+    summary = "Write a model for a device's runtime, with an adapter built in if one is given."
+    export = _command(commands, "export", summary, _model, _threads, _adapter)
+    add = export.add_argument
+    add("out", help="the folder to write")
+    add("--runtime", choices=("executorch", "onnx"), required=True)
+    add("--quantize", choices=_KINDS, help="default: float32, or as an int8 or int4 model is")
+    _calibration(export)
+    add("--token-batches", type=_numbers, nargs="+", metavar="N", help="tokens in a run (default: 128,1)")
+    add("--cache-length", type=int, metavar="N", help="the most tokens in a sequence (default: 1024)")
+    add("--chunks", type=int, metavar="N", help="how many programs to cut the layers into (default: 1)")
+    add("--lora-rank", type=int, metavar="N", help="add inputs for any plain adapter up to this rank")
+
+
 def _weights_commands(commands: Any) -> None:
     weights = _command(commands, "weights", "Store weights once, and share them between models.")
     actions = weights.add_subparsers(dest="action", metavar="ACTION", required=True)
@@ -98,9 +113,12 @@ def _diagnostic_commands(commands: Any) -> None:
     bench.add_argument("--new-tokens", type=int, metavar="N", help="tokens to decode (default: 64)")
     bench.add_argument("--repeats", type=int, metavar="N", help="runs to take the median of (default: 3)")
 
-    check = _command(commands, "check", "Compare results with transformers and PEFT.", *groups)
+    check = _command(
+        commands, "check", "Compare with transformers and PEFT, or an export with its original.", *groups
+    )
     check.add_argument("--text", help="the text to compare on, or - to read it from stdin")
     check.add_argument("--max-kl", type=float, metavar="X", help="the mean KL that still counts as agreeing")
+    check.add_argument("--original", metavar="MODEL", help="default: the one that an export was made from")
 
 
 def _source(parser: ArgumentParser, name: str = "source") -> None:
@@ -186,6 +204,12 @@ def _thread_count(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= _MAX_THREADS:
         raise ArgumentTypeError(f"expected a number from 1 to {_MAX_THREADS}, not {text!r}")
     return int(text)
+
+
+def _numbers(text: str) -> list[int]:
+    if not re.fullmatch(r"\d{1,9}(,\d{1,9})*,?", text):
+        raise ArgumentTypeError(f"expected numbers such as 128,1, not {text!r}")
+    return [int(part) for part in text.split(",") if part]
 
 
 def _layers(text: str) -> list[int]:

@@ -93,6 +93,17 @@ def quantize(args: Namespace) -> None:
         complain("tip", "--calibration auto takes a few minutes, and cuts int4's error to about a third.")
 
 
+def export(args: Namespace) -> None:
+    _refuse_overwriting(args.model, args)
+    options = _given(args, "runtime", "quantize", "cache_length", "chunks", "lora_rank")
+    if args.token_batches:
+        options["token_batches"] = [size for sizes in args.token_batches for size in sizes]
+    calibration = _calibration(args)
+    model, adapter = _load(args)
+    model.export(args.out, calibration=calibration, adapter=adapter, **options)
+    print(f"Wrote {args.out} for {args.runtime}.")
+
+
 def weights(args: Namespace) -> None:
     options = _given(args, "mode", "weight_dir", "new_weight_dir", "file_ids", "allow_outside")
     match args.action:
@@ -127,7 +138,7 @@ def check(args: Namespace) -> int:
         adapter_options=_adapter_options(args),
         text=args.text and _text(args.text),
         calibration=_calibration(args),
-        **_given(args, *_LOADING, "quantize", "max_kl"),
+        **_given(args, *_LOADING, "quantize", "max_kl", "original"),
     )
     print(result)
     return 0 if result.agrees else 1

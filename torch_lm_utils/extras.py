@@ -5,7 +5,16 @@ from typing import Any
 
 from torch_lm_utils.errors import UnsupportedError
 
-_EXTRA_OF = {"flatbuffers": "tflite", "matplotlib": "plot", "peft": "check", "transformers": "check"}
+_EXTRA_OF = {
+    "flatbuffers": "tflite",
+    "matplotlib": "plot",
+    "onnx_ir": "onnx",
+    "onnxruntime": "onnx",
+    "onnxscript": "onnx",
+    "peft": "check",
+    "torchao": "executorch",
+    "transformers": "check",
+}
 
 
 class MissingExtraError(UnsupportedError, ImportError):
@@ -17,5 +26,9 @@ def import_extra(name: str) -> Any:
     try:
         return import_module(name)
     except ImportError as error:
-        command = f'pip install "torch_lm_utils[{_EXTRA_OF.get(name, name)}]"'
-        raise MissingExtraError(f"This needs the {name} package: {command}") from error
+        package = name.partition(".")[0]
+        extra = _EXTRA_OF.get(package, package)
+        command = f'pip install "torch_lm_utils[{extra}]"'
+        if extra == "executorch":
+            command += " (it is built for torch 2.13, and pip replaces an older torch with a newer one)"
+        raise MissingExtraError(f"This needs the {package} package: {command}") from error

@@ -70,8 +70,8 @@ def test_check_finds_the_layer_that_differs(run, saved, monkeypatch):
     kl = F.kl_div(ours, theirs, log_target=True, reduction="batchmean").item()
     assert found.kl == pytest.approx(kl, rel=1e-3)
     assert found.top1 == pytest.approx((ours.argmax(1) == theirs.argmax(1)).float().mean().item())
-    assert found.first_layer == 2
-    assert run("check", saved.model, status=1).out.startswith("DIFFERS")
+    out = run("check", saved.model, status=1).out
+    assert out.startswith("DIFFERS") and " 2 (by " in out
     # A limit that is meant for the quantised weights does not excuse the float ones.
     run("check", saved.model, "--quantize", "int8", "--max-kl", 100, status=1)
 

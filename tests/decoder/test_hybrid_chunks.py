@@ -129,12 +129,16 @@ def test_cache_needs_a_layer_where_layers_differ(saved):
         chunk.cache()
 
 
-@pytest.mark.parametrize(
-    ("family", "obstacle"),
-    [("lfm2", "recurrent"), ("gemma4_text", "per-layer"), ("gemma4_unified_text", "several sizes")],
-)
-def test_export_is_refused_by_name(saved, family, obstacle):
-    chunk = tlu.load_model(saved(family)[1]).chunk(range(4), token_batch=2, cache_length=4)
-    for call in (chunk.export, lambda: chunk.export_inputs(torch.ones(2, 54))):
-        with pytest.raises(tlu.UnsupportedError, match=obstacle):
-            call()
+@pytest.mark.parametrize("family", ["qwen3_5_text", "lfm3", "gemma4_text", "gemma4_unified_text"])
+def test_a_program_carries_the_state_past_padding_and_a_rollback(saved, family):
+    (oracle, folder), ids = saved(family), random_ids(20)
+    model = tlu.load_model(folder)
+    program = model.chunk(range(4), token_batch=9, **EXACT).export()
+    chunk = model.chunk(range(4), token_batch=9, **EXACT, programs={9: program})
+    logits = [
+        run_ids(model, [chunk], ids[:7], "left"),
+        run_ids(model, [chunk], [*ids[7:12], 5, 6], "right")[:5],
+    ]
+    chunk.rollback(2)
+    logits.append(run_ids(model, [chunk], ids[12:], "right"))
+    assert_close(torch.cat(logits), reference_logits(oracle, ids))

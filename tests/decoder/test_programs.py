@@ -2,7 +2,9 @@
 
 import random
 from itertools import cycle
+from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
@@ -47,6 +49,37 @@ def test_every_family_and_form_matches_transformers(saved, family, mask_dtype, s
     )
     output = torch.cat([run_all(chunk, rows[:14], "left"), run_all(chunk, rows[14:])])
     assert_close(output, one_shot(oracle, LAYERS, rows, 10))
+
+
+def test_the_programs_of_the_first_release_still_run():
+    folder, rows = Path(__file__).parents[1] / "fixtures" / "programs_v1", random_rows(7)
+    base = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+    expected = one_shot(peft.PeftModel.from_pretrained(base, folder / "adapter"), range(1), rows, 10)
+    model, adapter = tlu.load_model(folder), tlu.load_adapter(folder / "adapter")
+    for name in ("lora_inputs.pt2", "built_in.pt2"):
+        chunk = model.chunk(range(1), **SHAPE, adapter=adapter, programs={4: folder / name})
+        assert_close(run_all(chunk, rows), expected)
+
+
+def test_a_callable_stands_for_a_program(saved, adapted, model, programs):
+    rows, plain = random_rows(10), model.chunk(LAYERS, **SHAPE, cache_dtype=torch.float32).export().module()
+
+    def in_numpy(*inputs):
+        return [own.numpy() for own in plain(*inputs)]
+
+    chunk = model.chunk(LAYERS, **SHAPE, cache_dtype=torch.float32, programs={4: in_numpy})
+    assert_close(run_all(chunk, rows), one_shot(saved()[0], LAYERS, rows, 10))
+
+    oracle, adapter = adapted(target_modules=ATTENTION)
+    chunk = model.chunk(LAYERS, **SHAPE, adapter=adapter, programs={4: (programs[4], programs[4].module())})
+    assert_close(run_all(chunk, rows), one_shot(oracle, LAYERS, rows, 10))
+
+    chunk = model.chunk(LAYERS, **SHAPE, programs={4: lambda hidden, *_: [hidden]})
+    with pytest.raises(tlu.FormatError, match="has 1 outputs, but the chunk needs 5"):
+        chunk.run(rows[:4])
+    assert chunk.token_index == 0
 
 
 def test_a_float16_cache_is_rounded_as_the_backends_round_it(saved, target):
@@ -171,7 +204,7 @@ def test_saved_programs_run_and_external_ones_share_one_mapped_copy(family, tmp_
 
     first, second = (external.internalize(tmp_path / f"{n}.pt2") for n in (128, 1))
     own = oracle.model.layers[2].parameters()
-    assert sum(weight.nbytes for weight in first.state_dict.values()) == 2 * sum(map(torch.numel, own))
+    assert sum(weight.nbytes for weight in first.state_dict.values()) == 4 * sum(map(torch.numel, own))
     plain = torch.export.load(tmp_path / "plain.pt2").state_dict
     for name, weight in first.state_dict.items():
         assert plain[name].untyped_storage().nbytes() == weight.nbytes

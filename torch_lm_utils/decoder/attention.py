@@ -35,7 +35,7 @@ def attend(block: Attention, modules: Modules, layer: int, histories: Sequence[H
             value = F.rms_norm(value, [block.head_dim], eps=modules.config.rms_norm_eps)
         keys = by_sequence(heads(key, block.norm_names[1]))
         for history, own_key, own_value in zip(histories, keys, by_sequence(value), strict=True):
-            history.extend_cache(layer, torch.stack([_rotate(block, history, own_key), own_value]))
+            history.extend_cache(layer, _rotate(block, history, own_key), own_value)
 
     sequences = zip(histories, by_sequence(heads(query, block.norm_names[0])), strict=True)
     owner = layer if block.lender is None else block.lender
@@ -53,17 +53,18 @@ def _attend_one(block: Attention, owner: int, history: History, query: Tensor) -
     query = _rotate(block, history, query)
     if block.query_growth:
         query = query * history.query_scale(block.query_growth)
-    entries, mask = history.read_cache(owner)
-    keys, values = entries.float().unbind()
+    if (fused := history.fused_attention(block, owner, query)) is not None:
+        return fused
+    keys, values, mask = history.read_cache(owner)
 
     # The query heads that share a KV head become rows of one product, so that keys are never repeated.
     grouped = (query * block.scale).reshape(block.kv_heads, -1, block.head_dim)
-    scores = soft_cap(grouped @ keys.mT, block.softcap).view(-1, *mask.shape)
+    scores = soft_cap(grouped.bmm(keys.float().mT), block.softcap).view(-1, *mask.shape)
     if mask.dtype == torch.bool:
         scores = torch.where(mask, scores, torch.finfo(scores.dtype).min)
     else:
         scores = scores + mask
-    attended = scores.softmax(-1).view(*grouped.shape[:2], -1) @ values
+    attended = scores.softmax(-1).view(*grouped.shape[:2], -1).bmm(values.float())
     return attended.view(query.shape).transpose(0, 1).flatten(1)
 
 
@@ -71,7 +72,8 @@ def _rotate(block: Attention, history: History, x: Tensor) -> Tensor:
     """Rope on the first `dim` channels of each head, where channel `i` pairs with channel `i + dim / 2`."""
     if not block.rope:
         return x
-    rotary, dim = history.rotary(block.rope), block.rope.dim
+    (cos, sin), dim = history.rotary(block.rope), block.rope.dim
     swapped = torch.cat([-x[..., dim // 2 : dim], x[..., : dim // 2]], dim=-1)
-    turned = x[..., :dim] * rotary[0] + swapped * rotary[1]
-    return turned if dim == x.shape[-1] else torch.cat([turned, x[..., dim:]], dim=-1)
+    if dim == x.shape[-1]:
+        return x * cos + swapped * sin
+    return torch.cat([x[..., :dim] * cos + swapped * sin, x[..., dim:]], dim=-1)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from torch_lm_utils.models.blocks import QueryGrowth, Rope
+from torch_lm_utils.models.blocks import Attention, QueryGrowth, Rope
 
 
 class History:
@@ -11,24 +11,32 @@ class History:
     A backend reads that from a `State`, and an exported program from its inputs.
     """
 
-    def rotary(self, rope: Rope) -> Tensor:
-        """The new tokens' cosines and sines, `[2, tokens, dim]`."""
+    def rotary(self, rope: Rope) -> tuple[Tensor, ...]:
+        """The new tokens' cosines and their sines, each `[tokens, dim]`."""
         raise NotImplementedError
 
     def query_scale(self, growth: QueryGrowth) -> Tensor:
         """What each new token's query is multiplied by, `[tokens, 1]`."""
         raise NotImplementedError
 
-    def extend_cache(self, layer: int, new: Tensor) -> None:
-        """Add keys and values `[2, kv_heads, tokens, head_dim]` to a layer's KV cache."""
+    def extend_cache(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        """Add keys and values, each `[kv_heads, tokens, head_dim]`, to a layer's KV cache."""
         raise NotImplementedError
 
-    def read_cache(self, layer: int) -> tuple[Tensor, Tensor]:
-        """The `n` entries of a layer's extended cache to attend over, and a mask `[tokens, n]`.
+    def read_cache(self, layer: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The `n` keys and values of a layer's extended cache to attend over, and a mask `[tokens, n]`.
 
         The mask is true where an entry is visible, or else a number to add to its score.
         """
         raise NotImplementedError
+
+    def fused_attention(self, block: Attention, layer: int, query: Tensor) -> Tensor | None:
+        """Attention over a layer's extended cache in one operator, if a device's runtime has one."""
+        return None
+
+    def token_mask(self) -> Tensor | None:
+        """1 for each real row and 0 for padding, `[tokens, 1]`. Only an exported program has padding."""
+        return None
 
     def recall(self, layer: int) -> Tensor:
         """A recurrent layer's state before the new tokens, `[state_size]`. Do not write to it."""

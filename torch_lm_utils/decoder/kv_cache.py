@@ -1,6 +1,7 @@
 """An attention layer's state: the keys and values of the tokens that it can still see."""
 
 import copy
+import mmap
 from typing import Self
 
 import torch
@@ -8,9 +9,10 @@ from torch import Tensor
 
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.models.blocks import Attention
-from torch_lm_utils.ops import expand_buffer
+from torch_lm_utils.ops.join import join_rows
 
 _SLOT_STEP = 128
+_MAPPED_BYTES = 2**18
 
 
 class KVCache:
@@ -23,9 +25,20 @@ class KVCache:
     buffer: Tensor
     """`[2, kv_heads, capacity, head_dim]`: keys, then values. Outside this class, only kernels read it."""
 
-    def __init__(self, block: Attention, window: int, reach: int, dtype: torch.dtype, device: torch.device):
-        """A token sees `window` tokens, itself included. The `reach` entries before it are always held."""
-        self.window, self.reach, self.start = window, reach, 0
+    def __init__(
+        self,
+        block: Attention,
+        window: int,
+        reach: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        capacity: int | None = None,
+    ) -> None:
+        """A token sees `window` tokens, itself included. The `reach` entries before it are always held.
+
+        With a `capacity`, the buffer has exactly that size once it is in use.
+        """
+        self.window, self.reach, self.start, self._capacity = window, reach, 0, capacity
         self.buffer = torch.empty((2, block.kv_heads, 0, block.head_dim), dtype=dtype, device=device)
 
     @property
@@ -64,17 +77,28 @@ class KVCache:
         unused = torch.arange(self.slots.start, self.slots.stop, device=position.device) >= position
         self.buffer[1].masked_fill_(unused[:, None], 0)
 
-    def move(self, since: int, end: int, room: int) -> None:
-        """Take a new buffer with `room` after `end`. Keep what going on from `since` or later needs."""
-        self.load(self.entries(since - self.reach, end), end, room)
+    def move(self, since: int, end: int, room: int, spares: dict[torch.Size, Tensor]) -> None:
+        """Take a new buffer with `room` after `end`. Keep what going on from `since` or later needs.
 
-    def load(self, entries: Tensor, end: int, room: int = 1) -> None:
+        Sliding layers all move at once, and new memory is slow to touch. So one that keeps its shape leaves
+        its old buffer among the `spares`, for the next to take.
+        """
+        old = self.buffer
+        self.load(self.entries(since - self.reach, end), end, room, spares)
+        if old.shape == self.buffer.shape:
+            spares[old.shape] = old
+
+    def load(
+        self, entries: Tensor, end: int, room: int = 1, spares: dict[torch.Size, Tensor] | None = None
+    ) -> None:
         """Become a copy of `entries`, the last of which is just before position `end`."""
         pair, heads, count, size = entries.shape
         # A sixteenth to spare keeps the copies' total cost linear, and little memory unused.
-        capacity = -(-(count + max(room, count // 16)) // _SLOT_STEP) * _SLOT_STEP
+        capacity = self._capacity or -(-(count + max(room, count // 16)) // _SLOT_STEP) * _SLOT_STEP
+        shape = torch.Size([pair, heads, capacity, size])
         with torch.inference_mode(False):  # A buffer made in inference mode could not be written outside it.
-            buffer = expand_buffer(entries.to(self.buffer.device), [pair, heads, capacity, size])
+            buffer = spares.pop(shape) if spares and shape in spares else _empty(shape, self.buffer)
+        join_rows(buffer, [entries], pair * heads)
         self.buffer, self.start = buffer, end - count
 
     def copy(self, end: int) -> Self:
@@ -105,3 +129,11 @@ class CacheOverflowError(UnsupportedError):
             "A key or value of this model is past 65,504, the largest number that a float16 cache holds. "
             "Pass cache_dtype=torch.float32, or torch.bfloat16 to save memory."
         )
+
+
+def _empty(shape: torch.Size, like: Tensor) -> Tensor:
+    """A large buffer has its own mapping. In the heap, each move would leave a hole that stays resident."""
+    size = shape.numel() * like.itemsize
+    if size < _MAPPED_BYTES or not like.is_cpu:
+        return like.new_empty(shape)
+    return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=like.dtype).view(shape)

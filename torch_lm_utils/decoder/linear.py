@@ -21,8 +21,6 @@ _GPU_BLOCK = 2**26
 def multiply(x: Tensor, weight: Matrix) -> Tensor:
     """`x @ weight.T`, with no float32 copy of more than a block of the weight."""
     rows, columns = weight.shape
-    if torch.compiler.is_exporting():
-        return F.linear(x, to_float32(weight))
     if isinstance(weight, Quantized) and weight.input_scales is not None:
         x = turn_input(x, weight.input_scales)
         weight = replace(weight, shape=(rows, x.shape[1]), input_scales=None)

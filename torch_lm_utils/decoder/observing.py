@@ -28,7 +28,7 @@ class Passage(History):
             backend.embed(weights, ids),
             torch.arange(len(ids), device=weights.device),
         )
-        self._caches: dict[int, Tensor] = {}
+        self._caches: dict[int, tuple[Tensor, Tensor]] = {}
         if self._config.per_layer_inputs:
             self._per_layer = backend.per_layer_inputs(weights, backend.input_rows(weights, ids))
 
@@ -39,18 +39,18 @@ class Passage(History):
         if all(block.lender != index for block in self._config.attention_layers.values()):
             self._caches.pop(index, None)
 
-    def rotary(self, rope: Rope) -> Tensor:
-        return self._tables[rope].rows(self._positions)
+    def rotary(self, rope: Rope) -> tuple[Tensor, ...]:
+        return self._tables[rope].rows(self._positions).unbind()
 
     def query_scale(self, growth: QueryGrowth) -> Tensor:
         return query_scale(growth, self._positions)
 
-    def extend_cache(self, layer: int, new: Tensor) -> None:
-        self._caches[layer] = new
+    def extend_cache(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        self._caches[layer] = keys, values
 
-    def read_cache(self, layer: int) -> tuple[Tensor, Tensor]:
+    def read_cache(self, layer: int) -> tuple[Tensor, Tensor, Tensor]:
         window = self._config.attention_layers[layer].window
-        return self._caches[layer], visible(self._positions, self._positions, window)
+        return *self._caches[layer], visible(self._positions, self._positions, window)
 
     def recall(self, layer: int) -> Tensor:
         return self._hidden.new_zeros(

@@ -1,6 +1,8 @@
 """The mixers that sum up all earlier tokens in a state of a fixed size."""
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import add
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +25,7 @@ def run_convolution(
     for own, history, rows in zip(
         modules.sequences(), histories, modules.split(before * values), strict=True
     ):
-        convolved, recent = _convolve(own.parameter("conv.weight"), history.recall(layer), rows)
+        convolved, recent = _convolve(own.parameter("conv.weight"), history.recall(layer), rows, history)
         history.remember(layer, recent)
         outputs.append(convolved + own.parameter("conv.bias") if block.has_bias else convolved)
     return modules.linear("out_proj", after * modules.join(outputs))
@@ -44,7 +46,7 @@ def _run_sequence(
 ) -> Tensor:
     """From one sequence's projections to its normalised `[tokens, value_heads * value_dim]`."""
     recent, memory = history.recall(layer).tensor_split([(block.taps - 1) * qkv.shape[1]])
-    qkv, recent = _convolve(modules.parameter("conv1d.weight"), recent, qkv)
+    qkv, recent = _convolve(modules.parameter("conv1d.weight"), recent, qkv, history)
     query, key, value = F.silu(qkv).split(block.widths, dim=1)
 
     def unit_heads(rows: Tensor) -> Tensor:
@@ -53,8 +55,10 @@ def _run_sequence(
         return heads.repeat_interleave(block.value_heads // block.key_heads, dim=1)
 
     log_decay = -modules.parameter("A_log").exp() * F.softplus(a + modules.parameter("dt_bias"))
-    value = torch.unflatten(value, 1, (block.value_heads, -1))
-    inputs = (unit_heads(query) * block.key_dim**-0.5, unit_heads(key), value, b.sigmoid(), log_decay)
+    rate, value = b.sigmoid(), torch.unflatten(value, 1, (block.value_heads, -1))
+    if (real := history.token_mask()) is not None:
+        rate, log_decay = rate * real, log_decay * real  # Padding neither corrects the memory nor fades it.
+    inputs = (unit_heads(query) * block.key_dim**-0.5, unit_heads(key), value, rate, log_decay)
     memory, outputs = memory.view(block.value_heads, block.value_dim, block.key_dim), []
     for tile in zip(*(rows.transpose(0, 1).split(_TILE_TOKENS, dim=1) for rows in inputs), strict=True):
         output, memory = _delta_tile(memory, *tile)
@@ -64,13 +68,19 @@ def _run_sequence(
     return F.rms_norm(torch.cat(outputs), [block.value_dim], gain, epsilon).flatten(1)
 
 
-def _convolve(weight: Tensor, recent: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+def _convolve(weight: Tensor, recent: Tensor, x: Tensor, history: History) -> tuple[Tensor, Tensor]:
     """Convolve each channel of `x` `[tokens, channels]`, which follows the flattened rows `recent`.
 
     Gives the result, and the rows that are recent afterwards.
     """
-    rows = torch.cat([recent.view(-1, x.shape[1]), x])
-    return (rows.unfold(0, weight.shape[2], 1) * weight[:, 0]).sum(-1), rows[len(x) :].flatten()
+    real, taps = history.token_mask(), weight.shape[2]
+    # Padding on the left comes only before the first token, where zeros are right.
+    rows = torch.cat([recent.view(-1, x.shape[1]), x if real is None else x * real])
+    convolved = reduce(add, (rows[tap : tap + len(x)] * weight[:, 0, tap] for tap in range(taps)))
+    if real is None:
+        return convolved, rows[len(x) :].flatten()
+    end = (real[:, 0] * torch.arange(1, len(x) + 1, device=x.device).float()).amax(0, keepdim=True).long()
+    return convolved, rows.index_select(0, end + torch.arange(taps - 1, device=x.device)).flatten()
 
 
 def _delta_tile(
@@ -92,6 +102,19 @@ def _delta_tile(
     between = (total - total.mT).tril().exp().tril()  # [i, j]: how much of token j is left at token i
     surprises = rate * (value - since_start * key @ memory.mT)
     coupling = rate * between * (key @ key.mT)
-    corrections = torch.linalg.solve_triangular(coupling, surprises, upper=False, unitriangular=True)
+    corrections = _solve(coupling, surprises)
     output = since_start * query @ memory.mT + between * (query @ key.mT) @ corrections
     return output, since_start[:, -1:] * memory + (between[:, -1:].mT * corrections).mT @ key
+
+
+def _solve(lower: Tensor, right: Tensor) -> Tensor:
+    """`x` in `x + lower.tril(-1) @ x = right`."""
+    if not torch.compiler.is_exporting():
+        return torch.linalg.solve_triangular(lower, right, upper=False, unitriangular=True)  # type: ignore[no-any-return]
+    # Runtimes have no solver. So invert the blocks along the diagonal, whose size doubles in each round.
+    places = range(lower.shape[1])
+    inverse = lower.new_tensor([[i == j for j in places] for i in places]).expand_as(lower)
+    for size in (2**power for power in range((len(places) - 1).bit_length())):
+        joins = lower.new_tensor([[i > j and (i ^ j) // size == 1 for j in places] for i in places])
+        inverse = inverse - inverse.bmm(lower * joins).bmm(inverse)
+    return inverse.bmm(right)

@@ -32,10 +32,12 @@ class State:
         device: torch.device,
         *,
         fixed_shape: bool = False,
+        capacity: int | None = None,
     ) -> None:
         """No token sees more than the `length` before it. Nothing is allocated until `reserve`.
 
         With `fixed_shape`, sliding layers hold all of those too, as a fixed-shape program's caches do.
+        A `capacity` fixes the size of the caches' buffers too, so that a runtime can work on them in place.
         """
         if dtype is not None and dtype not in CACHE_DTYPES:
             raise ValueError(
@@ -53,7 +55,7 @@ class State:
             if index in layers and block.lender is None:
                 window = min(block.window or length + 1, length + 1)
                 reach = length if fixed_shape else window - 1
-                self.caches[index] = KVCache(block, window, reach, self.dtype, device)
+                self.caches[index] = KVCache(block, window, reach, self.dtype, device, capacity)
         recurrent = config.recurrent_layers.items()
         sizes = {index: block.state_size(config.hidden_size) for index, block in recurrent if index in layers}
         self.snapshots = Snapshots(sizes, device)
@@ -87,11 +89,13 @@ class State:
             return
         marks = [mark for mark in self.bookmarks if mark >= position - BOOKMARK_TOKENS]
         since = min([position, *marks]) - self._margin
+        spares: dict[torch.Size, Tensor] = {}
         for cache in self.caches.values():
             if position < cache.slots.start or position + count > cache.slots.stop:
                 self.plans.clear()
                 # Room for all that are coming saves moves, but only as far as the layer would keep them.
-                cache.move(since, position, max(count, min(expected, cache.reach + self._margin - position)))
+                room = max(count, min(expected, cache.reach + self._margin - position))
+                cache.move(since, position, room, spares)
         self._reserved = min((cache.slots.stop for cache in self.caches.values()), default=MAX_LENGTH)
 
     def advance(self, count: int) -> None:

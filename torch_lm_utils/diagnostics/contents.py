@@ -11,6 +11,7 @@ from torch_lm_utils.lora import load_adapter
 from torch_lm_utils.lora.formats import litert
 from torch_lm_utils.lora.loading import describe_adapter
 from torch_lm_utils.models.gguf import read_gguf_config
+from torch_lm_utils.runtime.exported import is_export
 from torch_lm_utils.runtime.loading import load_model
 from torch_lm_utils.runtime.model import config_facts
 from torch_lm_utils.storage import TensorMap, open_tensors
@@ -39,6 +40,8 @@ def describe(
     """
     where: dict[str, Any] = {"revision": revision, "subfolder": subfolder}
     given = ModelSource(source, **where)
+    if is_export(given):
+        return [_model(lambda: load_model(source, **where)._summary())]
     files = Source(given.file.parent) if given.file and given.file.name == "config.json" else given
     contents = _checkpoint(given, files, weight_dir)
     if contents is None:

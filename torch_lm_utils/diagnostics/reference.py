@@ -1,22 +1,15 @@
 """Running a checkpoint and an adapter in transformers and PEFT. No other file of the package imports them."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 
+from torch_lm_utils.diagnostics.difference import Outputs
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.extras import import_extra
 from torch_lm_utils.models.families import WRAPPERS
 from torch_lm_utils.storage.json_file import read_json
-
-
-class Outputs(NamedTuple):
-    hidden: Tensor
-    """Each layer's output, `[layers, n, hidden]`."""
-    logits: Tensor
-    """`[n, vocab]`."""
 
 
 def reference_outputs(folder: Path, adapter: Path | None, ids: list[int], vocab_size: int) -> Outputs:

@@ -11,6 +11,7 @@ from torch_lm_utils.arguments import count_of
 from torch_lm_utils.diagnostics.limits import Limits, StepCost, measure_limits, step_cost
 from torch_lm_utils.display import Summarized, Summary
 from torch_lm_utils.lora import Adapter
+from torch_lm_utils.runtime.exported import ExportedModel
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.session import Session
 
@@ -23,7 +24,8 @@ class Step:
 
     tokens: int
     seconds: float
-    cost: StepCost
+    cost: StepCost | None
+    """None for an export, whose runtime decides what is read and computed."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,17 +38,21 @@ class Speed(Summarized):
 
     def _summary(self) -> Summary:
         facts = {name: self.model._summary().facts[name] for name in ("source", "weights", "backend")}
+        phases = {f"prefill {self.prefill.tokens:,}": self.prefill, "decode": self.decode}
+        rows = [(phase, *self._rates(step)) for phase, step in phases.items()]
+        if isinstance(self.model, ExportedModel):
+            facts["threads"] = self.model._base.backend.plan.runtime.threads
+            return Summary("Speed", facts, ("phase", "tokens/s"), rows)
         facts["threads"] = torch.get_num_threads()
         facts["limits"] = "not measured: that needs the native kernels and the CPU"
         if self.limits:
             reading, floats, integers = (rate / 1e9 for rate in self.limits)
             facts["limits"] = f"{reading:.1f} GB/s, {floats:,.0f} GOP/s in float32, {integers:,.0f} in int8"
-        rows = [(f"prefill {self.prefill.tokens:,}", *self._rates(self.prefill))]
-        rows.append(("decode", *self._rates(self.decode)))
         return Summary("Speed", facts, ("phase", "tokens/s", "GB/s", "GOP/s", "share of the limit"), rows)
 
     def _rates(self, step: Step) -> list[str]:
-        cost = step.cost
+        if (cost := step.cost) is None:
+            return [f"{step.tokens / step.seconds:,.1f}"]
         amounts = (step.tokens, cost.bytes / 1e9, (cost.float_ops + cost.int8_ops) / 1e9)
         rates = [f"{amount / step.seconds:,.1f}" for amount in amounts]
         if not self.limits:
@@ -84,6 +90,8 @@ def bench(
         session.reset()
         prefills.append(_seconds(session, ids[:prompt]))
         decodes.append(sum(_seconds(session, [token]) for token in ids[prompt:]) / new)
+    if isinstance(model, ExportedModel):
+        return Speed(model, Step(prompt, median(prefills), None), Step(1, median(decodes), None), None)
     return Speed(
         model,
         Step(prompt, median(prefills), step_cost(model, prompt, 0)),

@@ -1,6 +1,6 @@
 """Weights as the flat, named constants of a program, and back."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from torch import Tensor
 
@@ -34,21 +34,21 @@ def flatten(weights: Weights, paths: Iterable[str]) -> dict[str, Tensor]:
 
 
 def unflatten(like: Weights, paths: Iterable[str], named: Mapping[str, Tensor]) -> Weights:
-    """The modules that `flatten` took apart, from tensors with its names."""
+    """The modules that `flatten` took apart, from tensors with its names. Quantised matrices are `like`'s."""
     linears, parameters = {}, {}
     for path in paths:
         if path in like.parameters:
             parameters[path] = named[constant_name(path)]
             continue
+        weight = named.get(constant_name(path, "weight"), like.linears[path].weight)
         bias, a, b, gain, ids, rows = (named.get(constant_name(path, name)) for name in _PARTS[1:])
         token_rows = None if ids is None or rows is None else (ids, rows)
-        linears[path] = Linear(named[constant_name(path, "weight")], bias, a, b, 1.0, gain, token_rows)
+        linears[path] = Linear(weight, bias, a, b, 1.0, gain, token_rows)
     return Weights(like.config, linears, parameters)
 
 
-def adapter_constants(weights: Weights, layers: range) -> dict[str, Tensor]:
-    """The constants of these layers that the bound adapter adds or replaces."""
-    paths = layer_paths(weights, layers)
+def adapter_constants(weights: Weights, paths: Sequence[str]) -> dict[str, Tensor]:
+    """The constants of these modules that the bound adapter adds or replaces."""
     base = flatten(weights.unadapted or weights, paths)
     return {name: tensor for name, tensor in flatten(weights, paths).items() if tensor is not base.get(name)}
 

@@ -1,6 +1,7 @@
-"""An adapter as the inputs of a program, under LiteRT's names, or as constants built into one."""
+"""An adapter as a program's inputs: for each module, `scale * a.T` `[in, rank]` and `b.T` `[rank, out]`."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,51 +12,60 @@ from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.export.constants import adapter_constants, constant_name
 from torch_lm_utils.export.signature import Slot
-from torch_lm_utils.lora.litert_names import input_name, parse_input_name
+from torch_lm_utils.lora.litert_names import Side, input_name
 from torch_lm_utils.lora.update import MAX_RANK
-from torch_lm_utils.models.config import DecoderConfig
-from torch_lm_utils.models.weights import Weights
+from torch_lm_utils.models.weights import TABLES, Weights, layer_prefix
 
 
-def lora_slots(config: DecoderConfig, layers: range, rank: int | None) -> list[Slot]:
-    """For each attention projection, `scale * a.T` `[in, rank]` and `b.T` `[rank, out]`."""
+class LoraInput(NamedTuple):
+    """The `slot` that takes one factor of the module at `path`."""
+
+    slot: Slot
+    path: str
+    side: Side
+
+
+def lora_inputs(
+    weights: Weights, paths: Sequence[str], rank: int | None, *, attention_only: bool = False
+) -> list[LoraInput]:
+    """For the linear layers and embeddings among `paths`. Attention's have LiteRT's names."""
     if rank is None:
         return []
-    rank = count_of("lora_rank", rank, 1, MAX_RANK)
-    return [
-        slot
-        for layer in layers
-        for path, (rows, columns) in config.layers[layer].mixer.block.projections(config.hidden_size).items()
-        for slot in (
-            Slot(input_name(layer, path, "a"), (columns, rank), torch.float32),
-            Slot(input_name(layer, path, "b"), (rank, rows), torch.float32),
-        )
-    ]
+    rank, inputs = count_of("lora_rank", rank, 1, MAX_RANK), []
+    attention = {
+        layer_prefix(layer) + block.prefix + name: (layer, name)
+        for layer, block in weights.config.attention_layers.items()
+        for name in ("q_proj", "k_proj", "v_proj", block.output_name)
+    }
+    for path in paths:
+        if path in (attention if attention_only else weights.linears):
+            rows, columns = weights.linears[path].weight.shape[:: -1 if path in TABLES else 1]
+            shapes: dict[Side, tuple[int, int]] = {"a": (columns, rank), "b": (rank, rows)}
+            for side, shape in shapes.items():
+                plain = constant_name("lora", path.removeprefix("model."), side)
+                name = input_name(*attention[path], side) if path in attention else plain
+                inputs.append(LoraInput(Slot(name, shape), path, side))
+    return inputs
 
 
-def replaced_constant(slot: Slot) -> str:
-    """The name of the constant that a LoRA input stands in for."""
-    path, side = parse_input_name(slot.name) or ("", "")
-    return constant_name(path, side)
+def lora_values(
+    weights: Weights, paths: Sequence[str], inputs: Sequence[LoraInput], advice: str
+) -> list[Tensor]:
+    """What the bound adapter does to `paths`: zero where it has nothing, padded where its rank is smaller.
 
-
-def lora_values(weights: Weights, layers: range, slots: Sequence[Slot]) -> list[Tensor]:
-    """The bound adapter in these slots: zero where it has nothing, padded where its rank is smaller."""
-    if not slots:
+    Raises `AdapterError` if the inputs cannot hold all of it, with `advice` if that is not for its rank.
+    """
+    if not inputs:
         return []
-    factors = adapter_constants(weights, layers)
-    if others := sorted(factors.keys() - set(map(replaced_constant, slots))):
-        raise AdapterError(
-            f"LoRA inputs hold only plain LoRA on attention, and the adapter also has {listing(others)}. "
-            "Use adapter.filter('self_attn'), or export without lora_rank to build the adapter in."
-        )
+    factors = adapter_constants(weights, paths)
+    if others := sorted(factors.keys() - {constant_name(path, side) for _, path, side in inputs}):
+        raise AdapterError(advice.format(listing(others)))
     values = []
-    for slot in slots:
-        factor = factors.get(name := replaced_constant(slot))
+    for slot, path, side in inputs:
+        factor, rank_axis = factors.get(constant_name(path, side)), 1 if side == "a" else 0
         if factor is None:
             values.append(torch.zeros(slot.shape, dtype=slot.dtype, device=weights.device))
             continue
-        rank_axis = 1 if name.endswith("_a") else 0
         if factor.T.shape[rank_axis] > slot.shape[rank_axis]:
             raise AdapterError(
                 f"The adapter has rank {factor.T.shape[rank_axis]} in {slot.name}, but the program takes "

@@ -1,19 +1,22 @@
-"""The inputs of a fixed-shape program for a range of layers, and their values at each step."""
+"""The inputs and outputs of a fixed-shape program for a range of layers, and their values in each run."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_lm_utils.decoder.mask import MaskBuilder
+from torch_lm_utils.decoder.mask import MaskBuilder, visible
 from torch_lm_utils.decoder.rotary import RotaryTable, query_scale, rotary_tables
 from torch_lm_utils.decoder.state import State
 from torch_lm_utils.errors import UnsupportedError
-from torch_lm_utils.models.blocks import Experts, QueryGrowth, Rope
+from torch_lm_utils.models.blocks import Attention, Experts, QueryGrowth, Rope
 from torch_lm_utils.models.config import DecoderConfig
+
+_MASKED = torch.finfo(torch.float32).min
 
 
 class Slot(NamedTuple):
@@ -21,60 +24,65 @@ class Slot(NamedTuple):
 
     name: str
     shape: tuple[int, ...]
-    dtype: torch.dtype
+    dtype: torch.dtype = torch.float32
+
+
+class Run(NamedTuple):
+    """The real `rows` of one run of a program, after `left` padded ones. The first is at `position`."""
+
+    state: State
+    position: int
+    """The state's own, or a later one if a step takes several runs."""
+    rows: Tensor
+    per_layer: Tensor | None
+    left: int
 
 
 @dataclass(frozen=True)
 class Signature:
-    """In order: hidden states, masks, rotary rows, any query scale, key caches, value caches, and then LoRA.
+    """What `DecoderChunk.export` gives: caches that roll, with the newest entry last, and come back whole.
 
     There is a mask for each window and rotary rows for each table of the whole model, those of the layers
-    that see everything first. So all chunks of a model take the same ones.
+    that see everything first. So all chunks of a model take the same ones. docs/export.md lists all inputs.
     """
 
     config: DecoderConfig
     layers: range
     token_batch: int
     cache_length: int
-    cache_dtype: torch.dtype
-    mask_dtype: torch.dtype
-    split_rotary: bool
-
-    @property
-    def windows(self) -> list[int | None]:
-        return sorted(set(self.config.windows), key=lambda window: window or 0)
-
-    @property
-    def ropes(self) -> list[Rope]:
-        by_window = sorted(
-            zip(self.config.windows, self.config.ropes, strict=True), key=lambda pair: pair[0] or 0
-        )
-        return list(dict.fromkeys(rope for _, rope in by_window if rope))
-
-    @property
-    def query_growth(self) -> QueryGrowth | None:
-        return next((block.query_growth for block in self.config.attention_layers.values()), None)
+    cache_dtype: torch.dtype = torch.float32
+    mask_dtype: torch.dtype = torch.float32
+    split_rotary: bool = False
+    capacity: int | None = None
+    """The size of caches that do not roll, as in a `FolderSignature`."""
 
     @cached_property
-    def _tables(self) -> dict[Rope, RotaryTable]:
+    def masks(self) -> dict[int | None, str]:
+        """The input's name for each window."""
+        windows = dict.fromkeys(block.window for block in self._by_window)
+        return {window: "sliding_" * i + "mask" for i, window in enumerate(windows)}
+
+    @cached_property
+    def rotaries(self) -> dict[Rope, list[str]]:
+        """The names of the inputs for each table."""
+        ropes = dict.fromkeys(block.rope for block in self._by_window if block.rope)
+        names = ("cos", "sin") if self.split_rotary else ("rotary",)
+        return {rope: ["sliding_" * i + name for name in names] for i, rope in enumerate(ropes)}
+
+    @cached_property
+    def query_growth(self) -> QueryGrowth | None:
+        return next((block.query_growth for block in self._by_window), None)
+
+    @cached_property
+    def tables(self) -> dict[Rope, RotaryTable]:
         return rotary_tables(self.config)
 
     def check_blocks(self) -> None:
-        config = self.config
-        blocks = [branch.block for index in self.layers for branch in config.layers[index].walk()]
-        attention = config.attention_layers.values()
-        obstacles = {
-            "a mixture of experts": any(isinstance(block, Experts) for block in blocks),
-            "recurrent layers": config.recurrent_layers,
-            "per-layer inputs": config.per_layer_inputs,
-            "borrowed caches": any(block.lender is not None for block in attention),
-            "heads of several sizes": {(block.kv_heads, block.head_dim) for block in attention}
-            != {(config.num_key_value_heads, config.head_dim)},
-            "gated attention": any(block.gate for block in attention),
-        }
-        for obstacle in filter(obstacles.get, obstacles):
+        branches = (branch for index in self.layers for branch in self.config.layers[index].walk())
+        if any(isinstance(branch.block, Experts) for branch in branches):
             raise UnsupportedError(
-                f"A fixed-shape program cannot hold {obstacle}, which this {config.model_type} model has."
+                "A fixed-shape program cannot hold a mixture of experts, "
+                f"which this {self.config.model_type} model has."
             )
 
     def check(self) -> None:
@@ -87,48 +95,134 @@ class Signature:
             )
 
     def inputs(self) -> list[Slot]:
-        tokens, (hidden, *caches) = self.token_batch, self.outputs()
-        mask = (1, 1, tokens, self.cache_length + tokens)
-        masks = [Slot("sliding_" * i + "mask", mask, self.mask_dtype) for i in range(len(self.windows))]
-        names, rows = (("cos", "sin"), 1) if self.split_rotary else (("rotary",), 2)
-        rotary = [
-            Slot("sliding_" * i + name, (1, rows, tokens, rope.dim), torch.float32)
-            for i, rope in enumerate(self.ropes)
-            for name in names
-        ]
-        scale = [Slot("query_scale", (1, tokens, 1), torch.float32)] if self.query_growth else []
-        return [hidden, *masks, *rotary, *scale, *caches]
+        config, tokens, rows = self.config, self.token_batch, 1 if self.split_rotary else 2
+        slots = [Slot("hidden", (1, tokens, config.hidden_size))]
+        mask = (1, 1, tokens, self.cache_length + tokens if self.capacity is None else self.capacity)
+        slots += [Slot(name, mask, self.mask_dtype) for name in self.masks.values()]
+        for rope, names in self.rotaries.items():
+            slots += [Slot(name, (1, rows, tokens, rope.dim)) for name in names]
+        if self.query_growth:
+            slots.append(Slot("query_scale", (1, tokens, 1)))
+        if own := config.per_layer_inputs:
+            slots.append(Slot("per_layer_inputs", (1, tokens, config.num_hidden_layers, own.size)))
+        if self._states:
+            slots.append(Slot("token_mask", (1, tokens, 1)))
+        return [*slots, *self._cache_inputs(), *self._states.values()]
 
     def outputs(self) -> list[Slot]:
-        config = self.config
-        cache = (1, config.num_key_value_heads, self.cache_length, config.head_dim)
-        caches = [
-            Slot(f"{kind}_cache_{layer}", cache, self.cache_dtype) for kind in "kv" for layer in self.layers
-        ]
-        return [Slot("hidden", (1, self.token_batch, config.hidden_size), torch.float32), *caches]
+        hidden = Slot("next_hidden", (1, self.token_batch, self.config.hidden_size))
+        states = [slot._replace(name=f"next_{slot.name}") for slot in self._states.values()]
+        return [hidden, *self._cache_outputs(), *states]
 
-    def values(self, state: State, rows: Tensor, left: int) -> list[Tensor]:
-        """The inputs for the real `rows` after `state`, with `left` padded rows first and the rest last."""
-        tokens, length, position = self.token_batch, self.cache_length, state.position
-        right = tokens - left - len(rows)
-        masks = [
-            MaskBuilder(length, dtype=self.mask_dtype, window=min(window or length + 1, length + 1)).build(
-                tokens, position, left_pad=left, right_pad=right
-            )[None]
-            for window in self.windows
+    def values(self, run: Run) -> list[Tensor]:
+        """The `inputs` for a run."""
+        left, right = run.left, self.token_batch - run.left - len(run.rows)
+
+        def padded(rows: Tensor) -> Tensor:
+            return F.pad(rows, (0, 0) * (rows.ndim - 1) + (left, right))
+
+        values = [padded(run.rows), *(self._mask(run, window)[None] for window in self.masks)]
+        for rope in self.rotaries:
+            both = self.tables[rope].lookup(run.position, self.token_batch, left_pad=left, right_pad=right)
+            values += both.split(1) if self.split_rotary else [both]
+        if self.query_growth:
+            values.append(padded(query_scale(self.query_growth, torch.arange(len(run.rows)) + run.position)))
+        if run.per_layer is not None:
+            values.append(padded(run.per_layer))
+        if self._states:
+            values.append(padded(run.rows.new_ones(len(run.rows), 1)))
+        snapshots = run.state.snapshots
+        slot = snapshots.source if run.position == run.state.position else snapshots.target
+        states = [snapshots.buffers[layer][slot][None].clone() for layer in self._states]
+        return [*(value[None].to(run.rows.device) for value in values), *self._cache_values(run), *states]
+
+    def keep(self, run: Run, outputs: Sequence[Tensor]) -> Tensor:
+        """Write what the real rows add to the state, and give their hidden rows."""
+        hidden, *rest = outputs
+        caches, snapshots = rest[: len(rest) - len(self._states)], run.state.snapshots
+        for layer, state in zip(self._states, rest[len(caches) :], strict=True):
+            snapshots.buffers[layer][snapshots.target] = state[0]
+        if caches:
+            # A rolling cache loses an old entry for each padded row, so only the new entries are taken.
+            first, count = run.left - self.token_batch + caches[0].shape[2], len(run.rows)
+            positions = torch.arange(run.position, run.position + count, device=hidden.device)
+            for index, cache in enumerate(run.state.caches[layer] for layer in self.owners):
+                pair = caches[index :: len(self.owners)]
+                cache.write(positions, torch.cat([own[:, :, first : first + count] for own in pair]))
+        return hidden[0, run.left : run.left + len(run.rows)]
+
+    @cached_property
+    def owners(self) -> dict[int, Attention]:
+        """The layers that have a KV cache of their own."""
+        blocks = self.config.attention_layers.items()
+        return {index: block for index, block in blocks if index in self.layers and block.lender is None}
+
+    @property
+    def _by_window(self) -> list[Attention]:
+        return sorted(self.config.attention_layers.values(), key=lambda block: block.window or 0)
+
+    @cached_property
+    def _states(self) -> dict[int, Slot]:
+        return {
+            index: Slot(f"state_{index}", (1, block.state_size(self.config.hidden_size)))
+            for index, block in self.config.recurrent_layers.items()
+            if index in self.layers
+        }
+
+    def _caches(self, prefix: str, length: int) -> list[Slot]:
+        return [
+            Slot(f"{prefix}{kind}_cache_{index}", (1, own.kv_heads, length, own.head_dim), self.cache_dtype)
+            for kind in "kv"
+            for index, own in self.owners.items()
         ]
-        rotary = [
-            self._tables[rope].lookup(position, tokens, left_pad=left, right_pad=right) for rope in self.ropes
-        ]
-        if self.split_rotary:
-            rotary = [half for both in rotary for half in both.split(1)]
-        positions = torch.arange(position, position + len(rows))
-        scale = (
-            [F.pad(query_scale(self.query_growth, positions), (0, 0, left, right))]
-            if self.query_growth
-            else []
-        )
-        entries = torch.stack(state.visible(), dim=1)
-        caches = F.pad(entries, (0, 0, length - entries.shape[3], 0)).flatten(0, 1)
-        inputs = [F.pad(rows, (0, 0, left, right)), *masks, *rotary, *scale, *caches]
-        return [value[None].to(rows.device, copy=True) for value in inputs]
+
+    def _cache_inputs(self) -> list[Slot]:
+        return self._caches("", self.cache_length)
+
+    def _cache_outputs(self) -> list[Slot]:
+        return self._caches("next_", self.cache_length)
+
+    def _cache_values(self, run: Run) -> list[Tensor]:
+        length, caches = self.cache_length, run.state.caches.values()
+        held = [cache.entries(run.position - length, run.position) for cache in caches]
+        padded = [F.pad(own, (0, 0, length - own.shape[2], 0)) for own in held]
+        return [own[kind][None] for kind in (0, 1) for own in padded]
+
+    def _mask(self, run: Run, window: int | None) -> Tensor:
+        tokens, reach = self.token_batch, self.cache_length + 1
+        builder = MaskBuilder(self.cache_length, dtype=self.mask_dtype, window=min(window or reach, reach))
+        right = tokens - run.left - len(run.rows)
+        return builder.build(tokens, run.position, left_pad=run.left, right_pad=right)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FolderSignature(Signature):
+    """What an exported folder has: caches with the entry of position `p` at index `p`, which are not copied.
+
+    A program returns only its new entries or, `in_place`, writes them itself. Padding is on the right.
+    """
+
+    capacity: int = field()
+    in_place: bool
+
+    def _cache_inputs(self) -> list[Slot]:
+        caches = self._caches("", self.capacity)
+        if self.in_place:  # The same memory, as the runtime's operator takes it.
+            caches = [slot._replace(shape=(*slot.shape[1:3], 1, slot.shape[3])) for slot in caches]
+        return [Slot("position", (1,), torch.int64), *caches] if caches else []
+
+    def _cache_outputs(self) -> list[Slot]:
+        return [] if self.in_place else self._caches("new_", self.token_batch)
+
+    def _cache_values(self, run: Run) -> list[Tensor]:
+        plans, caches = run.state.plans, run.state.caches
+        if self.layers not in plans:
+            buffers = [caches[layer].buffer[kind] for kind in (0, 1) for layer in self.owners]
+            plans[self.layers] = [own.unsqueeze(2 if self.in_place else 0) for own in buffers]
+        views = cast(list[Tensor], plans[self.layers])
+        return [torch.tensor([run.position], device="cpu"), *views] if views else []
+
+    def _mask(self, run: Run, window: int | None) -> Tensor:
+        keys = torch.arange(self.capacity, device="cpu")
+        sees = visible(keys[run.position : run.position + self.token_batch], keys, window)
+        return torch.where(sees, 0, _MASKED).float()

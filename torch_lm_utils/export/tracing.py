@@ -1,115 +1,133 @@
-"""The torch layer and head, traced into `torch.export` programs."""
+"""A stage, traced into a `torch.export` program whose every product a compiler can take as it is."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from torch_lm_utils.decoder import forward
-from torch_lm_utils.decoder.history import History
+from torch_lm_utils.decoder.linear import adapt
 from torch_lm_utils.decoder.modules import Modules
-from torch_lm_utils.errors import UnsupportedError
-from torch_lm_utils.export.constants import flatten, layer_paths, unflatten
-from torch_lm_utils.export.lora_inputs import lora_slots, lora_values, replaced_constant
-from torch_lm_utils.export.signature import Signature, Slot
-from torch_lm_utils.models.blocks import QueryGrowth, Rope
-from torch_lm_utils.models.weights import HEAD, Weights
+from torch_lm_utils.export.constants import flatten, unflatten
+from torch_lm_utils.export.lora_inputs import LoraInput
+from torch_lm_utils.export.packing import Packed
+from torch_lm_utils.export.signature import Slot
+from torch_lm_utils.export.stages import Stage
+from torch_lm_utils.models.weights import Weights
 from torch_lm_utils.precision import no_autocast
+from torch_lm_utils.quant.layout import GROUP_COLUMNS
+from torch_lm_utils.quant.turning import hadamard
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-
-def export_layers(weights: Weights, signature: Signature, lora_rank: int | None) -> "ExportedProgram":
-    """With `lora_rank`, the base weights and LoRA inputs. Without it, the adapter is built in."""
-    signature.check()
-    layers, slots = signature.layers, signature.inputs()
-    lora = lora_slots(weights.config, layers, lora_rank)
-    lora_values(weights, layers, lora)  # Refuses an adapter that the inputs cannot hold.
-    source = weights.unadapted if lora and weights.unadapted else weights
-    paths = layer_paths(source, layers)
-
-    def run(constants: Mapping[str, Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
-        factors = {
-            replaced_constant(slot): value.T for slot, value in zip(lora, inputs[len(slots) :], strict=True)
-        }
-        modules = Modules([unflatten(source, paths, {**constants, **factors})], [signature.token_batch])
-        hidden, *rest = (value[0] for value in inputs[: len(slots)])
-        history = _InputHistory(signature, iter(rest))
-        hidden = forward.run_layers(modules, layers, [history], hidden)
-        return tuple(value[None].contiguous() for value in (hidden, *history.caches))
-
-    return _export(run, source, paths, [*slots, *lora])
-
-
-def export_head(weights: Weights, token_batch: int) -> "ExportedProgram":
-    paths = [f"{weights.config.final_norm}.weight", HEAD]
-
-    def run(constants: Mapping[str, Tensor], hidden: Tensor) -> Tensor:
-        return forward.head(Modules([unflatten(weights, paths, constants)], [token_batch]), hidden[0])[None]
-
-    hidden = Slot("hidden", (1, token_batch, weights.config.hidden_size), torch.float32)
-    return _export(run, weights, paths, [hidden])
-
-
-class _InputHistory(History):
-    """The `History` that a program's inputs give: those of `Signature.inputs` after the hidden rows."""
-
-    def __init__(self, signature: Signature, values: Iterator[Tensor]) -> None:
-        self._signature = signature
-        self._masks = {window: next(values)[0] for window in signature.windows}
-        self._rotary = {
-            rope: torch.cat([next(values), next(values)]) if signature.split_rotary else next(values)
-            for rope in signature.ropes
-        }
-        self._query_scales = {growth: next(values) for growth in [signature.query_growth] if growth}
-        self._entries: dict[int, Tensor] = {}
-        self.caches = list(values)
-        """Each layer's keys and then each layer's values, which become the program's outputs."""
-
-    def rotary(self, rope: Rope) -> Tensor:
-        return self._rotary[rope]
-
-    def query_scale(self, growth: QueryGrowth) -> Tensor:
-        return self._query_scales[growth]
-
-    def extend_cache(self, layer: int, new: Tensor) -> None:
-        signature = self._signature
-        pair = slice(signature.layers.index(layer), None, len(signature.layers))
-        old = torch.stack(self.caches[pair])
-        self._entries[layer] = entries = torch.cat([old, new.to(old.dtype)], dim=2)
-        self.caches[pair] = entries[:, :, -signature.cache_length :].unbind()
-
-    def read_cache(self, layer: int) -> tuple[Tensor, Tensor]:
-        return self._entries[layer], self._masks[self._signature.config.windows[layer]]
+_HADAMARD = "hadamard"
 
 
 @no_autocast()
-def _export(
-    function: Callable[..., Any], weights: Weights, paths: list[str], slots: list[Slot]
+def trace(
+    stage: Stage, weights: Weights, lora: Sequence[LoraInput], packed: Mapping[str, Packed] | None = None
 ) -> "ExportedProgram":
-    """Trace `function(constants, *inputs)`, with these modules' tensors as buffers and the slots' names."""
-    if not all(isinstance(weights.linears[path].weight, Tensor) for path in paths if path in weights.linears):
-        raise UnsupportedError(
-            "Export needs float weights, and these are quantised. Load a float checkpoint, without quantize=."
+    """The stage, with `lora` after its inputs. `packed` has its quantised matrices, by path."""
+    packed, slots = packed or {}, [*stage.inputs, *(own.slot for own in lora)]
+    # XNNPACK takes a product only if a float32 constant goes straight into it, with no cast or slice.
+    constants = flatten(weights, stage.paths)
+    constants = {name: own.float() if own.is_floating_point() else own for name, own in constants.items()}
+    for matrix in packed.values():
+        constants |= matrix.constants
+        if matrix.input_scales:
+            constants[_HADAMARD] = hadamard(torch.eye(GROUP_COLUMNS, dtype=torch.float32, device="cpu"))
+
+    def run(named: Mapping[str, Tensor]) -> Any:
+        factors: dict[str, list[Tensor]] = {}
+        for slot, path, _ in lora:
+            factors.setdefault(path, []).append(named[slot.name])
+        own = unflatten(weights, stage.paths, named)
+        modules = _ProgramModules([own], [stage.token_batch], named=named, packed=packed, factors=factors)
+        found = zip(stage.compute(modules, named), stage.outputs, strict=True)
+        outputs = tuple(value.reshape(slot.shape).contiguous() for value, slot in found)
+        return outputs[0] if stage.name == "head" else outputs
+
+    return _export(run, constants, slots, weights.device)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ProgramModules(Modules):
+    """Adds what only programs have: a runtime's quantised operators, and LoRA factors that are inputs."""
+
+    named: Mapping[str, Tensor]
+    """The program's constants and inputs."""
+    packed: Mapping[str, Packed]
+    factors: Mapping[str, Sequence[Tensor]]
+    turned: dict[str, Tensor] = field(default_factory=dict)
+    """By their scales' name, the inputs that have been turned. Several matrices may share one."""
+
+    def linear(self, name: str, x: Tensor) -> Tensor:
+        path = self.prefix + name
+        linear = self.weights[0].linears[path]
+        if isinstance(linear.weight, Tensor):
+            y = F.linear(x, linear.weight)
+        else:
+            y = self.packed[path].multiply(self._input_of(self.packed[path], x), self.named)
+        y = adapt(linear, x, y)
+        return y + _product(x, *self.factors[path]) if path in self.factors else y
+
+    def look_up(self, name: str, ids: Tensor) -> Tensor:
+        rows = (
+            self.packed[name].look_up(ids, self.named) if name in self.packed else super().look_up(name, ids)
         )
+        if name not in self.factors:
+            return rows
+        a, b = self.factors[name]
+        return rows + _product(a.index_select(0, ids), b)
+
+    def _input_of(self, matrix: Packed, x: Tensor) -> Tensor:
+        """`x` in whole groups, and turned if the matrix is: see `quant/turning.py`."""
+
+        def padded(rows: Tensor) -> Tensor:
+            return F.pad(rows, (0, padding)) if (padding := -rows.shape[1] % GROUP_COLUMNS) else rows
+
+        if (scales := matrix.input_scales) is None:
+            return padded(x)
+        if scales not in self.turned:
+            groups = padded(x * self.named[scales]).reshape(-1, GROUP_COLUMNS)
+            self.turned[scales] = F.linear(groups, self.named[_HADAMARD]).view(len(x), -1)
+        return self.turned[scales]
+
+
+def _product(x: Tensor, *matrices: Tensor) -> Tensor:
+    """Matrices that are inputs go through `bmm`, the only product that XNNPACK takes without a constant."""
+    x = x.reshape(1, *x.shape)
+    for matrix in matrices:
+        x = x.bmm(matrix.view(1, *matrix.shape))
+    return x.flatten(0, 1)
+
+
+def _export(
+    function: Callable[[Mapping[str, Tensor]], Any],
+    constants: Mapping[str, Tensor],
+    slots: Sequence[Slot],
+    device: torch.device,
+) -> "ExportedProgram":
+    """Trace a function of the constants, which become buffers, and the slots, which become named inputs."""
     module = torch.nn.Module()
-    constants = flatten(weights, paths)
     for name, tensor in constants.items():
         # The same memory as a storage of its own: torch cannot reliably save a slice, such as a fused q_proj.
         module.register_buffer(name, from_dlpack(tensor.contiguous()))
 
     def call(*inputs: Tensor) -> Any:
-        return function({name: getattr(module, name) for name in constants}, *inputs)
+        given = {slot.name: value for slot, value in zip(slots, inputs, strict=True)}
+        return function({name: getattr(module, name) for name in constants} | given)
 
     # torch.export names a program's inputs after the parameters of `forward`.
     parameters = [inspect.Parameter(slot.name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for slot in slots]
     call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     module.forward = call
-    examples = tuple(torch.empty(slot.shape, dtype=slot.dtype, device=weights.device) for slot in slots)
+    examples = tuple(torch.empty(slot.shape, dtype=slot.dtype, device=device) for slot in slots)
     program = torch.export.export(module, examples, strict=False)
     program.example_inputs = None  # They would put a whole cache into the saved file.
     return program

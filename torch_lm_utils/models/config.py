@@ -70,6 +70,8 @@ class DecoderConfig:
     """The token that audio rows replace, if it is not `placeholder_id`."""
     why_no_images: str | None = field(default=None, repr=False)
     """Why an image's embeddings cannot simply take the place of tokens."""
+    why_no_longer: str | None = field(default=None, repr=False)
+    """What has cut `max_length`, if it is not the rope's scaling."""
 
     @property
     def input_size(self) -> int:

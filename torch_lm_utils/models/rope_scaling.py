@@ -158,6 +158,8 @@ def _yarn(periods: Tensor, base: float, scaling: Mapping[str, Any]) -> Tensor:
 
 def length_limit(config: DecoderConfig) -> str | None:
     """Why no position past `config.max_length` can be computed, if that is so."""
+    if config.why_no_longer:
+        return config.why_no_longer
     for rope in set(config.ropes):
         if rope and rope.scaling and static_length(rope):
             return f"past it, {rope.scaling['rope_type']} rope changes with the length of the sequence"

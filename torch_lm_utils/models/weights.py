@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.models.blocks import Block, Shapes
 from torch_lm_utils.models.config import DecoderConfig
-from torch_lm_utils.quant.layout import INT4, INT8
+from torch_lm_utils.quant.layout import INT4, INT8, Layout
 from torch_lm_utils.quant.matrix import Matrix, format_name
 from torch_lm_utils.quant.quantized import Quantized
 from torch_lm_utils.quant.quantizer import Jobs, quantize
@@ -26,8 +26,6 @@ PER_LAYER_TABLE = "model.embed_tokens_per_layer"
 PER_LAYER_PROJECTION = "model.per_layer_model_projection"
 PER_LAYER_NORM = "model.per_layer_projection_norm"
 TABLES = (EMBEDDING, PER_LAYER_TABLE)
-
-_LAYOUTS = {layout.name: layout for layout in (INT8, INT4)}
 
 
 def layer_prefix(index: int) -> str:
@@ -116,7 +114,7 @@ class Weights:
         counts = Counter(format_name(linear.weight) for linear in self.linears.values())
         return [name for name, _ in counts.most_common()]
 
-    def quantized(self, kind: str | None, *, mixed: bool = False) -> "Weights":
+    def quantized(self, kind: str | None, *, mixed: bool = False, int4: Layout = INT4) -> "Weights":
         """These weights in `"int8"` or `"int4"`, or as they are for None.
 
         A matrix that is quantised in another way is refused, or with `mixed` left as it is.
@@ -124,7 +122,7 @@ class Weights:
         check_quantize(kind)
         if kind is None:
             return self
-        jobs = self.to_quantize(kind, mixed=mixed)
+        jobs = self.to_quantize(kind, mixed=mixed, int4=int4)
         # After a merge, a float matrix may share its input with turned ones. Then it is turned alike.
         scales: dict[str, Tensor] = {}
         for group in shared_inputs(self.config):
@@ -136,12 +134,12 @@ class Weights:
             results[path] = replace(results[path], shape=(results[path].shape[0], len(own)), input_scales=own)
         return self.with_matrices(results)
 
-    def to_quantize(self, kind: str, *, mixed: bool = False) -> Jobs:
+    def to_quantize(self, kind: str, *, mixed: bool = False, int4: Layout = INT4) -> Jobs:
         """The head keeps 8 bits, as its errors reach the logits whole. Some projections stay in float."""
         floats = {prefix + name for prefix, block in blocks_of(self.config) for name in block.kept_in_float()}
         jobs = {}
         for path, matrix in self._matrices(floats).items():
-            layout = INT8 if path == HEAD else _LAYOUTS[kind]
+            layout = INT8 if path == HEAD or kind == "int8" else int4
             if isinstance(matrix, Tensor):
                 jobs[path] = matrix, layout
             elif matrix.layout != layout and not mixed:
@@ -196,5 +194,5 @@ def _input_scales(linear: Linear) -> Tensor | None:
 
 def check_quantize(kind: str | None) -> None:
     """Refuse a wrong `quantize=` argument."""
-    if kind not in (None, *_LAYOUTS):
+    if kind not in (None, "int8", "int4"):
         raise ValueError(f"quantize must be 'int8', 'int4' or None, not {kind!r}.")

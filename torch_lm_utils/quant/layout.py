@@ -78,3 +78,5 @@ class Layout:
 
 INT8, INT4 = Layout("int8", 8), Layout("int4", 4)
 """What the quantiser makes."""
+POSITIVE_INT4 = Layout("int4", 4, scale_dtype="bfloat16")
+"""What it makes for XNNPACK, which takes no negative scale."""

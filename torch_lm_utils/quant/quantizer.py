@@ -14,13 +14,13 @@ from torch import Tensor
 from torch_lm_utils import native
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.progress import progress
-from torch_lm_utils.quant.layout import BLOCK_ROWS, GROUP_COLUMNS, Layout
+from torch_lm_utils.quant.layout import BLOCK_ROWS, GROUP_COLUMNS, POSITIVE_INT4, Layout
 from torch_lm_utils.quant.matrix import native_matrix
 from torch_lm_utils.quant.quantized import Quantized, allocate
 from torch_lm_utils.storage.system import drop_mapped_pages
 
 Jobs: TypeAlias = dict[str, tuple[Tensor, Layout]]
-"""By name, a float matrix and what it is to become: `INT8` or `INT4`."""
+"""By name, a float matrix and what it is to become: `INT8`, `INT4` or `POSITIVE_INT4`."""
 
 _TRIALS = range(-8, 5)
 _TRIAL_SPACING = {8: 0.5, 4: 0.2}
@@ -65,7 +65,8 @@ def pack_codes(levels: Tensor, bits: int) -> Tensor:
 
 
 def _quantize_into(out: Quantized, matrix: Tensor) -> None:
-    if native.module and matrix.is_cpu:
+    positive = out.layout == POSITIVE_INT4
+    if native.module and matrix.is_cpu and not positive:
         native.kernels().quantize(
             torch.get_num_threads(), native_matrix(matrix), out.codes, out.scales, out.layout.bits
         )
@@ -74,10 +75,10 @@ def _quantize_into(out: Quantized, matrix: Tensor) -> None:
     for part in zip(
         matrix.split(step * BLOCK_ROWS), out.codes.split(step), out.scales.split(step), strict=True
     ):
-        _quantize_blocks(*part)
+        _quantize_blocks(*part, positive)
 
 
-def _quantize_blocks(matrix: Tensor, codes: Tensor, scales: Tensor) -> None:
+def _quantize_blocks(matrix: Tensor, codes: Tensor, scales: Tensor, positive: bool) -> None:
     blocks, groups, bits = codes.shape[:3]
     padding = (0, groups * GROUP_COLUMNS - matrix.shape[1], 0, blocks * BLOCK_ROWS - matrix.shape[0])
     weights = F.pad(matrix.float(), padding).view(blocks, BLOCK_ROWS, groups, GROUP_COLUMNS).transpose(1, 2)
@@ -90,11 +91,13 @@ def _quantize_blocks(matrix: Tensor, codes: Tensor, scales: Tensor) -> None:
         return (weights * inverse_scale).clamp_(-offset, offset - 1).round_()
 
     peak = weights.gather(-1, weights.abs().argmax(-1, keepdim=True))
+    if positive:  # Then a positive peak has to fit under the largest code.
+        peak = weights.amin(-1, keepdim=True).minimum(weights.amax(-1, keepdim=True) * offset / (1 - offset))
     best, least_error = torch.zeros_like(peak), torch.full_like(peak, torch.inf)
     for trial in _TRIALS:
         guess = nearest(invert(peak) * -(offset + _TRIAL_SPACING[bits] * trial))
         fitted = (guess * weights).sum(-1, keepdim=True) * invert(guess.square().sum(-1, keepdim=True))
-        scale = fitted.half().float()
+        scale = fitted.to(scales.dtype).float()
         error = (weights - scale * nearest(invert(scale))).square().sum(-1, keepdim=True)
         best, least_error = torch.where(error >= least_error, best, scale), torch.minimum(error, least_error)
 

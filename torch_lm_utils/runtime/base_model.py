@@ -5,8 +5,11 @@ from functools import cached_property
 from typing import NamedTuple, NoReturn
 from weakref import WeakKeyDictionary
 
+import torch
+
 from torch_lm_utils.decoder.backends.base import Backend
 from torch_lm_utils.decoder.binding import bind
+from torch_lm_utils.decoder.state import State
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.models.fingerprint import fingerprint
 from torch_lm_utils.models.weights import Weights
@@ -47,6 +50,11 @@ class BaseModel:
             "shares the mapped weights, and use Model.save or Session.save for files."
         )
 
+    def new_state(self, max_length: int, dtype: torch.dtype | None, slide: bool) -> State:
+        """For a session with these arguments."""
+        config = self.weights.config
+        return State(config, range(config.num_hidden_layers), max_length - 1, dtype, self.weights.device)
+
     def bind(self, adapter: Adapter | None) -> Binding:
         """The adapter's binding. It is made once, and lives until the adapter is edited or freed."""
         if adapter is None:
@@ -55,6 +63,9 @@ class BaseModel:
             raise TypeError(f"adapter must come from load_adapter, but is {type(adapter).__name__}.")
         binding = self._bindings.get(adapter)
         if binding is None or binding.is_stale(adapter):
-            weights, assets = bind(self.weights, adapter), self.assets.overlaid(adapter.tokenizer_files)
+            weights, assets = self._adapted(adapter), self.assets.overlaid(adapter.tokenizer_files)
             binding = self._bindings[adapter] = Binding(weights, assets, adapter._revision)
         return binding
+
+    def _adapted(self, adapter: Adapter) -> Weights:
+        return bind(self.weights, adapter)

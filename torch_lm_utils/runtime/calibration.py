@@ -18,7 +18,7 @@ from torch_lm_utils.models.weights import Weights, check_quantize, layer_prefix,
 from torch_lm_utils.precision import no_autocast
 from torch_lm_utils.progress import progress
 from torch_lm_utils.quant.calibration import Moments, quantize_together
-from torch_lm_utils.quant.layout import INT8
+from torch_lm_utils.quant.layout import INT4, INT8, Layout
 from torch_lm_utils.quant.quantizer import Jobs, allocate_for, quantize
 from torch_lm_utils.runtime.base_model import BaseModel
 from torch_lm_utils.runtime.batch import next_logits
@@ -53,7 +53,9 @@ def check_calibration(kind: str | None, calibration: Calibration) -> None:
 
 
 @no_autocast()
-def calibrated(weights: Weights, assets: TextAssets, kind: str, calibration: str | Sequence[str]) -> Weights:
+def calibrated(
+    weights: Weights, assets: TextAssets, kind: str, calibration: str | Sequence[str], int4: Layout = INT4
+) -> Weights:
     """Float `weights` in `kind`, chosen to suit the model's own text or the given ones. All is on the CPU."""
     if weights.is_quantized:
         raise UnsupportedError(
@@ -69,7 +71,7 @@ def calibrated(weights: Weights, assets: TextAssets, kind: str, calibration: str
         texts = _cut_texts(assets, calibration, length, weights.vocab_size)
     passages = [Passage(backend, weights, ids) for ids in texts]
 
-    jobs = _with_more_bits(config, weights.to_quantize(kind))
+    jobs = _with_more_bits(config, weights.to_quantize(kind, int4=int4))
     groups = [own for paths in shared_inputs(config) if (own := [path for path in paths if path in jobs])]
     results = allocate_for({path: jobs.pop(path) for group in groups for path in group})
     results |= quantize(jobs)

@@ -12,15 +12,9 @@ from torch_lm_utils.decoder.backends.base import Segment
 from torch_lm_utils.decoder.state import State
 from torch_lm_utils.display import Summarized, Summary, format_bytes
 from torch_lm_utils.errors import AdapterError, ContextOverflowError, UnsupportedError
-from torch_lm_utils.export import (
-    Program,
-    ProgramBackend,
-    ProgramSource,
-    Signature,
-    export_layers,
-    lora_slots,
-    lora_values,
-)
+from torch_lm_utils.export.chunk_programs import ProgramSource, attention_lora, checked_program, export_layers
+from torch_lm_utils.export.program import ProgramBackend
+from torch_lm_utils.export.signature import Run, Signature
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.models.fields import MAX_LENGTH
@@ -68,10 +62,12 @@ class DecoderChunk(Summarized):
         if programs is not None and not programs:
             raise ValueError("programs is empty. Give one for each token batch, or None for the backend.")
         length = count_of("cache_length", cache_length, 1, MAX_LENGTH)
-        self._programs = {
-            batch: Program(source, weights, layers, count_of("token_batch", batch, 1), length, cache_dtype)
-            for batch, source in (programs or {}).items()
-        }
+        self._programs = {}
+        for batch, source in (programs or {}).items():
+            shape = (layers, count_of("token_batch", batch, 1), length, cache_dtype or torch.float16)
+            self._programs[batch] = checked_program(
+                source, weights, Signature(weights.config, *shape), cache_dtype
+            )
         dtypes = {program.signature.cache_dtype for program in self._programs.values()}
         if len(dtypes) > 1:
             raise ValueError(f"The programs must share one cache, but their cache dtypes are {dtypes}.")
@@ -195,24 +191,36 @@ class DecoderChunk(Summarized):
     ) -> "ExportedProgram":
         """These layers as a program of ATen operators, for the present token batch.
 
-        With `lora_rank`, attention's LoRA weights are inputs. Without it, the chunk's adapter is built in.
+        Args:
+            lora_rank: Makes attention's LoRA weights inputs. Without it, the chunk's adapter is built in.
+            mask_dtype: float32, float16, bfloat16, int16 or bool.
+            split_rotary: Takes cosines and sines as two inputs.
+
+        Raises:
+            UnsupportedError: The layers are quantised or have experts, or the token batch exceeds the cache.
+            AdapterError: The LoRA inputs cannot hold the chunk's adapter.
         """
         options = _ExportOptions(lora_rank, mask_dtype, split_rotary)
         program = export_layers(self._binding.weights, self._signature(options), lora_rank)
         self._exported = options
         return program
 
-    def export_inputs(self, hidden: Tensor) -> tuple[Tensor, ...]:
-        """What `run(hidden)` would give a program now: the chunk's own, or else the one last exported."""
-        rows, options = self._real_rows(hidden), self._exported
+    def export_inputs(self, hidden: Tensor, per_layer_inputs: Tensor | None = None) -> tuple[Tensor, ...]:
+        """What `run` would give a program now: the chunk's own, or else the one last exported."""
+        rows, per_layer = self._real_rows(hidden), self._real_per_layer_inputs(per_layer_inputs)
+        state, options = self._state, self._exported
+        if state.is_recurrent:
+            state = state.copy()
+            state.reserve(len(rows))  # It chooses the snapshot to read, and may drop an old one.
+        run = Run(state, self.token_index, rows, per_layer, self._left)
         if self._programs:
-            inputs = self._programs[self._token_batch].inputs(self._state, rows, self._left)
-            return tuple(value.clone() for value in inputs)
+            return tuple(value.clone() for value in self._programs[self._token_batch].inputs(run))
         signature = self._signature(options)
         signature.check_blocks()
-        step = signature.values(self._state, rows, self._left)
-        lora = lora_slots(self._binding.weights.config, self.layers, options.lora_rank)
-        return (*step, *lora_values(self._binding.weights, self.layers, lora))
+        return (
+            *signature.values(run),
+            *attention_lora(self._binding.weights, self.layers, options.lora_rank)[1],
+        )
 
     def __copy__(self) -> Self:
         """An independent chunk in the same state. Weights and programs are shared."""

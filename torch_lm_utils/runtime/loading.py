@@ -13,10 +13,11 @@ from torch_lm_utils.decoder.backends.native import NativeBackend
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.runtime.base_model import BaseModel
 from torch_lm_utils.runtime.calibration import Calibration, calibrated, check_calibration
+from torch_lm_utils.runtime.exported import is_export, load_export
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.reading import read_model
 from torch_lm_utils.storage.model_source import ModelSource
-from torch_lm_utils.storage.source import StrPath
+from torch_lm_utils.storage.source import StrPath, local_path
 
 
 def load_model(
@@ -39,7 +40,8 @@ def load_model(
     Args:
         source: A hub id, a folder with safetensors or `pytorch_model.bin`, one of the folder's files, or a
             manifest with `config.json` beside it. Or a GGUF file under any name, any part of a split one, or
-            a folder or hub id with one. Where there are several, choose as in `"owner/name:Q4_K_M"`.
+            a folder or hub id with one. Where there are several, choose as in `"owner/name:Q4_K_M"`. Or a
+            folder from `Model.export`, which runs on the runtime that it was written for.
         quantize: `"int8"` or `"int4"`, to quantise the weights while loading.
         calibration: Text that guides `quantize`, which cuts its error to about a third but takes minutes.
             `"auto"` has the model write its own; a list of strings gives yours.
@@ -57,15 +59,25 @@ def load_model(
     """
     check_calibration(quantize, calibration)
     device = _checked_device(device)
+    files = ModelSource(source, revision=revision, subfolder=subfolder)
+    if is_export(files):
+        unused = {"quantize": quantize, "cuda_graphs": cuda_graphs, "weight_dir": weight_dir}
+        return load_export(str(source), files, backend, **unused, device=device.type != "cpu")
     backend_type = _backend_type(backend, device, cuda_graphs)
-    weights, assets = read_model(ModelSource(source, revision=revision, subfolder=subfolder), weight_dir)
+    weights, assets = read_model(files, weight_dir)
     runner = backend_type(weights.config)
     weights = (
         calibrated(weights, assets, quantize, calibration)
         if quantize and calibration
         else weights.quantized(quantize)
     )
-    return Model(str(source), BaseModel(weights.to(device), assets, runner))
+    given = {
+        "revision": revision,
+        "subfolder": subfolder,
+        "weight_dir": weight_dir and local_path(weight_dir).absolute(),
+    }
+    origin = {"source": files.absolute} | {name: str(value) for name, value in given.items() if value}
+    return Model(str(source), BaseModel(weights.to(device), assets, runner), origin)
 
 
 def _checked_device(name: str | torch.device) -> torch.device:

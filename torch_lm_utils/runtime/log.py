@@ -71,7 +71,7 @@ class TokenLog:
         self.token_batch = TOKEN_BATCH if token_batch is None else count_of("token_batch", token_batch, 1)
         self.max_length = config.max_length if max_length is None else count_of("max_length", max_length, 1)
         self.limit, self._limit_text = _token_limit(config, self.max_length, self.slide)
-        self.state = State(config, range(layers), self.max_length - 1, cache_dtype, base.weights.device)
+        self.state = base.new_state(self.max_length, cache_dtype, self.slide)
 
         self.tokens: list[int] = []
         self.rows: dict[int, Tensor] = {}

@@ -10,7 +10,7 @@ from torch_lm_utils.arguments import count_of, hidden_rows, token_ids
 from torch_lm_utils.decoder.binding import fold
 from torch_lm_utils.display import Summarized, Summary, format_bytes
 from torch_lm_utils.errors import UnsupportedError
-from torch_lm_utils.export import ProgramSource, export_head
+from torch_lm_utils.export.chunk_programs import ProgramSource, export_head
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.models.checkpoint import named_weights
 from torch_lm_utils.models.config import DecoderConfig
@@ -18,6 +18,7 @@ from torch_lm_utils.runtime.base_model import BaseModel
 from torch_lm_utils.runtime.batch import next_logits
 from torch_lm_utils.runtime.calibration import Calibration, calibrated, check_calibration
 from torch_lm_utils.runtime.chunk import DecoderChunk
+from torch_lm_utils.runtime.exporting import export_model, make_plan
 from torch_lm_utils.runtime.generation import Generation, join_batch
 from torch_lm_utils.runtime.log import TokenLog, edited, exclusively
 from torch_lm_utils.runtime.options import Options
@@ -38,8 +39,9 @@ class Model(Summarized):
     Every method that takes an `adapter` raises `AdapterError` if that does not fit the model.
     """
 
-    def __init__(self, name: str, base: BaseModel) -> None:
-        self._name, self._base = name, base
+    def __init__(self, name: str, base: BaseModel, origin: Mapping[str, str] | None = None) -> None:
+        """`origin` has the arguments with which `load_model` finds its files again."""
+        self._name, self._base, self._origin = name, base, origin
 
     @property
     def config(self) -> DecoderConfig:
@@ -180,7 +182,9 @@ class Model(Summarized):
             token_batch: The rows in each run.
             cache_length: How many earlier tokens each token can see.
             adapter, cache_dtype: As in `session`.
-            programs: By token batch, exported programs or their files, to run in place of the backend.
+            programs: By token batch, what to run in place of the backend: an exported program, its file, a
+                callable with the inputs and outputs of `export()`, or a pair of a program and a callable that
+                stands for it.
         """
         return DecoderChunk(self._base, adapter, layers, token_batch, cache_length, cache_dtype, programs)
 
@@ -225,6 +229,43 @@ class Model(Summarized):
         """
         save_model(self._base.weights, self._base.assets, folder)
 
+    def export(
+        self,
+        folder: StrPath,
+        *,
+        runtime: str,
+        token_batches: Sequence[int] = (128, 1),
+        cache_length: int = 1024,
+        chunks: int = 1,
+        quantize: str | None = None,
+        calibration: Calibration = None,
+        lora_rank: int | None = None,
+        adapter: Adapter | None = None,
+    ) -> None:
+        """Write all that an app needs to run this model on a device's runtime. `load_model` runs it too.
+
+        Args:
+            folder: Gets the programs, their description in `export.json`, and the tokenizer, in one step.
+            runtime: `"executorch"` (lowered to XNNPACK) or `"onnx"`. Each is an extra to install.
+            token_batches: The fixed numbers of tokens that a run can take. They share the weights.
+            cache_length: The most tokens in a sequence. It is cut to the model's own limit.
+            chunks: How many programs the layers are cut into. More need less memory to export.
+            quantize: `"int8"` or `"int4"`. Without it, int8 and int4 weights stay so, and others are float32.
+            calibration: As in `load_model`.
+            lora_rank: Adds inputs for any plain LoRA adapter of up to this rank, on every projection.
+            adapter: An adapter to merge into the weights.
+
+        Raises:
+            UnsupportedError: The model has experts, or the runtime is not installed.
+            FileExistsError: A part of another model would be left in the folder. Nothing has changed.
+        """
+        check_calibration(quantize, calibration)
+        binding = self._base.bind(adapter)
+        plan = make_plan(binding.weights, runtime, token_batches, cache_length, chunks, lora_rank)
+        weights = binding.weights if adapter is None else fold(binding.weights)
+        origin = {**(self._origin or {}), "has_adapter": adapter is not None}
+        export_model(plan, weights, binding.assets, folder, quantize, calibration, origin)
+
     def __copy__(self) -> Self:
         return self
 
@@ -246,16 +287,19 @@ class Model(Summarized):
         return [session._log for session in sessions]
 
     def _summary(self) -> Summary:
-        config, weights = self.config, self._base.weights
-        size = sum(matrix.nbytes for matrix in named_weights(weights).values())
-        formats = " + ".join(weights.formats()) + (", calibrated" if weights.is_calibrated else "")
         facts = {
             "source": self._name,
-            **config_facts(config),
-            "weights": f"{formats}, {format_bytes(size)}",
+            **config_facts(self.config),
+            **self._weight_facts(),
             "backend": f"{self.backend} on {self.device}",
         }
         return Summary("Model", facts)
+
+    def _weight_facts(self) -> dict[str, object]:
+        weights = self._base.weights
+        size = sum(matrix.nbytes for matrix in named_weights(weights).values())
+        formats = " + ".join(weights.formats()) + (", calibrated" if weights.is_calibrated else "")
+        return {"weights": f"{formats}, {format_bytes(size)}"}
 
 
 def config_facts(config: DecoderConfig) -> dict[str, object]:

@@ -3,11 +3,13 @@
 import json
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from torch_lm_utils.errors import Error
+from torch_lm_utils.export.description import DESCRIPTION
 from torch_lm_utils.models.checkpoint import write_weights
 from torch_lm_utils.models.weights import HEAD, Weights
 from torch_lm_utils.storage import TensorMap, open_tensors
@@ -19,7 +21,7 @@ from torch_lm_utils.text.assets import TextAssets
 
 _CONFIG, _GENERATION, _TEMPLATE = "config.json", "generation_config.json", "chat_template.jinja"
 # A loader would take these for rivals to the new checkpoint.
-_RIVALS = ("adapter_config.json", "model.safetensors.index.json", USUAL_NAME)
+_RIVALS = ("adapter_config.json", "model.safetensors.index.json", USUAL_NAME, DESCRIPTION)
 # These name files of the source, which are not saved: Python code, and weights under another name.
 _DANGLING_FIELDS = ("auto_map", "custom_pipelines", "transformers_weights")
 
@@ -30,23 +32,29 @@ def save_model(weights: Weights, assets: TextAssets, folder: StrPath) -> None:
     Files of the same names are replaced, even if they are mapped, and no other file is deleted. If a part
     of another checkpoint would be left over, `FileExistsError` is raised and nothing changes.
     """
-    with atomic_folder(folder, owned=partial(_checkpoint_files, assets)) as staging:
+    with atomic_folder(folder, owned=partial(checkpoint_files, assets)) as staging:
         write_weights(weights, staging / "model.safetensors")
-        config = _config(weights, open_tensors(staging))
-        files = {name: file.content for name, file in assets.files.items()} | {_CONFIG: _encoded(config)}
-        with suppress(Error):  # Token ids need no tokenizer, so one that we cannot parse is saved as it is.
-            files |= _with_end_tokens(config, assets) | _template_for_tokenizer(assets)
-        write_files(files, staging)
+        write_side_files(_config(weights, open_tensors(staging)), assets, staging)
 
 
-def _checkpoint_files(assets: TextAssets, folder: Source) -> list[str]:
+def write_side_files(fields: dict[str, Any], assets: TextAssets, folder: Path) -> None:
+    """Write `config.json` with these fields, and the tokenizer's files."""
+    config = {name: value for name, value in fields.items() if name not in _DANGLING_FIELDS}
+    files = {name: file.content for name, file in assets.files.items()} | {_CONFIG: _encoded(config)}
+    with suppress(Error):  # Token ids need no tokenizer, so one that we cannot parse is saved as it is.
+        files |= _with_end_tokens(config, assets) | _template_for_tokenizer(assets)
+    write_files(files, folder)
+
+
+def checkpoint_files(assets: TextAssets, folder: Source) -> list[str]:
+    """Those in `folder` that a loader would take for a part of a model with these assets."""
     outranked = SLOW_VOCABULARY_FILES if "tokenizer.json" in assets.files else ()
     tokenizer = [name for name in tokenizer_file_names(folder) if name not in outranked]
     return tokenizer + [name for name in _RIVALS if folder.find(name)]
 
 
 def _config(weights: Weights, stored: TensorMap) -> dict[str, Any]:
-    config = {name: value for name, value in weights.config.fields.items() if name not in _DANGLING_FIELDS}
+    config = dict(weights.config.fields)
     # A checkpoint may claim a tie and hold a head of its own. Other loaders would drop that head.
     if f"{HEAD}.weight" in stored or f"{HEAD}.codes" in stored:
         config["tie_word_embeddings"] = False

@@ -39,6 +39,9 @@ class ModelSource(Source):
                 source, self.choice = where, choice
         self._without_choice = os.fspath(source)
         super().__init__(source, revision=revision, subfolder=subfolder)
+        where = self._without_choice if self._hub else str(local_path(source).absolute())
+        self.absolute = f"{where}:{self.choice}" if self.choice else where
+        """What was given, in a form that means the same from any working directory."""
 
     def gguf(self) -> GgufFile | None:
         """The GGUF file that is meant, downloaded if need be and with its parts joined, or else None."""

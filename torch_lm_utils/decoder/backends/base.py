@@ -13,6 +13,7 @@ from torch_lm_utils.decoder.rotary import rotary_tables
 from torch_lm_utils.decoder.state import State
 from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.models.weights import PER_LAYER_PROJECTION, Weights
+from torch_lm_utils.precision import no_autocast
 
 StepInputs: TypeAlias = list[int] | Tensor
 """Token ids, or contiguous float32 rows `[tokens, hidden]` that the step may overwrite."""
@@ -93,9 +94,10 @@ class Backend(ABC):
     def head(self, weights: Weights, hidden: Tensor) -> Tensor:
         """The logits `[n, vocab]` for the last layer's output `[n, hidden]`."""
 
-    @abstractmethod
+    @no_autocast()
     def _project(self, weights: Weights, path: str, x: Tensor) -> Tensor:
         """One linear layer's output for `x` `[n, in]`."""
+        return Modules([weights], [len(x)]).linear(path, x)
 
     @abstractmethod
     def _run(self, segments: Sequence[Segment], inputs: StepInputs, layers: range, wanted: Wanted) -> Tensor:

@@ -46,9 +46,9 @@ class GraphBackend(TorchBackend):
 class _WholeBufferHistory(StateHistory):
     """Attends over each cache's whole buffer, so that no shape depends on the position."""
 
-    def extend_cache(self, layer: int, new: Tensor) -> None:
+    def extend_cache(self, layer: int, keys: Tensor, values: Tensor) -> None:
         self._state.caches[layer].clear_from(self._positions)
-        super().extend_cache(layer, new)
+        super().extend_cache(layer, keys, values)
 
     def _key_positions(self, layer: int) -> range:
         return self._state.caches[layer].slots

@@ -16,7 +16,6 @@ from torch_lm_utils.decoder.modules import Modules
 from torch_lm_utils.decoder.rotary import RotaryTable, query_scale
 from torch_lm_utils.models.blocks import QueryGrowth, Rope
 from torch_lm_utils.models.weights import Weights
-from torch_lm_utils.precision import no_autocast
 
 
 class TorchBackend(Backend):
@@ -29,10 +28,6 @@ class TorchBackend(Backend):
 
     def head(self, weights: Weights, hidden: Tensor) -> Tensor:
         return forward.head(Modules([weights], [len(hidden)]), hidden)
-
-    @no_autocast()
-    def _project(self, weights: Weights, path: str, x: Tensor) -> Tensor:
-        return Modules([weights], [len(x)]).linear(path, x)
 
     def _run(self, segments: Sequence[Segment], inputs: StepInputs, layers: range, wanted: Wanted) -> Tensor:
         modules = modules_of(segments)
@@ -58,25 +53,26 @@ class StateHistory(History):
 
     def __init__(self, segment: Segment, positions: Tensor, tables: Mapping[Rope, RotaryTable]) -> None:
         self._state, self._per_layer, self._positions = segment.state, segment.per_layer, positions
-        self._rotary = cache(lambda rope: tables[rope].rows(positions))
+        self._rotary = cache(lambda rope: tables[rope].rows(positions).unbind())
         self._mask = cache(
             lambda keys, window: visible(
                 positions, torch.arange(keys.start, keys.stop, device=positions.device), window
             )
         )
 
-    def rotary(self, rope: Rope) -> Tensor:
+    def rotary(self, rope: Rope) -> tuple[Tensor, ...]:
         return self._rotary(rope)
 
     def query_scale(self, growth: QueryGrowth) -> Tensor:
         return query_scale(growth, self._positions)
 
-    def extend_cache(self, layer: int, new: Tensor) -> None:
-        self._state.caches[layer].write(self._positions, new)
+    def extend_cache(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        self._state.caches[layer].write(self._positions, torch.stack([keys, values]))
 
-    def read_cache(self, layer: int) -> tuple[Tensor, Tensor]:
-        own, keys = self._state.caches[layer], self._key_positions(layer)
-        return own.entries(keys.start, keys.stop), self._mask(keys, own.window)
+    def read_cache(self, layer: int) -> tuple[Tensor, Tensor, Tensor]:
+        own, places = self._state.caches[layer], self._key_positions(layer)
+        keys, values = own.entries(places.start, places.stop).unbind()
+        return keys, values, self._mask(places, own.window)
 
     def recall(self, layer: int) -> Tensor:
         snapshots = self._state.snapshots

@@ -6,6 +6,7 @@ from time import perf_counter
 import numpy as np
 
 from torch_lm_utils.errors import UnsupportedError
+from torch_lm_utils.export.folder_backend import FolderBackend
 from torch_lm_utils.runtime.base_model import BaseModel
 from torch_lm_utils.runtime.batch import as_array, next_logits, settle
 from torch_lm_utils.runtime.drafts.estimates import Estimate, Median, Step
@@ -87,6 +88,8 @@ def _check_usable(base: BaseModel, target: TokenLog) -> None:
             f"A draft model needs the native backend on the CPU. On the {backend.name} backend, checking "
             "several tokens at once changes the rounding, and so could change the text. Leave draft= out."
         )
+    if isinstance(base.backend, FolderBackend):
+        raise UnsupportedError("An export cannot be a draft, as its cache does not slide. Use the original.")
     ours, theirs = target.binding.assets, base.assets
     size, their_size = target.base.weights.vocab_size, base.weights.vocab_size
     if ours.has_tokenizer and theirs.has_tokenizer:

@@ -1,0 +1,120 @@
+"""How far an exported folder is from the model that it was made from, program by program."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torch_lm_utils.decoder.backends.base import Segment
+from torch_lm_utils.diagnostics.difference import (
+    COLUMNS,
+    LAYER_TOLERANCE,
+    Difference,
+    Outputs,
+    first_past,
+    ids_to_compare,
+    in_steps,
+)
+from torch_lm_utils.display import Summarized, Summary
+from torch_lm_utils.errors import UnsupportedError
+from torch_lm_utils.lora import Adapter
+from torch_lm_utils.models.fields import Fields
+from torch_lm_utils.runtime.exported import ExportedModel
+from torch_lm_utils.runtime.exporting import ORIGIN
+from torch_lm_utils.runtime.loading import load_model
+from torch_lm_utils.runtime.model import Model
+from torch_lm_utils.storage.json_file import read_json
+from torch_lm_utils.storage.source import Source, StrPath
+
+# The most KL, and the most that a program's output may be off on average. They are wider than for our own
+# kernels, as XNNPACK rounds all of a token's activations with one scale.
+_LIMITS = {"int4": (0.75, 0.5), "int8": (0.2, 0.25), "float32": (1e-6, LAYER_TOLERANCE)}
+
+
+@dataclass(frozen=True, repr=False)
+class ExportAgreement(Summarized):
+    facts: Mapping[str, object]
+    difference: Difference
+    first: str
+    """The first program that differs, or `"none"`."""
+
+    @property
+    def agrees(self) -> bool:
+        return self.difference.agrees
+
+    def _summary(self) -> Summary:
+        title = f"{'Agrees with' if self.agrees else 'DIFFERS from'} the original"
+        row = (*self.difference.cells(), self.first)
+        return Summary(title, self.facts, (*COLUMNS, "first chunk that differs"), [row])
+
+
+def check_export(
+    model: ExportedModel,
+    files: Source,
+    source: StrPath | None,
+    adapter: Adapter | None,
+    text: str | None,
+    max_kl: float | None,
+) -> ExportAgreement:
+    """Against the original at `source`. `adapter` is the one that was built in, or else one for both."""
+    path = files.find(ORIGIN)
+    origin = Fields(read_json(path) if path else {}, ORIGIN)
+    built_in = origin.values.get("has_adapter")
+    if built_in and adapter is None and source is None:
+        raise ValueError(f"{files} has an adapter built in. Give the same one as --adapter.")
+    original = _original(files, origin) if source is None else load_model(source, backend="torch")
+    if (original.config.layers, original.config.hidden_size) != (
+        model.config.layers,
+        model.config.hidden_size,
+    ):
+        raise UnsupportedError(f"{files} cannot be an export of {original._name}, whose layers differ.")
+
+    chunks, own = model._base.backend.plan.chunks, None if built_in else adapter
+    ids = ids_to_compare(model, own, text)
+    found, expected = _outputs(model, own, ids, chunks), _outputs(original, adapter, ids, chunks)
+    if found.logits.shape != expected.logits.shape:
+        raise UnsupportedError(f"{files} cannot be an export of {original._name}, whose vocabulary differs.")
+    formats = str(model._base.description.values.get("weights"))
+    limit, tolerance = next((own for kind, own in _LIMITS.items() if kind in formats), _LIMITS["float32"])
+    difference = Difference.of(formats, found, expected, limit if max_kl is None else max_kl)
+    names = ["embedding", *(f"chunk_{i}, layers {own[0]}-{own[-1]}" for i, own in enumerate(chunks))]
+    first = first_past(tolerance, difference.distances.mean(1), names)
+    facts = {
+        "export": model._name,
+        "runtime": model.backend,
+        "original": original._name,
+        "tokens": f"{len(ids):,}",
+    }
+    return ExportAgreement(facts, difference, first)
+
+
+def _original(files: Source, origin: Fields) -> Model:
+    where: dict[str, Any] = {
+        name: origin.values.get(name) for name in ("source", "revision", "subfolder", "weight_dir")
+    }
+    for name, value in where.items():
+        if not isinstance(value, str | None):
+            raise origin.invalid(name, "text")
+    advice = "Give that model as --original."
+    if not (source := where.pop("source")):
+        raise ValueError(f"{files} does not say which model it was exported from. {advice}")
+    try:
+        return load_model(source, backend="torch", **where)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"{files} was exported from {source}, which is gone. {advice}") from error
+
+
+def _outputs(model: Model, adapter: Adapter | None, ids: list[int], chunks: Sequence[range]) -> Outputs:
+    """With the embedding and each chunk in the place of the layers."""
+    backend, weights = model._base.backend, model._base.bind(adapter).weights
+    state, traces = model._base.new_state(len(ids), torch.float32, False), []
+    for step in in_steps(ids):
+        rows = backend.input_rows(weights, step)
+        per_layer = backend.per_layer_inputs(weights, rows) if model.config.per_layer_inputs else None
+        trace = [rows[:, : model.config.hidden_size]]
+        backend.step(
+            [Segment(weights, state, len(step), per_layer)], trace[0].clone(), chunks, "hidden", trace
+        )
+        traces.append(torch.stack(trace))
+    return Outputs(torch.cat(traces, dim=1), torch.cat([backend.head(weights, own[-1]) for own in traces]))

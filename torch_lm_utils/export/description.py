@@ -1,0 +1,107 @@
+"""`export.json`, which tells an app how to run a folder's programs. docs/export.md describes the format."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch_lm_utils.export.lora_inputs import LoraInput, lora_inputs
+from torch_lm_utils.export.plan import MAX_TOKEN_BATCH, MAX_TOKEN_BATCHES, Plan
+from torch_lm_utils.export.runtimes import RUNTIMES
+from torch_lm_utils.export.runtimes.base import Location
+from torch_lm_utils.export.signature import Signature, Slot
+from torch_lm_utils.export.stages import Stage
+from torch_lm_utils.lora.update import MAX_RANK
+from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.fields import Fields
+from torch_lm_utils.models.weights import Weights
+from torch_lm_utils.storage.json_file import check_version
+
+DESCRIPTION = "export.json"
+_FORMAT, _VERSION = "torch_lm_utils.export", 1
+_FILE_NAME = re.compile(r"\w[\w.-]{0,200}", re.ASCII)
+
+
+def describe(plan: Plan, weights: Weights, locations: Mapping[tuple[str, int], Location]) -> dict[str, Any]:
+    """For programs at these `locations`, by their stage's name and token batch."""
+    stages = [stage for tokens in plan.token_batches for stage in plan.stages(weights, tokens)]
+    signature = next(stage.signature for stage in stages if stage.signature)
+    lora = lora_inputs(weights, list(weights.linears), plan.lora_rank)
+    return {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "runtime": plan.runtime.name,
+        "token_batches": plan.token_batches,
+        "cache_length": plan.cache_length,
+        "cache_capacity": plan.capacity,
+        "chunk_starts": [layers.start for layers in plan.chunks],
+        "lora_rank": plan.lora_rank,
+        **_position_inputs(signature),
+        "lora": {slot.name: {"module": path, "factor": side} for slot, path, side in lora},
+        "programs": [
+            {"name": stage.name, "token_batch": stage.token_batch}
+            | locations[stage.name, stage.token_batch]._asdict()
+            | _slots(stage, lora_inputs(weights, stage.paths, plan.lora_rank))
+            for stage in stages
+        ],
+    }
+
+
+def read_plan(description: Fields, config: DecoderConfig) -> Plan:
+    """Raises `FormatError` for a wrong field, and `MissingExtraError` if the runtime is not installed."""
+    if description.values.get("format") != _FORMAT:
+        raise description.invalid("format", repr(_FORMAT))
+    check_version(description.values.get("version"), _VERSION, description.origin)
+    batches, starts = description.integers("token_batches"), description.integers("chunk_starts")
+    if not 0 < len(set(batches)) == len(batches) <= MAX_TOKEN_BATCHES or not all(
+        0 < size <= MAX_TOKEN_BATCH for size in batches
+    ):
+        raise description.invalid("token_batches", f"different numbers from 1 to {MAX_TOKEN_BATCH:,}")
+    chunks = tuple(map(range, starts, [*starts[1:], config.num_hidden_layers]))
+    if starts[:1] != [0] or not all(chunks):
+        raise description.invalid("chunk_starts", "the first layer of each chunk, rising from 0")
+    rank = description.integer("lora_rank", high=MAX_RANK) if description.has("lora_rank") else None
+    length = description.integer("cache_length", high=config.max_length)
+    return Plan(RUNTIMES[description.choice("runtime", RUNTIMES)](), tuple(batches), length, chunks, rank)
+
+
+def read_locations(description: Fields, plan: Plan, weights: Weights) -> dict[tuple[str, int], Location]:
+    """What `describe` was given. All else that it wrote must still be so, as an app would believe it."""
+    stages = [stage for tokens in plan.token_batches for stage in plan.stages(weights, tokens)]
+    entries = description.entries("programs", len(stages), "stage and token batch")
+    locations = {}
+    for stage, program in zip(stages, (fields.section(name) for fields, name in entries), strict=True):
+        for name in Location._fields:
+            value = program.values.get(name)
+            if (value is not None or name == "file") and not (
+                isinstance(value, str) and _FILE_NAME.fullmatch(value)
+            ):
+                raise program.invalid(name, "a plain name, for something inside the folder")
+        slots = _slots(stage, lora_inputs(weights, stage.paths, plan.lora_rank))
+        for name, value in ({"name": stage.name, "token_batch": stage.token_batch} | slots).items():
+            if program.values.get(name) != value:
+                raise program.invalid(name, "what config.json and the other fields imply")
+        locations[stage.name, stage.token_batch] = Location._make(map(program.values.get, Location._fields))
+    return locations
+
+
+def _position_inputs(signature: Signature) -> dict[str, Any]:
+    """How to make the inputs that depend only on where the tokens are."""
+    tables = {names[0]: signature.tables[rope] for rope, names in signature.rotaries.items()}
+    return {
+        "masks": {name: {"window": window} for window, name in signature.masks.items()},
+        "rotary": {
+            name: {"frequencies": table.frequencies.tolist(), "amplitude": table.amplitude}
+            for name, table in tables.items()
+        },
+        "query_scale": signature.query_growth and signature.query_growth._asdict(),
+    }
+
+
+def _slots(stage: Stage, lora: Sequence[LoraInput]) -> dict[str, Any]:
+    def listed(slots: Sequence[Slot]) -> list[dict[str, Any]]:
+        return [
+            {"name": name, "shape": list(shape), "dtype": str(dtype).removeprefix("torch.")}
+            for name, shape, dtype in slots
+        ]
+
+    return {"inputs": listed([*stage.inputs, *(own.slot for own in lora)]), "outputs": listed(stage.outputs)}

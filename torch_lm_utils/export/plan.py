@@ -1,0 +1,56 @@
+"""The choices that make an exported folder what it is, and the stages that follow from them."""
+
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+from torch_lm_utils.errors import UnsupportedError
+from torch_lm_utils.export.runtimes.base import Runtime
+from torch_lm_utils.export.signature import FolderSignature
+from torch_lm_utils.export.stages import Stage, embedding_stage, head_stage, layers_stage, per_layer_stage
+from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.weights import Weights
+
+MAX_TOKEN_BATCH = 4096
+MAX_TOKEN_BATCHES = 16
+
+
+@dataclass(frozen=True)
+class Plan:
+    runtime: Runtime
+    token_batches: tuple[int, ...]
+    cache_length: int
+    chunks: tuple[range, ...]
+    lora_rank: int | None
+
+    @property
+    def capacity(self) -> int:
+        """The entries in a cache, which has room for the padding after the last token."""
+        return self.cache_length + max(self.token_batches) - 1
+
+    def stages(self, weights: Weights, tokens: int) -> list[Stage]:
+        """Those of one token batch, in the order in which they run."""
+        config, attention = weights.config, self.runtime.fused_attention(weights.config)
+        signature = partial(FolderSignature, capacity=self.capacity, in_place=bool(attention))
+        chunks = [
+            layers_stage(
+                f"chunk_{i}", weights, signature(config, layers, tokens, self.cache_length), attention
+            )
+            for i, layers in enumerate(self.chunks)
+        ]
+        per_layer = [per_layer_stage(weights, tokens)] if config.per_layer_inputs else []
+        return [embedding_stage(weights, tokens), *per_layer, *chunks, head_stage(weights, tokens)]
+
+
+def cut(config: DecoderConfig, count: int) -> tuple[range, ...]:
+    """`count` chunks, as even as they can be while each borrowed cache stays with its lender."""
+    layers = config.num_hidden_layers
+    lenders = [block.lender for block in config.attention_layers.values() if block.lender is not None]
+    last = min(lenders, default=layers - 1)  # No chunk can start later.
+    if count > last + 1:
+        raise UnsupportedError(
+            f"This {config.model_type} model can be exported in at most {last + 1} chunks, not {count}: "
+            f"layers {last} to {layers - 1} share caches, and so stay together."
+        )
+    starts = [min(layers * i // count, last * i // max(count - 1, 1)) for i in range(count)]
+    return tuple(range(*ends) for ends in pairwise([*starts, layers]))

@@ -1,0 +1,170 @@
+"""An exported folder as a `Model`, which runs on the folder's runtime and needs no checkpoint."""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from torch_lm_utils.decoder.state import State
+from torch_lm_utils.display import format_bytes
+from torch_lm_utils.errors import FormatError, UnsupportedError
+from torch_lm_utils.export.description import DESCRIPTION, read_locations, read_plan
+from torch_lm_utils.export.folder_backend import FolderBackend
+from torch_lm_utils.lora import Adapter
+from torch_lm_utils.models.checkpoint import parameter_shapes
+from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.config_file import parse_config
+from torch_lm_utils.models.fields import Fields
+from torch_lm_utils.models.weights import (
+    EMBEDDING,
+    HEAD,
+    PER_LAYER_PROJECTION,
+    PER_LAYER_TABLE,
+    Linear,
+    Weights,
+    blocks_of,
+)
+from torch_lm_utils.runtime.base_model import BaseModel
+from torch_lm_utils.runtime.exporting import matrix_digest
+from torch_lm_utils.runtime.model import Model
+from torch_lm_utils.storage.hashing import file_digest
+from torch_lm_utils.storage.json_file import check_not_lfs_pointer, read_json
+from torch_lm_utils.storage.source import Source
+from torch_lm_utils.storage.tokenizer_files import read_tokenizer_files
+from torch_lm_utils.text.assets import TextAssets
+
+
+def is_export(files: Source) -> bool:
+    """Whether they are a folder from `Model.export`, or one of its files."""
+    return DESCRIPTION in files.names()
+
+
+def load_export(name: str, files: Source, backend: str, **unused: object) -> "ExportedModel":
+    """`unused` has the arguments of `load_model` that must not have been given."""
+    for argument in filter(unused.get, unused):
+        raise UnsupportedError(f"{files} is an export, and runs as it was written. Leave {argument} out.")
+    with files.reading():
+        path, config_path = _find(files, DESCRIPTION), _find(files, "config.json")
+        description = Fields(read_json(path), str(path))
+        config = parse_config(read_json(config_path), str(config_path))
+        plan = read_plan(description, config)
+        if backend not in ("auto", plan.runtime.name):
+            raise UnsupportedError(f"{files} is an export for {plan.runtime.name}. Leave backend out.")
+        reason = "the cache_length that it was exported with"
+        weights = _outline(replace(config, max_length=plan.cache_length, why_no_longer=reason))
+        locations = read_locations(description, plan, weights)
+        names = sorted({name for own in locations.values() for name in (own.file, own.data) if name})
+        paths = {name: _whole(_find(files, name), name, description.section("sizes")) for name in names}
+        runner = FolderBackend(plan, weights, locations, paths)
+        assets = TextAssets(config.fields, read_tokenizer_files(files))
+    return ExportedModel(name, _ExportedBase(weights, assets, runner, description, paths))
+
+
+class _ExportedBase(BaseModel):
+    """Its `weights` have shapes and no values, which is enough to bind an adapter."""
+
+    backend: FolderBackend
+
+    def __init__(
+        self,
+        weights: Weights,
+        assets: TextAssets,
+        backend: FolderBackend,
+        description: Fields,
+        paths: Mapping[str, Path],
+    ) -> None:
+        super().__init__(weights, assets, backend)
+        self.description, self._paths = description, paths
+        self.nbytes = sum(path.stat().st_size for path in paths.values())
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digests = [file_digest(path, 0, self.nbytes) for path in self._paths.values()]
+        return hashlib.sha256("".join(digests).encode()).hexdigest()
+
+    def new_state(self, max_length: int, dtype: torch.dtype | None, slide: bool) -> State:
+        if slide or dtype not in (None, torch.float32):
+            raise UnsupportedError(
+                "An export has a float32 cache that does not slide. Leave slide and cache_dtype out."
+            )
+        config, capacity = self.weights.config, self.backend.plan.capacity
+        shape = (range(config.num_hidden_layers), max_length - 1, torch.float32, self.weights.device)
+        return State(config, *shape, fixed_shape=True, capacity=capacity)
+
+    def _adapted(self, adapter: Adapter) -> Weights:
+        weights = super()._adapted(adapter)
+        linears, digests = dict(weights.linears), self.description.section("digests").values
+        for path in (EMBEDDING, HEAD):
+            own, base = linears[path].weight, self.weights.linears[path].weight
+            if own is not base and matrix_digest(own) == digests.get(path):
+                linears[path] = replace(linears[path], weight=base)
+        weights = replace(weights, linears=linears)
+        self.backend.lora_of(weights)
+        return weights
+
+
+class ExportedModel(Model):
+    """It generates and scores as any `Model` does. What needs the weights as tensors is refused."""
+
+    _base: _ExportedBase
+
+    def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise UnsupportedError(
+            f"{self._name} is an export, whose weights are inside its programs. Load the original model to "
+            "save, merge, export or cut it."
+        )
+
+    chunk = export = export_head = merged = save = _refuse
+
+    def _weight_facts(self) -> dict[str, object]:
+        plan, fields = self._base.backend.plan, self._base.description.values
+        formats = f"{fields.get('weights')}{', calibrated' if fields.get('calibrated') else ''}"
+        return {
+            "weights": f"{formats}, {format_bytes(self._base.nbytes)}",
+            "chunks": len(plan.chunks),
+            "token batches": ", ".join(map(str, plan.token_batches)),
+            "LoRA inputs": f"up to rank {plan.lora_rank}" if plan.lora_rank else "none",
+        }
+
+
+def _find(files: Source, name: str) -> Path:
+    if path := files.find(name):
+        return path
+    raise FileNotFoundError(f"{files} is an export that lacks {name}.")
+
+
+def _whole(path: Path, name: str, sizes: Fields) -> Path:
+    """A runtime may crash on a file that has been cut short."""
+    check_not_lfs_pointer(path)
+    if (size := path.stat().st_size) != (expected := sizes.integer(name, low=0, high=2**63)):
+        raise FormatError(
+            f"{path} has {size:,} bytes, but {DESCRIPTION} says {expected:,}. Copy or export it again."
+        )
+    return path
+
+
+def _outline(config: DecoderConfig) -> Weights:
+    """Weights that take no memory. They are NaN, so that no result can come from them unnoticed."""
+
+    def blank(*shape: int) -> Tensor:
+        return torch.full((), math.nan, dtype=torch.float32, device="cpu").expand(shape)
+
+    hidden = config.hidden_size
+    linears = {path: Linear(blank(config.vocab_size, hidden)) for path in (EMBEDDING, HEAD)}
+    if config.tie_word_embeddings:
+        linears[HEAD] = linears[EMBEDDING]
+    if config.per_layer_inputs:
+        width = config.input_size - hidden
+        linears[PER_LAYER_TABLE] = Linear(blank(config.per_layer_inputs.vocab_size, width))
+        linears[PER_LAYER_PROJECTION] = Linear(blank(width, hidden))
+    for prefix, block in blocks_of(config):
+        for name, shape in block.projections(hidden).items():
+            bias = blank(shape[0]) if block.prefix + name in config.biased else None
+            linears[prefix + name] = Linear(blank(*shape), bias)
+    return Weights(config, linears, {name: blank(*shape) for name, shape in parameter_shapes(config).items()})

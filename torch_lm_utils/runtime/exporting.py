@@ -1,0 +1,132 @@
+"""From a model's weights to a folder with all that an app needs to run it."""
+
+import json
+from collections.abc import Iterable, Mapping
+from itertools import filterfalse
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_lm_utils.arguments import count_of
+from torch_lm_utils.export.description import DESCRIPTION, describe
+from torch_lm_utils.export.plan import MAX_TOKEN_BATCH, MAX_TOKEN_BATCHES, Plan, cut
+from torch_lm_utils.export.runtimes import RUNTIMES
+from torch_lm_utils.export.writing import write_programs
+from torch_lm_utils.lora.update import MAX_RANK
+from torch_lm_utils.models.fields import MAX_LENGTH
+from torch_lm_utils.models.weights import EMBEDDING, HEAD, TABLES, Weights
+from torch_lm_utils.quant.layout import INT4, INT8, Layout
+from torch_lm_utils.quant.matrix import Matrix, to_float32
+from torch_lm_utils.quant.quantized import Quantized
+from torch_lm_utils.quant.quantizer import quantize
+from torch_lm_utils.runtime.calibration import Calibration, calibrated
+from torch_lm_utils.runtime.saving import checkpoint_files, write_side_files
+from torch_lm_utils.storage.atomic import atomic_folder
+from torch_lm_utils.storage.checkpoint import is_weights_name
+from torch_lm_utils.storage.hashing import tensor_digest
+from torch_lm_utils.storage.source import Source, StrPath
+from torch_lm_utils.text.assets import TextAssets
+
+ORIGIN = "origin.json"
+"""Where the model came from, for `torch-lm check` alone."""
+_SUFFIXES = tuple(suffix for runtime in RUNTIMES.values() for suffix in runtime.suffixes)
+_CPU = torch.device("cpu")
+
+
+def make_plan(
+    weights: Weights,
+    runtime: str,
+    token_batches: Iterable[int],
+    cache_length: int,
+    chunks: int,
+    lora_rank: int | None,
+) -> Plan:
+    """From the arguments of `Model.export`. All that can be refused quickly is refused here."""
+    config = weights.config
+    if runtime not in list(RUNTIMES):
+        raise ValueError(f"runtime must be {' or '.join(map(repr, RUNTIMES))}, not {runtime!r}.")
+    if not isinstance(token_batches, Iterable):
+        raise TypeError(f"token_batches must be a list, such as (128, 1), not {token_batches!r}.")
+    batches = {count_of("a token batch", size, 1, MAX_TOKEN_BATCH) for size in token_batches}
+    count_of("The number of token batches", len(batches), 1, MAX_TOKEN_BATCHES)
+    length = min(count_of("cache_length", cache_length, 1, MAX_LENGTH), config.max_length)
+    layers = cut(config, count_of("chunks", chunks, 1, config.num_hidden_layers))
+    rank = None if lora_rank is None else count_of("lora_rank", lora_rank, 1, MAX_RANK)
+    plan = Plan(RUNTIMES[runtime](), tuple(sorted(batches, reverse=True)), length, layers, rank)
+    for signature in filter(None, (stage.signature for stage in plan.stages(weights, 1))):
+        signature.check_blocks()
+    plan.runtime.check_exporter()
+    return plan
+
+
+def export_model(
+    plan: Plan,
+    weights: Weights,
+    assets: TextAssets,
+    folder: StrPath,
+    kind: str | None,
+    calibration: Calibration,
+    origin: Mapping[str, Any],
+) -> None:
+    """Quantise to `kind`, and write the programs, their description and the tokenizer, all in one step."""
+    weights = weights.to(_CPU)
+    with atomic_folder(folder, owned=lambda files: _files_of_a_model(assets, files)) as staging:
+        exported = _exportable(weights, assets, kind, calibration, plan.runtime.packed.int4)
+        locations = write_programs(plan, exported, staging)
+        description = describe(plan, exported, locations) | {
+            "eos_token_ids": sorted(assets.eos_token_ids),
+            "weights": " + ".join(exported.formats() if exported.is_quantized else ["float32"]),
+            "calibrated": exported.is_calibrated,
+            "sizes": {path.name: path.stat().st_size for path in sorted(staging.iterdir())},
+            # PEFT saves copies of these beside their LoRA, which have to be told from changed ones.
+            "digests": {
+                path: matrix_digest(weights.linears[path].weight)
+                for path in (EMBEDDING, HEAD)
+                if plan.lora_rank
+            },
+        }
+        (staging / DESCRIPTION).write_text(json.dumps(description, indent=1), encoding="utf-8")
+        (staging / ORIGIN).write_text(json.dumps(origin, indent=1), encoding="utf-8")
+        tied = weights.linears[EMBEDDING].weight is weights.linears[HEAD].weight
+        write_side_files({**weights.config.fields, "tie_word_embeddings": tied}, assets, staging)
+
+
+def matrix_digest(matrix: Matrix) -> str:
+    """The same for the same values, however they are stored."""
+    return tensor_digest(to_float32(matrix))
+
+
+def _exportable(
+    weights: Weights, assets: TextAssets, kind: str | None, calibration: Calibration, int4: Layout
+) -> Weights:
+    """With only what runtimes take: floats, int8 and int4. Tables are in int8 if anything is quantised."""
+
+    def layout(path: str) -> Layout | None:
+        matrix = weights.linears[path].weight
+        return matrix.layout if isinstance(matrix, Quantized) else None
+
+    def is_kept(path: str) -> bool:
+        if isinstance(weights.linears[path].weight, Tensor):
+            return True
+        if path in (*TABLES, HEAD):
+            return layout(path) == INT8
+        return layout(path) == INT4 or (layout(path) == INT8 and kind != "int4")
+
+    if not calibration:
+        others = filterfalse(is_kept, weights.linears)
+        weights = weights.with_matrices({path: to_float32(weights.linears[path].weight) for path in others})
+    tables = {path: weights.linears[path].weight for path in TABLES if path in weights.linears}
+    if kind and calibration:
+        weights = calibrated(weights, assets, kind, calibration, int4)
+    else:
+        weights = weights.quantized(kind, mixed=True, int4=int4)
+    jobs = {
+        path: (own, INT8) for path, own in tables.items() if isinstance(own, Tensor) and layout(path) != INT8
+    }
+    return weights.with_matrices(quantize(jobs)) if weights.is_quantized else weights
+
+
+def _files_of_a_model(assets: TextAssets, files: Source) -> list[str]:
+    others = [name for name in files.names() if name.endswith(_SUFFIXES) or is_weights_name(name)]
+    return checkpoint_files(assets, files) + others
