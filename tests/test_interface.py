@@ -10,7 +10,16 @@ from torch_lm_utils.runtime.options import Options
 from torch_lm_utils.text.tokenizer import Tokenizer
 
 # Users get these from a function or a method, so their constructors are not promised.
-HANDED_OUT = (tlu.Adapter, tlu.DecoderChunk, tlu.Generation, tlu.Model, tlu.Session, tlu.TensorMap, Tokenizer)
+HANDED_OUT = (
+    tlu.Adapter,
+    tlu.Batch,
+    tlu.DecoderChunk,
+    tlu.Generation,
+    tlu.Model,
+    tlu.Session,
+    tlu.TensorMap,
+    Tokenizer,
+)
 
 
 def arguments(function):

@@ -44,7 +44,7 @@ def _command(
 
 
 def _text_commands(commands: Any) -> None:
-    groups = (_model, _running, _adapter, _generation)
+    groups = (_model, _running, _adapter, _generation, _drafts, _own_session)
     generate = _command(commands, "generate", "Continue a text, with no chat template.", *groups)
     generate.add_argument("prompt", help="the text, or - to read it from stdin")
     chat = _command(commands, "chat", "Answer one message, or each line of stdin.", *groups)
@@ -183,16 +183,29 @@ def _generation(parser: ArgumentParser) -> None:
     add("--top-p", type=float, metavar="X", help="sample from the likeliest tokens that sum to X")
     add("--min-p", type=float, metavar="X", help="drop tokens under X times the likeliest")
     add("--repetition-penalty", type=float, metavar="X", help="above 1 discourages tokens already seen")
+    add("--presence-penalty", type=float, metavar="X", help="taken from the logits of the reply's tokens")
+    add("--frequency-penalty", type=float, metavar="X", help="the same, for each time that it has them")
     add("--seed", type=int, metavar="N", help="makes sampling repeatable")
     add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+    add("--ignore-eos", action="store_true", help="go on through end-of-text tokens")
+    add("--json-schema", metavar="FILE", help="hold the text to the JSON schema in this file")
+    add("--regex", help="hold the text to this regular expression")
 
+
+def _drafts(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("drafts (the same text, sooner)").add_argument
     add("--draft", metavar="SOURCE", help="lookup (the default), false, or a model with the same vocabulary")
     add("--draft-quantize", choices=_KINDS, help="quantise that model while loading")
 
-    add = parser.add_argument_group("session").add_argument
+
+def _own_session(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("session")
+    _session(group.add_argument)
+    group.add_argument("--slide", action="store_true", help="past --max-length, forget the oldest tokens")
+
+
+def _session(add: Callable[..., object]) -> None:
     add("--max-length", type=int, metavar="N", help="the most tokens to hold")
-    add("--slide", action="store_true", help="past that length, forget the oldest tokens and go on")
     add("--token-batch", type=int, metavar="N", help="tokens in each step of a prompt")
     add("--chunks", type=int, metavar="N", help="how many ranges of layers to run")
     add(

@@ -21,6 +21,7 @@ from torch_lm_utils.runtime.loading import load_model
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.session import Session
 from torch_lm_utils.storage.checkpoint import open_tensors
+from torch_lm_utils.storage.json_file import read_json
 from torch_lm_utils.storage.source import Source, local_path
 from torch_lm_utils.storage.text_file import TextFile
 
@@ -34,20 +35,23 @@ _GENERATION = (
     "top_p",
     "min_p",
     "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
     "seed",
     "stop",
+    "ignore_eos",
+    "regex",
 )
 _FORMATS = {".gguf": "gguf", ".tflite": "litert"}
 _TERMINAL_ROWS = 16
 
 
 def generate(args: Namespace) -> None:
-    _stream(_session(args).generate(_text(args.prompt), draft=_draft(args), **_given(args, *_GENERATION)))
+    _stream(_session(args).generate(_text(args.prompt), **_options(args)))
 
 
 def chat(args: Namespace) -> int:
-    session, options, status = _session(args), _given(args, "system", *_GENERATION), 0
-    options["draft"] = _draft(args)
+    session, options, status = _session(args), _options(args) | _given(args, "system"), 0
     if args.message is not None:
         _stream(session.chat(_text(args.message), **options))
         return status
@@ -178,9 +182,17 @@ def _load(args: Namespace, **quantizing: Any) -> tuple[Model, Adapter | None]:
 
 def _session(args: Namespace) -> Session:
     model, adapter = _load(args, quantize=args.quantize, calibration=_calibration(args))
-    options = _given(args, "token_batch", "chunks", "max_length", "slide")
+    return model.session(adapter=adapter, **_session_options(args))
+
+
+def _session_options(args: Namespace) -> dict[str, Any]:
     cache_dtype = args.cache_dtype and getattr(torch, args.cache_dtype)
-    return model.session(adapter=adapter, cache_dtype=cache_dtype, **options)
+    return _given(args, "token_batch", "chunks", "max_length", "slide") | {"cache_dtype": cache_dtype}
+
+
+def _options(args: Namespace) -> dict[str, Any]:
+    schema = read_json(args.json_schema) if args.json_schema else None
+    return _given(args, *_GENERATION) | {"json_schema": schema, "draft": _draft(args)}
 
 
 def _draft(args: Namespace) -> Model | Literal["lookup", False]:

@@ -7,6 +7,7 @@ from torch_lm_utils.errors import UnsupportedError
 
 _EXTRA_OF = {
     "flatbuffers": "tflite",
+    "llguidance": "json",
     "matplotlib": "plot",
     "onnx_ir": "onnx",
     "onnxruntime": "onnx",

@@ -18,10 +18,10 @@ from torch_lm_utils.extras import import_extra
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.lora.module_paths import bare, layer_of
 from torch_lm_utils.lora.update import Update
-from torch_lm_utils.runtime.batch import settle
 from torch_lm_utils.runtime.chunk import DecoderChunk
 from torch_lm_utils.runtime.log import exclusively
 from torch_lm_utils.runtime.session import Session
+from torch_lm_utils.runtime.stepping import settle
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

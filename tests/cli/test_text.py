@@ -35,6 +35,12 @@ def test_a_dash_reads_the_prompt_from_stdin(run, saved, tokenizer):
     assert out == continuation(saved.base, tokenizer, tokenizer.encode("one\ntwo\n")) + "\n"
 
 
+def test_a_schema_file_or_a_regex_holds_the_text(run, saved, tmp_path):
+    (tmp_path / "schema.json").write_text('{"enum": [[1, 2]]}')
+    assert run("chat", saved.model, "hi", "--json-schema", tmp_path / "schema.json").out == "[1, 2]\n"
+    assert run("generate", saved.model, "the", "--regex", "a{3}", "--presence-penalty", 1).out == "aaa\n"
+
+
 def test_an_adapter_is_applied(run, saved, tokenizer):
     out, _ = run("generate", saved.model, "the", "--adapter", saved.adapter, *GREEDY)
     assert out == continuation(saved.adapted, tokenizer, tokenizer.encode("the")) + "\n"

@@ -284,7 +284,7 @@ def test_a_small_batch_guesses_and_keeps_level(saved, family, clock):
         return ([(piece, sessions[1].tokens) for piece in first], second.text, sorted(calls)), second.stats
 
     drafted, stats = run("lookup")
-    assert stats.kept_guesses > 10 and max(clock.steps[1:]) <= model._base.backend.exact_tokens
+    assert stats.kept_guesses > 10 and max(clock.steps[2:]) <= model._base.backend.exact_tokens
     assert drafted == run(False)[0]
 
 

@@ -21,8 +21,8 @@ from torch_lm_utils.quant.calibration import Moments, quantize_together
 from torch_lm_utils.quant.layout import INT4, INT8, Layout
 from torch_lm_utils.quant.quantizer import Jobs, allocate_for, quantize
 from torch_lm_utils.runtime.base_model import BaseModel
-from torch_lm_utils.runtime.batch import next_logits
 from torch_lm_utils.runtime.log import Inputs, TokenLog
+from torch_lm_utils.runtime.stepping import next_logits
 from torch_lm_utils.text.assets import TextAssets
 
 Calibration: TypeAlias = str | Sequence[str] | None

@@ -1,34 +1,37 @@
 """Text as it is generated."""
 
-import warnings
-from collections.abc import Iterator, Sequence
+import asyncio
+import copy
+from collections.abc import AsyncIterator, Iterator
 from functools import partial
-from time import perf_counter
 from typing import Any
 
-from torch_lm_utils.runtime.batch import as_array, next_logits
 from torch_lm_utils.runtime.continuation import Continuation, StopReason
-from torch_lm_utils.runtime.drafts.step import drafted_logits
-from torch_lm_utils.runtime.log import edited, exclusively
-from torch_lm_utils.runtime.sampling import Floats
+from torch_lm_utils.runtime.log import exclusively
+from torch_lm_utils.runtime.logprobs import TokenLogprob
+from torch_lm_utils.runtime.rounds import run_round
+from torch_lm_utils.runtime.scheduler import Condition, Scheduler
+from torch_lm_utils.text.replies import Reply
 
 
 class Generation:
-    """A continuation that is computed as it is read. Iterate for pieces of text.
+    """A continuation that is computed as it is read. Iterate for pieces of text, with `for` or `async for`.
 
-    Nothing happens until it is read. Between pieces, its session holds the prompt and exactly the text so
-    far. Reading raises RuntimeError if the session has changed meanwhile, or another thread is using it.
+    Nothing happens until it, or another of its batch, is read. Reading a property runs it to its end. Reading
+    raises RuntimeError if the session has changed meanwhile, or another thread is using it.
     """
 
     def __init__(self, continuation: Continuation) -> None:
         self.stats = continuation.stats
         self._own = continuation
-        self._batch: Sequence[Continuation] = (continuation,)
+        self._scheduler: Scheduler | None = None
+        """Its batch's, or one of its own once it has been awaited."""
+        self._is_batched = False
         self._read = 0
 
     @property
     def text(self) -> str:
-        """All the new text. This runs the generation to its end, as do `token_ids` and `stop_reason`."""
+        """All the new text, as the model wrote it."""
         _ = self._own.assets.tokenizer, self.stop_reason
         return self._own.text
 
@@ -40,22 +43,64 @@ class Generation:
 
     @property
     def stop_reason(self) -> StopReason:
-        """`"eos"`, `"stop"` for a stop string, `"length"` for `max_new_tokens`, or `"context"` if full."""
+        """`"eos"`, `"stop"` for a stop string, `"length"`, `"context"` if that is full, or `"cancelled"`."""
         while self._own.reason is None:
-            self._advance(to_end=True)
+            self._advance(self._own.has_halted)
+            self._raise_error()
         return self._own.reason
+
+    @property
+    def logprobs(self) -> list[TokenLogprob] | None:
+        """An entry for each of `token_ids`, or None without the option `logprobs`."""
+        scores, count = self._own.scores, len(self.token_ids)
+        return None if scores is None else scores[:count]
+
+    @property
+    def content(self) -> str:
+        """A chat's `text` without its reasoning and its tool calls."""
+        return self._reply().content
+
+    @property
+    def reasoning(self) -> str | None:
+        """What a chat's reply thought before it answered, without the markers, or None."""
+        return self._reply().reasoning
+
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        """A chat's calls of its `tools`: `{"id", "type": "function", "function": {"name", "arguments"}}`.
+
+        The arguments are a dict. The list is empty if the reply's calls do not parse.
+        """
+        return copy.deepcopy(self._reply().tool_calls)
+
+    def cancel(self) -> None:
+        """End it after the step that is under way, and keep the text so far. Any thread may call this."""
+        self._own.is_cancelled = True
 
     def __iter__(self) -> Iterator[str]:
         _ = self._own.assets.tokenizer
         return self
 
     def __next__(self) -> str:
-        if self._own.reason is None:
-            self._advance(to_end=False)
-        if self._read == len(self._own.pieces):
-            raise StopIteration
+        own = self._own
+        if self._read == len(own.pieces):
+            if own.reason is None:
+                self._advance(self._has_news)
+            if self._read == len(own.pieces):
+                self._raise_error()
+                raise StopIteration
         self._read += 1
-        return self._own.pieces[self._read - 1]
+        return own.pieces[self._read - 1]
+
+    def __aiter__(self) -> AsyncIterator[str]:
+        _ = self._own.assets.tokenizer
+        return _AsyncPieces(self)
+
+    async def __anext__(self) -> str:
+        await self._until(self._has_news)
+        if (piece := next(self, None)) is None:
+            raise StopAsyncIteration
+        return piece
 
     def __str__(self) -> str:
         return self.text
@@ -66,88 +111,63 @@ class Generation:
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(self.text if self._own.tokenizer else str(self.token_ids))
 
-    def _advance(self, *, to_end: bool) -> None:
-        running = [each for each in self._batch if each.reason is None]
-        exclusively([each.log for each in running], partial(self._run, running, to_end))
+    def _reply(self) -> Reply:
+        text, form = self.text, self._own.reply_form
+        return form.split(text) if form else Reply(text, None, [])
 
-    def _run(self, running: list[Continuation], to_end: bool) -> None:
-        """Step the whole batch until this generation ends or, unless `to_end`, has a piece to read."""
-        for each in running:
-            if each.version != each.log.version:
-                raise RuntimeError("The session has changed since this generation began, so it cannot go on.")
+    def _has_news(self) -> bool:
+        own = self._own
+        return own.reason is not None or own.error is not None or self._read < len(own.pieces)
+
+    def _raise_error(self) -> None:
+        """Raise what made it halt, if anything did. The next read tries again."""
+        if self._own.error:
+            try:
+                raise self._own.error
+            finally:
+                self._own.error = None
+
+    def _advance(self, is_met: Condition) -> None:
+        if self._scheduler:
+            self._scheduler.join(self._own, self)
+            self._scheduler.run_until(is_met)
+        else:
+            exclusively((self._own.log,), partial(self._run_alone, is_met))
+
+    def _run_alone(self, is_met: Condition) -> None:
+        own = self._own
         try:
-            while self._own.reason is None and (to_end or self._read == len(self._own.pieces)):
-                _step(running)
+            while not is_met():
+                run_round((own,))
         except BaseException:
-            for each in running:
-                # A first step that failed has been undone, version and all.
-                if each.prompt is None or each.version != each.log.version:
-                    each.resume()
+            if own.version == own.log.version:  # Between two rounds, the log can be ahead of the text.
+                own.recover()
+            raise
+
+    async def _until(self, is_met: Condition) -> None:
+        """`_advance` on another thread. Cancelling this cancels the generation."""
+        if is_met():
+            return
+        self._scheduler = self._scheduler or Scheduler()
+        self._scheduler.join(self._own, self)
+        try:
+            await asyncio.wrap_future(self._scheduler.when(is_met))
+        except asyncio.CancelledError:
+            self.cancel()
             raise
 
 
-def join_batch(generations: Sequence[Generation]) -> None:
-    """From now on, a step of any of these is a step of all."""
-    batch = tuple(generation._own for generation in generations)
-    most = len(batch[0].log.base.step_costs)
-    if len(batch) > most and any(each.draft and each.draft.model for each in batch):
-        warnings.warn(
-            f"a batch of {len(batch)} has no room for guesses, so the draft model is used only once "
-            f"{most} or fewer are left",
-            stacklevel=3,
-        )
-    for generation in generations:
-        generation._batch = batch
+class _AsyncPieces(AsyncIterator[str]):
+    """The iterator of one `async for`. It ends with the loop, and so sees a cancellation in its body."""
 
+    def __init__(self, generation: Generation) -> None:
+        self._generation = generation
+        self._task: asyncio.Task[Any] | None = None
 
-def _step(running: list[Continuation]) -> None:
-    """One new token for each continuation, from at most one pass over the weights. Those that end leave.
+    async def __anext__(self) -> str:
+        self._task = asyncio.current_task()
+        return await anext(self._generation)
 
-    This has loops where comprehensions would do, because those are calls, and it runs from cold caches.
-    """
-    started = perf_counter()
-    prompts = []
-    for each in running:
-        if each.prompt:
-            prompts.append((each.log, *each.prompt))
-    tokens = edited(prompts, partial(_choose, running)) if prompts else _choose(running)
-    seconds = perf_counter() - started
-    for each in running.copy():
-        each.stats.count_step(seconds, first=bool(prompts))
-        if each.prompt:
-            each.resume()
-        if each.reason is None:
-            each.accept(tokens[each])
-        if each.reason:
-            each.log.ahead = {}
-            running.remove(each)
-
-
-def _choose(running: Sequence[Continuation]) -> dict[Continuation, int]:
-    waiting, tokens = [], {}
-    for each in running:
-        if (logits := each.log.take_ahead()) is None:
-            waiting.append(each)
-        else:
-            each.stats.kept_guesses += 1
-            tokens[each] = each.choose(logits)
-    if waiting:
-        rows = _logits(waiting, may_guess=not tokens)
-        for row, each in enumerate(waiting):
-            tokens[each] = each.choose(rows[row])
-    return tokens
-
-
-def _logits(waiting: Sequence[Continuation], *, may_guess: bool) -> Sequence[Floats] | Floats:
-    """The logits after each one's log. The pass takes guesses too, if all have a draft and there is room."""
-    logs, drafts = [], []
-    for each in waiting:
-        logs.append(each.log)
-        if each.draft and not each.prompt:
-            drafts.append(each.draft)
-    if not (may_guess and len(drafts) == len(logs) and len(logs) in logs[0].base.step_costs):
-        return as_array(next_logits(logs))
-    rows = drafted_logits(drafts)
-    for each in waiting:
-        each.stats.guesses += len(each.log.ahead)
-    return rows
+    def __del__(self) -> None:
+        if self._task and self._task.cancelling():
+            self._generation.cancel()

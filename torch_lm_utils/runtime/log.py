@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from threading import get_ident
-from typing import Self, TypeAlias, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ from torch_lm_utils.models.fields import MAX_LENGTH
 from torch_lm_utils.models.rope_scaling import describe_max_length, length_limit
 from torch_lm_utils.models.weights import Weights
 from torch_lm_utils.runtime.base_model import BaseModel
+from torch_lm_utils.runtime.fair_lock import FairLock
 from torch_lm_utils.runtime.sampling import Floats
 
 Result = TypeVar("Result")
@@ -38,7 +39,7 @@ Earlier: TypeAlias = list[tuple[int, Weights | None]]
 None if those tokens came from a file, and only their state is left."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Inputs:
     """Token ids, and the embeddings `[input_size]` that replace some of them, by index."""
 
@@ -80,6 +81,8 @@ class TokenLog:
         """The state is right for this many tokens. It may hold more, which are stale."""
         self.ahead: dict[tuple[int, int], Floats] = {}
         """The logits after each guess that the state holds past `computed`, by its position and token."""
+        self.primed: dict[Inputs, int] = {}
+        """For a prompt that is being fed in slices: how far the state is right with it in the log."""
         self.decoded_from = 0
         """From this position on, the state was computed in steps of at most `exact_tokens`."""
         self.draft: TokenLog | None = None
@@ -90,6 +93,8 @@ class TokenLog:
         """Moves with every change."""
         self.owner: int | None = None
         """The thread that is using the log."""
+        self.round_lock: FairLock | None = None
+        """If that thread is running a batch's round, the lock that it will soon release."""
 
     def check_room(self, start: int, count: int) -> None:
         if start + count > self.limit:
@@ -159,12 +164,12 @@ class TokenLog:
     def fork(self) -> Self:
         twin = copy.copy(self)
         twin.tokens, twin.state, twin.owner = self.tokens.copy(), self.state.copy(), None
-        twin.draft = None
+        twin.draft = twin.round_lock = None
         return twin
 
     def rewind_state(self, position: int) -> None:
         """Make the state end at `position` or before. From there, `next_segment` brings it forward."""
-        state, start, self.ahead = self.state, min(self.computed, position), {}
+        state, start, self.ahead, self.primed = self.state, min(self.computed, position), {}, {}
         if start != state.position:
             start = state.nearest(start)
         if self.restored and start < self._unrepeatable():
@@ -214,7 +219,7 @@ class TokenLog:
 
     def _spoil(self, position: int) -> None:
         """Note that no state is right past `position`."""
-        self.computed, self.ahead = min(self.computed, position), {}
+        self.computed, self.ahead, self.primed = min(self.computed, position), {}, {}
         if self.restored:
             self.restored = self.restored[0], min(self.restored[1], position)
 
@@ -247,12 +252,17 @@ class TokenLog:
 
 
 def exclusively(logs: Sequence[TokenLog], work: Callable[[], Result]) -> Result:
-    """Do `work` with the logs up to date with their adapters. Raises if another thread is using one."""
+    """Do `work` with the logs up to date with their adapters. Raises if another thread is using one.
+
+    It waits for a batch's round, which the caller cannot know of.
+    """
     thread = get_ident()
     claimed = [log for log in logs if log.owner != thread]
     try:
         for log in claimed:
             # Python switches threads only at calls and loops, so two cannot both pass this.
+            if log.round_lock:
+                return log.round_lock.holding(lambda: exclusively(logs, work))
             if log.owner is not None:
                 raise RuntimeError(
                     "Another thread is using this session. Give each thread its own, with fork() or "
@@ -268,7 +278,7 @@ def exclusively(logs: Sequence[TokenLog], work: Callable[[], Result]) -> Result:
 
 
 def edited(edits: Sequence[tuple[TokenLog, int, Inputs]], work: Callable[[], Result]) -> Result:
-    """`replace` in each log, then do `work`. All is undone if that fails or is interrupted."""
+    """`replace` in each log, then do `work`. All is undone if that fails, is interrupted or gives None."""
     before = []
     for log, start, inputs in edits:
         log.check_room(start, len(inputs.ids))
@@ -276,11 +286,17 @@ def edited(edits: Sequence[tuple[TokenLog, int, Inputs]], work: Callable[[], Res
     try:
         for log, start, inputs in edits:
             log.replace(start, inputs)
-        return work()
+        if (result := work()) is None:
+            _undo(edits, before)
+        return result
     except BaseException:
-        for (log, _, _), old in zip(edits, before, strict=True):
-            log._set(*old)
+        _undo(edits, before)
         raise
+
+
+def _undo(edits: Sequence[tuple[TokenLog, int, Inputs]], before: Sequence[Any]) -> None:
+    for (log, _, _), old in zip(edits, before, strict=True):
+        log._set(*old)
 
 
 def _token_limit(config: DecoderConfig, max_length: int, slide: bool) -> tuple[int, str]:

@@ -15,16 +15,17 @@ from torch_lm_utils.lora import Adapter
 from torch_lm_utils.models.checkpoint import named_weights
 from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.runtime.base_model import BaseModel
-from torch_lm_utils.runtime.batch import next_logits
+from torch_lm_utils.runtime.batch import Batch
 from torch_lm_utils.runtime.calibration import Calibration, calibrated, check_calibration
 from torch_lm_utils.runtime.chunk import DecoderChunk
 from torch_lm_utils.runtime.exporting import export_model, make_plan
-from torch_lm_utils.runtime.generation import Generation, join_batch
+from torch_lm_utils.runtime.generation import Generation
 from torch_lm_utils.runtime.log import TokenLog, edited, exclusively
 from torch_lm_utils.runtime.options import Options
 from torch_lm_utils.runtime.saving import save_model
 from torch_lm_utils.runtime.session import Session, Tokens
 from torch_lm_utils.runtime.session_file import restore_session
+from torch_lm_utils.runtime.stepping import next_logits
 from torch_lm_utils.storage.source import StrPath
 from torch_lm_utils.text.messages import Message
 from torch_lm_utils.text.tokenizer import Tokenizer
@@ -117,6 +118,10 @@ class Model(Summarized):
         Gives each session's next logits, `[len(sessions), vocab]`. If it fails, no session changes.
         """
         logs = self._logs_of(sessions, tokens)
+        if len({log.binding.weights.vocab_size for log in logs}) > 1:
+            raise ValueError(
+                "The sessions' adapters have vocabularies of different sizes, so cannot be fed together."
+            )
 
         def feed() -> Tensor:
             edits = [session._appending(own) for session, own in zip(sessions, tokens, strict=True)]
@@ -124,16 +129,17 @@ class Model(Summarized):
 
         return exclusively(logs, feed)
 
+    def batch(self) -> Batch:
+        """An empty batch. The generations that are added to it share each pass over the weights."""
+        return Batch(self._base)
+
     def generate_batch(
         self, sessions: Sequence[Session], prompts: Sequence[str | Tokens], **options: Unpack[Options]
     ) -> list[Generation]:
-        """`Session.generate` for each session. Reading any of the generations advances all of them."""
+        """`Session.generate` for each session, in a new `batch`. Reading any of them advances all."""
         self._logs_of(sessions, prompts)
-        generations = [
-            session.generate(prompt, **options) for session, prompt in zip(sessions, prompts, strict=True)
-        ]
-        join_batch(generations)
-        return generations
+        batch, pairs = self.batch(), zip(sessions, prompts, strict=True)
+        return [batch.add(session.generate(prompt, **options)) for session, prompt in pairs]
 
     def embed(self, ids: Tokens, *, adapter: Adapter | None = None) -> Tensor:
         """The first layer's input for token ids `[n]`: float32 `[n, hidden]`."""
@@ -280,10 +286,6 @@ class Model(Summarized):
             raise ValueError("Every session of a batch must come from this model.")
         if len(set(sessions)) != len(sessions):
             raise ValueError("A session can be in a batch only once. Use fork() for a second copy.")
-        if len({session._log.binding.weights.vocab_size for session in sessions}) > 1:
-            raise ValueError(
-                "The sessions' adapters have vocabularies of different sizes, so cannot share a batch."
-            )
         return [session._log for session in sessions]
 
     def _summary(self) -> Summary:

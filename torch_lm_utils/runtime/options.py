@@ -1,5 +1,6 @@
 """A generation's options: what the caller gave, over what `generation_config.json` says."""
 
+import json
 import math
 import warnings
 from collections.abc import Mapping, Sequence
@@ -35,11 +36,23 @@ class Options(TypedDict, total=False):
     """Maps the ids so far `[n]` and the logits `[vocab]` to the logits to sample from."""
     draft: Literal["lookup", False] | _Model | None
     """What guesses tokens for a step to check, which changes the speed and never the text."""
+    presence_penalty: float | None
+    """Taken from the logit of each token that the new text has."""
+    frequency_penalty: float | None
+    """Taken from it again for each time that the text has it."""
+    ignore_eos: bool | None
+    logprobs: int | None
+    """How many alternatives to keep for each token."""
+    json_schema: Mapping[str, Any] | None
+    regex: str | None
 
 
 # For what the file leaves out too. All but the first are transformers'.
 _DEFAULTS = {"max_new_tokens": 512, "repetition_penalty": 1.0}
 _SAMPLING_DEFAULTS = {"top_k": 50, "top_p": 1.0, "min_p": 0.0}
+
+# A form is complete at an end-of-text token.
+_EXCLUSIVE = ("json_schema", "regex", "ignore_eos")
 
 # Fields of generation_config.json that are not implemented, each with the value that turns it off.
 _IGNORED_ALWAYS: dict[str, object] = {
@@ -80,6 +93,8 @@ def resolve_options(given: Mapping[str, Any], generation_config: TextFile) -> di
             f"Unknown option {unknown[0]!r}. The options are {', '.join(Options.__annotations__)}."
         )
     options = {name: _checked(name, value) for name, value in given.items() if value is not None}
+    if len(exclusive := [name for name in _EXCLUSIVE if options.get(name, False) is not False]) > 1:
+        raise ValueError(f"{exclusive[0]} and {exclusive[1]} cannot be used together.")
     stored = {name: value for name, value in generation_config.json().items() if value is not None}
 
     def fill(defaults: Mapping[str, Any]) -> None:
@@ -118,7 +133,15 @@ def _checked(name: str, value: Any) -> Any:
     match name:
         case "max_new_tokens":
             return count_of(name, value)
-        case "top_k":
+        case "presence_penalty" | "frequency_penalty":
+            return _number(name, value, Real, -2, 2)
+        case "ignore_eos" if not isinstance(value, bool):
+            raise TypeError(f"ignore_eos must be True or False, got {value!r}")
+        case "regex" if not isinstance(value, str):
+            raise TypeError(f"regex must be a string, got {value!r}")
+        case "json_schema":
+            return _schema(value)
+        case "top_k" | "logprobs":
             return int(_number(name, value, Integral, 0, math.inf))
         case "top_p" | "min_p":
             return _number(name, value, Real, 0, 1)
@@ -137,6 +160,17 @@ def _checked(name: str, value: Any) -> Any:
         case "draft":
             return _draft(value)
     return value
+
+
+def _schema(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        raise TypeError(
+            f"json_schema must be a dict, such as pydantic's model_json_schema(), not {value!r:.60}"
+        )
+    try:
+        return json.loads(json.dumps(dict(value), allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"json_schema must hold only what JSON can: {error}") from None
 
 
 def _draft(value: Any) -> BaseModel | str | bool:

@@ -28,10 +28,11 @@ _BLOCK = 512
 
 
 class Sampler:
-    """Picks the tokens of one sequence: processor, repetition penalty, temperature, top-k, top-p, then min-p.
+    """Picks the tokens of one sequence: processor, mask, penalties, temperature, top-k, top-p, then min-p.
 
     Temperature 0 is greedy, and `top_k=0` keeps every token. `options.py` checks the arguments. No global
-    random state is read or changed.
+    random state is read or changed. `mask` and the presence and frequency penalties see only the new tokens,
+    which are those from position `first`.
     """
 
     def __init__(
@@ -42,12 +43,18 @@ class Sampler:
         top_p: float = 1.0,
         min_p: float = 0.0,
         repetition_penalty: float = 1.0,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
         seed: int | None = None,
         logits_processor: LogitsProcessor | None = None,
+        mask: Callable[[Floats, Sequence[int]], Floats] | None = None,
+        first: int = 0,
     ) -> None:
         self._temperature, self._top_p, self._min_p = temperature, top_p, min_p
         self._top_k = min(top_k, sys.maxsize)
         self._penalty, self._process = repetition_penalty, logits_processor
+        self._presence, self._frequency = presence_penalty, frequency_penalty
+        self._mask, self._first = mask, first
         self._dice = _Dice(seed)
         self._ids = _IdArray()
         self._seen: set[int] = set()
@@ -64,6 +71,8 @@ class Sampler:
             if not isinstance(result, Tensor) or result.shape != logits.shape:
                 raise TypeError(f"logits_processor must return a tensor of shape {list(logits.shape)}.")
             logits = result.float().contiguous().numpy(force=True)
+        if self._mask is not None:
+            logits = self._mask(logits, token_ids[self._first :])
         rolls = self._dice.rolls(len(token_ids)) if self._temperature else (0.0, 0.0)
         token, used = -1, 0
         if native.module:
@@ -104,7 +113,7 @@ class Sampler:
         if self._temperature == 0 or top == math.inf:
             return (best,), _CERTAIN
 
-        ids = _largest(logits, self._top_k) if 0 < self._top_k < len(logits) else None
+        ids = largest(logits, self._top_k) if 0 < self._top_k < len(logits) else None
         with np.errstate(over="ignore", under="ignore"):
             weights = (logits if ids is None else logits[ids]) - top
             if self._temperature != 1:
@@ -119,8 +128,15 @@ class Sampler:
         return ids, weights
 
     def _penalised(self, logits: Floats, token_ids: Sequence[int]) -> Floats:
-        if self._penalty == 1:
-            return logits
+        if self._penalty != 1:
+            logits = self._with_repetition_penalty(logits, token_ids)
+        if self._presence or self._frequency:
+            ids, counts = np.unique(np.array(token_ids[self._first :], np.intp), return_counts=True)
+            logits = logits.copy()
+            logits[ids] -= self._presence + self._frequency * counts
+        return logits
+
+    def _with_repetition_penalty(self, logits: Floats, token_ids: Sequence[int]) -> Floats:
         if len(token_ids) < self._seen_length:
             self._seen, self._seen_ids, self._seen_length = set(), self._seen_ids[:0], 0
         new = {i for i in token_ids[self._seen_length :] if 0 <= i < len(logits)} - self._seen
@@ -185,7 +201,7 @@ def _pick(weights: Floats, roll: float) -> int:
     return int(totals.searchsorted(roll * totals.item(-1), "right"))
 
 
-def _largest(logits: Floats, count: int) -> Ids:
+def largest(logits: Floats, count: int) -> Ids:
     """The ids of the `count` largest logits, and of any that tie with the last of them."""
     # Among the maxima of any disjoint groups, the count-th is no larger than the count-th overall.
     groups = min(max(2 * _BLOCK, 4 * count), len(logits))
@@ -193,8 +209,8 @@ def _largest(logits: Floats, count: int) -> Ids:
     maxima.partition(-count)
     ids = (logits >= maxima[-count]).nonzero()[0]
     values = logits[ids]
-    largest: Ids = ids[values >= np.partition(values, -count)[-count]]
-    return largest
+    found: Ids = ids[values >= np.partition(values, -count)[-count]]
+    return found
 
 
 def _nucleus(weights: Floats, share: float) -> Ids:

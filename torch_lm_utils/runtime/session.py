@@ -11,25 +11,22 @@ from torch import Tensor
 from torch_lm_utils.arguments import count_of, token_ids
 from torch_lm_utils.display import Summarized, Summary, format_bytes
 from torch_lm_utils.lora import Adapter
-from torch_lm_utils.runtime.batch import hidden_outputs, next_logits
 from torch_lm_utils.runtime.continuation import Continuation
 from torch_lm_utils.runtime.generation import Generation
 from torch_lm_utils.runtime.log import NO_TOKEN, Inputs, TokenLog, edited, exclusively
 from torch_lm_utils.runtime.options import Options
 from torch_lm_utils.runtime.placeholders import Media, embedding_rows, media_rows, place_rows
 from torch_lm_utils.runtime.session_file import save_session
+from torch_lm_utils.runtime.stepping import hidden_outputs, logit_rows, next_logits
 from torch_lm_utils.storage.source import StrPath
-from torch_lm_utils.text.conversation import Turn, next_messages, prompted, reply, rolled_back
-from torch_lm_utils.text.messages import Message
-from torch_lm_utils.text.prompts import encode_chat, encode_prompt
+from torch_lm_utils.text.conversation import Turn, next_messages, prompted, replied, rolled_back
+from torch_lm_utils.text.messages import Message, with_tools
+from torch_lm_utils.text.prompts import Ending, encode_chat, encode_prompt, reply_form
 from torch_lm_utils.text.tokenizer import Tokenizer
 
 Tokens: TypeAlias = Sequence[int] | Tensor
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-
-# `score` holds the logits of this many tokens at once.
-_SCORED_ROWS = 128
 
 
 def _one_thread(
@@ -102,9 +99,9 @@ class Session(Summarized):
             targets = torch.tensor([*ids, 0], device=weights.device)
             found, done = torch.full_like(targets, torch.nan, dtype=torch.float32), 0 if start else 1
             for output in hidden_outputs(self._log, before):
-                for hidden in output.split(_SCORED_ROWS):
-                    rows = slice(done, done := done + len(hidden))
-                    found[rows] = self._head(hidden).log_softmax(-1).gather(1, targets[rows, None])[:, 0]
+                for logits in logit_rows(self._log, output):
+                    rows = slice(done, done := done + len(logits))
+                    found[rows] = logits.log_softmax(-1).gather(1, targets[rows, None])[:, 0]
             return found[:-1]
 
         return self._fed(ids, scores)
@@ -201,17 +198,33 @@ class Session(Summarized):
         template_kwargs: Mapping[str, Any] | None = None,
         media: Media = None,
         placeholder_id: int | None = None,
+        tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None = None,
+        literal: bool = False,
+        continue_final_message: bool = False,
         **options: Unpack[Options],
     ) -> Generation:
         """Reply, as the result is read, to the next user turn (a string) or a whole conversation (messages).
 
         The templated conversation replaces the session's tokens, and what it shares with them stays cached.
-        `system` sets the system message, and `template_kwargs`, such as `tools`, go to the chat template.
-        The other arguments are as in `generate`.
+
+        Args:
+            system: Sets the system message.
+            template_kwargs: Variables for the chat template, such as `enable_thinking`.
+            tools: JSON schemas or Python functions that the reply may call: see `Generation.tool_calls`.
+            literal: Keep the spellings of special tokens inside the messages as plain text.
+            continue_final_message: Go on with the last message, and start no new one.
+            media, placeholder_id, options: As in `generate`.
+
+        Raises:
+            ContextOverflowError: The conversation does not fit.
+            UnsupportedError: The template has no place for the tools or for a part of a message.
         """
         log, weights, placeholders = self._log, self._log.binding.weights, self._placeholders(placeholder_id)
         messages = next_messages(self._turns, message, system)
-        ids = encode_chat(self.tokenizer, messages, template_kwargs or {}, room=log.limit)
+        variables = with_tools(template_kwargs or {}, tools)
+        has_form = options.get("json_schema") is not None or options.get("regex") is not None
+        ending: Ending = "last message" if continue_final_message else "answer" if has_form else "reply"
+        ids = encode_chat(self.tokenizer, messages, variables, room=log.limit, literal=literal, ending=ending)
         ids = token_ids(ids, weights.vocab_size, placeholders)
         if not ids:
             raise ValueError("The chat template made an empty prompt of these messages.")
@@ -228,10 +241,15 @@ class Session(Summarized):
         asked = [turn.end for turn in turns if turn.message.get("role") == "user"]
         log.state.bookmarks = (*asked[-1:], len(ids))
 
-        def on_reply(text: str, start: int) -> None:
-            self._turns = [*turns, reply(text, start, self.position)]
+        form = reply_form(self.tokenizer, ids, messages, variables, ending)
 
-        return Generation(Continuation(log, kept, inputs.after(kept), options, on_reply))
+        def on_reply(text: str, start: int, is_whole: bool) -> None:
+            parts = form.split(text) if is_whole and (tools or literal) else None
+            if parts and not (literal or parts.tool_calls):  # Templates find the reasoning in a plain reply.
+                parts = None
+            self._turns = replied(turns, text, parts, start, self.position, continues=form.continues)
+
+        return Generation(Continuation(log, kept, inputs.after(kept), options, form, on_reply))
 
     def _fed(self, tokens: Tokens, result: Callable[[], Tensor]) -> Tensor:
         return edited([self._appending(tokens)], result)

@@ -13,8 +13,8 @@ from torch_lm_utils.errors import AdapterError, FormatError
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.models.fields import MAX_LAYERS
 from torch_lm_utils.runtime.base_model import BaseModel
-from torch_lm_utils.runtime.batch import settle
 from torch_lm_utils.runtime.log import Inputs, TokenLog
+from torch_lm_utils.runtime.stepping import settle
 from torch_lm_utils.storage import open_tensors, save_tensors
 from torch_lm_utils.storage.json_file import check_stored_version
 from torch_lm_utils.storage.source import StrPath, local_path

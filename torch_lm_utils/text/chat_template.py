@@ -48,6 +48,10 @@ class ChatTemplates:
             )
         return text
 
+    def mention(self, text: str) -> bool:
+        """Whether the source of any of them has `text`."""
+        return any(text in str(source) for source, _ in self._stored.values())
+
     def __getstate__(self) -> dict[str, Any]:
         """A compiled template cannot be pickled, as a tokenizer is for a data loader's workers."""
         return vars(self) | {"_compiled": {}}

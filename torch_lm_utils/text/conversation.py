@@ -4,7 +4,8 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch_lm_utils.text.messages import Message
+from torch_lm_utils.text.messages import Message, with_more_text
+from torch_lm_utils.text.replies import Reply
 
 
 class Turn(NamedTuple):
@@ -54,9 +55,19 @@ def rolled_back(turns: Sequence[Turn], position: int, text_from: Callable[[int],
     kept = [turn for turn in turns if turn.end <= position]
     start = turns[len(kept)].start if len(kept) < len(turns) else None
     if start is not None and start < position:
-        kept.append(reply(text_from(start), start, position))
+        return replied(kept, text_from(start), None, start, position)
     return kept
 
 
-def reply(text: str, start: int, end: int) -> Turn:
-    return Turn({"role": "assistant", "content": text}, end, start)
+def replied(
+    turns: Sequence[Turn], text: str, parts: Reply | None, start: int, end: int, *, continues: bool = False
+) -> list[Turn]:
+    """The turns with a reply from position `start` to `end`: its `parts`, or else its plain `text`.
+
+    If it `continues` the last message, it becomes a part of that.
+    """
+    if not continues:
+        return [*turns, Turn((parts or Reply(text, None, [])).message(), end, start)]
+    calls = {"tool_calls": parts.tool_calls} if parts and parts.tool_calls else {}
+    message = with_more_text(turns[-1].message, parts.content if parts and calls else text)
+    return [*turns[:-1], Turn(message | calls, end)]

@@ -61,6 +61,35 @@ def with_string(message: Message) -> Message:
     return {**message, "content": "".join(str(part.get("text") or "") for part in parts)}
 
 
+def with_more_text(message: Message, text: str) -> dict[str, Any]:
+    """The message with `text` after its own. Raises ValueError if it does not end in text."""
+    content: Any = message.get("content")
+    if isinstance(content, str):
+        return {**message, "content": content + text}
+    if not (has_parts(message) and content and isinstance(content[-1].get("text"), str)):
+        raise ValueError("continue_final_message needs a last message that ends in text.")
+    return {**message, "content": [*content[:-1], {**content[-1], "text": content[-1]["text"] + text}]}
+
+
+def with_tools(variables: Mapping[str, Any], tools: Any) -> Mapping[str, Any]:
+    """A template's variables with the schemas of the tools, which may be given among them or apart."""
+    if tools is None:
+        return {**variables, "tools": tool_schemas(variables.get("tools"))}
+    if variables.get("tools") is not None:
+        raise ValueError("Give the tools as tools= or in template_kwargs, not both.")
+    schemas = tool_schemas(tools)
+    if not isinstance(schemas, list) or not all(map(_is_tool, schemas)):
+        raise TypeError("tools must be a list of Python functions, or of JSON schemas that each have a name.")
+    # Templates were written for this outer layer, and some fail without it.
+    wrapped = [tool if "function" in tool else {"type": "function", "function": tool} for tool in schemas]
+    return {**variables, "tools": wrapped or None}
+
+
+def _is_tool(schema: Any) -> bool:
+    function = schema.get("function", schema) if isinstance(schema, Mapping) else None
+    return isinstance(function, Mapping) and isinstance(function.get("name"), str)
+
+
 def tool_schemas(tools: Any) -> Any:
     """`tools` with each Python function replaced by its JSON schema."""
     if callable(tools):

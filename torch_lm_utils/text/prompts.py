@@ -1,13 +1,24 @@
 """The token ids that a session is given for a text or a conversation."""
 
+import json
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
-from torch_lm_utils.errors import ContextOverflowError, FormatError
-from torch_lm_utils.text.messages import Message
+from torch_lm_utils.errors import ContextOverflowError, FormatError, UnsupportedError
+from torch_lm_utils.text.call_syntaxes import Call
+from torch_lm_utils.text.messages import Message, with_more_text, with_string
+from torch_lm_utils.text.replies import ReplyForm, open_reasoning
+from torch_lm_utils.text.reply_formats import CALL_FORMATS, REASONING_MARKERS
 from torch_lm_utils.text.tokenizer import Tokenizer
 
+Ending: TypeAlias = Literal["reply", "answer", "last message"]
+"""Where a chat's prompt ends: before a reply, before a reply that does no reasoning, or inside a message."""
+
+# transformers' own, which some templates look for.
+_CONTINUE_TAG = "CONTINUE_FINAL_MESSAGE_TAG "
+# Enough to spell a marker of reasoning and the white space after it.
+_MARKER_TOKENS = 24
 # Encoding takes some 300 bytes for each character, so a long text is first counted in slices.
 _SLICE_CHARACTERS = 2**16
 # Cutting a text changes only the tokens next to the cut, which are far fewer than this.
@@ -31,20 +42,45 @@ def encode_prompt(tokenizer: Tokenizer, text: str, *, after: Sequence[int], room
 
 
 def encode_chat(
-    tokenizer: Tokenizer, messages: Sequence[Message], template_kwargs: Mapping[str, Any], *, room: int
+    tokenizer: Tokenizer,
+    messages: Sequence[Message],
+    template_kwargs: Mapping[str, Any],
+    *,
+    room: int,
+    literal: bool = False,
+    ending: Ending = "reply",
 ) -> list[int]:
     """The ids of a templated conversation, for a sequence that can take `room` tokens in all.
 
-    Raises `ContextOverflowError` if it is far too long. The caller checks the exact count.
+    With `literal`, only the template can spell a special token. Raises `ContextOverflowError` if the
+    conversation is far too long. The caller checks the exact count.
     """
+    shown = messages
+    if literal:
+        shown, template_kwargs = tokenizer._literal.marked([messages, template_kwargs])
     try:
-        text = tokenizer.render_chat(messages, **template_kwargs)
+        text = _render(tokenizer, [_with_calls(tokenizer, each) for each in shown], template_kwargs, ending)
     except FormatError:
         # Messages can be so long that they pass the template's own limit, which is not its fault.
         _refuse_overflow(tokenizer, "".join(str(message.get("content")) for message in messages), room)
         raise
-    _refuse_overflow(tokenizer, text, room)
-    return _plain_ids(tokenizer, text)
+    plain = tokenizer._literal.unmarked(text) if literal else text
+    _refuse_overflow(tokenizer, plain, room)
+    return _plain_ids(tokenizer, text) if plain == text else tokenizer._literal.encode(text)
+
+
+def reply_form(
+    tokenizer: Tokenizer,
+    ids: Sequence[int],
+    messages: Sequence[Message],
+    template_kwargs: Mapping[str, Any],
+    ending: Ending,
+) -> ReplyForm:
+    """How to read the reply to the `ids` that `encode_chat` gave."""
+    opener = open_reasoning(tokenizer.decode(ids[-_MARKER_TOKENS:]), at_end=True)
+    if continues := ending == "last message":
+        opener = opener or open_reasoning(str(with_string(messages[-1])["content"]), at_end=False)
+    return ReplyForm(template_kwargs.get("tools"), opener, len(ids), continues)
 
 
 def spell(tokenizer: Tokenizer, text: str, *, after: Sequence[int], room: int) -> list[int]:
@@ -53,6 +89,46 @@ def spell(tokenizer: Tokenizer, text: str, *, after: Sequence[int], room: int) -
         if len(ids) <= room and _decode_after(tokenizer, after, ids) == text:
             return ids
     return []
+
+
+def _render(
+    tokenizer: Tokenizer, messages: Sequence[Message], variables: Mapping[str, Any], ending: Ending
+) -> str:
+    if ending != "last message":
+        text = tokenizer.render_chat(messages, **variables)
+        if ending == "answer" and (opener := open_reasoning(text, at_end=True)):
+            # This is what such templates write when they are told not to think.
+            closer = REASONING_MARKERS[opener]
+            text += f"\n{closer}\n\n" if text.endswith("\n") else closer
+        return text
+    if variables.get("add_generation_prompt"):
+        raise ValueError("continue_final_message and add_generation_prompt cannot be used together.")
+    tagged = [*messages[:-1], with_more_text(messages[-1], _CONTINUE_TAG)]
+    text = tokenizer.render_chat(tagged, **{**variables, "add_generation_prompt": False})
+    before, tag, after = text.rpartition(_CONTINUE_TAG.strip())
+    if not tag:
+        raise UnsupportedError("The chat template leaves out the last message, so that cannot be continued.")
+    return before if after.startswith(" ") else before.rstrip()  # As the template trims, or does not.
+
+
+def _with_calls(tokenizer: Tokenizer, message: Message) -> Message:
+    """The message with its tool calls written into its text, if the template has no place for them."""
+    if not message.get("tool_calls"):
+        return message
+    message, templates = {**message, "content": message.get("content") or ""}, tokenizer._templates
+    if templates.mention("tool_calls"):
+        return message
+    known = [each for each in CALL_FORMATS if templates.mention(each.opener)]
+    known += [each for each in CALL_FORMATS if tokenizer.token_id(each.opener) is not None]
+    if not known or not (write := known[0].write):
+        return message
+    try:
+        functions = [call.get("function", call) for call in message["tool_calls"]]
+        pairs = [(function["name"], function.get("arguments") or {}) for function in functions]
+        text = write([Call(name, dict(json.loads(own) if type(own) is str else own)) for name, own in pairs])
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise ValueError("Each of a message's tool_calls needs a name, and a dict of arguments.") from None
+    return {key: value for key, value in with_more_text(message, text).items() if key != "tool_calls"}
 
 
 def _continuation(tokenizer: Tokenizer, text: str) -> list[int]:

@@ -16,6 +16,7 @@ from torch_lm_utils.text.fast_tokenizer import (
     read_backend,
     read_config,
 )
+from torch_lm_utils.text.literal import LiteralEncoder
 from torch_lm_utils.text.messages import Message
 from torch_lm_utils.text.stream import TextStream, TokenBytes
 
@@ -119,6 +120,10 @@ class Tokenizer:
         """The ids of `render_chat`'s text. The template alone decides on special tokens."""
         text = self.render_chat(messages, add_generation_prompt=add_generation_prompt, **template_kwargs)
         return self.encode(text, add_special_tokens=False)
+
+    @cached_property
+    def _literal(self) -> LiteralEncoder:
+        return LiteralEncoder(self._backend)
 
     @cached_property
     def _templates(self) -> ChatTemplates:

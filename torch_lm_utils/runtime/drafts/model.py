@@ -8,10 +8,10 @@ import numpy as np
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.export.folder_backend import FolderBackend
 from torch_lm_utils.runtime.base_model import BaseModel
-from torch_lm_utils.runtime.batch import as_array, next_logits, settle
 from torch_lm_utils.runtime.drafts.estimates import Estimate, Median, Step
 from torch_lm_utils.runtime.log import Inputs, TokenLog
 from torch_lm_utils.runtime.sampling import Sampler
+from torch_lm_utils.runtime.stepping import as_array, next_logits, settle
 
 # Guesses are sorted into this many classes by the draft's own probability, and each class has its chance.
 _CLASSES = 5

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from time import perf_counter
 
 from torch_lm_utils.decoder.kv_cache import CacheOverflowError
-from torch_lm_utils.runtime.batch import as_array, look_ahead, next_logits
 from torch_lm_utils.runtime.drafts.draft import Draft
 from torch_lm_utils.runtime.drafts.estimates import Step, StepCosts
 from torch_lm_utils.runtime.sampling import Floats
+from torch_lm_utils.runtime.stepping import as_array, look_ahead, next_logits
 
 # A guess that is less likely to be reached is not worth the time to make it.
 _HOPELESS = 0.1

@@ -1,0 +1,57 @@
+"""Each family's published chat template writes tool calls, and they must read back the same."""
+
+import pytest
+
+from support.structure import TOOLS
+from support.tokenizers import add_tokenizer, open_tokenizer
+from torch_lm_utils.text.prompts import encode_chat, reply_form
+
+pytestmark = [pytest.mark.release, pytest.mark.filterwarnings("error::UserWarning")]
+
+# llama.cpp's copies of the templates, each with the token that ends a reply.
+ENDS = {
+    "Qwen-Qwen2.5-7B-Instruct": "<|im_end|>",
+    "Qwen-Qwen3-0.6B": "<|im_end|>",
+    "Qwen3.5-4B": "<|im_end|>",
+    "LFM2-8B-A1B": "<|im_end|>",
+    "LFM2.5-8B-A1B": "<|im_end|>",
+    "LFM3": "<|im_end|>",
+    "meta-llama-Llama-3.2-3B-Instruct": "<|eot_id|>",
+    "mistralai-Mistral-Nemo-Instruct-2407": "</s>",
+    "Mistral-Small-3.2-24B-Instruct-2506": "</s>",
+    "mistralai-Ministral-3-14B-Reasoning-2512": "</s>",
+    "ibm-granite-granite-3.3-2B-Instruct": "<|end_of_text|>",
+    "ibm-granite-granite-4.0": "<|end_of_text|>",
+    "google-gemma-4-31B-it": "<|tool_response>",
+}
+FUNCTION = {"name": "weather", "arguments": {"city": "12 Oslo, é", "days": 2}}
+
+
+@pytest.mark.parametrize("name", ENDS)
+def test_a_call_and_its_result_go_through_the_template(name, tmp_path):
+    pytest.importorskip("llama_cpp")
+    from benchmarks.gguf_files import llama_cpp_source
+
+    template = (llama_cpp_source() / f"models/templates/{name}.jinja").read_text(encoding="utf-8")
+    # LFM2's template does not name its marker, which is then known from the vocabulary.
+    added = {"280": {"content": "<|tool_call_start|>", "special": True}} if name.startswith("LFM") else {}
+    settings = {"chat_template": template, "eos_token": ENDS[name], "added_tokens_decoder": added}
+    tokenizer = open_tokenizer(add_tokenizer(tmp_path, **settings))
+    asked, variables = [{"role": "user", "content": "QUESTION"}], {"tools": TOOLS}
+    call = {"id": "abcdefghi", "type": "function", "function": FUNCTION}
+    called = {"role": "assistant", "content": "", "tool_calls": [call]}
+
+    def ids(*more):
+        return encode_chat(tokenizer, [*asked, *more], variables, room=10**6, literal=True)
+
+    result = {"role": "tool", "tool_call_id": call["id"], "name": "weather", "content": "RESULT"}
+    later = tokenizer.decode(ids(called, result)).partition("QUESTION")[2]
+    form = reply_form(tokenizer, ids(), asked, variables, "reply")
+    opening = tokenizer.decode(ids()).partition("QUESTION")[2]
+    start = next((i for i, (a, b) in enumerate(zip(opening, later, strict=False)) if a != b), len(opening))
+    if start < len(opening):  # The prompt opens or closes the reasoning in its own way.
+        form, start = reply_form(tokenizer, [], asked, variables, "reply"), later.rfind("\n", 0, start) + 1
+    reply, _, rest = later[start:].partition(ENDS[name])
+    parts = form.split(reply)
+    assert ([each["function"] for each in parts.tool_calls], parts.content) == ([FUNCTION], ""), reply
+    assert "RESULT" in rest

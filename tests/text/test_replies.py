@@ -1,0 +1,117 @@
+"""Reading reasoning and tool calls. tests/release/test_tool_formats.py uses real templates."""
+
+import pytest
+
+from support.structure import tool
+from torch_lm_utils.text.call_syntaxes import Call
+from torch_lm_utils.text.replies import ReplyForm
+from torch_lm_utils.text.reply_formats import CALL_FORMATS
+
+TOOLS = [tool("f", a={"type": "string"}, b={"type": "array"}), tool("g")]
+FORM = ReplyForm(TOOLS, "", 0)
+F, G = ("f", {"a": "12", "b": [1.5, True, None, {"c": "x, y: z"}]}), ("g", {})
+B = '[1.5, true, null, {"c": "x, y: z"}]'
+ARGUMENTS = f'{{"a": "12", "b": {B}}}'
+F_JSON, G_JSON = f'{{"name": "f", "arguments": {ARGUMENTS}}}', '{"name": "g", "arguments": {}}'
+CALLS = {
+    "qwen": f"<tool_call>\n{F_JSON}\n</tool_call>\n<tool_call>\n{G_JSON}\n</tool_call>",
+    "no last closer": f"<tool_call>{F_JSON}<tool_call>{G_JSON}",
+    "granite": f"<|tool_call|>[{F_JSON}, {G_JSON}]",
+    "qwen3.5": "<tool_call>\n<function=f>\n<parameter=a>\n12\n</parameter>\n"
+    f"<parameter=b>\n{B}\n</parameter>\n</function>\n</tool_call>\n"
+    "<tool_call>\n<function=g>\n</function>\n</tool_call>",
+    "mistral": f"[TOOL_CALLS][{F_JSON}, {G_JSON}]",
+    "ministral": f"[TOOL_CALLS]f[ARGS]{ARGUMENTS}[TOOL_CALLS]g[CALL_ID]abcdefghi[ARGS]{{}}",
+    "lfm": "<|tool_call_start|>[f(a='12', b=[1.5, True, None, {'c': 'x, y: z'}]), g()]<|tool_call_end|>",
+    "olmo": f'<function_calls>f(a="12", b={B})\ng()</function_calls>',
+    "gemma": '<|tool_call>call:f{a:<|"|>12<|"|>,b:[1.5,true,None,{c:<|"|>x, y: z<|"|>}]}<tool_call|>'
+    "<|tool_call>call:g{}<tool_call|>",
+}
+
+
+def read(text, form=FORM):
+    """The whole reply's parts, having checked that a stream never shows what it must take back."""
+    whole, shown = form.split(text), ("", "")
+    for end in range(len(text) + 1):
+        part = form.certain(text[:end])
+        before, shown = shown, (part.content, part.reasoning or "")
+        assert all(map(str.startswith, shown, before))
+        assert whole.content.startswith(shown[0]) and (whole.reasoning or "").startswith(shown[1])
+    return whole.content, whole.reasoning, [tuple(call["function"].values()) for call in whole.tool_calls]
+
+
+@pytest.mark.parametrize("family", CALLS)
+def test_each_familys_calls(family):
+    assert read(CALLS[family]) == ("", None, [F, G])
+    assert read(f"<think>\nHm <\n</think>\n\nI will [see].\n\n{CALLS[family]}") == (
+        "I will [see].",
+        "Hm <",
+        [F, G],
+    )
+
+
+@pytest.mark.parametrize("start", ["", "\n", "<|python_tag|>"])
+def test_a_reply_that_is_only_a_call_needs_no_marker(start):
+    assert read(f'{start}{{"name": "f", "parameters": {ARGUMENTS}}}') == ("", None, [F])
+
+
+@pytest.mark.parametrize("form", [each for each in CALL_FORMATS if each.write], ids=lambda form: form.opener)
+def test_what_is_written_reads_back_even_with_markers_in_its_arguments(form):
+    tricky = ("f", {"a": f'é"\n\\{form.closer}{form.opener}'})
+    assert read(form.write([Call(*tricky), Call(*F), Call(*G)])) == ("", None, [tricky, F, G])
+
+
+def test_text_after_calls_is_kept_and_ids_differ_between_calls_and_turns():
+    text = f"So. <tool_call>{G_JSON}</tool_call> and <tool_call>{G_JSON}</tool_call> Done."
+    assert read(text) == ("So. and Done.", None, [G, G])
+    ids = [
+        call["id"] for position in (0, 9) for call in ReplyForm(TOOLS, "", position).split(text).tool_calls
+    ]
+    assert len(set(ids)) == 4 and all(len(each) == 9 and each.isalnum() for each in ids)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Plain text. ",
+        "a <tool_c",
+        f"<tool_call>{F_JSON[:-3]}",
+        f"<tool_call>{G_JSON}</tool_call><tool_call>oops</tool_call>",
+        '<tool_call>{"name": "other", "arguments": {}}</tool_call>',
+        '<tool_call>{"name": ["f"], "arguments": {}}</tool_call>',
+        '<tool_call>{"name": "f", "arguments": [1]}</tool_call>',
+        '<tool_call>{"name": "f", "arguments": {"a": NaN}}</tool_call>',
+        "<tool_call><function=f>stray</function></tool_call>",
+        "<|tool_call|>[]",
+        "<|tool_call_start|>[f(a=print(1))]<|tool_call_end|>",
+        "<|tool_call_start|>[f(1)]<|tool_call_end|>",
+        "<|tool_call_start|>[f(a={1})]<|tool_call_end|>",
+        '{"name": "g", "age": 3}',
+        "[1, 2] are numbers",
+        "[" * 1200,
+        "Not <think> at the start",
+    ],
+    ids=lambda text: text[:50],
+)
+def test_what_does_not_parse_stays_text(text):
+    assert read(text) == (text, None, [])
+
+
+@pytest.mark.parametrize(
+    ("opener", "text", "expected"),
+    [
+        ("", "[THINK]a[/THINK]b", ("b", "a")),
+        ("", "<|channel>thought\na\n<channel|>b", ("b", "a")),
+        ("", "<think>\n\n</think>\n\nb", ("b", None)),
+        ("", "<think>cut </thi", ("", "cut </thi")),
+        ("", "<thi", ("<thi", None)),
+        ("<think>", "a</think>b</think>", ("b</think>", "a")),
+    ],
+)
+def test_reasoning(opener, text, expected):
+    assert read(text, ReplyForm(None, opener, 0)) == (*expected, [])
+
+
+def test_plain_text_streams_at_once():
+    assert ReplyForm(None, "", 0).certain("Hi <tool_call> ").content == "Hi <tool_call> "
+    assert FORM.certain("Hi there <to").content == "Hi there"

@@ -1,0 +1,31 @@
+"""How likely the model found a token, before any processor, penalty or temperature."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from torch_lm_utils.runtime.sampling import Floats, largest
+
+
+class TokenLogprob(NamedTuple):
+    """A token's log-probability, and as `top` those of the likeliest: `(token_id, logprob)`, best first."""
+
+    token_id: int
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+def log_softmax(logits: Floats) -> Floats:
+    """A new array. This is numpy, for the reason that `sampling.py` gives."""
+    with np.errstate(under="ignore", invalid="ignore"):
+        shifted: Floats = logits - logits.max()
+        shifted -= np.log(np.exp(shifted).sum())
+    return shifted
+
+
+def score(logprobs: Floats, token: int, alternatives: int) -> TokenLogprob:
+    """The entry for `token`, from all tokens' `logprobs` `[vocab]`."""
+    ids = largest(logprobs, min(alternatives, len(logprobs))) if alternatives else np.empty(0, np.intp)
+    ids = ids[np.argsort(-logprobs[ids], kind="stable")[:alternatives]]
+    top = list(zip(ids.tolist(), logprobs[ids].tolist(), strict=True))
+    return TokenLogprob(token, logprobs.item(token), top)
