@@ -175,10 +175,12 @@ class AttentionStep {
       const int64_t begin = seen - (cache.start + seen) % kRangeKeys,
                     keys = first_slot(segment) + tokens - begin;
       const int64_t size = tokens <= kFewTokens ? kRangeKeys : keys, count = divide_up(keys, size);
+      // The parts are even, because a remainder of few tokens would take a product that rounds differently.
+      const int64_t parts = divide_up(tokens, task_tokens);
       for (int kv_head = 0; kv_head < kv_heads_; ++kv_head) {
         // The last tokens see the most keys, so they go first and the short tasks fill the gaps.
-        for (int end = tokens; end > 0; end -= task_tokens) {
-          const int first = std::max(0, end - task_tokens);
+        for (int64_t part = parts; part > 0; --part) {
+          const int first = tokens * (part - 1) / parts, end = tokens * part / parts;
           for (int64_t range = 0; range < count; ++range)
             tasks_.push_back({segment, kv_head, first, end - first, range});
         }
