@@ -21,6 +21,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     parser = _Parser(prog="torch-lm", description="Run Hugging Face and GGUF models with any LoRA adapter.")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     _text_commands(commands)
+    _serve_command(commands)
     _file_commands(commands)
     _export_command(commands)
     _weights_commands(commands)
@@ -50,6 +51,23 @@ def _text_commands(commands: Any) -> None:
     chat = _command(commands, "chat", "Answer one message, or each line of stdin.", *groups)
     chat.add_argument("message", nargs="?", help="the message, or - for all of stdin as one")
     chat.add_argument("--system", metavar="TEXT", help="the system prompt")
+
+
+def _serve_command(commands: Any) -> None:
+    summary = "Answer OpenAI's clients, with any number of adapters at once."
+    serve = _command(commands, "serve", summary, _model, _running, _drafts)
+    serve.set_defaults(adapter=None, adapters=[])
+    _session(serve.add_argument_group("each request's session").add_argument)
+    add = serve.add_argument_group("server").add_argument
+    add("--name", help="what clients call the model (default: its hub id, or its folder's or file's name)")
+    about = "an adapter, and what clients call it; may be repeated"
+    add("--adapter", dest="adapters", action="append", type=_named, metavar="NAME=SOURCE", help=about)
+    add("--host", metavar="ADDRESS", help="where to listen (default: 127.0.0.1)")
+    add("--port", type=int, metavar="N", help="0 takes any that is free (default: 8000)")
+    add("--api-key", metavar="KEY", help="required beyond loopback (default: $TORCH_LM_API_KEY)")
+    add("--slots", type=int, metavar="N", help="how many replies are generated at once (default: 8)")
+    add("--queue", type=int, metavar="N", help="how many more may wait (default: 128)")
+    add("--cache-mb", type=int, metavar="N", help="MiB for the caches of earlier prompts (default: 1024)")
 
 
 def _file_commands(commands: Any) -> None:
@@ -223,6 +241,13 @@ def _numbers(text: str) -> list[int]:
     if not re.fullmatch(r"\d{1,9}(,\d{1,9})*,?", text):
         raise ArgumentTypeError(f"expected numbers such as 128,1, not {text!r}")
     return [int(part) for part in text.split(",") if part]
+
+
+def _named(text: str) -> tuple[str, str]:
+    name, _, source = text.partition("=")
+    if not name or not source:
+        raise ArgumentTypeError(f"expected NAME=SOURCE, such as french=my-adapter, not {text!r}")
+    return name, source
 
 
 def _layers(text: str) -> list[int]:

@@ -1,6 +1,7 @@
 """One function for each subcommand: it hands its flags to the library, and prints what comes back."""
 
 import os
+import signal
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
@@ -64,6 +65,28 @@ def chat(args: Namespace) -> int:
             complain("error", error)
             status = MISTAKE
     return status
+
+
+def serve(args: Namespace) -> None:
+    from torch_lm_utils.server.listening import Listener, Server
+    from torch_lm_utils.server.service import Service
+
+    path = local_path(args.model)
+    names = [args.name or ((path.name or path.resolve().name) if path.exists() else args.model)]
+    names += [name for name, _ in args.adapters]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"The name {twice[0]!r} is given twice. The model's own is {names[0]!r}.")
+    key = os.environ.get("TORCH_LM_API_KEY") if args.api_key is None else args.api_key
+    listener = Listener(api_key=key, **_given(args, "host", "port"))
+    with listener.socket:
+        model, _ = _load(args, quantize=args.quantize, calibration=_calibration(args))
+        adapters = [None, *(load_adapter(source, config=model.config.fields) for _, source in args.adapters)]
+        settings = _given(args, "slots", "queue", "cache_mb") | _session_options(args)
+        service = Service(model, dict(zip(names, adapters, strict=True)), draft=_draft(args), **settings)
+        server = Server(service, listener)
+        signal.signal(signal.SIGTERM, server.handle_exit)  # Or uvicorn would end by dying of the signal.
+        print(f"Serving {', '.join(names)} at {listener.url}", file=sys.stderr, flush=True)
+        server.run()
 
 
 def inspect(args: Namespace) -> None:

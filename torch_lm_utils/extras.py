@@ -13,8 +13,10 @@ _EXTRA_OF = {
     "onnxruntime": "onnx",
     "onnxscript": "onnx",
     "peft": "check",
+    "starlette": "serve",
     "torchao": "executorch",
     "transformers": "check",
+    "uvicorn": "serve",
 }
 
 

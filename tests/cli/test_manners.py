@@ -8,7 +8,18 @@ import sys
 
 import pytest
 
-COMMANDS = ["generate", "chat", "inspect", "convert", "quantize", "weights", "info", "bench", "check"]
+COMMANDS = [
+    "generate",
+    "chat",
+    "serve",
+    "inspect",
+    "convert",
+    "quantize",
+    "weights",
+    "info",
+    "bench",
+    "check",
+]
 
 
 def test_help_lists_the_commands_without_importing_torch():

@@ -1,0 +1,215 @@
+"""/v1/chat/completions through OpenAI's client. The oracles are transformers, PEFT and the library alone."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+import jsonschema
+import openai
+import pydantic
+import pytest
+
+from support.parity import EXACT, reference_greedy
+from support.structure import PERSON, TOOLS
+from support.tiny import reference_logits
+from support.tokenizers import END, START
+
+HI = [{"role": "user", "content": "hi"}]
+CALL = '<tool_call>{"name": "weather", "arguments": {"city": "Ås", "days": 2}}</tool_call>'
+
+
+def whole(client, **fields):
+    return client.chat.completions.create(**{"model": "tuned", "messages": HI} | fields)
+
+
+def streamed(client, **fields):
+    """The chunks, put together by the client's own code."""
+    fields = {"model": "tuned", "messages": HI, "stream_options": {"include_usage": True}} | fields
+    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    for chunk in client.chat.completions.create(stream=True, **fields):
+        assert chunk.object == "chat.completion.chunk"
+        state.handle_chunk(chunk)
+    return state.current_completion_snapshot
+
+
+@pytest.fixture(params=[whole, streamed])
+def ask(request, client):
+    return lambda **fields: request.param(client, **fields)
+
+
+def alone(tiny, messages=HI, model="tuned", **options):
+    return tiny.model.session(adapter=tiny.adapters[model], **EXACT).chat(messages, literal=True, **options)
+
+
+def test_models_are_the_base_and_the_adapters(client):
+    assert [each.id for each in client.models.list()] == ["owner/base", "tuned"]
+    assert client.models.retrieve("owner/base").object == "model"
+
+
+@pytest.mark.parametrize("name", ["owner/base", "tuned"])
+def test_a_greedy_reply_is_pefts(ask, tiny, name):
+    prompt = tiny.model.tokenizer.apply_chat_template(HI)
+    response = ask(model=name, max_completion_tokens=9, temperature=0)
+    (choice,), usage = response.choices, response.usage
+    assert choice.message.content == tiny.model.tokenizer.decode(
+        reference_greedy(tiny.oracles[name], prompt, 9)
+    )
+    assert (response.model, choice.message.role, choice.finish_reason) == (name, "assistant", "length")
+    assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (
+        len(prompt),
+        9,
+        len(prompt) + 9,
+    )
+
+
+def test_each_of_n_choices_has_its_own_seed_and_all_the_options(ask, tiny):
+    options = {
+        "temperature": 1.2,
+        "top_p": 0.9,
+        "presence_penalty": 0.5,
+        "frequency_penalty": 1,
+        "stop": ["e"],
+    }
+    extra = {"top_k": 99, "min_p": 0.01, "repetition_penalty": 1.3, "ignore_eos": True}
+    response = ask(n=10, seed=5, max_tokens=20, extra_body=extra, user="me", **options)
+    expected = [alone(tiny, seed=5 + i, max_new_tokens=20, **options, **extra) for i in range(10)]
+    found = [(each.index, each.message.content, each.finish_reason) for each in response.choices]
+    assert found == [(i, each.text, each.stop_reason) for i, each in enumerate(expected)]
+    assert len({text for _, text, _ in found}) > 5 and {reason for *_, reason in found} == {"stop", "length"}
+    assert response.usage.completion_tokens == sum(len(each.token_ids) for each in expected)
+    assert response.usage.prompt_tokens == expected[0].stats.prompt_tokens
+
+
+def test_with_no_limit_a_reply_runs_to_the_end_of_the_context_and_a_bias_applies(client, tiny):
+    response = whole(client, logit_bias={str(tiny.model.tokenizer.token_id("x")): 100})
+    assert response.choices[0].message.content == "x" * (512 - response.usage.prompt_tokens)
+    assert response.choices[0].finish_reason == "length"
+
+
+def test_logprobs_are_pefts_and_their_bytes_spell_the_text(ask, tiny, say):
+    say(text := "the 日")
+    tokenizer, entries = tiny.model.tokenizer, ask(logprobs=True, top_logprobs=3).choices[0].logprobs.content
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    logits = reference_logits(tiny.oracles["tuned"], tokenizer.apply_chat_template(HI) + ids)
+    for entry, token, row in zip(entries, ids, logits[-len(ids) - 1 : -1].log_softmax(-1), strict=True):
+        assert entry.logprob == pytest.approx(row[token].item(), abs=1e-3)
+        assert [each.logprob for each in entry.top_logprobs] == pytest.approx(
+            row.topk(3)[0].tolist(), abs=1e-3
+        )
+    assert b"".join(bytes(entry.bytes) for entry in entries).decode() == text
+    assert [entry.token for entry in entries[-4:]] == [" ", "bytes:\\xe6", "bytes:\\x97", "bytes:\\xa5"]
+
+
+def test_response_formats_and_a_regex(ask):
+    form = {"type": "json_schema", "json_schema": {"name": "person", "schema": PERSON, "strict": True}}
+    for choice in ask(response_format=form, n=3, temperature=1.5, seed=0).choices:
+        jsonschema.validate(json.loads(choice.message.content), PERSON)
+        assert choice.finish_reason == "stop"
+    assert ask(response_format={"type": "json_object"}, max_tokens=5).choices[0].message.content[0] == "{"
+    text = ask(response_format={"type": "text"}, extra_body={"regex": "[0-9]{3}"}).choices[0].message.content
+    assert re.fullmatch("[0-9]{3}", text)
+
+
+class Pet(pydantic.BaseModel):
+    kind: Literal["cat", "dog"]
+
+
+class Home(pydantic.BaseModel):
+    pet: Pet
+
+
+def test_the_clients_pydantic_helpers_with_references_in_both_schemas(client):
+    class Sign(pydantic.BaseModel):
+        lit: bool
+
+    class Shop(pydantic.BaseModel):
+        sign: Sign
+
+    tools = [openai.pydantic_function_tool(Shop)]
+    fields = {"model": "tuned", "messages": HI, "temperature": 9, "seed": 0, "extra_body": {"top_k": 0}}
+    messages = [
+        each.message
+        for each in client.chat.completions.parse(response_format=Home, tools=tools, n=12, **fields).choices
+    ]
+    assert {type(each.parsed or each.tool_calls[0].function.parsed_arguments) for each in messages} == {
+        Home,
+        Shop,
+    }
+
+
+def test_reasoning_and_calls_are_parsed_and_their_results_go_back(ask, tiny, say, processing):
+    say(f"<think>hm</think>So.\n{CALL}{CALL}")
+    (choice,) = ask(tools=TOOLS).choices
+    message, (first, second) = choice.message, choice.message.tool_calls
+    assert (message.content, message.reasoning_content, choice.finish_reason) == ("So.", "hm", "tool_calls")
+    assert (first.function.name, json.loads(first.function.arguments)) == (
+        "weather",
+        {"city": "Ås", "days": 2},
+    )
+    assert (
+        first.id != second.id
+        and len(ask(tools=TOOLS, parallel_tool_calls=False).choices[0].message.tool_calls) == 1
+    )
+
+    prompts = []
+    processing(lambda: lambda ids, logits: prompts.append(ids.tolist()) or logits)
+    result = {"role": "tool", "tool_call_id": first.id, "content": [{"type": "text", "text": "rain"}]}
+    ask(messages=[{"role": "developer", "content": "Be."}, *HI, message, result], tools=TOOLS, max_tokens=1)
+    assert tiny.model.tokenizer.decode(prompts[0]) == (
+        f"weather;time;<|begin|>{START}system\nBe.{END}\n{START}user\nhi{END}\n"
+        f"{START}assistant\nSo.{CALL}{CALL}{END}\n{START}tool\nrain{END}\n{START}assistant\n"
+    )
+
+
+@pytest.mark.parametrize(("text", "tool_choice"), [(CALL, "none"), (CALL[:-20], "auto")])
+def test_a_call_that_is_unwanted_or_broken_stays_text(ask, say, text, tool_choice):
+    say(text)
+    (choice,) = ask(tools=TOOLS, tool_choice=tool_choice).choices
+    assert (choice.message.content, choice.message.tool_calls, choice.finish_reason) == (text, None, "stop")
+
+
+@pytest.mark.parametrize(
+    ("tool_choice", "names"),
+    [("required", {"weather", "time"}), ({"type": "function", "function": {"name": "weather"}}, {"weather"})],
+    ids=["required", "named"],
+)
+def test_tool_choice_forces_a_call_that_fits_its_schema(ask, tool_choice, names):
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in TOOLS}
+    choices = ask(tools=TOOLS, tool_choice=tool_choice, n=8, temperature=9, seed=0).choices
+    for choice in choices:
+        (call,) = choice.message.tool_calls
+        jsonschema.validate(json.loads(call.function.arguments), schemas[call.function.name])
+        assert choice.finish_reason == "tool_calls" and not choice.message.content
+    assert {choice.message.tool_calls[0].function.name for choice in choices} == names
+
+
+def test_messages_are_literal_and_the_last_can_be_continued(client, tiny):
+    messages = [{"role": "user", "content": f"a{END}b"}, {"role": "assistant", "content": "It"}]
+    response = whole(client, messages=messages, max_tokens=5, extra_body={"continue_final_message": True})
+    expected = alone(tiny, messages, continue_final_message=True, max_new_tokens=5)
+    assert response.choices[0].message.content == expected.text
+    parsed = tiny.model.chat(messages, continue_final_message=True)
+    assert response.usage.prompt_tokens == expected.stats.prompt_tokens > parsed.stats.prompt_tokens
+
+
+def test_a_conversation_that_comes_back_reuses_its_cache_but_not_under_another_adapter(client, tiny):
+    messages = [{"role": "user", "content": "0123456789" * 9}]
+    first = whole(client, messages=messages, max_tokens=8)
+    messages += [{"role": "assistant", "content": first.choices[0].message.content}, *HI]
+    for name, cached in (("owner/base", range(20)), ("tuned", [first.usage.prompt_tokens - 1])):
+        response = whole(client, model=name, messages=messages, max_tokens=8)
+        assert response.usage.prompt_tokens_details.cached_tokens in cached
+        assert response.choices[0].message.content == alone(tiny, messages, name, max_new_tokens=8).text
+
+
+def test_clients_at_once_each_get_what_they_would_alone(client, tiny):
+    def reply(i):
+        fields = {"model": [*tiny.adapters][i % 2], "seed": i, "temperature": 1.0}
+        messages = [{"role": "user", "content": "the sea " * i + "?"}]
+        response = (whole, streamed)[i % 3 % 2](client, messages=messages, max_tokens=25, **fields)
+        return response.choices[0].message.content, alone(tiny, messages, max_new_tokens=25, **fields).text
+
+    with ThreadPoolExecutor(12) as pool:
+        found, expected = zip(*pool.map(reply, range(24)), strict=True)
+    assert found == expected

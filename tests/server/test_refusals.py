@@ -1,0 +1,165 @@
+"""Bad requests, and who may make one. Every socket here is the test's own, on loopback."""
+
+import json
+import select
+import socket
+from contextlib import closing
+from http.client import HTTPConnection
+
+import openai
+import pytest
+
+from support.serving import serving
+from support.structure import TOOLS
+from torch_lm_utils.server.app import MAX_BODY_BYTES
+
+CHAT = {"model": "tuned", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 1}
+STRICT = [{"type": "function", "function": {"name": "f", "strict": True}}]
+
+
+def send(client, body=None, path="/v1/chat/completions", method="POST", **headers):
+    """Gives the status, and the message if it is an error in OpenAI's shape."""
+    with closing(HTTPConnection(client.base_url.host, client.base_url.port, timeout=60)) as connection:
+        connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, headers)
+        response = connection.getresponse()
+        error = json.load(response).get("error")
+    assert (response.status == 200) if error is None else error.keys() == {"message", "type", "param", "code"}
+    return response.status, error and error["message"]
+
+
+def schema(value):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": value}}}
+
+
+def saying(**message):
+    return {"messages": [{"role": "user", "content": "hi"} | message]}
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"model": None}, "model is required"),
+        ({"messages": []}, "empty"),
+        ({"messages": "hi"}, "messages must be an array"),
+        ({"messages": ["hi"]}, "messages[0] must be a JSON object"),
+        (saying(role="king"), "messages[0].role"),
+        (saying(content=None), "messages[0].content is required"),
+        (saying(content="\ud800"), "surrogate"),
+        (saying(audio={"id": "a"}), "messages[0].audio is not supported"),
+        (
+            saying(tool_calls=[{"function": {"name": "f", "arguments": "{"}}]),
+            "arguments must hold a JSON object",
+        ),
+        ({"temperature": -1}, "temperature"),
+        ({"temperature": "1"}, "temperature must be a number"),
+        ({"max_tokens": True}, "max_tokens must be an integer"),
+        ({"max_tokens": -1}, "max_tokens must be at least 0"),
+        ({"n": 0}, "n must be at least 1"),
+        ({"n": 10**30}, "at most 136 choices"),
+        ({"stop": [1]}, "stop"),
+        ({"stop": ["a"] * 65}, "at most 64"),
+        ({"top_logprobs": 2}, "needs logprobs"),
+        ({"logprobs": True, "top_logprobs": 21}, "at most 20"),
+        ({"logit_bias": {"280": 1}}, "out of range"),
+        ({"logit_bias": {"a": 1}}, "logit_bias"),
+        ({"reasoning_effort": "low"}, "reasoning_effort is not supported"),
+        ({"modalities": ["audio"]}, "modalities is not supported"),
+        ({"\ud800": 1}, "is not supported"),
+        ({"response_format": {"type": "xml"}}, "response_format.type"),
+        (schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
+        ({"tools": [{"type": "custom"}]}, "tools[0].type"),
+        ({"tools": STRICT}, "strict only with"),
+        ({"tool_choice": "required"}, "not in tools"),
+        ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice must be"),
+        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "f"}}}, "not in tools"),
+        ({"chat_template_kwargs": {"messages": []}}, "messages"),
+    ],
+    ids=lambda value: ascii(value)[:50],
+)
+def test_a_bad_chat_is_a_400_that_names_the_cause_even_if_it_would_stream(client, fields, cause):
+    status, message = send(client, CHAT | {"stream": True} | fields)
+    assert status == 400 and cause in message
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"prompt": []}, "empty"),
+        ({"prompt": [1.5]}, "prompt must be"),
+        ({"prompt": ["a", [999]]}, "out of range"),
+        ({"suffix": "b"}, "suffix is not supported"),
+        ({"best_of": 2}, "best_of is not supported"),
+    ],
+    ids=str,
+)
+def test_a_bad_completion(client, fields, cause):
+    status, message = send(client, {"model": "tuned", "prompt": "a"} | fields, "/v1/completions")
+    assert status == 400 and cause in message
+
+
+@pytest.mark.parametrize(
+    "body", [b"", b"{", b"[]", b"\xff\xfe\xfd", b'{"n": NaN}', b"[" * 10**5], ids=lambda b: repr(b[:9])
+)
+def test_a_body_that_is_no_json_object(client, body):
+    assert send(client, body)[0] == 400
+
+
+def test_the_client_raises_its_own_errors(client, tiny):
+    for name in ("other", str(tiny.folder.with_name("tuned")), str(tiny.folder)):
+        with pytest.raises(openai.NotFoundError) as caught:
+            client.chat.completions.create(**CHAT | {"model": name})
+        assert (caught.value.code, caught.value.param) == ("model_not_found", "model")
+    with pytest.raises(openai.NotFoundError):
+        client.models.retrieve("other")
+    with pytest.raises(openai.NotFoundError):
+        client.embeddings.create(model="tuned", input="a")
+    for length in (600, 10**6):
+        with pytest.raises(openai.BadRequestError) as caught:
+            client.chat.completions.create(**CHAT | saying(content="x" * length))
+        assert (caught.value.code, caught.value.type) == ("context_length_exceeded", "invalid_request_error")
+    assert send(client, method="GET")[0] == 405
+
+
+def test_a_body_past_the_limit_is_a_413_whether_or_not_its_length_is_given(client):
+    body = json.dumps(CHAT).encode().ljust(MAX_BODY_BYTES)
+    assert send(client, body)[0] == 200
+    assert send(client, iter([body, b" "]))[0] == send(client, **{"Content-Length": str(10**12)})[0] == 413
+
+
+def test_no_url_is_fetched(client):
+    with socket.create_server(("127.0.0.1", 0)) as bait:
+        url = f"http://127.0.0.1:{bait.getsockname()[1]}/a"
+        image = saying(content=[{"type": "image_url", "image_url": {"url": url}}])
+        assert send(client, CHAT | image)[0] == send(client, CHAT | schema({"$ref": url}))[0] == 400
+        assert not select.select([bait], [], [], 0)[0]
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Host": "LOCALHOST:1"}, 200),
+        ({"Host": "[::1]:1", "Origin": "http://localhost:3000"}, 200),
+        ({"Host": "site.test"}, 403),
+        ({"Host": "127.0.0.1.site.test"}, 403),
+        ({"Host": "localhost:1@site.test"}, 403),
+        ({"Origin": "https://site.test"}, 403),
+        ({"Origin": "null"}, 403),
+    ],
+    ids=str,
+)
+def test_on_loopback_the_host_and_the_origin_must_be_local(client, headers, status):
+    assert send(client, CHAT, **headers)[0] == status
+
+
+def test_a_key_guards_every_route_and_elsewhere_any_host_will_do(tiny):
+    with serving(tiny.model, tiny.adapters, api_key="sesame", is_local=False) as client:
+        assert client.chat.completions.create(**CHAT, extra_headers={"Host": "site.test"}).choices
+        with pytest.raises(openai.AuthenticationError):
+            client.with_options(api_key="sesam").models.list()
+        for headers in (
+            {},
+            {"Authorization": "Bearer "},
+            {"Authorization": "Bearer é"},
+            {"Authorization": "sesame"},
+        ):
+            assert send(client, CHAT, **headers)[0] == 401

@@ -1,0 +1,145 @@
+"""Carrying out an order, and sending the result whole or as server-sent events."""
+
+import asyncio
+import json
+import logging
+import secrets
+import time
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
+from operator import itemgetter
+from typing import TypeAlias
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from torch_lm_utils.errors import ContextOverflowError
+from torch_lm_utils.server.choices import Choice, Json, Usage
+from torch_lm_utils.server.errors import ApiError
+from torch_lm_utils.server.orders import Order
+from torch_lm_utils.server.service import Service
+
+_Results: TypeAlias = asyncio.Queue[Json | ApiError | None]
+
+_EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+
+class Answer:
+    """An ASGI response that stops working as soon as its client has left."""
+
+    def __init__(self, service: Service, order: Order) -> None:
+        self._service, self._order = service, order
+        self._usages: dict[int, Usage] = {}
+        self._heading = {
+            "id": f"{order.kind.ID_PREFIX}-{secrets.token_hex(12)}",
+            "object": order.kind.CHUNK_OBJECT if order.stream else order.kind.OBJECT,
+            "created": int(time.time()),
+            "model": order.model,
+        }
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        work = asyncio.create_task(self._answer(scope, receive, send))
+        leaving = asyncio.ensure_future(receive())  # The body has been read, so only a disconnect can come.
+        try:
+            await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            if not work.cancel():
+                work.result()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        service, order = self._service, self._order
+        service.check_name(order.model)
+        with service.admitted(order.size):
+            with blaming_the_request():
+                choices = await service.prepare(order)
+            async with aclosing(self._results(choices)) as results:
+                if order.stream:
+                    return await self._stream(results, send)
+                found = sorted([result async for result in results], key=itemgetter("index"))
+        await json_response(self._heading | {"choices": found, "usage": self._usage()})(scope, receive, send)
+        return None
+
+    async def _stream(self, results: AsyncGenerator[Json, None], send: Send) -> None:
+        async def event(data: str, *, more: bool = True) -> None:
+            await send(
+                {"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": more}
+            )
+
+        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        try:
+            async for result in results:
+                await event(json.dumps(self._heading | {"choices": [result]}))
+        except ApiError as error:  # It is too late for a status.
+            return await event(json.dumps(error.body()), more=False)
+        if self._order.include_usage:
+            await event(json.dumps(self._heading | {"choices": [], "usage": self._usage()}))
+        return await event("[DONE]", more=False)
+
+    async def _results(self, choices: list[Choice]) -> AsyncGenerator[Json, None]:
+        """Those of all the choices, as they come. Generation never waits for the client to read them."""
+        results: _Results = asyncio.Queue()
+        if self._order.stream:  # OpenAI's client needs to meet the choices in order.
+            for opening in [each.opening() for each in choices]:
+                results.put_nowait(opening)
+        tasks = [asyncio.create_task(self._run(index, each, results)) for index, each in enumerate(choices)]
+        choices.clear()  # So each session is freed when its own task ends.
+        try:
+            while len(self._usages) < self._order.size or not results.empty():
+                if isinstance(result := await results.get(), ApiError):
+                    raise result
+                if result:
+                    yield result
+        finally:
+            while tasks:
+                tasks.pop().cancel()
+
+    async def _run(self, index: int, choice: Choice, results: _Results) -> None:
+        is_streamed = self._order.stream
+        try:
+            on_piece = (lambda: results.put_nowait(choice.progress())) if is_streamed else None
+            await self._service.run(choice.generation, on_piece)
+            if choice.generation.stop_reason == "cancelled":
+                results.put_nowait(ApiError(503, "The server is shutting down."))
+            else:
+                results.put_nowait(choice.ending() if is_streamed else choice.whole())
+        except Exception as error:
+            logging.getLogger(__name__).exception("A generation failed.")
+            results.put_nowait(ApiError(500, f"The generation failed: {error}"))
+        self._usages[index] = choice.usage()
+
+    def _usage(self) -> Json:
+        """A prompt counts once, however many choices it has."""
+        firsts = [usage for index, usage in self._usages.items() if index % self._order.n == 0]
+        prompt, completion = (
+            sum(each.prompt for each in firsts),
+            sum(each.completion for each in self._usages.values()),
+        )
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(each.cached for each in firsts)},
+        }
+
+
+@contextmanager
+def blaming_the_request() -> Iterator[None]:
+    """Turns what the library raises about its arguments into a 400."""
+    try:
+        yield
+    except ContextOverflowError as error:
+        raise ApiError(400, str(error), code="context_length_exceeded") from None
+    except RecursionError:
+        raise ApiError(400, "The request is nested too deeply.") from None
+    except (TypeError, ValueError) as error:
+        raise ApiError(400, f"{error!s:.2000}") from None
+
+
+def json_response(content: Json) -> Response:
+    """It is ASCII, because a request can put lone surrogates into it."""
+    return Response(json.dumps(content), media_type="application/json")
+
+
+def error_response(error: ApiError) -> Response:
+    return Response(json.dumps(error.body()), error.status, error.headers, "application/json")

@@ -1,0 +1,178 @@
+"""One generation as one of a response's `choices`, whole or a chunk at a time."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from torch_lm_utils.runtime.generation import Generation
+from torch_lm_utils.runtime.logprobs import TokenLogprob
+
+Json = dict[str, Any]
+
+# OpenAI's stand-in for minus infinity, which JSON lacks.
+_LOWEST_LOGPROB = -9999.0
+_EMPTY_MESSAGE: Json = {"role": "assistant", "content": ""}
+
+
+class Usage(NamedTuple):
+    prompt: int
+    cached: int
+    completion: int
+
+
+class Choice(ABC):
+    """Each method gives what the generation has gained since the last call of any."""
+
+    ID_PREFIX: ClassVar[str]
+    OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+
+    def __init__(self, index: int, generation: Generation, prompt: Any) -> None:
+        self.generation, self._index, self._prompt = generation, index, prompt
+        self._own = own = generation._own
+        self._tokenizer = own.assets.tokenizer
+        self._prompt_ids = own.prompt[1].ids if own.prompt else []
+        self._scored = 0
+
+    def opening(self) -> Json | None:
+        """The first chunk's choice, if there is one before any text."""
+        return None
+
+    def progress(self) -> Json | None:
+        """A chunk's choice while it runs, or None if nothing more is certain."""
+        fields = self._news(is_last=False)
+        return fields and {"index": self._index, "finish_reason": None, **fields}
+
+    def ending(self) -> Json:
+        """The last chunk's choice, once it has ended."""
+        reason = "length" if self._own.reason in ("length", "context") else "stop"
+        return {"index": self._index, "finish_reason": reason, **(self._news(is_last=True) or {})}
+
+    def whole(self) -> Json:
+        """The choice of a response that is not streamed."""
+        return self.ending()
+
+    def usage(self) -> Usage:
+        stats, count = self.generation.stats, len(self._prompt_ids)
+        return Usage(count, count - stats.prompt_tokens, stats.new_tokens)
+
+    @abstractmethod
+    def _news(self, *, is_last: bool) -> Json | None: ...
+
+    def _new_scores(self, extra: int = 0) -> Sequence[TokenLogprob]:
+        start, self._scored = self._scored, len(self._own.ids) + extra
+        return (self._own.scores or [])[start : self._scored]
+
+    def _spelling(self, token: int) -> str:
+        """A token's text or, as OpenAI writes it, its bytes if those are a part of a character."""
+        data = self._tokenizer._bytes[token]
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+class ChatChoice(Choice):
+    ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, index: int, generation: Generation, prompt: Any, *, one_call: bool = False) -> None:
+        super().__init__(index, generation, prompt)
+        self._most_calls = 1 if one_call else None
+        self._sent = {"reasoning_content": 0, "content": 0}
+
+    def opening(self) -> Json:
+        return {"index": self._index, "finish_reason": None, "delta": _EMPTY_MESSAGE, "logprobs": None}
+
+    def whole(self) -> Json:
+        choice = self.ending()
+        message = choice["message"] = _EMPTY_MESSAGE | choice.pop("delta")
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+            message["content"] = message["content"] or None
+        return choice
+
+    def _news(self, *, is_last: bool) -> Json | None:
+        own = self._own
+        assert own.reply_form
+        reply = own.reply_form.split(own.text) if is_last else own.reply_form.certain(own.text)
+        delta: Json = {}
+        for name, text in (("reasoning_content", reply.reasoning or ""), ("content", reply.content)):
+            if len(text) > self._sent[name]:
+                delta[name], self._sent[name] = text[self._sent[name] :], len(text)
+        if not delta and not is_last:
+            return None
+        fields: Json = {"delta": delta, "logprobs": None}
+        if own.scores is not None:
+            fields["logprobs"] = {"content": list(map(self._entry, self._new_scores())), "refusal": None}
+        if reply.tool_calls:
+            delta["tool_calls"] = [_call(*pair) for pair in enumerate(reply.tool_calls[: self._most_calls])]
+            fields |= {"finish_reason": "tool_calls"} if own.reason in ("eos", "stop") else {}
+        return fields
+
+    def _entry(self, score: TokenLogprob) -> Json:
+        return self._token(*score[:2]) | {"top_logprobs": [self._token(*pair) for pair in score.top]}
+
+    def _token(self, token: int, logprob: float) -> Json:
+        data = list(self._tokenizer._bytes[token])
+        return {"token": self._spelling(token), "logprob": _finite(logprob), "bytes": data}
+
+
+class TextChoice(Choice):
+    ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, index: int, generation: Generation, prompt: Any, *, echo: bool = False) -> None:
+        super().__init__(index, generation, prompt)
+        self._echo = self._owes_prompt = echo
+        if echo and self._own.scores is not None:
+            self._own.prompt_scores = []
+        self._sent = self._offset = 0
+        self._stream = self._tokenizer.stream(() if echo else self._prompt_ids)
+
+    def _news(self, *, is_last: bool) -> Json | None:
+        own = self._own
+        text = own.text[self._sent :]
+        if not text and not is_last:
+            return None
+        self._sent += len(text)
+        # lm-eval takes the last entry of an echo for the new token's, so an end-of-text token has one too.
+        new = self._new_scores(extra=is_last and self._echo and own.reason == "eos")
+        rows: list[tuple[int, TokenLogprob | None]] = [(score.token_id, score) for score in new]
+        if self._owes_prompt:
+            spelt = self._tokenizer.decode(self._prompt_ids)
+            shown = self._prompt if isinstance(self._prompt, str) else spelt
+            text, self._offset, self._owes_prompt = (
+                shown + text,
+                len(shown) - len(spelt),
+                False,
+            )  # Less a BOS.
+            rows[:0] = zip(self._prompt_ids, [None, *(own.prompt_scores or ())], strict=False)
+        return {"text": text, "logprobs": None if own.scores is None else self._columns(rows)}
+
+    def _columns(self, rows: Sequence[tuple[int, TokenLogprob | None]]) -> Json:
+        offsets = []
+        for token, _ in rows:
+            offsets.append(max(self._offset, 0))
+            self._offset += len(self._stream.step(token))
+        return {
+            "tokens": [self._spelling(token) for token, _ in rows],
+            "token_logprobs": [score and _finite(score.logprob) for _, score in rows],
+            "top_logprobs": [score and self._top(score) for _, score in rows],
+            "text_offset": offsets,
+        }
+
+    def _top(self, score: TokenLogprob) -> dict[str, float]:
+        """The alternatives and the token itself. Of two with one spelling, the likelier stays."""
+        top: dict[str, float] = {}
+        for token, logprob in [*score.top, score[:2]]:
+            top.setdefault(self._spelling(token), _finite(logprob))
+        return top
+
+
+def _call(index: int, call: Json) -> Json:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return {"index": index, **call, "function": {**call["function"], "arguments": arguments}}
+
+
+def _finite(logprob: float) -> float:
+    return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
