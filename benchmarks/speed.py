@@ -22,6 +22,7 @@ from benchmarks import (
     gguf_models,
     llama_cpp_peer,
     overheads,
+    serving,
     throughput,
 )
 from benchmarks.checkpoints import SMALL
@@ -39,6 +40,8 @@ CELLS = {
     "sampling": drafts.sampling_share,
     "adapter": adapted_throughput.adapter_cost,
     "batch": adapted_throughput.batched_adapters,
+    "json": serving.schema_cost,
+    "serve": serving.clients,
     "kl": accuracy.divergence,
     "size": accuracy.file_sizes,
     "calibration": calibration.calibration,
