@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import partial
 from itertools import filterfalse
 from typing import Any
 
@@ -9,12 +11,13 @@ import torch
 from torch import Tensor
 
 from torch_lm_utils.arguments import count_of
+from torch_lm_utils.errors import FormatError
 from torch_lm_utils.export.description import DESCRIPTION, describe
 from torch_lm_utils.export.plan import MAX_TOKEN_BATCH, MAX_TOKEN_BATCHES, Plan, cut
-from torch_lm_utils.export.runtimes import RUNTIMES
+from torch_lm_utils.export.runtimes import PROGRAM_SUFFIXES, RUNTIMES
 from torch_lm_utils.export.writing import write_programs
 from torch_lm_utils.lora.update import MAX_RANK
-from torch_lm_utils.models.fields import MAX_LENGTH
+from torch_lm_utils.models.fields import MAX_LENGTH, Fields
 from torch_lm_utils.models.weights import EMBEDDING, HEAD, TABLES, Weights
 from torch_lm_utils.quant.layout import INT4, INT8, Layout
 from torch_lm_utils.quant.matrix import Matrix, to_float32
@@ -22,15 +25,15 @@ from torch_lm_utils.quant.quantized import Quantized
 from torch_lm_utils.quant.quantizer import quantize
 from torch_lm_utils.runtime.calibration import Calibration, calibrated
 from torch_lm_utils.runtime.saving import checkpoint_files, write_side_files
-from torch_lm_utils.storage.atomic import atomic_folder
+from torch_lm_utils.storage.atomic import atomic_folder, refuse_leftovers
 from torch_lm_utils.storage.checkpoint import is_weights_name
 from torch_lm_utils.storage.hashing import tensor_digest
-from torch_lm_utils.storage.source import Source, StrPath
+from torch_lm_utils.storage.json_file import read_json
+from torch_lm_utils.storage.source import Source, StrPath, local_path
 from torch_lm_utils.text.assets import TextAssets
 
 ORIGIN = "origin.json"
 """Where the model came from, for `torch-lm check` alone."""
-_SUFFIXES = tuple(suffix for runtime in RUNTIMES.values() for suffix in runtime.suffixes)
 _CPU = torch.device("cpu")
 
 
@@ -70,15 +73,19 @@ def export_model(
     origin: Mapping[str, Any],
 ) -> None:
     """Quantise to `kind`, and write the programs, their description and the tokenizer, all in one step."""
-    weights = weights.to(_CPU)
-    with atomic_folder(folder, owned=lambda files: _files_of_a_model(assets, files)) as staging:
+    weights, owned = weights.to(_CPU), partial(_files_of_a_checkpoint, assets)
+    with atomic_folder(folder, owned=owned, superseded=_described_programs) as staging:
+        tied = weights.linears[EMBEDDING].weight is weights.linears[HEAD].weight
+        write_side_files({**weights.config.fields, "tie_word_embeddings": tied}, assets, staging)
+        refuse_leftovers(staging, local_path(folder), owned)  # Before the minutes that the rest can take.
         exported = _exportable(weights, assets, kind, calibration, plan.runtime.packed.int4)
         locations = write_programs(plan, exported, staging)
+        programs = sorted(path for path in staging.iterdir() if path.suffix in PROGRAM_SUFFIXES)
         description = describe(plan, exported, locations) | {
             "eos_token_ids": sorted(assets.eos_token_ids),
             "weights": " + ".join(exported.formats() if exported.is_quantized else ["float32"]),
             "calibrated": exported.is_calibrated,
-            "sizes": {path.name: path.stat().st_size for path in sorted(staging.iterdir())},
+            "sizes": {path.name: path.stat().st_size for path in programs},
             # PEFT saves copies of these beside their LoRA, which have to be told from changed ones.
             "digests": {
                 path: matrix_digest(weights.linears[path].weight)
@@ -88,8 +95,6 @@ def export_model(
         }
         (staging / DESCRIPTION).write_text(json.dumps(description, indent=1), encoding="utf-8")
         (staging / ORIGIN).write_text(json.dumps(origin, indent=1), encoding="utf-8")
-        tied = weights.linears[EMBEDDING].weight is weights.linears[HEAD].weight
-        write_side_files({**weights.config.fields, "tie_word_embeddings": tied}, assets, staging)
 
 
 def matrix_digest(matrix: Matrix) -> str:
@@ -127,6 +132,15 @@ def _exportable(
     return weights.with_matrices(quantize(jobs)) if weights.is_quantized else weights
 
 
-def _files_of_a_model(assets: TextAssets, files: Source) -> list[str]:
-    others = [name for name in files.names() if name.endswith(_SUFFIXES) or is_weights_name(name)]
-    return checkpoint_files(assets, files) + others
+def _files_of_a_checkpoint(assets: TextAssets, files: Source) -> list[str]:
+    names = {*checkpoint_files(assets, files), *filter(is_weights_name, files.names())}
+    return sorted(names - {DESCRIPTION})
+
+
+def _described_programs(files: Source) -> list[str]:
+    """The programs and weights of the export that is in a folder. The user's own programs are not listed."""
+    with suppress(FormatError):
+        if path := files.find(DESCRIPTION):
+            sizes = Fields(read_json(path), DESCRIPTION).section("sizes")
+            return [name for name in files.names() if name.endswith(PROGRAM_SUFFIXES) and sizes.has(name)]
+    return []

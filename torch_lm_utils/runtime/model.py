@@ -252,6 +252,7 @@ class Model(Summarized):
 
         Args:
             folder: Gets the programs, their description in `export.json`, and the tokenizer, in one step.
+                An older export in it is replaced, and other files stay.
             runtime: `"executorch"` (lowered to XNNPACK) or `"onnx"`. Each is an extra to install.
             token_batches: The fixed numbers of tokens that a run can take. They share the weights.
             cache_length: The most tokens in a sequence. It is cut to the model's own limit.
@@ -263,7 +264,7 @@ class Model(Summarized):
 
         Raises:
             UnsupportedError: The model has experts, or the runtime is not installed.
-            FileExistsError: A part of another model would be left in the folder. Nothing has changed.
+            FileExistsError: The folder holds a checkpoint, or another tokenizer's files. Nothing has changed.
         """
         check_calibration(quantize, calibration)
         binding = self._base.bind(adapter)

@@ -5,11 +5,15 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeAlias
 
 from torch_lm_utils.display import listing
 from torch_lm_utils.storage.locks import folder_lock
 from torch_lm_utils.storage.source import Source, StrPath, local_path
 from torch_lm_utils.storage.staging import clear_abandoned, file_names, settle_all, staging_in, switch
+
+Choice: TypeAlias = Callable[[Source], Iterable[str]]
+"""Lists some of a folder's files. The folder may be locked, so it must not use `Source.reading`."""
 
 
 @contextmanager
@@ -27,13 +31,13 @@ def atomic_file(path: StrPath) -> Iterator[Path]:
 
 @contextmanager
 def atomic_folder(
-    path: StrPath, *, owned: Callable[[Source], Iterable[str]] = lambda _: ()
+    path: StrPath, *, owned: Choice = lambda _: (), superseded: Choice = lambda _: ()
 ) -> Iterator[Path]:
     """Yield an empty folder. If the block succeeds, its files all go to the folder `path` in one step.
 
     A folder that exists keeps its other files. `owned` lists those of a folder's files that a loader takes
     for a part of a save of this kind. If one would be left over, `FileExistsError` is raised and nothing
-    changes. It is called with the folder locked, so it must not use `Source.reading`.
+    changes. `superseded` lists those that only the old save reads, which are deleted after the step.
     """
     target = Path(os.path.realpath(local_path(path)))
     if target.exists() and not target.is_dir():
@@ -43,7 +47,7 @@ def atomic_folder(
         # Inside, as the folder may be a mount point, and a rename cannot cross file systems.
         with staging_in(target) as staged:
             yield staged
-            _update_folder(staged, target, owned)
+            _update_folder(staged, target, owned, superseded)
         return
     with staging_in(target.parent) as staged:
         yield staged
@@ -54,11 +58,22 @@ def atomic_folder(
         except OSError:
             if not target.is_dir():
                 raise
-            with atomic_folder(target, owned=owned) as inside:  # Another writer made it first.
+            # Another writer made it first.
+            with atomic_folder(target, owned=owned, superseded=superseded) as inside:
                 staged.replace(inside)
 
 
-def _update_folder(staged: Path, target: Path, owned: Callable[[Source], Iterable[str]]) -> None:
+def refuse_leftovers(staged: Path, target: Path, owned: Choice) -> None:
+    """The check that ends `atomic_folder`, which a slow save can also make early."""
+    names = file_names(staged)
+    if target.is_dir() and (stale := [name for name in owned(Source(target)) if name not in names]):
+        raise FileExistsError(
+            f"{target} holds {listing(stale)}, which this save would not replace, so two saves would "
+            "be mixed. Save to another folder, or delete the old save first."
+        )
+
+
+def _update_folder(staged: Path, target: Path, owned: Choice, superseded: Choice) -> None:
     names = file_names(staged)
     for name in names:
         if (target / name).is_dir():
@@ -66,12 +81,11 @@ def _update_folder(staged: Path, target: Path, owned: Callable[[Source], Iterabl
         _prepare(staged / name, target / name)
     with folder_lock(target):
         settle_all(target)
-        if stale := [name for name in owned(Source(target)) if name not in names]:
-            raise FileExistsError(
-                f"{target} holds {listing(stale)}, which this save would not replace, so two saves would "
-                "be mixed. Save to another folder, or delete the old save first."
-            )
+        refuse_leftovers(staged, target, owned)
+        needless = [name for name in superseded(Source(target)) if name not in names]
         switch(staged)
+        for name in needless:
+            (target / name).unlink(missing_ok=True)
 
 
 def _prepare(staged: Path, target: Path) -> None:

@@ -5,3 +5,4 @@ from torch_lm_utils.export.runtimes.executorch import ExecuTorch
 from torch_lm_utils.export.runtimes.onnx import Onnx
 
 RUNTIMES: dict[str, type[Runtime]] = {runtime.name: runtime for runtime in (ExecuTorch, Onnx)}
+PROGRAM_SUFFIXES = tuple(suffix for runtime in RUNTIMES.values() for suffix in runtime.suffixes)
