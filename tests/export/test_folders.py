@@ -11,6 +11,8 @@ import torch
 import torch_lm_utils as tlu
 from support.adapters import peft_adapter
 from support.exports import RUNTIMES, assert_follows, run_manuals_runner
+from support.gguf_files import gguf_model, write_gguf
+from support.hub import serving_hub
 from support.parity import assert_close, contents, edit_json, random_ids, reference_greedy
 from support.tiny import reference_logits, save_tiny, tiny_model
 from torch_lm_cli import main
@@ -161,23 +163,63 @@ def test_an_export_that_fails_leaves_the_old_folder(original, copied, monkeypatc
         raise KeyboardInterrupt
 
     monkeypatch.setattr(torch.onnx, "export", interrupt)
-    assert (
-        main(
-            [
-                "export",
-                str(original.folder),
-                str(copied),
-                "--runtime",
-                "onnx",
-                "--chunks",
-                "2",
-                "--token-batches",
-                "8,1",
-            ]
-        )
-        == 130
-    )
+    flags = ["--runtime", "onnx", "--chunks", "2", "--token-batches", "8,1"]
+    assert main(["export", str(original.folder), str(copied), *flags]) == 130
     assert contents(copied) == before and list(copied.parent.iterdir()) == [copied]
+
+
+def test_an_export_replaces_an_older_one_and_keeps_other_files(original, exported, copied, tmp_path):
+    old = tlu.load_model(copied)
+    (copied / "vision.onnx").write_bytes(b"the user's own")
+    tlu.load_model(original.folder).export(copied, runtime="onnx", token_batches=[2], cache_length=8)
+    programs = {path.stem for path in copied.glob("*.onnx")}
+    assert programs == {"embedding_batch_2", "chunk_0_batch_2", "head_batch_2", "vision"}
+    assert not (copied / "chunk_1.data").exists()
+
+    session, expected = old.session(), reference_logits(original.oracle, [5, 6])[-1]
+    assert_close(tlu.load_model(copied).session().feed([5, 6]), expected)
+    session.feed([5])
+    session.save(tmp_path / "session")
+    assert_close(tlu.load_model(exported("onnx")).restore(tmp_path / "session").feed([6]), expected)
+
+
+def test_a_checkpoints_folder_is_refused_before_any_program_is_made(original, tmp_path, monkeypatch):
+    folder = shutil.copytree(original.folder, tmp_path / "model")
+    monkeypatch.delattr(torch.onnx, "export")
+    with pytest.raises(FileExistsError, match=r"model\.safetensors"):
+        tlu.load_model(folder).export(folder, runtime="onnx")
+    assert contents(folder) == contents(original.folder)
+
+
+def test_a_model_beside_a_description_is_not_taken_for_an_export(original, copied, tmp_path):
+    file = write_gguf(gguf_model(num_hidden_layers=1), copied / "model-F32.gguf")
+    folder = shutil.copytree(original.folder, tmp_path / "model")
+    (folder / "export.json").write_text("{}")
+    for source in (file, f"{copied}:F32", folder):
+        assert tlu.load_model(source, backend="torch").backend == "torch"
+    assert tlu.load_model(copied / "export.json").backend == "onnx"
+
+
+def test_a_session_is_refused_by_the_same_programs_with_another_rope(copied, tmp_path):
+    session = tlu.load_model(copied).session()
+    session.feed([5])
+    session.save(tmp_path / "session")
+    edit_json(copied / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 9.0})
+    with pytest.raises(tlu.FormatError, match="another model"):
+        tlu.load_model(copied).restore(tmp_path / "session")
+
+
+def test_a_link_out_of_the_folder_is_refused(copied, tmp_path):
+    (copied / "head_batch_1.onnx").symlink_to((copied / "head_batch_1.onnx").rename(tmp_path / "outside"))
+    with pytest.raises(tlu.FormatError, match="outside the export"):
+        tlu.load_model(copied)
+
+
+def test_an_export_loads_through_the_links_of_the_hubs_cache(original, exported, tmp_path, monkeypatch):
+    with serving_hub(tmp_path, monkeypatch) as hub:
+        shutil.copytree(exported("onnx"), hub.folder / "phone")
+        model = tlu.load_model("owner/model", subfolder="phone")
+    assert_close(model.session().feed([5, 6]), reference_logits(original.oracle, [5, 6])[-1])
 
 
 @pytest.mark.parametrize(

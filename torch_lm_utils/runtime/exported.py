@@ -1,8 +1,9 @@
 """An exported folder as a `Model`, which runs on the folder's runtime and needs no checkpoint."""
 
 import hashlib
+import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +17,7 @@ from torch_lm_utils.display import format_bytes
 from torch_lm_utils.errors import FormatError, UnsupportedError
 from torch_lm_utils.export.description import DESCRIPTION, read_locations, read_plan
 from torch_lm_utils.export.folder_backend import FolderBackend
+from torch_lm_utils.export.runtimes import PROGRAM_SUFFIXES
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.models.checkpoint import parameter_shapes
 from torch_lm_utils.models.config import DecoderConfig
@@ -31,18 +33,30 @@ from torch_lm_utils.models.weights import (
     blocks_of,
 )
 from torch_lm_utils.runtime.base_model import BaseModel
-from torch_lm_utils.runtime.exporting import matrix_digest
+from torch_lm_utils.runtime.exporting import ORIGIN, matrix_digest
 from torch_lm_utils.runtime.model import Model
-from torch_lm_utils.storage.hashing import file_digest
+from torch_lm_utils.storage.checkpoint import is_weights_name
+from torch_lm_utils.storage.hashing import tensor_digest
+from torch_lm_utils.storage.hub import blob_folders
 from torch_lm_utils.storage.json_file import check_not_lfs_pointer, read_json
+from torch_lm_utils.storage.model_source import ModelSource
+from torch_lm_utils.storage.region import map_region
 from torch_lm_utils.storage.source import Source
-from torch_lm_utils.storage.tokenizer_files import read_tokenizer_files
+from torch_lm_utils.storage.tokenizer_files import TOKENIZER_FILES, read_tokenizer_files
 from torch_lm_utils.text.assets import TextAssets
 
+_SIDE_FILES = (DESCRIPTION, ORIGIN, "config.json", *TOKENIZER_FILES)
 
-def is_export(files: Source) -> bool:
-    """Whether they are a folder from `Model.export`, or one of its files."""
-    return DESCRIPTION in files.names()
+
+def is_export(files: ModelSource) -> bool:
+    """Whether they are a folder from `Model.export` or one of its files, and not a model that lies in it."""
+    given = files.file.name if files.file else DESCRIPTION
+    if files.choice or not (given in _SIDE_FILES or given.endswith(PROGRAM_SUFFIXES)):
+        return False
+    names = files.names()
+    has_programs = any(name.endswith(PROGRAM_SUFFIXES) for name in names)
+    has_weights = any(is_weights_name(name) or name.endswith(".gguf") for name in names)
+    return DESCRIPTION in names and (has_programs or not has_weights)  # Another tool may use that name.
 
 
 def load_export(name: str, files: Source, backend: str, **unused: object) -> "ExportedModel":
@@ -60,10 +74,10 @@ def load_export(name: str, files: Source, backend: str, **unused: object) -> "Ex
         weights = _outline(replace(config, max_length=plan.cache_length, why_no_longer=reason))
         locations = read_locations(description, plan, weights)
         names = sorted({name for own in locations.values() for name in (own.file, own.data) if name})
-        paths = {name: _whole(_find(files, name), name, description.section("sizes")) for name in names}
+        paths = {name: _checked(_find(files, name), description.section("sizes")) for name in names}
         runner = FolderBackend(plan, weights, locations, paths)
         assets = TextAssets(config.fields, read_tokenizer_files(files))
-    return ExportedModel(name, _ExportedBase(weights, assets, runner, description, paths))
+        return ExportedModel(name, _ExportedBase(weights, assets, runner, description, paths.values()))
 
 
 class _ExportedBase(BaseModel):
@@ -77,16 +91,18 @@ class _ExportedBase(BaseModel):
         assets: TextAssets,
         backend: FolderBackend,
         description: Fields,
-        paths: Mapping[str, Path],
+        paths: Iterable[Path],
     ) -> None:
         super().__init__(weights, assets, backend)
-        self.description, self._paths = description, paths
-        self.nbytes = sum(path.stat().st_size for path in paths.values())
+        self.description = description
+        self._files = list(map(map_region, paths))  # Mapped now, as a later export may replace them.
+        self.nbytes = sum(file.nbytes for file in self._files)
 
     @cached_property
     def fingerprint(self) -> str:
-        digests = [file_digest(path, 0, self.nbytes) for path in self._paths.values()]
-        return hashlib.sha256("".join(digests).encode()).hexdigest()
+        """The config counts too: rotary rows and masks are inputs, so no program holds their settings."""
+        parts = [self.weights.config.fields, *map(tensor_digest, self._files)]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def new_state(self, max_length: int, dtype: torch.dtype | None, slide: bool) -> State:
         if slide or dtype not in (None, torch.float32):
@@ -98,6 +114,7 @@ class _ExportedBase(BaseModel):
         return State(config, *shape, fixed_shape=True, capacity=capacity)
 
     def _adapted(self, adapter: Adapter) -> Weights:
+        """An unchanged copy of the embedding or the head is dropped. What no input can hold is refused."""
         weights = super()._adapted(adapter)
         linears, digests = dict(weights.linears), self.description.section("digests").values
         for path in (EMBEDDING, HEAD):
@@ -139,10 +156,13 @@ def _find(files: Source, name: str) -> Path:
     raise FileNotFoundError(f"{files} is an export that lacks {name}.")
 
 
-def _whole(path: Path, name: str, sizes: Fields) -> Path:
-    """A runtime may crash on a file that has been cut short."""
+def _checked(path: Path, sizes: Fields) -> Path:
+    """A file for a runtime, which follows any link, and may crash on one that has been cut short."""
+    folder, real = path.parent.resolve(), path.resolve()
+    if not any(map(real.is_relative_to, [folder, *blob_folders(folder)])):
+        raise FormatError(f"{path} is a link to {real}, outside the export. Put the file itself there.")
     check_not_lfs_pointer(path)
-    if (size := path.stat().st_size) != (expected := sizes.integer(name, low=0, high=2**63)):
+    if (size := path.stat().st_size) != (expected := sizes.integer(path.name, low=0, high=2**63)):
         raise FormatError(
             f"{path} has {size:,} bytes, but {DESCRIPTION} says {expected:,}. Copy or export it again."
         )
