@@ -65,7 +65,7 @@ def read_plan(description: Fields, config: DecoderConfig) -> Plan:
 
 
 def read_locations(description: Fields, plan: Plan, weights: Weights) -> dict[tuple[str, int], Location]:
-    """What `describe` was given. All else that it wrote must still be so, as an app would believe it."""
+    """What `describe` was given. Each program's inputs and outputs must be those that the plan implies."""
     stages = [stage for tokens in plan.token_batches for stage in plan.stages(weights, tokens)]
     entries = description.entries("programs", len(stages), "stage and token batch")
     locations = {}

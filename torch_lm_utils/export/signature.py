@@ -43,7 +43,7 @@ class Signature:
     """What `DecoderChunk.export` gives: caches that roll, with the newest entry last, and come back whole.
 
     There is a mask for each window and rotary rows for each table of the whole model, those of the layers
-    that see everything first. So all chunks of a model take the same ones. docs/export.md lists all inputs.
+    that see everything first. So all chunks of a model take the same ones. docs/programs.md lists them all.
     """
 
     config: DecoderConfig

@@ -61,7 +61,7 @@ class Model(Summarized):
 
     @property
     def backend(self) -> str:
-        """`"native"` or `"torch"`."""
+        """`"native"` or `"torch"`, or for an export its runtime, `"executorch"` or `"onnx"`."""
         return self._base.backend.name
 
     def session(
