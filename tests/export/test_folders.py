@@ -77,7 +77,8 @@ def test_check_asks_for_an_original_that_it_cannot_find(copied, capsys):
     assert main(["check", str(copied)]) == 2
     (copied / "origin.json").unlink()
     assert main(["check", str(copied)]) == 2
-    assert capsys.readouterr().err.count("--original") == 2
+    assert main(["check", str(copied), "--original", str(copied)]) == 2
+    assert capsys.readouterr().err.count("--original") == 3
 
 
 def test_bench_and_inspect_take_an_export(exported, capsys):

@@ -11,6 +11,7 @@ import torch_lm_utils as tlu
 from support.adapters import peft_adapter
 from support.chunks import random_rows
 from support.exports import RUNTIMES, SHAPE, assert_follows, run_manuals_runner
+from support.gguf_files import gguf_model, write_gguf
 from support.parity import dequantized, logits_of, mean_kl, random_ids, reference_greedy
 from support.tiny import reference_logits, save_tiny, tiny_model
 from support.tokenizers import add_tokenizer
@@ -96,6 +97,14 @@ def test_quantised_weights_lose_about_what_our_own_do(runtime, loading, exportin
     if runtime == "onnx" and "int8" not in exporting.values():  # It has the very same weights.
         own.save(tmp_path / "own")
         assert mean_kl(logits, reference_logits(dequantized(oracle, tmp_path / "own"), ids)) < loss / 5
+
+
+def test_a_q4_0_file_exports_as_int4_and_is_checked_as_such(tmp_path):
+    kinds = {"token_embd.weight": "Q8_0", "output.weight": "Q5_1"}
+    file = write_gguf(gguf_model(num_hidden_layers=1), tmp_path / "m.gguf", lambda n: kinds.get(n, "Q4_0"))
+    tlu.load_model(file).export(tmp_path / "out", runtime="onnx", token_batches=[8], cache_length=64)
+    assert json.loads((tmp_path / "out/export.json").read_text())["weights"] == "int4 + int8"
+    assert main(["check", str(tmp_path / "out")]) == 0
 
 
 @pytest.mark.hub

@@ -50,8 +50,7 @@ def fold(weights: Weights) -> Weights:
     paths = progress(weights.linears, "Merging")
     linears = {path: _folded(weights.linears[path], transposed=path in TABLES) for path in paths}
     table, head = linears[EMBEDDING].weight, linears[HEAD].weight
-    was_tied = weights.linears[EMBEDDING].weight is weights.linears[HEAD].weight
-    if was_tied and table is not head and isinstance(table, Tensor) and isinstance(head, Tensor):
+    if weights.is_tied and table is not head and isinstance(table, Tensor) and isinstance(head, Tensor):
         linears[HEAD] = replace(linears[HEAD], weight=table if same_values(table, head) else head)
     tied = linears[HEAD].weight is table
     config = weights.config

@@ -20,11 +20,12 @@ from torch_lm_utils.display import Summarized, Summary
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.models.fields import Fields
-from torch_lm_utils.runtime.exported import ExportedModel
+from torch_lm_utils.runtime.exported import ExportedModel, is_export
 from torch_lm_utils.runtime.exporting import ORIGIN
 from torch_lm_utils.runtime.loading import load_model
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.storage.json_file import read_json
+from torch_lm_utils.storage.model_source import ModelSource
 from torch_lm_utils.storage.source import Source, StrPath
 
 # The most KL, and the most that a program's output may be off on average. They are wider than for our own
@@ -63,6 +64,8 @@ def check_export(
     built_in = origin.values.get("has_adapter")
     if built_in and adapter is None and source is None:
         raise ValueError(f"{files} has an adapter built in. Give the same one as --adapter.")
+    if source is not None and is_export(ModelSource(source)):
+        raise ValueError(f"{source} is an export too. Give the model that it was made from as --original.")
     original = _original(files, origin) if source is None else load_model(source, backend="torch")
     if (original.config.layers, original.config.hidden_size) != (
         model.config.layers,

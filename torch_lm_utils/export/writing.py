@@ -10,7 +10,7 @@ from torch_lm_utils.export.plan import Plan
 from torch_lm_utils.export.runtimes.base import Location, Traced, quietly
 from torch_lm_utils.export.stages import Stage
 from torch_lm_utils.export.tracing import trace
-from torch_lm_utils.models.weights import EMBEDDING, HEAD, Weights
+from torch_lm_utils.models.weights import Weights
 from torch_lm_utils.progress import progress
 from torch_lm_utils.quant.quantized import Quantized
 
@@ -26,7 +26,6 @@ def write_programs(plan: Plan, weights: Weights, folder: Path) -> dict[tuple[str
     groups: dict[str, list[Stage]] = {}
     for stage in (stage for tokens in plan.token_batches for stage in plan.stages(weights, tokens)):
         groups.setdefault(stage.name if stage.signature else _ENDS, []).append(stage)
-    tied = weights.linears[EMBEDDING].weight is weights.linears[HEAD].weight
     locations: dict[tuple[str, int], Location] = {}
     for stem, stages in progress(groups.items(), "Exporting", unit="part"):
         packed = _packed(plan, weights, dict.fromkeys(path for stage in stages for path in stage.paths))
@@ -35,7 +34,7 @@ def write_programs(plan: Plan, weights: Weights, folder: Path) -> dict[tuple[str
             lora = lora_inputs(weights, stage.paths, plan.lora_rank)
             own = {path: packed[path] for path in stage.paths if path in packed}
             programs[name] = Traced(trace(stage, weights, lora, own), stage.outputs)
-        written = plan.runtime.write(folder, stem, programs, tied and stem == _ENDS)
+        written = plan.runtime.write(folder, stem, programs, weights.is_tied and stem == _ENDS)
         locations |= {
             (own.name, own.token_batch): written[name] for name, own in zip(names, stages, strict=True)
         }

@@ -101,6 +101,11 @@ class Weights:
         return self.linears[EMBEDDING].weight.shape[0]
 
     @property
+    def is_tied(self) -> bool:
+        """Whether the embedding and the head are one matrix, whatever the config says."""
+        return self.linears[EMBEDDING].weight is self.linears[HEAD].weight
+
+    @property
     def is_quantized(self) -> bool:
         """Whether any matrix is."""
         return not all(isinstance(linear.weight, Tensor) for linear in self.linears.values())

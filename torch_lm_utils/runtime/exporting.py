@@ -1,6 +1,7 @@
 """From a model's weights to a folder with all that an app needs to run it."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -75,15 +76,14 @@ def export_model(
     """Quantise to `kind`, and write the programs, their description and the tokenizer, all in one step."""
     weights, owned = weights.to(_CPU), partial(_files_of_a_checkpoint, assets)
     with atomic_folder(folder, owned=owned, superseded=_described_programs) as staging:
-        tied = weights.linears[EMBEDDING].weight is weights.linears[HEAD].weight
-        write_side_files({**weights.config.fields, "tie_word_embeddings": tied}, assets, staging)
+        write_side_files({**weights.config.fields, "tie_word_embeddings": weights.is_tied}, assets, staging)
         refuse_leftovers(staging, local_path(folder), owned)  # Before the minutes that the rest can take.
         exported = _exportable(weights, assets, kind, calibration, plan.runtime.packed.int4)
         locations = write_programs(plan, exported, staging)
         programs = sorted(path for path in staging.iterdir() if path.suffix in PROGRAM_SUFFIXES)
         description = describe(plan, exported, locations) | {
             "eos_token_ids": sorted(assets.eos_token_ids),
-            "weights": " + ".join(exported.formats() if exported.is_quantized else ["float32"]),
+            "weights": _formats(exported),
             "calibrated": exported.is_calibrated,
             "sizes": {path.name: path.stat().st_size for path in programs},
             # PEFT saves copies of these beside their LoRA, which have to be told from changed ones.
@@ -102,10 +102,17 @@ def matrix_digest(matrix: Matrix) -> str:
     return tensor_digest(to_float32(matrix))
 
 
+def _formats(weights: Weights) -> str:
+    """What the programs hold, the commonest first. Whatever its file called it, Q4_0 is int4 here."""
+    matrices = (linear.weight for linear in weights.linears.values())
+    counts = Counter(f"int{own.layout.bits}" if isinstance(own, Quantized) else "float32" for own in matrices)
+    return " + ".join(name for name, _ in counts.most_common())
+
+
 def _exportable(
     weights: Weights, assets: TextAssets, kind: str | None, calibration: Calibration, int4: Layout
 ) -> Weights:
-    """With only what runtimes take: floats, int8 and int4. Tables are in int8 if anything is quantised."""
+    """With only floats, int8 and int4. If anything is quantised, the tables and the head are int8."""
 
     def layout(path: str) -> Layout | None:
         matrix = weights.linears[path].weight
@@ -121,13 +128,14 @@ def _exportable(
     if not calibration:
         others = filterfalse(is_kept, weights.linears)
         weights = weights.with_matrices({path: to_float32(weights.linears[path].weight) for path in others})
-    tables = {path: weights.linears[path].weight for path in TABLES if path in weights.linears}
+    paths = TABLES if weights.is_tied else (*TABLES, HEAD)
+    ends = {path: weights.linears[path].weight for path in paths if path in weights.linears}
     if kind and calibration:
         weights = calibrated(weights, assets, kind, calibration, int4)
     else:
         weights = weights.quantized(kind, mixed=True, int4=int4)
     jobs = {
-        path: (own, INT8) for path, own in tables.items() if isinstance(own, Tensor) and layout(path) != INT8
+        path: (own, INT8) for path, own in ends.items() if isinstance(own, Tensor) and layout(path) != INT8
     }
     return weights.with_matrices(quantize(jobs)) if weights.is_quantized else weights
 
