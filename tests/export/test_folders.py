@@ -219,6 +219,10 @@ def test_a_link_out_of_the_folder_is_refused(copied, tmp_path):
 def test_an_export_loads_through_the_links_of_the_hubs_cache(original, exported, tmp_path, monkeypatch):
     with serving_hub(tmp_path, monkeypatch) as hub:
         shutil.copytree(exported("onnx"), hub.folder / "phone")
+        tlu.load_model("owner/model", subfolder="phone")
+        for blob in list((tmp_path / "cache").glob("models--*/blobs/*")):  # As the client stores large files.
+            (shared := tmp_path / "cache/blobs" / blob.name[:2]).mkdir(parents=True, exist_ok=True)
+            blob.symlink_to(blob.rename(shared / blob.name))
         model = tlu.load_model("owner/model", subfolder="phone")
     assert_close(model.session().feed([5, 6]), reference_logits(original.oracle, [5, 6])[-1])
 

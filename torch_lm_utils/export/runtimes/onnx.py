@@ -14,6 +14,7 @@ from torch_lm_utils.export.runtimes.base import Location, Runtime, Traced
 from torch_lm_utils.export.signature import Slot
 from torch_lm_utils.extras import import_extra
 from torch_lm_utils.quant.layout import GROUP_COLUMNS
+from torch_lm_utils.storage.region import map_bytes
 
 _DTYPES = {"tensor(int64)": torch.int64, "tensor(float)": torch.float32}
 _INT8_ACTIVATIONS = 4
@@ -88,6 +89,10 @@ class Onnx(Runtime):
         options.intra_op_num_threads, options.log_severity_level = self.threads, 3
         # Each program has its own threads, which would otherwise spin while the next one runs.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        if data and data.resolve().parent != file.resolve().parent:
+            # The hub's cache links them to different folders, and ONNX Runtime opens only one.
+            content = map_bytes(data)
+            options.add_external_initializers_from_files_in_memory([data.name], [content], [len(content)])
         session = self._library.InferenceSession(file, options, providers=["CPUExecutionProvider"])
         names = [own.name for own in session.get_inputs()]
 
