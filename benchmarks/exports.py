@@ -17,7 +17,6 @@ from benchmarks.settings import Settings
 _PEER, _JUDGED = "ExecuTorch's own, 8da4w", "ours for ExecuTorch"
 _EXPORTS = {
     _JUDGED: {"runtime": "executorch"},
-    f"{_JUDGED}, calibrated": {"runtime": "executorch", "calibration": "auto"},
     "ours for ONNX Runtime": {"runtime": "onnx"},
 }
 
