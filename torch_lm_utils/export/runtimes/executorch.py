@@ -1,5 +1,6 @@
 """ExecuTorch, with all products delegated to XNNPACK."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -85,7 +86,7 @@ class ExecuTorch(Runtime):
     ) -> dict[str, Location]:
         exir = import_extra("executorch.exir")
         xnnpack = import_extra("executorch.backends.xnnpack.partition.xnnpack_partitioner")
-        decompositions: Any = {torch.ops.aten.rms_norm.default: _rms_norm}
+        decompositions: Any = {torch.ops.aten.rms_norm.default: _rms_norm, torch.ops.aten.gelu.default: _gelu}
         graphs = {name: own.program.run_decompositions(decompositions) for name, own in programs.items()}
         # Delegates and other operators can share a weight only through a data file.
         data = f"{stem}.ptd" if tied else None
@@ -138,6 +139,13 @@ def _rms_norm(x: Tensor, shape: Sequence[int], gain: Tensor | None, epsilon: flo
     mean = (x * x).reshape(1, -1, x.shape[-1], 1).mean([-1, -2], keepdim=True)
     normed = x * (mean.view(*x.shape[:-1], 1) + epsilon).rsqrt()
     return normed if gain is None else normed * gain
+
+
+def _gelu(x: Tensor, approximate: str = "none") -> Any:
+    """XNNPACK would take the tanh form, and compute the exact one instead."""
+    if approximate == "none":
+        return NotImplemented
+    return x * (x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi)).sigmoid()
 
 
 def _attend(
