@@ -86,6 +86,7 @@ def test_text_after_calls_is_kept_and_ids_differ_between_calls_and_turns():
         "<|tool_call_start|>[f(a=print(1))]<|tool_call_end|>",
         "<|tool_call_start|>[f(1)]<|tool_call_end|>",
         "<|tool_call_start|>[f(a={1})]<|tool_call_end|>",
+        f"[f(a={10**320}+1j)]",
         '{"name": "g", "age": 3}',
         "[1, 2] are numbers",
         "[" * 1200,

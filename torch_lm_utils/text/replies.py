@@ -130,7 +130,7 @@ def _read_calls(text: str, tools: Parameters) -> tuple[list[Call], str] | None:
 
 def _read(form: CallFormat, text: str, tools: Parameters) -> list[Call]:
     for reader in form.readers:
-        with suppress(ValueError, TypeError, RecursionError):
+        with suppress(ValueError, TypeError, OverflowError, RecursionError):
             calls = reader(text.strip(), tools)
             if all(name in tools and isinstance(arguments, dict) for name, arguments in calls):
                 return [Call(*call) for call in json.loads(json.dumps(calls, allow_nan=False))]
