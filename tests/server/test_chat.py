@@ -193,6 +193,11 @@ def test_messages_are_literal_and_the_last_can_be_continued(client, tiny):
     assert response.usage.prompt_tokens == expected.stats.prompt_tokens > parsed.stats.prompt_tokens
 
 
+def test_a_message_may_have_the_type_that_lm_eval_gives_it(client, tiny):
+    response = whole(client, messages=[HI[0] | {"type": "text"}], max_tokens=5)
+    assert response.choices[0].message.content == alone(tiny, max_new_tokens=5).text
+
+
 def test_a_conversation_that_comes_back_reuses_its_cache_but_not_under_another_adapter(client, tiny):
     messages = [{"role": "user", "content": "0123456789" * 9}]
     first = whole(client, messages=messages, max_tokens=8)

@@ -45,6 +45,7 @@ def saying(**message):
         (saying(role="king"), "messages[0].role"),
         (saying(content=None), "messages[0].content is required"),
         (saying(content="\ud800"), "surrogate"),
+        (saying(type="image"), "messages[0].type is not supported"),
         (saying(audio={"id": "a"}), "messages[0].audio is not supported"),
         (
             saying(tool_calls=[{"function": {"name": "f", "arguments": "{"}}]),

@@ -14,7 +14,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from torch_lm_utils.errors import ContextOverflowError
-from torch_lm_utils.server.choices import Choice, Json, Usage
+from torch_lm_utils.server.body import Json
+from torch_lm_utils.server.choices import Choice, Usage
 from torch_lm_utils.server.errors import ApiError
 from torch_lm_utils.server.orders import Order
 from torch_lm_utils.server.service import Service
@@ -111,10 +112,8 @@ class Answer:
     def _usage(self) -> Json:
         """A prompt counts once, however many choices it has."""
         firsts = [usage for index, usage in self._usages.items() if index % self._order.n == 0]
-        prompt, completion = (
-            sum(each.prompt for each in firsts),
-            sum(each.completion for each in self._usages.values()),
-        )
+        prompt = sum(each.prompt for each in firsts)
+        completion = sum(each.completion for each in self._usages.values())
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,

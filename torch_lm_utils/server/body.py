@@ -4,6 +4,8 @@ from typing import Any
 
 from torch_lm_utils.server.errors import ApiError
 
+Json = dict[str, Any]
+
 _KIND_NAMES = {
     str: "a string",
     int: "an integer",

@@ -3,10 +3,8 @@
 import json
 from typing import Any
 
-from torch_lm_utils.server.body import Body
+from torch_lm_utils.server.body import Body, Json
 from torch_lm_utils.text.messages import REASONING_FIELDS
-
-Json = dict[str, Any]
 
 _NO_ARGUMENTS = {"additionalProperties": False}
 
@@ -63,7 +61,8 @@ def _message(given: Any, path: str) -> Json:
     }
     if calls:
         message["tool_calls"] = [_call(call, f"{path}.tool_calls[{i}]") for i, call in enumerate(calls)]
-    body.finish("annotations", "parsed", "refusal")  # Clients send a reply back as they hold it.
+    # Clients send a reply back as they hold it, and lm-eval gives each message a type.
+    body.finish("annotations", "parsed", "refusal", type="text")
     return message
 
 

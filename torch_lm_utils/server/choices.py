@@ -7,8 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch_lm_utils.runtime.generation import Generation
 from torch_lm_utils.runtime.logprobs import TokenLogprob
-
-Json = dict[str, Any]
+from torch_lm_utils.server.body import Json
 
 # OpenAI's stand-in for minus infinity, which JSON lacks.
 _LOWEST_LOGPROB = -9999.0
@@ -141,11 +140,8 @@ class TextChoice(Choice):
         if self._owes_prompt:
             spelt = self._tokenizer.decode(self._prompt_ids)
             shown = self._prompt if isinstance(self._prompt, str) else spelt
-            text, self._offset, self._owes_prompt = (
-                shown + text,
-                len(shown) - len(spelt),
-                False,
-            )  # Less a BOS.
+            text, self._owes_prompt = shown + text, False
+            self._offset = len(shown) - len(spelt)  # Below 0 if the ids start with a BOS that is not shown.
             rows[:0] = zip(self._prompt_ids, [None, *(own.prompt_scores or ())], strict=False)
         return {"text": text, "logprobs": None if own.scores is None else self._columns(rows)}
 

@@ -16,7 +16,7 @@ from torch_lm_utils.server.choices import ChatChoice, Choice, TextChoice
 
 MAX_ALTERNATIVES, MAX_STOP_STRINGS = 20, 64
 
-# Fields that are the options of the same name, which checks their values.
+# Fields that go to the library's options of the same name, where their values are checked.
 _OPTIONS = {
     "temperature": float,
     "top_p": float,
@@ -76,10 +76,8 @@ class Order:
 
 def read_chat(body: Body) -> Order:
     """The body of /v1/chat/completions."""
-    wants_logprobs, alternatives = (
-        body.take("logprobs", bool),
-        body.count("top_logprobs", 0, MAX_ALTERNATIVES),
-    )
+    wants_logprobs = body.take("logprobs", bool)
+    alternatives = body.count("top_logprobs", 0, MAX_ALTERNATIVES)
     if alternatives and not wants_logprobs:
         raise body.error("top_logprobs", "needs logprobs to be true")
     limits = [body.count(name, 0) for name in ("max_tokens", "max_completion_tokens") if name in body]
