@@ -62,20 +62,25 @@ class InputHistory(History):
                 entries = torch.cat([old, new.to(old.dtype)], dim=1)
                 self.outputs[f"next_{kind}_cache_{layer}"] = entries[:, -old.shape[1] :]
             else:
-                entries = torch.cat([old.narrow(1, 0, self._position), new], dim=1)
+                entries = self._appended(old, new)
                 self.outputs[f"new_{kind}_cache_{layer}"] = new
             self._extended[layer].append(entries)
 
     def read_cache(self, layer: int) -> tuple[Tensor, Tensor, Tensor]:
         keys, values = self._extended[layer]
         mask = self._mask(layer)
-        return keys, values, mask if self._signature.capacity is None else mask.narrow(1, 0, keys.shape[1])
+        return keys, values, mask.narrow(1, 0, keys.shape[1]) if self._signature.trims_caches else mask
 
     def fused_attention(self, block: Attention, layer: int, query: Tensor) -> Tensor | None:
         if not self._attention:
             return None
         new, caches = self._new[layer], self._caches(layer)
         return self._attention(block, query, new, caches, self._position, self._mask(layer))
+
+    def _appended(self, old: Tensor, new: Tensor) -> Tensor:
+        if self._signature.trims_caches:
+            return torch.cat([old.narrow(1, 0, self._position), new], dim=1)
+        return old.index_copy(1, self._inputs["position"] + torch.arange(new.shape[1]), new)
 
     def _caches(self, layer: int) -> list[Tensor]:
         return [self._inputs[f"{kind}_cache_{layer}"] for kind in "kv"]

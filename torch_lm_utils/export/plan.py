@@ -31,7 +31,12 @@ class Plan:
     def stages(self, weights: Weights, tokens: int) -> list[Stage]:
         """Those of one token batch, in the order in which they run."""
         config, attention = weights.config, self.runtime.fused_attention(weights.config)
-        signature = partial(FolderSignature, capacity=self.capacity, in_place=bool(attention))
+        signature = partial(
+            FolderSignature,
+            capacity=self.capacity,
+            in_place=bool(attention),
+            trims_caches=self.runtime.has_dynamic_shapes,
+        )
         chunks = [
             layers_stage(
                 f"chunk_{i}", weights, signature(config, layers, tokens, self.cache_length), attention

@@ -55,6 +55,8 @@ class Signature:
     split_rotary: bool = False
     capacity: int | None = None
     """The size of caches that do not roll, as in a `FolderSignature`."""
+    trims_caches: bool = False
+    """Whether attention reads only the filled part of such a cache, which needs shapes that vary."""
 
     @cached_property
     def masks(self) -> dict[int | None, str]:

@@ -52,6 +52,8 @@ class Runtime(ABC):
     suffixes: ClassVar[tuple[str, ...]]
     """Of the files that it writes."""
     packed: ClassVar[type[Packed]]
+    has_dynamic_shapes: ClassVar[bool] = False
+    """Whether a tensor's shape may depend on the value of an input."""
     threads: int
     """That its programs run on."""
 

@@ -54,6 +54,7 @@ class Onnx(Runtime):
     name = "onnx"
     suffixes = (".onnx", ".data")
     packed = _MatMulNBits
+    has_dynamic_shapes = True
 
     def __init__(self) -> None:
         self._library, self.threads = import_extra("onnxruntime"), torch.get_num_threads()
