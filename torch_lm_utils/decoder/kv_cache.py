@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.models.blocks import Attention
+from torch_lm_utils.ops import expand_buffer
 from torch_lm_utils.ops.join import join_rows
 
 _SLOT_STEP = 128
@@ -97,8 +98,11 @@ class KVCache:
         capacity = self._capacity or -(-(count + max(room, count // 16)) // _SLOT_STEP) * _SLOT_STEP
         shape = torch.Size([pair, heads, capacity, size])
         with torch.inference_mode(False):  # A buffer made in inference mode could not be written outside it.
-            buffer = spares.pop(shape) if spares and shape in spares else _empty(shape, self.buffer)
-        join_rows(buffer, [entries], pair * heads)
+            if self.buffer.is_cpu and shape.numel() * entries.itemsize >= _MAPPED_BYTES:
+                buffer = spares.pop(shape) if spares and shape in spares else _mapped(shape, entries.dtype)
+                join_rows(buffer, [entries], pair * heads)
+            else:
+                buffer = expand_buffer(entries.to(self.buffer.device), shape)
         self.buffer, self.start = buffer, end - count
 
     def copy(self, end: int) -> Self:
@@ -131,9 +135,7 @@ class CacheOverflowError(UnsupportedError):
         )
 
 
-def _empty(shape: torch.Size, like: Tensor) -> Tensor:
+def _mapped(shape: torch.Size, dtype: torch.dtype) -> Tensor:
     """A large buffer has its own mapping. In the heap, each move would leave a hole that stays resident."""
-    size = shape.numel() * like.itemsize
-    if size < _MAPPED_BYTES or not like.is_cpu:
-        return like.new_empty(shape)
-    return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=like.dtype).view(shape)
+    memory = mmap.mmap(-1, shape.numel() * dtype.itemsize, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
