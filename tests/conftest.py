@@ -1,7 +1,12 @@
 """What every part of the suite shares: the places where a model can run."""
 
+import logging
+
 import pytest
 import torch
+
+# pytest gives a logger that does not propagate a handler, and then torch.export slowly records every tensor.
+logging.getLogger("torch.__trace").propagate = True
 
 _TARGETS = [
     pytest.param({"backend": "native"}, id="native"),

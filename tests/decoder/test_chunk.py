@@ -232,7 +232,7 @@ def test_a_run_has_one_kind_of_padding(chunk, first, second):
         ({"cache_dtype": torch.int8}, ValueError, "cache_dtype must be one of"),
         ({"programs": ["a.pt2"]}, TypeError, "must map each token batch"),
         ({"programs": {}}, ValueError, "programs is empty"),
-        ({"programs": {4: torch.nn.Identity()}}, TypeError, "not Identity"),
+        ({"programs": {4: 3.0}}, TypeError, "not float"),
         ({"programs": {4: "missing.pt2"}}, FileNotFoundError, "missing.pt2"),
     ],
 )
