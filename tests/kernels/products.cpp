@@ -126,7 +126,7 @@ TEST(activations_round_to_the_nearest_code) {
         const int first = std::accumulate(group.codes, group.codes + 16, 0);
         const int sum = std::accumulate(group.codes + 16, group.codes + 32, first);
         const float off = std::abs(group.cancel4 + 8 * sum) + std::abs(group.cancel8 + 128 * sum) +
-                          std::abs(group.sum - group.scale * sum) + std::abs(group.half_sums[0] - first) +
+                          (group.sum != group.scale * sum) + std::abs(group.half_sums[0] - first) +
                           std::abs(group.half_sums[1] - (sum - first));
         for (int code : group.codes) found.insert(found.end(), {group.scale * code, off});
       }
