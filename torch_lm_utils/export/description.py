@@ -23,7 +23,7 @@ _FILE_NAME = re.compile(r"\w[\w.-]{0,200}", re.ASCII)
 
 def describe(plan: Plan, weights: Weights, locations: Mapping[tuple[str, int], Location]) -> dict[str, Any]:
     """For programs at these `locations`, by their stage's name and token batch."""
-    stages = [stage for tokens in plan.token_batches for stage in plan.stages(weights, tokens)]
+    stages = plan.all_stages(weights)
     signature = next(stage.signature for stage in stages if stage.signature)
     lora = lora_inputs(weights, list(weights.linears), plan.lora_rank)
     return {
@@ -66,7 +66,7 @@ def read_plan(description: Fields, config: DecoderConfig) -> Plan:
 
 def read_locations(description: Fields, plan: Plan, weights: Weights) -> dict[tuple[str, int], Location]:
     """What `describe` was given. Each program's inputs and outputs must be those that the plan implies."""
-    stages = [stage for tokens in plan.token_batches for stage in plan.stages(weights, tokens)]
+    stages = plan.all_stages(weights)
     entries = description.entries("programs", len(stages), "stage and token batch")
     locations = {}
     for stage, program in zip(stages, (fields.section(name) for fields, name in entries), strict=True):

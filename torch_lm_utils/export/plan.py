@@ -28,6 +28,10 @@ class Plan:
         """The entries in a cache, which has room for the padding after the last token."""
         return self.cache_length + max(self.token_batches) - 1
 
+    def all_stages(self, weights: Weights) -> list[Stage]:
+        """Those of each token batch in turn, as the description lists them."""
+        return [stage for tokens in self.token_batches for stage in self.stages(weights, tokens)]
+
     def stages(self, weights: Weights, tokens: int) -> list[Stage]:
         """Those of one token batch, in the order in which they run."""
         config, attention = weights.config, self.runtime.fused_attention(weights.config)

@@ -24,7 +24,7 @@ def write_programs(plan: Plan, weights: Weights, folder: Path) -> dict[tuple[str
     Stages that share weights are lowered together, and no others are in memory meanwhile.
     """
     groups: dict[str, list[Stage]] = {}
-    for stage in (stage for tokens in plan.token_batches for stage in plan.stages(weights, tokens)):
+    for stage in plan.all_stages(weights):
         groups.setdefault(stage.name if stage.signature else _ENDS, []).append(stage)
     locations: dict[tuple[str, int], Location] = {}
     for stem, stages in progress(groups.items(), "Exporting", unit="part"):

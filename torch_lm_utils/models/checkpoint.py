@@ -123,7 +123,7 @@ def named_weights(weights: Weights) -> dict[str, Matrix]:
     for path, linear in weights.linears.items():
         if linear.bias is not None:
             named[f"{path}.bias"] = linear.bias
-        if path != HEAD or linear.weight is not weights.linears[EMBEDDING].weight:
+        if path != HEAD or not weights.is_tied:
             named[f"{path}.weight"] = linear.weight
     return named
 
