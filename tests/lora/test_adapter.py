@@ -5,6 +5,8 @@ import re
 import weakref
 from copy import deepcopy
 
+import numpy as np
+import peft
 import pytest
 import torch
 
@@ -102,6 +104,60 @@ def test_a_sum_across_ranks_and_targets(settings, llama, tmp_path, assert_acts_l
     assert_acts_like(total, llama, both)
     total.save(tmp_path / "sum")
     assert_acts_like(tlu.load_adapter(tmp_path / "sum"), llama, both)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda a, b: a - b,
+        lambda a, b: 0.5 * a,
+        lambda a, b: a * 2 - np.float32(0.25) * b,
+        lambda a, b: -a + torch.tensor(1.5) * b,
+        lambda a, b: sum([a, b, a]),
+    ],
+)
+def test_arithmetic_is_that_of_the_changes_to_the_weights(formula, llama, tmp_path, assert_acts_like):
+    first = peft_adapter(llama, tmp_path / "a", target_modules=["q_proj", "up_proj"])
+    second = peft_adapter(llama, tmp_path / "b", seed=1, r=7, target_modules=["q_proj", "o_proj"])
+    merged = [each.merge_and_unload().state_dict() for each in (first, second)]
+    expected = deepcopy(llama)
+    for name, weight in expected.state_dict().items():
+        weight += formula(*(each[name] - weight for each in merged))
+    result = formula(tlu.load_adapter(tmp_path / "a"), tlu.load_adapter(tmp_path / "b"))
+    assert_acts_like(result, llama, expected)
+    result.save(tmp_path / "result")
+    assert_acts_like(result, llama, peft.PeftModel.from_pretrained(deepcopy(llama), tmp_path / "result"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "part"),
+    [
+        ({"use_dora": True}, "DoRA"),
+        ({"modules_to_save": ["lm_head"]}, "replaced weight"),
+        ({"trainable_token_indices": [1]}, "token rows"),
+    ],
+)
+def test_arithmetic_refuses_what_is_no_change_to_a_weight(settings, part, adapter, llama, tmp_path):
+    peft_adapter(llama, tmp_path, **settings)
+    other = tlu.load_adapter(tmp_path)
+    for formula in (lambda: adapter - other, lambda: other - adapter):
+        with pytest.raises(tlu.AdapterError, match=f"subtraction, because it has {part}"):
+            formula()
+    for formula in (lambda: 0.5 * other, lambda: -other):
+        with pytest.raises(tlu.AdapterError, match=f"multiplied by a number, because it has {part}"):
+            formula()
+
+
+def test_arithmetic_refuses_other_operands(adapter):
+    for number in (float("nan"), float("inf")):
+        with pytest.raises(ValueError, match="finite"):
+            number * adapter
+    for other in ("2", None, 1j, adapter):
+        with pytest.raises(TypeError, match="Adapter"):
+            adapter * other
+    for formula in (lambda: adapter - 1, lambda: 1 + adapter, lambda: 0 - adapter):
+        with pytest.raises(TypeError, match="unsupported operand"):
+            formula()
 
 
 def test_a_sum_sees_through_prefixes(adapter, llama, trained, assert_acts_like):

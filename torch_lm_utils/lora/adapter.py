@@ -5,7 +5,7 @@ import math
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, SupportsFloat
 
 from torch import Tensor
 
@@ -24,23 +24,39 @@ _WRITTEN_FORMATS = ("peft", "gguf", "litert", "tflite")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Adapter(Summarized, Mapping[str, Update]):
-    """An immutable mapping from module paths to their `Update`. Get one from `load_adapter`."""
+    """A LoRA adapter: a read-only mapping from module paths to updates. Get one from `load_adapter`.
+
+    `adapter[path]` is an `Update`, with the float32 factors `.a` `[rank, in]` and `.b` `[out, rank]`, and
+    `.scale`. The module's weight `W` then acts as `W + scale * b @ a`. Print an adapter to list its modules.
+
+    `a + b`, `a - b`, `0.5 * a`, `-a` and `sum(adapters)` give new adapters, whose change to each weight is
+    exactly that sum, difference or multiple. The terms may have different ranks and modules. The operators
+    raise `AdapterError` for DoRA, and for replaced weights, biases or token rows, which are not such changes.
+
+    The tensors can be edited in place, as in `adapter[path].b.zero_()`. An edit applies the next time that
+    the adapter is used, and also reaches the adapters that were derived from it and share that tensor. Use
+    torch's own operations: a write through `.data` or NumPy is not noticed where the adapter is in use.
+
+    Attributes:
+        format: The format that it was read from, such as `"peft"` or `"gguf"`.
+        filtered_out: The module paths that filters have removed.
+        tokenizer_files: The contents of the tokenizer files that were saved with it, by file name.
+    """
 
     _updates: Mapping[str, Update]
     format: str = "peft"
-    """The layout that it was read from."""
     filtered_out: tuple[str, ...] = ()
-    """The module paths that filters have removed."""
     tokenizer_files: Mapping[str, bytes] = field(default_factory=dict)
-    """The tokenizer that was saved with it, by file name. Empty if there was none."""
     _base: BaseFacts = field(default_factory=BaseFacts)
-    """What `config=` told when it was loaded."""
+    """What is known of the base model from the `config=` of `load_adapter`."""
     _peft_fields: Mapping[str, Any] = field(default_factory=dict)
     """What its own config said about its base model and task."""
 
     # Mapping compares by content, which would make an adapter useless as a cache key.
     __eq__ = object.__eq__
     __hash__ = object.__hash__
+    # Without this, `numpy_number * adapter` would take the adapter for an array of its keys.
+    __array_ufunc__ = None
 
     def __getitem__(self, path: str) -> Update:
         return self._updates[path]
@@ -65,7 +81,7 @@ class Adapter(Summarized, Mapping[str, Update]):
 
     @property
     def fingerprint(self) -> str:
-        """A SHA-256 of all that the adapter now does to a model's weights, the same in any process."""
+        """The hex SHA-256 of the adapter's paths, scales and current tensor values."""
         digest = hashlib.sha256()
         for path, update in sorted(self.items()):
             digest.update(repr((path, update.scale, update.embedding, update.token_ids)).encode())
@@ -77,22 +93,40 @@ class Adapter(Summarized, Mapping[str, Update]):
     def filter(
         self, include: Patterns = None, exclude: Patterns = None, *, layers: Layers = None
     ) -> "Adapter":
-        """The modules that match `include`, not `exclude`, and lie in `layers`. No data is copied.
+        """Keep only some of the adapter's modules.
 
         Args:
             include: A regular expression, or several, to search for in module paths. None keeps all.
             exclude: The same, for the modules to leave out. It wins over `include`.
-            layers: A layer number, or several. The embedding and the head are in no layer.
+            layers: The number of the layer to keep, or several, counted from 0. The embedding and the head
+                are in no layer, so this drops them.
+
+        Returns:
+            A new adapter that shares its tensors with this one.
 
         Raises:
-            AdapterError: A pattern matches no module, or nothing is left.
+            AdapterError: A pattern is invalid or matches no module, a layer is negative, or nothing is left.
         """
         kept = {path: self[path] for path in select(self, include, exclude, layers)}
         removed = tuple(path for path in self if path not in kept)
         return replace(self, _updates=kept, filtered_out=self.filtered_out + removed)
 
     def scaled(self, strength: float) -> "Adapter":
-        """The adapter with every scale multiplied by `strength`. DoRA's magnitudes stay, as in PEFT."""
+        """Make the adapter stronger or weaker, by multiplying every module's scale.
+
+        This is `strength * adapter`, except that it also takes DoRA. DoRA's magnitudes stay as they are, as
+        in PEFT, so DoRA at strength 0 is not the base model.
+
+        Args:
+            strength: A finite number. It may be 0 or negative.
+
+        Returns:
+            A new adapter that shares its tensors with this one.
+
+        Raises:
+            AdapterError: The adapter replaces a weight, a bias or token rows.
+            ValueError: `strength` is NaN or infinite.
+        """
         if not math.isfinite(strength):
             raise ValueError(f"strength must be a finite number, not {strength}.")
         refuse_parts(self, "be scaled", "weight", "bias", "token_rows")
@@ -100,7 +134,7 @@ class Adapter(Summarized, Mapping[str, Update]):
         return replace(self, _updates=updates)
 
     def __add__(self, other: "Adapter") -> "Adapter":
-        """The adapter that adds both updates. Where both have a module, its rank is the sum of theirs."""
+        """`a + b` applies both. In a module that both have, its rank is the sum of theirs."""
         if not isinstance(other, Adapter):
             return NotImplemented
         for term in (self, other):
@@ -118,17 +152,53 @@ class Adapter(Summarized, Mapping[str, Update]):
             _peft_fields=self._peft_fields or other._peft_fields,
         )
 
+    def __radd__(self, other: Literal[0]) -> "Adapter":
+        """`sum` starts from 0."""
+        return self if isinstance(other, int) and other == 0 else NotImplemented
+
+    def __sub__(self, other: "Adapter") -> "Adapter":
+        """`a - b` is `a + -1 * b`."""
+        if not isinstance(other, Adapter):
+            return NotImplemented
+        for term in (self, other):
+            refuse_parts(term, "be part of a subtraction", *UNADDABLE)
+        return self + -other
+
+    def __mul__(self, strength: SupportsFloat) -> "Adapter":
+        """`0.5 * a` is `a.scaled(0.5)`, except that DoRA is refused: scaling gives no multiple of it."""
+        if not isinstance(strength, SupportsFloat):
+            return NotImplemented
+        refuse_parts(self, "be multiplied by a number", *UNADDABLE)
+        return self.scaled(float(strength))
+
+    __rmul__ = __mul__
+
+    def __neg__(self) -> "Adapter":
+        return -1 * self
+
     def save(self, path: StrPath, format: str = "peft", config: object = None) -> None:
-        """Write the adapter, all or nothing.
+        """Write the adapter to disk. A save that fails leaves `path` as it was.
+
+        A PEFT folder also gets the adapter's tokenizer, and the fields that let `AutoPeftModel` find its base
+        model: `base_model_name_or_path`, `revision`, `task_type`, `auto_mapping` and `fan_in_fan_out`. They
+        come from the original's config (for a sum, from the first term that has any), or else from `config`.
+        Separate experts are stacked as in transformers 5. If `config` is a Phi's, separate projections are
+        fused, for PEFT and GGUF.
+
+        Saving into an existing folder deletes nothing. It replaces files of the same names, and warns of
+        other tokenizer files there, because `load_adapter` would take them for this adapter's.
 
         Args:
             path: The folder or file to write.
             format: `"peft"` for a folder, or `"gguf"` or `"litert"` (also `"tflite"`) for a file.
-            config: The base model's, as in `load_adapter`. By default, the one that was given there.
+            config: The base model's config, as in `load_adapter`. By default, the one that was given there.
 
         Raises:
             AdapterError: The format cannot express the adapter, or needs `config`.
-            FileExistsError: The folder holds a tokenizer that would be mixed with this adapter.
+            FileExistsError: The folder has an earlier adapter's tokenizer files that this one would not
+                replace, or a model whose tokenizer this one's would change.
+            UnsupportedError: The format's extra is not installed, or GGUF is not known for this family.
+            ValueError: `format` is none of these.
         """
         if format not in _WRITTEN_FORMATS:
             raise ValueError(f"format must be one of {', '.join(_WRITTEN_FORMATS)}, not {format!r}.")
