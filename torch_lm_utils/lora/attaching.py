@@ -1,4 +1,4 @@
-"""Putting an adapter on any `nn.Module`: for a while with `attach`, or for good with `merge`."""
+"""Putting an adapter on any `nn.Module`: temporarily with `attach`, or permanently with `merge`."""
 
 import operator
 from collections.abc import Hashable
@@ -43,16 +43,32 @@ class Attachment:
 
 
 def attach(module: nn.Module, adapter: Adapter) -> Attachment:
-    """Make `module` compute with `adapter` until it is removed, without writing to the module's weights.
+    """Apply an adapter to any PyTorch module with forward hooks, until you remove it.
 
-    An adapter with the same content is attached only once. Different adapters add up, as in `a + b`. If an
-    adapter's tensors are edited in place, the next call of `module` uses the new values.
+    This cannot train the adapter. Gradients reach the module's inputs and its own weights, but the adapter's
+    factors are constants, and are not among `module.parameters()`. Train with PEFT.
+
+    Different adapters on one module add up, as in `a + b`. Attaching an equal adapter again changes nothing.
+    If you edit the adapter's tensors in place, the next call of `module` uses the new values. Under
+    `torch.compile` it does not, so call `attach` again there.
+
+    The module's weights are never written to. Where a hook will not do, as for experts, routers and replaced
+    weights, the module holds a changed copy until the adapter is removed. A transformers config's
+    `vocab_size` and `tie_word_embeddings` follow the adapter.
+
+    Args:
+        module: Any module, such as a transformers model. LoRA applies to its `Linear`, `Embedding` and GPT-2
+            `Conv1D` layers, and to transformers' experts and routers. A hook misses a weight that the parent
+            reads without calling its layer: use `merge` there. `MultiheadAttention.out_proj` is refused.
+        adapter: From `load_adapter`.
 
     Returns:
-        A handle whose `remove()` restores the module. It is also a context manager.
+        A handle whose `remove()` restores the module exactly. It is also a context manager.
 
     Raises:
-        AdapterError: The adapter does not fit the module, which is then left as it was.
+        AdapterError: The adapter does not fit the module, or cannot be added to one that is attached. The
+            module is left as it was.
+        TypeError: `module` is no `nn.Module`. For a `Model`, use `model.session(adapter=...)`.
     """
     _check_types(module, adapter)
     _follow_edits(module)
@@ -70,10 +86,21 @@ def attach(module: nn.Module, adapter: Adapter) -> Attachment:
 
 
 def merge(module: AnyModule, adapter: Adapter) -> AnyModule:
-    """Give `module` new weights, in their old dtypes, with `adapter` folded in, and return it.
+    """Fold an adapter into the weights of any PyTorch module, permanently.
+
+    The changed layers get new parameters, in their old dtypes. The old tensors are never written to. A
+    transformers config's `vocab_size` and `tie_word_embeddings` follow the adapter.
+
+    Args:
+        module: Any module with the kinds of layer that `attach` takes.
+        adapter: From `load_adapter`.
+
+    Returns:
+        `module` itself.
 
     Raises:
         AdapterError: The adapter does not fit the module, or one is attached. The module is left as it was.
+        TypeError: `module` is no `nn.Module`. For a `Model`, use `model.merged(adapter)`.
     """
     _check_types(module, adapter)
     if _attached(module):
@@ -154,7 +181,7 @@ def _attached(module: nn.Module) -> list[Attachment]:
 
 
 def _revisions(attachments: list[Attachment]) -> list[Hashable]:
-    """With each adapter's identity, because a copy of the module has copies, whose counters start anew."""
+    """Changes when an adapter is edited. It has their ids, as a copy's version counters start anew."""
     return [(id(attachment.adapter), attachment.adapter._revision) for attachment in attachments]
 
 

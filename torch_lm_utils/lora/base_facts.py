@@ -31,7 +31,7 @@ _EXPERT_COUNTS = ("num_experts", "num_local_experts")
 
 @dataclass(frozen=True)
 class BaseFacts:
-    """What the `config=` argument tells. All of it may be unknown."""
+    """What the `config=` argument says about the base model. Any of it may be unknown."""
 
     fields: Mapping[str, Any] = field(default_factory=dict)
     """The text decoder's shape, with its family's defaults if `load_model` knows the family."""
@@ -59,7 +59,7 @@ class BaseFacts:
         fields = {key: stated.get(key) for key in _SHAPE}
         fields["num_experts"] = next(filter(None, map(stated.get, _EXPERT_COUNTS)), None)
         decoder_path = None
-        # An adapter can be converted for a model that cannot be run here. What its config states then stands.
+        # An adapter can be converted for a model that cannot be run here. Its config is then taken as it is.
         with suppress(Error):
             decoder = parse_config(_shape_only(whole))
             fields |= {key: getattr(decoder, key) for key in (*_SHAPE, "fused")}

@@ -98,7 +98,7 @@ def read_tensors(named: Mapping[Any, Any], origin: str, settings: Path | None, b
 
 
 def read_tokenizer(source: Source) -> dict[str, bytes]:
-    """The tokenizer in an adapter's own folder. One that merely lies beside a loose file is not its."""
+    """The tokenizer in an adapter's own folder. Files beside a loose weights file are ignored."""
     if not source.find(CONFIG_FILE):
         return {}
     return {name: file.content for name, file in read_tokenizer_files(source).items()}

@@ -82,7 +82,7 @@ def split(fused: str, update: Update, shapes: Mapping[str, tuple[int, ...]]) -> 
 
 
 def fuse(updates: Mapping[str, Update], shape: tuple[int, ...]) -> Update:
-    """The update of a fused weight of `shape` that does the work of `updates` to some of its projections.
+    """The update of a fused weight of `shape` that equals `updates` to some of its projections.
 
     Their A are stacked and their B lie on a block diagonal, so the rank is the sum of the projections' ranks.
     """

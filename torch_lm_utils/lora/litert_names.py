@@ -17,7 +17,16 @@ _CONVERTER = re.compile(
 
 
 def is_lora_input_name(name: str) -> bool:
-    """Whether LiteRT-LM takes a model input with this name for LoRA. It does not take the dotted names."""
+    """Tell whether LiteRT-LM treats a model's input as a LoRA factor.
+
+    Args:
+        name: The input's whole name.
+
+    Returns:
+        True for `lora_atten_{q,k,v,o}_{a,b}_prime_weight_N` and
+        `{query,key,value,post}_w_prime_{left,right}_N`, where N is a layer's number. False for any other,
+        including MediaPipe's dotted names, although `load_adapter` reads those.
+    """
     return bool(_TORCH.fullmatch(name) or _MEDIAPIPE.fullmatch(name))
 
 

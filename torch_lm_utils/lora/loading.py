@@ -31,23 +31,38 @@ def load_adapter(
     revision: str | None = None,
     subfolder: str | None = None,
 ) -> Adapter:
-    """Read a PEFT, mlx-lm, torchtune, GGUF or LiteRT adapter from a folder, file, hub id or state dict.
+    """Load a LoRA adapter from PEFT, mlx-lm, torchtune, llama.cpp (GGUF) or LiteRT.
+
+    The format is recognised from the contents. Every tensor is applied, removed by a filter, or named in an
+    error or a warning. The tensors are copied, so a training run may overwrite the file afterwards.
+
+    From a live PEFT model, load `peft.get_peft_model_state_dict(model)`. Its plain `state_dict()` also holds
+    the base weights, which then replace the model's, with a warning. Its buffers and stacked experts cannot
+    do that, and are listed in `filtered_out`.
 
     Args:
-        source: Where the adapter is. Its tensors are copied, so the file may then be overwritten.
-        include: Patterns of the module paths to keep, as in `Adapter.filter`.
-        exclude: Patterns of the module paths to leave out.
-        layers: The numbers of the layers to keep.
-        lora_scaling: alpha / rank, for a file that has no scale.
-        config: The base model's config, as a mapping, path, hub id or object, for formats that lack its head
-            or expert counts. `Adapter.save` uses it too.
-        revision: The branch, tag or commit of a hub id.
+        source: A folder, a file, a hub id or a state dict.
+        include: A regular expression, or several. Only the modules whose paths have a match are kept.
+        exclude: The same, for the modules to leave out. It wins over `include`.
+        layers: The number of the layer to keep, or several. This also drops the embedding and the head.
+        lora_scaling: The alpha / rank that it was trained with, for a source that stores no scale. To change
+            a stored scale, use `Adapter.scaled`.
+        config: The base model's config, for formats that lack its head or expert counts: a folder, hub id,
+            GGUF file, dict, transformers config or `model.config`. Absent fields get the family's defaults,
+            and it need not be a model that `load_model` runs. `Adapter.save` uses it too. One that cannot be
+            read gives a warning, and an error only where it is needed.
+        revision: A branch, tag or commit on the hub.
         subfolder: The adapter's folder inside `source`.
 
+    Returns:
+        The `Adapter`, for the `adapter=` of a `Model`'s methods, or for `attach` and `merge`.
+
     Raises:
-        AdapterError: A tensor cannot be applied, a filter does nothing, or the scale or config is needed.
+        AdapterError: A tensor cannot be applied, a filter matches nothing, `lora_scaling` or `config` is
+            needed, or `lora_scaling` is given for a file with its own scale.
+        FileNotFoundError: The source is missing, or holds no adapter's weights.
         FormatError: A file is damaged or past a limit.
-        UnsupportedError: The adapter is a variant that only looks like LoRA.
+        UnsupportedError: The adapter only looks like LoRA, as PiSSA does, or its format's extra is missing.
     """
     if isinstance(source, Adapter) or not isinstance(source, str | PathLike | Mapping):
         raise TypeError(

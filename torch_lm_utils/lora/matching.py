@@ -38,7 +38,7 @@ def match(adapter: Adapter, targets: Mapping[str, Target]) -> dict[str, Update]:
     """The adapter's updates by the model's own paths, or one `AdapterError` that lists all that is wrong.
 
     An update to a fused weight is split where the model has the projections apart, and the reverse.
-    What reaches a module through a tie is spelled out, and `weight` has taken the place of `base_weight`.
+    A module that changes because it is tied to another gets its own entry. `base_weight` becomes `weight`.
     Modules that stay tied have the same `weight` object.
     """
     if not isinstance(adapter, Adapter):

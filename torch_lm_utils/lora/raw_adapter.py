@@ -23,7 +23,7 @@ class RawAdapter:
     format: str
     origin: str
     scale: Callable[[str, int], float] | None = None
-    """From a module's path and rank. None: the file has no scale."""
+    """Gives a module's scale from its path and rank. It is None if the file has no scale."""
     scale_is_default: bool = False
     """The scale is not the file's own, so `lora_scaling=` may take its place."""
     interleaved_heads: Callable[[str], int | None] = lambda path: None
@@ -35,7 +35,7 @@ class RawAdapter:
     strays: dict[str, str] = field(default_factory=dict)
     """The names of tensors that cannot be applied, and why not."""
     left_out: list[str] = field(default_factory=list)
-    """The names of a whole model's tensors that no adapter can bring."""
+    """The tensors of a whole model's state dict that an adapter cannot replace, such as buffers."""
     warnings: list[str] = field(default_factory=list)
     peft_fields: Mapping[str, Any] = field(default_factory=dict)
     """What the file says about its base model and task, as fields of PEFT's config."""
@@ -48,7 +48,7 @@ class RawAdapter:
     def stray(self, name: str, reason: str | None = None) -> None:
         self.strays[name] = reason or f"not a tensor of a {self.format} adapter"
 
-    @torch.inference_mode(False)  # Inference tensors do not count their edits.
+    @torch.inference_mode(False)  # Inference tensors have no version counter to show edits.
     def update(self, path: str, scale: float | None, *, reorder: bool = True) -> Update:
         """One module, checked and copied. A `scale` takes the place of the file's."""
         where, parts = f"{self.origin}: {path}", self.modules[path]

@@ -16,7 +16,7 @@ Assignment = tuple[object, str, object]
 
 
 def kind_of(layer: nn.Module) -> Kind:
-    """How a layer uses its `weight`. transformers' classes are told by name, as it may not be installed."""
+    """How a layer uses its `weight`. transformers' classes are matched by name, to avoid importing it."""
     if isinstance(layer, nn.Linear):
         return "linear"
     if isinstance(layer, nn.Embedding) and layer.max_norm is None:
@@ -51,7 +51,7 @@ def targets_of(module: nn.Module, *, hooked: bool) -> dict[str, Target]:
 def new_parameters(
     module: nn.Module, updates: Mapping[str, Update], fold: Container[str]
 ) -> list[Assignment]:
-    """What gives `module` the matched `updates`' replacements, and the low-rank parts of those in `fold`."""
+    """The assignments that apply the `updates`' replacements, and merge in the LoRA of those in `fold`."""
     assignments: list[Assignment] = []
     successors: dict[int, nn.Parameter] = {}
     for path, update in updates.items():
@@ -97,7 +97,7 @@ def _parameter(values: Tensor, like: Tensor) -> nn.Parameter:
 
 
 def _descriptions(module: nn.Module, assignments: list[Assignment]) -> Iterator[Assignment]:
-    """Keeps sizes and a transformers config true, or saving and loading would undo a resize or an untying."""
+    """Updates the layers' sizes and a transformers config, so that a resize or untying survives a save."""
     new: dict[Any, Any] = {layer: value for layer, name, value in assignments if name == "weight"}
     fields: dict[str, object] = {}
     for layer, weight in new.items():

@@ -23,39 +23,42 @@ PART_NAMES = {
 }
 """What users call each field of `Update` that goes beyond plain LoRA."""
 UNADDABLE = ("magnitude", "weight", "bias", "token_rows")
-"""The fields that have no meaning in a sum of updates."""
+"""The fields that have no meaning in a sum or a multiple of updates."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Update:
-    """The change to one module: `y = gain * (W x + scale * (b @ a @ x + b_bias)) + bias`.
+    """What an adapter does to one module: `y = gain * (W x + scale * (b @ a @ x + b_bias)) + bias`.
 
-    For an embedding, `x` is a one-hot token and W the transposed table. A module that is only replaced has
-    no `a` and `b`. An update to all the experts of a layer has one more dimension, first, in each tensor.
+    Plain LoRA has only `a`, `b` and `scale`, and `gain` is 1 except in DoRA. For an embedding, `x` is a
+    one-hot token and W the transposed table. A module that is only replaced has None for `a` and `b`. An
+    update to all the experts of a layer has a first dimension for the expert in each tensor.
 
-    Filtered, scaled and added adapters share tensors with their sources, so an edit in place may reach both.
+    Attributes:
+        a: float32 `[rank, in]`.
+        b: float32 `[out, rank]`.
+        scale: Multiplies `b @ a`. It is usually alpha / rank.
+        embedding: Whether `a` and `b` were trained on an embedding, so that `in` counts tokens.
+        b_bias: PEFT's `lora_bias`, float32 `[out]`.
+        magnitude: DoRA's length for each row of `W + scale * b @ a`, float32 `[out]`. NaN leaves a row alone.
+        weight: A trained replacement for this module's weight. It unties the module from any other.
+        base_weight: The frozen weight that the rest was trained on. Modules tied to this one get it too.
+        bias: A replacement for the module's bias.
+        token_ids: The rows of an embedding or head that `token_rows` replace.
+        token_rows: `[len(token_ids), hidden]`.
     """
 
     a: Tensor | None = None
-    """float32 `[rank, in]`."""
     b: Tensor | None = None
-    """float32 `[out, rank]`."""
     scale: float = 1.0
     embedding: bool = False
-    """`a` and `b` were trained on an embedding, so `in` counts tokens."""
     b_bias: Tensor | None = None
-    """float32 `[out]`."""
     magnitude: Tensor | None = None
-    """float32 `[out]`: DoRA's length for each row of `W + scale * b @ a`. NaN leaves a row alone."""
     weight: Tensor | None = None
-    """A trained replacement for this module's weight alone, which unties it from any other."""
     base_weight: Tensor | None = None
-    """The frozen weight that the rest was trained on top of. Modules tied to this one get it too."""
     bias: Tensor | None = None
-    """A replacement for the module's bias."""
     token_ids: tuple[int, ...] = ()
     token_rows: Tensor | None = None
-    """`[len(token_ids), hidden]`: replacements for those rows of an embedding or head."""
 
     @property
     def rank(self) -> int:
@@ -98,12 +101,12 @@ class Update:
         return torch.where(magnitude.isnan(), 1.0, magnitude / lengths)
 
     def fold(self, matrix: Tensor) -> Tensor:
-        """A new `[out, in]`, in float32 or wider, that does the work of `matrix`, `a`, `b` and DoRA."""
+        """A copy of `matrix` `[out, in]`, in float32 or wider, with LoRA and DoRA merged in."""
         gain, folded = self.gain(matrix), self._added_to(matrix)
         return folded if gain is None else folded.mul_(gain[..., None])
 
     def folded_bias(self, bias: Tensor | None) -> Tensor | None:
-        """The one bias that does the work of the module's own `bias`, its replacement and `b_bias`."""
+        """The module's `bias`, or its replacement, with `b_bias` merged in."""
         bias = bias if self.bias is None else self.bias
         if self.b_bias is None:
             return bias
@@ -131,7 +134,7 @@ def refuse_parts(updates: Mapping[str, Update], purpose: str, *parts: str) -> No
             )
 
 
-@torch.inference_mode(False)  # Inference tensors do not count their edits.
+@torch.inference_mode(False)  # Inference tensors have no version counter to show edits.
 def add_update(updates: dict[str, Update], path: str, update: Update) -> None:
     """Put `update` at `path`, or the sum of both if `updates` has one there. A sum's rank is that of both."""
     if path not in updates:

@@ -18,9 +18,13 @@ class PerLayerInputs(NamedTuple):
 
 @dataclass(frozen=True)
 class DecoderConfig:
-    """One decoder. Fields that transformers also has keep its names.
+    """A model's sizes and settings, as `model.config` gives them. It is read-only.
 
-    Most fields sum up the whole model. `layers` spells out each layer's blocks, and is what gets run.
+    Fields that transformers also has keep its names, such as `hidden_size` and `num_hidden_layers`. Of a
+    multimodal checkpoint, they describe the text decoder.
+
+    Most fields sum up the whole model. `layers` lists each layer's blocks, and is what the backends run.
+    `max_length` is the most tokens that a sequence can hold, and `fields` is the `config.json` as a dict.
     """
 
     model_type: str
@@ -71,7 +75,7 @@ class DecoderConfig:
     why_no_images: str | None = field(default=None, repr=False)
     """Why an image's embeddings cannot simply take the place of tokens."""
     why_no_longer: str | None = field(default=None, repr=False)
-    """What has cut `max_length`, if it is not the rope's scaling."""
+    """Why `max_length` was lowered, if not because of the rope's scaling."""
 
     @property
     def input_size(self) -> int:

@@ -18,7 +18,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 @dataclass(frozen=True)
 class Family:
-    """One `model_type` of transformers, told as what sets it apart from llama.
+    """One `model_type` of transformers, described by how it differs from llama.
 
     Its functions get the config's fields, with `defaults` filled in.
     """

@@ -10,13 +10,13 @@ from torch_lm_utils.errors import FormatError, UnsupportedError
 MAX_LENGTH = 2**24
 """Rotary angles are computed from float32 positions, which are exact up to here."""
 MAX_WIDTH = 2**18
-"""Of a feed-forward block."""
+"""The largest intermediate size of a feed-forward block."""
 MAX_LAYERS = 2**10
 MAX_EXPERTS = 2**10
 MAX_HEADS = 2**10
 MAX_HEAD_DIM = 2**10
 MAX_TAPS = 64
-"""Of a convolution."""
+"""The largest kernel size of a convolution."""
 
 # Inside these bounds, no product of a setting with a position or a logit overflows float32.
 _SMALLEST, _LARGEST = 1e-20, 1e20

@@ -71,7 +71,7 @@ def mlx_tensors(config: DecoderConfig, fields: Fields, tensors: TensorMap, origi
 
 
 def _restored(config: DecoderConfig, floats: dict[str, Tensor]) -> dict[str, Tensor]:
-    """mlx has a convolution as `[channels, taps, 1]`. On turning Qwen3.5's, mlx-lm adds 1 to the norms."""
+    """mlx stores a convolution as `[channels, taps, 1]`. Undo that, and the 1 added to Qwen3.5's norms."""
     turned = [name for name, own in floats.items() if name.endswith(_CONVOLUTIONS) and own.shape[2:] == (1,)]
     restored = {name: floats[name].flatten(1)[:, None] for name in turned}
     if turned and config.model_type.startswith("qwen3_5"):

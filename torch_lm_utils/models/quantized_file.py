@@ -1,7 +1,26 @@
-"""Our quantised checkpoint: a safetensors file in which a matrix is `<module>.codes` and its like.
+"""The quantised checkpoint: reading and writing it, and its format.
 
-docs/quantization.md describes it. Version 1 has only int8 and int4. Version 2 lists each matrix's layout, and
-which matrices are turned.
+It is an ordinary safetensors file. Tensors have the names of transformers' modules, with no multimodal prefix
+and nothing fused: each expert has its own `experts.<i>.gate_proj`, `up_proj` and `down_proj`. A tied head is
+not stored. A quantised `<module>.weight` is replaced by `<module>.codes`, `<module>.scales` and, if its
+layout has them, `<module>.multipliers`. `quant/layout.py` gives their shapes and what their bits mean.
+
+The file's metadata has these keys:
+
+- `torch_lm_utils.quantized` is the version, and a later one is refused. It is "1" if all matrices are plain
+  int8 or int4: 8 or 4 bits, as the third axis of `codes` says, with a float16 scale for each 32 columns.
+  Otherwise it is "2".
+- `torch_lm_utils.sizes` has the config's sizes that padding would hide, so that an edited config is caught.
+- `torch_lm_utils.layouts`, in version 2, is a JSON list of `{"layout": ..., "modules": [...]}`. A layout has
+  the fields of `Layout`. Codes of 3, 5 and 6 bits lie in planes of 2 + 1, 4 + 1 and 4 + 2 bits. A multiplier
+  covers 32 columns, or 16 with codes of 2, 3 or 6 bits. Scales may be negative.
+- `torch_lm_utils.turned`, in version 2, is a JSON list of lists of modules. These are the calibrated ones, in
+  groups that share an input.
+
+Each such group has one more tensor, `<its first module>.input_scales`, float32 `[columns]`. To get the
+weights of one of its modules, multiply each 32 decoded columns by the Hadamard matrix
+`H[i, j] = (-1) ** popcount(i & j) / sqrt(32)`, cut off the padding, and multiply each column by its input
+scale.
 """
 
 import json

@@ -22,19 +22,19 @@ from torch_lm_utils.storage.transfer import to_device
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
 PER_LAYER_TABLE = "model.embed_tokens_per_layer"
-"""It can be half of a model, and a token needs one row. So it stays as it is mapped, on the CPU."""
+"""Gemma 4's per-layer embeddings. A token needs only one row, so this large table stays mapped on the CPU."""
 PER_LAYER_PROJECTION = "model.per_layer_model_projection"
 PER_LAYER_NORM = "model.per_layer_projection_norm"
 TABLES = (EMBEDDING, PER_LAYER_TABLE)
 
 
 def layer_prefix(index: int) -> str:
-    """What the paths of a layer's modules start with."""
+    """The prefix of the paths of a layer's modules."""
     return f"model.layers.{index}."
 
 
 def blocks_of(config: DecoderConfig) -> Iterator[tuple[str, Block]]:
-    """Every block of the model in order, after what the paths of its modules start with."""
+    """Every block of the model in order, as `(prefix of its modules' paths, block)`."""
     for index, layer in enumerate(config.layers):
         for branch in layer.walk():
             yield layer_prefix(index) + branch.block.prefix, branch.block
@@ -107,7 +107,7 @@ class Weights:
 
     @property
     def is_quantized(self) -> bool:
-        """Whether any matrix is."""
+        """Whether any matrix is quantised."""
         return not all(isinstance(linear.weight, Tensor) for linear in self.linears.values())
 
     @property
@@ -140,7 +140,7 @@ class Weights:
         return self.with_matrices(results)
 
     def to_quantize(self, kind: str, *, mixed: bool = False, int4: Layout = INT4) -> Jobs:
-        """The head keeps 8 bits, as its errors reach the logits whole. Some projections stay in float."""
+        """The matrices to quantise, and how. The head keeps 8 bits, as its errors reach the logits directly."""
         floats = {prefix + name for prefix, block in blocks_of(self.config) for name in block.kept_in_float()}
         jobs = {}
         for path, matrix in self._matrices(floats).items():
@@ -160,7 +160,7 @@ class Weights:
         return self.with_matrices(dict(zip(jobs, repack(list(jobs.values())), strict=True))) if jobs else self
 
     def _matrices(self, skipped: Collection[str] = ()) -> dict[str, Matrix]:
-        """Those that get multiplied, by path. A tied pair comes once, as the head."""
+        """The matrices that get multiplied, by path. A tied pair comes once, as the head."""
         paths = {id(own.weight): path for path, own in self.linears.items() if path not in skipped}
         return {path: self.linears[path].weight for path in paths.values() if path != PER_LAYER_TABLE}
 

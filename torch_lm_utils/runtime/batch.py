@@ -8,10 +8,14 @@ from torch_lm_utils.runtime.scheduler import Scheduler
 
 
 class Batch:
-    """Get one from `Model.batch`. Reading any of its generations advances all, from any thread or event loop.
+    """Generations that run together, and share each pass over the weights. Get one from `Model.batch`.
 
-    Each gives what it would alone. One that ends, fails or is cancelled leaves the others as they are, and so
-    does one that the program no longer refers to, which counts as cancelled.
+    Reading any of them, from any thread or event loop, advances all, so a session can be ahead of what you
+    have read from it. Each has its own adapter and options, and gives the text that it would give alone. A
+    long prompt goes in one `token_batch` at a time, between the others' tokens.
+
+    One that ends, fails or is cancelled does not affect the others, and its error is raised only to its own
+    reader. A call on a session that is in a batch waits for the batch's current step.
     """
 
     def __init__(self, base: BaseModel) -> None:
@@ -19,10 +23,18 @@ class Batch:
         self._has_warned = False
 
     def add(self, generation: Generation) -> Generation:
-        """Take in the result of any `generate` or `chat` of this model, read or not, and give it back.
+        """Add a generation to the batch, at any time and from any thread.
 
-        Raises ValueError if it is another model's or in another batch, or if its session already has a
-        generation running in this one.
+        Args:
+            generation: The result of any `generate` or `chat` of this model. It may be partly read.
+
+        Returns:
+            `generation` itself. Keep it: a generation that nothing refers to is cancelled.
+
+        Raises:
+            TypeError: It is not a `Generation`.
+            ValueError: It is another model's or in another batch, or its session already has a generation
+                running in this one.
         """
         if not isinstance(generation, Generation):
             raise TypeError(f"A batch takes what generate or chat gives, not {type(generation).__name__}.")

@@ -15,35 +15,53 @@ from torch_lm_utils.text.replies import Reply
 
 
 class Generation:
-    """A continuation that is computed as it is read. Iterate for pieces of text, with `for` or `async for`.
+    """The result of `generate` or `chat`: text that is computed as you read it.
 
-    Nothing happens until it, or another of its batch, is read. Reading a property runs it to its end. Reading
-    raises RuntimeError if the session has changed meanwhile, or another thread is using it.
+    A generation that is never read does nothing, and leaves its session unchanged, unless it is in a batch of
+    which another is read. There are two ways to read it:
+
+    - `for` or `async for` gives pieces of text as they come. They are whole characters, and join to `text`.
+      `async for` computes on another thread, and cancelling its task cancels the generation.
+    - `str()`, showing it in a notebook, or any property except `stats` first runs it to its end.
+
+    After a `break` or Ctrl-C, the session holds the prompt and the text so far, and you can read on later.
+    If the first step fails, the session is as it was.
+
+    Attributes:
+        stats: Token counts and speed so far, such as `stats.tokens_per_second`.
+
+    Raises:
+        RuntimeError: On reading, if another call has changed the session, or another thread is using it.
+        UnsupportedError: On reading text, if the model has no tokenizer. `token_ids` needs none.
     """
 
     def __init__(self, continuation: Continuation) -> None:
         self.stats = continuation.stats
         self._own = continuation
         self._scheduler: Scheduler | None = None
-        """Its batch's, or one of its own once it has been awaited."""
+        """The scheduler of its batch. Outside a batch, it gets its own when it is first awaited."""
         self._is_batched = False
         self._read = 0
 
     @property
     def text(self) -> str:
-        """All the new text, as the model wrote it."""
+        """All the new text, including any reasoning and tool calls, up to any stop string."""
         _ = self._own.assets.tokenizer, self.stop_reason
         return self._own.text
 
     @property
     def token_ids(self) -> list[int]:
-        """The new tokens, without the end-of-text token or a stop string."""
+        """The ids of the new tokens, without the end-of-text token or a stop string."""
         _ = self.stop_reason
         return self._own.ids.copy()
 
     @property
     def stop_reason(self) -> StopReason:
-        """`"eos"`, `"stop"` for a stop string, `"length"`, `"context"` if that is full, or `"cancelled"`."""
+        """Why the generation ended.
+
+        It is `"eos"` for an end-of-text token, `"stop"` for a stop string, `"length"` for `max_new_tokens`,
+        `"context"` if the session is full, or `"cancelled"`.
+        """
         while self._own.reason is None:
             self._advance(self._own.has_halted)
             self._raise_error()
@@ -51,30 +69,38 @@ class Generation:
 
     @property
     def logprobs(self) -> list[TokenLogprob] | None:
-        """An entry for each of `token_ids`, or None without the option `logprobs`."""
+        """An entry for each of `token_ids`, or None without the option `logprobs`.
+
+        An entry has `.token_id`, `.logprob`, and as `.top` the likeliest `(token_id, logprob)` pairs, best
+        first. They are the model's own, before any logits processor, penalty or temperature.
+        """
         scores, count = self._own.scores, len(self.token_ids)
         return None if scores is None else scores[:count]
 
     @property
     def content(self) -> str:
-        """A chat's `text` without its reasoning and its tool calls."""
+        """A chat reply's `text` without its reasoning and tool calls. From `generate`, all of `text`."""
         return self._reply().content
 
     @property
     def reasoning(self) -> str | None:
-        """What a chat's reply thought before it answered, without the markers, or None."""
+        """What a chat reply thought before it answered, without markers such as `<think>`, or None."""
         return self._reply().reasoning
 
     @property
     def tool_calls(self) -> list[dict[str, Any]]:
-        """A chat's calls of its `tools`: `{"id", "type": "function", "function": {"name", "arguments"}}`.
+        """The calls that a chat reply makes to its `tools`. Nothing is run for you.
 
-        The arguments are a dict. The list is empty if the reply's calls do not parse.
+        Each is `{"id": ..., "type": "function", "function": {"name": ..., "arguments": {...}}}`. If any call
+        does not parse or names an unknown tool, the list is empty, and the calls stay in `content` as text.
         """
         return copy.deepcopy(self._reply().tool_calls)
 
     def cancel(self) -> None:
-        """End it after the step that is under way, and keep the text so far. Any thread may call this."""
+        """End the generation after the current step. Any thread may call this.
+
+        The text so far is kept, and `stop_reason` becomes `"cancelled"` unless it had already ended.
+        """
         self._own.is_cancelled = True
 
     def __iter__(self) -> Iterator[str]:
@@ -120,7 +146,7 @@ class Generation:
         return own.reason is not None or own.error is not None or self._read < len(own.pieces)
 
     def _raise_error(self) -> None:
-        """Raise what made it halt, if anything did. The next read tries again."""
+        """Raise the error that halted it, if there is one. The next read tries again."""
         if self._own.error:
             try:
                 raise self._own.error

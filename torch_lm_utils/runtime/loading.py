@@ -32,30 +32,41 @@ def load_model(
     subfolder: str | None = None,
     weight_dir: StrPath | None = None,
 ) -> Model:
-    """Load a Hugging Face checkpoint, an mlx folder or a GGUF model, with the values that its files have.
+    """Load a language model from a Hugging Face checkpoint, a GGUF file, an mlx folder or an export.
 
-    Float weights are mapped, and none is read until it is used, quantised or moved. The quantised weights
-    of GGUF and mlx are repacked into memory; `Model.save` then writes a folder that is mapped.
+    Float weights are memory-mapped, so loading is quick and they are read only when used. The quantised
+    weights of GGUF and mlx are repacked into memory; `Model.save` writes a folder that needs no repacking.
+    Of a multimodal checkpoint, only the text decoder is loaded. No code from the model's files is run.
 
     Args:
-        source: A hub id, a folder with safetensors or `pytorch_model.bin`, one of the folder's files, or a
-            manifest with `config.json` beside it. Or a GGUF file under any name, any part of a split one, or
-            a folder or hub id with one. Where there are several, choose as in `"owner/name:Q4_K_M"`. Or a
-            folder from `Model.export`, which runs on the runtime that it was written for.
-        quantize: `"int8"` or `"int4"`, to quantise the weights while loading.
-        calibration: Text that guides `quantize`, which cuts its error to about a third but takes minutes.
-            `"auto"` has the model write its own; a list of strings gives yours.
-        device: `"cpu"`, `"cuda"` or `"mps"`.
-        backend: `"native"`, `"torch"`, or `"auto"` for the first of those that can run on `device`.
-        cuda_graphs: Replay each decode step as a CUDA graph.
-        revision, subfolder: A branch, tag or commit on the hub, and a folder inside the source.
+        source: Where the model is. One of:
+
+            - a hub id or a folder, with safetensors files or `pytorch_model.bin`, or one of its files;
+            - a GGUF file, any part of a split one, or a folder or hub id that has one. Among several, choose
+              by type or file name, as in `"owner/name:Q4_K_M"`;
+            - a manifest from `external.save`, with `config.json` beside it;
+            - a folder from `Model.export`, which runs on the runtime that it was written for.
+        quantize: `"int8"` or `"int4"`, to quantise float weights while loading.
+        calibration: Text that guides `quantize`, which lowers its error but takes minutes. With `"auto"` the
+            model writes its own. A list of strings gives yours, of which 10,000 tokens are enough.
+        device: `"cpu"`, `"cuda"` or `"mps"`, or a `torch.device`. Off the CPU, the weights are copied.
+        backend: `"native"` for the C++ kernels, which need the CPU, or `"torch"`. `"auto"` takes the native
+            one where it can, and warns once if this install lacks it.
+        cuda_graphs: Replay each decode step as a CUDA graph. It needs `device="cuda"`.
+        revision: A branch, tag or commit on the hub.
+        subfolder: The model's folder inside `source`.
         weight_dir: Where a manifest's weights are, if not beside it.
 
+    Returns:
+        The `Model`. Start with its `chat`, `generate` or `session`.
+
     Raises:
-        FileNotFoundError: The source, or a file that it needs, is missing.
+        FileNotFoundError: The source or one of its files is missing, or no GGUF file matches the choice.
         FormatError: A file is damaged or is no model, the config disagrees with the weights, or the source
-            has several models and none is chosen.
-        UnsupportedError: The model cannot be run exactly, or the device or backend is not available.
+            has several GGUF models and none is chosen.
+        UnsupportedError: The model cannot be run exactly, is already quantised in another way, or needs a
+            device, backend or extra that is not available.
+        ValueError: `quantize`, `calibration` or `backend` has a wrong value.
     """
     check_calibration(quantize, calibration)
     device = _checked_device(device)

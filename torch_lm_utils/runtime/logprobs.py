@@ -8,7 +8,13 @@ from torch_lm_utils.runtime.sampling import Floats, largest
 
 
 class TokenLogprob(NamedTuple):
-    """A token's log-probability, and as `top` those of the likeliest: `(token_id, logprob)`, best first."""
+    """A generated token, and how likely the model found it.
+
+    Attributes:
+        token_id: The token.
+        logprob: The natural logarithm of its probability.
+        top: The likeliest tokens at its position, as `(token_id, logprob)`, best first.
+    """
 
     token_id: int
     logprob: float
@@ -16,7 +22,7 @@ class TokenLogprob(NamedTuple):
 
 
 def log_softmax(logits: Floats) -> Floats:
-    """A new array. This is numpy, for the reason that `sampling.py` gives."""
+    """Returns a new array. It avoids torch, whose threads would spin and take cores from the decoder."""
     with np.errstate(under="ignore", invalid="ignore"):
         shifted: Floats = logits - logits.max()
         shifted -= np.log(np.exp(shifted).sum())

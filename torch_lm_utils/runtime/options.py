@@ -1,4 +1,4 @@
-"""A generation's options: what the caller gave, over what `generation_config.json` says."""
+"""The options of `generate` and `chat`, checked and completed from the model's `generation_config.json`."""
 
 import json
 import math
@@ -15,17 +15,40 @@ from torch_lm_utils.storage.text_file import TextFile
 
 
 class _Model(Protocol):
-    """A `Model`, whose file imports this one."""
+    """Stands for `Model`, which cannot be imported here because its file imports this one."""
 
     _base: BaseModel
 
 
 class Options(TypedDict, total=False):
-    """How to generate. What is absent or None comes from the model's `generation_config.json`."""
+    """The keyword options of `generate` and `chat`. None means the default.
+
+    The model's `generation_config.json` can change the first six defaults. A bad value there raises
+    `FormatError`, unless the call overrides it. A bad option raises TypeError or ValueError.
+
+    Attributes:
+        max_new_tokens: The most tokens to add. 512 by default.
+        temperature: 0 is greedy. By default 0, or 1 if the file sets `do_sample`.
+        top_k: Sample from this many of the likeliest tokens. 50 by default, and 0 keeps all.
+        top_p: Sample from the likeliest tokens whose probabilities add up to this. 1 by default.
+        min_p: Drop the tokens that are less than this many times as likely as the best. 0 by default.
+        repetition_penalty: Above 1 discourages the tokens of the prompt and the new text. 1 by default.
+        seed: Makes sampling repeatable, even across an interrupt. No global random state is used.
+        stop: A string or several. The text and the session end just before the first that appears.
+        logits_processor: Maps the ids so far `[n]` and the float32 logits `[vocab]`, both on the CPU, to new
+            logits. It runs once for each token, before penalties and sampling, and must not change the ids.
+        draft: Speculative decoding, which changes only the speed: `"lookup"` (the default), a smaller `Model`
+            with the same vocabulary, or False.
+        presence_penalty: From -2 to 2. It is subtracted from the logit of each token in the new text.
+        frequency_penalty: From -2 to 2. It is subtracted once for each time that the token is there.
+        ignore_eos: Go on past end-of-text tokens.
+        logprobs: Fill `Generation.logprobs`, with this many alternatives for each token. It may be 0.
+        json_schema: A JSON schema that the text must fit, as a dict. It needs the `json` extra.
+        regex: Likewise, a regular expression. Only one of this, `json_schema` and `ignore_eos` may be given.
+    """
 
     max_new_tokens: int | None
     temperature: float | None
-    """0 is greedy."""
     top_k: int | None
     top_p: float | None
     min_p: float | None
@@ -33,25 +56,20 @@ class Options(TypedDict, total=False):
     seed: int | None
     stop: str | Sequence[str] | None
     logits_processor: LogitsProcessor | None
-    """Maps the ids so far `[n]` and the logits `[vocab]` to the logits to sample from."""
     draft: Literal["lookup", False] | _Model | None
-    """What guesses tokens for a step to check, which changes the speed and never the text."""
     presence_penalty: float | None
-    """Taken from the logit of each token that the new text has."""
     frequency_penalty: float | None
-    """Taken from it again for each time that the text has it."""
     ignore_eos: bool | None
     logprobs: int | None
-    """How many alternatives to keep for each token."""
     json_schema: Mapping[str, Any] | None
     regex: str | None
 
 
-# For what the file leaves out too. All but the first are transformers'.
+# Used where neither the caller nor the file gives a value. All but max_new_tokens are transformers' defaults.
 _DEFAULTS = {"max_new_tokens": 512, "repetition_penalty": 1.0}
 _SAMPLING_DEFAULTS = {"top_k": 50, "top_p": 1.0, "min_p": 0.0}
 
-# A form is complete at an end-of-text token.
+# A schema or a regex ends the text with an end-of-text token, which ignore_eos would go past.
 _EXCLUSIVE = ("json_schema", "regex", "ignore_eos")
 
 # Fields of generation_config.json that are not implemented, each with the value that turns it off.
@@ -84,9 +102,10 @@ _IGNORED_IN_SAMPLING |= {"mirostat": 0, "xtc_probability": 0}
 
 
 def resolve_options(given: Mapping[str, Any], generation_config: TextFile) -> dict[str, Any]:
-    """Checked values for the options that apply. The file is read only for those that the caller left open.
+    """The checked options: those `given`, and the file's values or the defaults for the rest.
 
-    Without `do_sample` its temperature is 0, and its other values apply once a caller raises that.
+    If the file does not set `do_sample`, the default temperature is 0. Its `top_k`, `top_p` and `min_p` still
+    apply when the caller gives a higher one.
     """
     if unknown := sorted(given.keys() - Options.__optional_keys__):
         raise TypeError(
@@ -110,7 +129,7 @@ def resolve_options(given: Mapping[str, Any], generation_config: TextFile) -> di
     if stored.get("max_new_tokens") == 0:
         del stored["max_new_tokens"]
     fill({**_DEFAULTS, "temperature": 1.0})
-    if given.get("temperature") != 0:  # Asking for greedy overrides them all.
+    if given.get("temperature") != 0:  # A caller who asks for greedy needs none of them, good or bad.
         fill(_SAMPLING_DEFAULTS)
 
     ignored = _IGNORED_ALWAYS | (_IGNORED_IN_SAMPLING if options["temperature"] else {})

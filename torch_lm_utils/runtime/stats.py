@@ -5,7 +5,18 @@ from dataclasses import dataclass
 
 @dataclass
 class Stats:
-    """Counts and times so far. The first new token comes with the prompt, and `decode_steps` are the rest."""
+    """A generation's token counts and times so far.
+
+    Attributes:
+        prompt_tokens: The tokens that the prompt adds. In a chat, that leaves out the earlier turns that
+            are unchanged.
+        prompt_seconds: The time for those and for the first new token.
+        new_tokens: The tokens generated.
+        decode_steps: The tokens chosen after the first, including an end-of-text token.
+        decode_seconds: The time for those.
+        guesses: The draft's tokens that were checked.
+        kept_guesses: The guesses that were right. Each saved a pass over the weights.
+    """
 
     prompt_tokens: int = 0
     prompt_seconds: float = 0.0
@@ -13,9 +24,7 @@ class Stats:
     decode_steps: int = 0
     decode_seconds: float = 0.0
     guesses: int = 0
-    """The draft's tokens that were checked."""
     kept_guesses: int = 0
-    """Those that were right. Each saved a pass over the weights."""
 
     def count_step(self, seconds: float, *, first: bool) -> None:
         if first:
@@ -26,6 +35,7 @@ class Stats:
 
     @property
     def tokens_per_second(self) -> float:
+        """The speed of decoding, without the prompt. It is 0 before the second token."""
         return self.decode_steps / self.decode_seconds if self.decode_steps else 0.0
 
     def __str__(self) -> str:

@@ -71,16 +71,16 @@ class Answer:
         try:
             async for result in results:
                 await event(json.dumps(self._heading | {"choices": [result]}))
-        except ApiError as error:  # It is too late for a status.
+        except ApiError as error:  # The status has already been sent.
             return await event(json.dumps(error.body()), more=False)
         if self._order.include_usage:
             await event(json.dumps(self._heading | {"choices": [], "usage": self._usage()}))
         return await event("[DONE]", more=False)
 
     async def _results(self, choices: list[Choice]) -> AsyncGenerator[Json, None]:
-        """Those of all the choices, as they come. Generation never waits for the client to read them."""
+        """The results of all choices, as they come. Generation never waits for the client to read them."""
         results: _Results = asyncio.Queue()
-        if self._order.stream:  # OpenAI's client needs to meet the choices in order.
+        if self._order.stream:  # OpenAI's client needs the choices to first appear in order.
             for opening in [each.opening() for each in choices]:
                 results.put_nowait(opening)
         tasks = [asyncio.create_task(self._run(index, each, results)) for index, each in enumerate(choices)]
@@ -136,7 +136,7 @@ def blaming_the_request() -> Iterator[None]:
 
 
 def json_response(content: Json) -> Response:
-    """It is ASCII, because a request can put lone surrogates into it."""
+    """Encodes as ASCII, because text from a request may hold lone surrogates, which UTF-8 cannot."""
     return Response(json.dumps(content), media_type="application/json")
 
 

@@ -16,7 +16,7 @@ def read_messages(body: Body) -> list[Json]:
 def read_structure(body: Body) -> Json:
     """The arguments `tools` and `json_schema`.
 
-    A call is forced by holding the reply to a call in bare JSON, which is read as one in any family.
+    To force a tool call, the reply is constrained to a bare JSON call, which is parsed for every family.
     """
     tools, answer = body.take("tools", list, default=[]), _response_schema(body)
     functions = [_function(tool, f"tools[{i}]") for i, tool in enumerate(tools)]

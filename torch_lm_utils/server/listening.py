@@ -46,7 +46,7 @@ class Server(uvicorn.Server):
             log_config=None,
             access_log=False,
             proxy_headers=False,
-            timeout_keep_alive=75,  # Longer than clients keep theirs, or a request could meet a closing one.
+            timeout_keep_alive=75,  # Longer than clients keep a connection, so none closes under them.
             timeout_graceful_shutdown=GRACE_SECONDS + _LAST_SECONDS,
         )
         super().__init__(config)

@@ -63,7 +63,7 @@ class Order:
         return len(self.prompts) * self.n
 
     def choices(self, new_session: Callable[[], Session], defaults: Mapping[str, Any]) -> list[Choice]:
-        """Each in a session of its own. Nothing is generated yet, but all that can be refused is."""
+        """Make the choices, each in its own session. This checks the request, but generates nothing yet."""
         choices = []
         for index in range(self.size):
             session, prompt = new_session(), self.prompts[index // self.n]

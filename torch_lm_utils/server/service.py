@@ -32,14 +32,14 @@ class Service:
         draft: Model | Literal["lookup", False] = "lookup",
         **session_options: Any,
     ) -> None:
-        """Raises now what would fail every request, such as an adapter that does not fit.
+        """Fails at once on what would fail every request, such as an adapter that does not fit.
 
         Args:
             adapters: By the name that clients ask for, with None for the model itself.
             slots: How many generations run at once.
             queue: How many more may wait.
             cache_mb: The memory for the states of earlier prompts.
-            draft: The option of every generation.
+            draft: The `draft` option of every generation.
             session_options: For `Model.session`.
         """
         self._slots = asyncio.Semaphore(count_of("slots", slots, 1))
@@ -47,7 +47,7 @@ class Service:
         self._batch, self._cache = model.batch(), PromptCache(count_of("cache_mb", cache_mb) * 2**20)
         self._running: set[Generation] = set()
         self._is_closed = False
-        # One thread keeps requests in order, and tokenising a long text leaves memory with each that did it.
+        # One thread keeps requests in order, and each thread holds memory after tokenising a long text.
         self._preparer = ThreadPoolExecutor(1, "torch_lm_utils server")
         self._defaults: dict[str, Any] = {"draft": draft, "max_new_tokens": model.config.max_length}
         self.sessions: dict[str, Callable[[], Session]] = {
@@ -88,7 +88,7 @@ class Service:
         _, prompt = own.prompt
 
         def has_halted() -> bool:
-            """The batch's thread asks after each round, and so goes on without waiting for the loop."""
+            """Called on the batch's thread after each round, so that it never waits for the event loop."""
             nonlocal seen
             if own.has_halted():
                 return True

@@ -37,7 +37,7 @@ class DescribedTokenizer(TextFile):
         return str(self.backend().to_str()).encode()
 
     def backend(self) -> Any:
-        """A new tokenizer, on a model that they all share."""
+        """A new tokenizer. All that this makes share one BPE model."""
         from tokenizers import AddedToken, Tokenizer, models
 
         if callable(model := self._model):
@@ -94,7 +94,7 @@ def read_backend(file: TextFile) -> Any:
 
 
 def library_fault(file: TextFile, error: BaseException) -> FormatError:
-    """Our error for one of the library's, which are plain `Exception`s, and panics, which are not."""
+    """A `FormatError` for an exception or a Rust panic from `tokenizers`. An interrupt is raised again."""
     if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
         raise error
     return FormatError(f"{file.origin} is not a usable tokenizer ({error}); download or save it again")

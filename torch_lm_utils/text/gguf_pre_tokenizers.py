@@ -12,7 +12,7 @@ class PreTokenizer(NamedTuple):
     ignore_merges: bool = False
     """Whether a word that is in the vocabulary is one token, even if no merges lead to it."""
     nfc_in: tuple[str, ...] = ()
-    """How the model types start whose text is put in Unicode's composed form, if the file does not say."""
+    """Prefixes of the model types whose text is normalised to NFC, if the file does not say."""
     add_bos: bool = False
     """Whether a text starts with the BOS token, if the file does not say."""
 

@@ -23,7 +23,7 @@ _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": F
 
 
 class GgufTokenizer:
-    """Making one refuses what cannot be reproduced, which is quick. `bpe` does the slow work."""
+    """The constructor is quick, and refuses what cannot be reproduced. `bpe` does the slow work."""
 
     def __init__(self, keys: Keys, model_type: str) -> None:
         self._keys, self._model = keys, _kind(keys)
@@ -52,7 +52,7 @@ class GgufTokenizer:
         }
 
     def _put_around(self, name: str, default: bool, *, always: bool = False) -> list[int]:
-        """The BOS or the EOS if each text gets it, or else nothing."""
+        """`[id]` of the BOS or the EOS if it is added to every text, or else `[]`."""
         key, token_id = f"add_{name}_token", self.tokens.named.get(name)
         wanted = self._keys.get(key, bool, default and token_id is not None)
         if wanted and token_id is None:

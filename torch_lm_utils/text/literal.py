@@ -11,7 +11,7 @@ from typing import Any
 
 
 class LiteralEncoder:
-    """A twin of the tokenizer `backend` that knows special tokens only by aliases, which no text has."""
+    """A copy of the tokenizer `backend` in which special tokens have random names that no text contains."""
 
     def __init__(self, backend: Any) -> None:
         from tokenizers import AddedToken, Tokenizer

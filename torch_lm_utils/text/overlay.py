@@ -15,10 +15,15 @@ _TOKEN_FILES = (_CONFIG, "special_tokens_map.json", "added_tokens.json", *SLOW_V
 
 
 def overlay(base: Mapping[str, TextFile], adapter: Mapping[str, TextFile]) -> dict[str, TextFile]:
-    """One folder's worth of files, for a model that has the adapter. Saved, they give the same tokenizer.
+    """The tokenizer files of a model that has the adapter. Saved in a folder, they give the same tokenizer.
 
-    A whole tokenizer replaces the model's. A part of one, such as a template or a slow tokenizer's files,
-    replaces only what it states.
+    What happens depends on the adapter's files:
+
+    - `tokenizer.json` and `tokenizer_config.json` together replace the model's tokenizer and templates.
+    - A chat template replaces all the model's. One in `TEMPLATE_FOLDER` replaces only the one of its name.
+    - The tokens and settings in `tokenizer_config.json`, `special_tokens_map.json` or `added_tokens.json`,
+      such as a new EOS, go on top of the model's.
+    - A slow tokenizer's `vocab.json` or `tokenizer.model` is not used, and gives a warning if it differs.
     """
     if _FAST in adapter and _CONFIG in adapter:
         return {name: base[name] for name in base if name == "generation_config.json"} | {**adapter}

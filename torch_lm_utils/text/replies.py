@@ -34,15 +34,15 @@ class Reply(NamedTuple):
 
 
 class ReplyForm:
-    """What is known of a reply before it begins."""
+    """Splits one reply into its parts, from what is known before it begins: its tools and its prompt."""
 
     def __init__(
         self, tools: Sequence[Any] | None, opener: str, position: int, continues: bool = False
     ) -> None:
         """`opener` is the marker of reasoning that the prompt leaves open, or "".
 
-        The reply's `position` tells its calls' ids from those of the same calls in another turn. It
-        `continues` if it goes on with the conversation's last message.
+        `position` is where the reply starts, and gives equal calls in different turns different ids.
+        `continues` says that the reply goes on with the conversation's last message.
         """
         functions = [tool.get("function", tool) for tool in tools or () if isinstance(tool, Mapping)]
         self._tools = {str(f.get("name")): f.get("parameters") for f in functions if isinstance(f, Mapping)}
@@ -58,7 +58,7 @@ class ReplyForm:
         return Reply(text, reasoning, [])
 
     def certain(self, text: str) -> Reply:
-        """What the reasoning and the content of any reply that begins with `text` will begin with."""
+        """The parts of an unfinished reply that are safe to stream, because no later text can change them."""
         reasoning, text = _split_reasoning(self._opener + text, is_whole=False)
         if self._tools:
             starts = self._starts(text)

@@ -29,7 +29,7 @@ class CallFormat(NamedTuple):
     closer: str
     readers: Sequence[Callable[[str, Parameters], list[Call]]]
     write: Callable[[Sequence[Call]], str] | None = None
-    """Gives the calls with their markers, for those of its families whose templates cannot."""
+    """Writes calls with their markers, for models whose chat templates cannot show earlier calls."""
 
 
 CALL_FORMATS = [

@@ -1,4 +1,4 @@
-"""How much a template's operation would make, told from its arguments before it runs.
+"""Estimating the size of a template operation's result from its arguments, before it runs.
 
 Most operations give a result about as large as their input. Those here can make gigabytes in one step.
 """

@@ -22,7 +22,7 @@ from torch_lm_utils.text.template_growth import growth
 
 MAX_SECONDS = 5.0
 MAX_LENGTH = 2**24
-"""The most characters or items in the rendered text, in an argument, and from all padding and repeating."""
+"""The limit in characters or items on the output, on each argument, and on all padding and repeating."""
 
 _budget: ContextVar["_Budget"] = ContextVar("budget")
 
@@ -68,7 +68,7 @@ class _Budget:
         self._deadline, self._growth = time.monotonic() + MAX_SECONDS, 0
 
     def charge(self, operation: str, subject: Any, *arguments: Any) -> None:
-        """Raise in place of running an operation that would pass a limit."""
+        """Call this before an operation. It raises if that would pass a limit."""
         if time.monotonic() > self._deadline:
             raise SecurityError(f"it ran for more than {MAX_SECONDS:g} seconds")
         for value in (subject, *arguments):

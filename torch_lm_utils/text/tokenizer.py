@@ -25,15 +25,20 @@ _FOREIGN_OPTIONS = ("tokenize", "return_tensors", "return_dict", "continue_final
 
 
 class Tokenizer:
-    """A model's tokenizer and chat template, giving the same ids as transformers' `AutoTokenizer`.
+    """A model's tokenizer and chat template. Get one from `model.tokenizer` or `session.tokenizer`.
 
-    `files` are a folder's tokenizer files, by name. `eos_token_ids` and `model_type` come from
-    the model's configuration.
+    It gives the same ids as transformers' `AutoTokenizer`, as plain lists. Truncation, padding and BPE
+    dropout that are stored in `tokenizer.json` are not applied.
+
+    Attributes:
+        eos_token_ids: Every id that ends a text, from `config.json`, `generation_config.json` and the
+            tokenizer's own files.
     """
 
     def __init__(
         self, files: Mapping[str, TextFile], *, eos_token_ids: Iterable[int] = (), model_type: str = "llama"
     ) -> None:
+        """`files` are the tokenizer's, by name. The other arguments come from the model's config."""
         if "tokenizer.json" not in files:
             raise UnsupportedError(
                 "this model has no tokenizer.json, so it takes token ids and not text; "
@@ -48,10 +53,24 @@ class Tokenizer:
         self._bytes = TokenBytes(self._backend)
         own_eos = self.token_id(self._special_tokens.get("eos_token", ""))
         self.eos_token_ids = tuple(i for i in dict.fromkeys([*eos_token_ids, own_eos]) if i is not None)
-        """Every id that ends a text."""
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """The ids of `text`. One that already starts with the beginning-of-text token gets no second."""
+        """Turn text into token ids.
+
+        Args:
+            text: One string. Special tokens that are spelt in it, such as `<|im_end|>`, get their own ids.
+            add_special_tokens: Add the tokens that the tokenizer puts around a text. That is usually a
+                beginning-of-text token, which is not added if `text` starts with one. A tokenizer that was
+                set up for training may also append an end-of-text token.
+
+        Returns:
+            A list of ids.
+
+        Raises:
+            TypeError: `text` is not a string.
+            UnicodeEncodeError: `text` has a lone surrogate.
+            FormatError: The tokenizer's file is faulty.
+        """
         if not isinstance(text, str):
             raise TypeError(f"text must be a string, got {type(text).__name__}")
         text.encode()  # Names a lone surrogate, which the library reports as a wrong type.
@@ -64,7 +83,18 @@ class Tokenizer:
         return ids[1:] if doubled else ids
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
-        """The text of `ids`. An id outside the vocabulary, such as a padded embedding row's, has none."""
+        """Turn token ids into text.
+
+        Args:
+            ids: A list or a tensor `[n]`, even for one token. An id outside the vocabulary gives no text.
+            skip_special_tokens: Leave out tokens such as `<|im_end|>`.
+
+        Returns:
+            The text, with U+FFFD for bytes that are no whole character.
+
+        Raises:
+            TypeError: `ids` is not a sequence of integers.
+        """
         try:
             known = [i for i in map(operator.index, ids) if 0 <= i < 2**32]
         except TypeError as error:
@@ -81,29 +111,55 @@ class Tokenizer:
         return "".join(map(stream.step, known)) + stream.flush()
 
     def stream(self, context_ids: Sequence[int] = ()) -> TextStream:
-        """A streaming decoder for the ids that follow `context_ids`, which keeps their leading space."""
+        """Make a decoder that turns ids into text one at a time, and never splits a character.
+
+        Args:
+            context_ids: The ids that come before the streamed ones. Without them, the first id is decoded as
+                the start of a text, where some tokenizers drop a leading space.
+
+        Returns:
+            A `TextStream`. Its `step(token_id)` gives the text that the id completes, which may be empty,
+            and its `flush()` gives what is left at the end.
+        """
         return TextStream(self._bytes, context_ids)
 
     def token_id(self, text: str) -> int | None:
-        """The id of a vocabulary entry such as "<image>", or None if there is no such entry."""
+        """Look up one token.
+
+        Args:
+            text: The token as the vocabulary spells it, such as `"<image>"`.
+
+        Returns:
+            Its id, or None if the vocabulary has no such token.
+        """
         found: int | None = self._backend.token_to_id(text)
         return found
 
     def render_chat(
         self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **template_kwargs: Any
     ) -> str:
-        """A conversation as text, through the model's chat template.
+        """Turn a conversation into a prompt's text, with the model's chat template.
+
+        The template is `chat_template.jinja`, or else in `tokenizer_config.json` or `chat_template.json`.
+        With `tools`, one named `tool_use` is preferred. If it leaves out a role's messages or the tool calls,
+        or never mentions one of the variables, you get a warning.
 
         Args:
-            messages: Dicts with a role and a content, which is a string or a list of parts.
-            add_generation_prompt: Whether to end with the opening of the assistant's reply.
-            template_kwargs: Variables for the template, such as `documents`, or `tools`, which is a list of
-                JSON schemas or Python functions. One that the template never mentions gives a warning.
+            messages: Dicts with a `"role"` and a `"content"`, which is a string or a list of parts. Text is
+                converted to whichever of the two forms the template understands.
+            add_generation_prompt: End with the opening of the assistant's reply.
+            **template_kwargs: Variables for the template, such as `enable_thinking`, `documents`, or `tools`,
+                which is a list of JSON schemas or Python functions.
+
+        Returns:
+            The text, with the special tokens that the template writes.
 
         Raises:
-            UnsupportedError: There is no template, or it would leave out the tools, the documents or a part.
-            FormatError: The template is invalid, fails or passes a limit.
+            UnsupportedError: There is no template, or it would leave out the tools, the documents or a part
+                of a message.
+            FormatError: The template is invalid, fails, or passes its limit of time or size.
             Error: The template refuses this conversation.
+            TypeError: A keyword is one of transformers' own options, such as `tokenize` or `return_tensors`.
         """
         if foreign := [name for name in _FOREIGN_OPTIONS if name in template_kwargs]:
             raise TypeError(
@@ -117,7 +173,20 @@ class Tokenizer:
     def apply_chat_template(
         self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **template_kwargs: Any
     ) -> list[int]:
-        """The ids of `render_chat`'s text. The template alone decides on special tokens."""
+        """Turn a conversation into a prompt's token ids, with the model's chat template.
+
+        Args:
+            messages: Dicts with a `"role"` and a `"content"`, which is a string or a list of parts.
+            add_generation_prompt: End with the opening of the assistant's reply.
+            **template_kwargs: Variables for the template, such as `enable_thinking` or `tools`.
+
+        Returns:
+            The ids of `render_chat`'s text, as a list. No special token is added beyond the template's own.
+
+        Raises:
+            Error: As in `render_chat`, which tells its kinds.
+            TypeError: A keyword is one of transformers' own options, such as `tokenize` or `return_tensors`.
+        """
         text = self.render_chat(messages, add_generation_prompt=add_generation_prompt, **template_kwargs)
         return self.encode(text, add_special_tokens=False)
 

@@ -1,1 +1,1 @@
-"""One file a format. A reader gives a `RawAdapter`, and a writer takes updates by module path."""
+"""One file for each format. A reader gives a `RawAdapter`, and a writer takes updates by module path."""

@@ -37,7 +37,7 @@ def read(tensors: Mapping[str, Tensor], origin: str) -> RawAdapter:
             raw.put(path, side, tensor.flatten(1).T)
             continue
         # A MediaPipe model has the rank first in both factors, and may split the other size by head. Its
-        # converter transposes by model and backend, so there the rank is told as the smaller size.
+        # converter transposes by model and backend, so there the smaller size is taken for the rank.
         if name.startswith("params.") and tensor.ndim == 2 and len(tensor) > tensor.shape[1]:
             tensor = tensor.T
         raw.put(path, side, tensor.flatten(1) if side == "a" else tensor.flatten(1).T)

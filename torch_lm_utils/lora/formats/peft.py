@@ -104,7 +104,7 @@ def _frozen(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _is_replaceable(name: str, tensor: Tensor) -> bool:
-    """Whether an adapter can bring this tensor of the base model: not a buffer, nor experts under LoRA."""
+    """Whether an adapter can replace this tensor of the base model: not a buffer, nor experts under LoRA."""
     return name.endswith(".weight") and not (tensor.ndim == 3 and ".base_layer." in name)
 
 

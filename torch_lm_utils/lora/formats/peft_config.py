@@ -97,7 +97,7 @@ class PeftConfig:
 
     @property
     def version(self) -> tuple[int, ...]:
-        """The PEFT that wrote the file. Before 0.18 it did not say, and this is empty."""
+        """The version of PEFT that wrote the file. It is empty before 0.18, which did not record it."""
         return tuple(map(int, re.findall("[0-9]{1,9}", str(self._fields.get("peft_version")))[:3]))
 
     def warnings(self) -> list[str]:

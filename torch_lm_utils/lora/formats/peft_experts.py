@@ -146,7 +146,7 @@ def _expert_count(
 def _is_transposed(
     flats: Mapping[str, _Flat], name: str, config: PeftConfig, weight: Tensor | None, where: str
 ) -> bool:
-    """Whether an older PEFT wrote the factors. Only where their shapes cannot tell is its version asked."""
+    """Whether an older PEFT wrote the factors. The shapes decide if they can, else `peft_version`."""
     if len(flats) == 2:
         # As stored by an older PEFT, gate_up_proj's output and down_proj's input are both the hidden size.
         return flats[_GATE_UP].shape[0] == flats[_DOWN].shape[1]

@@ -25,12 +25,12 @@ _SCHEMA_VERSION = 3
 _OFFSET_SLOT = 6
 """Where a Buffer's vtable locates its `offset` field."""
 _MAX_BYTES = 2**31 - 2**24
-# LiteRT-LM maps the file in blocks, and wants a least size.
+# LiteRT-LM maps the file in whole blocks, and needs a minimum size.
 _BLOCK_BYTES, _MIN_BYTES = 2**16, 2**20
 
 
 class NoWeightsError(AdapterError):
-    """A `.tflite` file is a model to be given adapters. `summary` tells what it takes."""
+    """The `.tflite` file is a base model, not an adapter. `summary` lists its LoRA inputs."""
 
     summary: Summary
 

@@ -16,10 +16,10 @@ class Fusion(NamedTuple):
 
 @dataclass(frozen=True)
 class Block:
-    """What every block can tell about its weights, in a model of size `hidden`, by names after `prefix`."""
+    """A block lists its weights, for a hidden size of `hidden`. Their names are relative to `prefix`."""
 
     name: str
-    """Of its module. It is empty if the block's modules belong to the layer itself."""
+    """The name of its module. It is empty if the block's modules belong to the layer itself."""
 
     @property
     def prefix(self) -> str:

@@ -44,7 +44,7 @@ class Attention(Block):
     value_norm: bool = False
     """Each value head is normalised, with no gain."""
     keys_as_values: bool = False
-    """`k_proj` also does the work of `v_proj`."""
+    """There is no `v_proj`: the values come from `k_proj` too."""
     lender: int | None = None
     """The earlier layer whose keys and values it attends over, if it makes none of its own."""
     output_name: str = "o_proj"
@@ -112,7 +112,7 @@ class DeltaRule(Block):
 
     @property
     def widths(self) -> list[int]:
-        """Of the queries, the keys and the values."""
+        """The widths of the queries, the keys and the values."""
         return [*[self.key_heads * self.key_dim] * 2, self.value_heads * self.value_dim]
 
     def projections(self, hidden: int) -> Shapes:

@@ -1,4 +1,4 @@
-"""Gemma 2 and 3: a scaled embedding, a norm on both sides of each block, and gains stored less 1."""
+"""Gemma 2 and 3: a scaled embedding, a norm on both sides of each block, and 1 added to norm weights."""
 
 from typing import Any
 

@@ -10,6 +10,6 @@ SIZES = {
     "num_attention_heads": 32,
     "max_position_embeddings": 2048,
 }
-"""Llama 2 7B's. transformers' defaults for several other families start from them."""
+"""The sizes of Llama 2 7B, on which transformers bases the defaults of several other families."""
 
 LLAMA = Family("llama", "LlamaForCausalLM", {**SIZES, "attention_bias": False, "mlp_bias": False})

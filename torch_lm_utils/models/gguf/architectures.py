@@ -1,4 +1,4 @@
-"""llama.cpp's architectures: the family that each is, and what llama.cpp knows of it but no file says."""
+"""llama.cpp's architectures: the family of each, and the settings that llama.cpp has built in."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

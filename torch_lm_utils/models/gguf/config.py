@@ -60,7 +60,7 @@ def _kv_heads(metadata: Metadata) -> list[int]:
 
 
 def _full_head_dim(metadata: Metadata) -> int:
-    """Of the layers without a window. Only in Gemma 4 do the others differ."""
+    """The head size in layers without a sliding window. Only Gemma 4 has another in the rest."""
     usual = metadata.integer("embedding_length") // _heads(metadata)
     return metadata.integer("attention.key_length", usual, high=MAX_HEAD_DIM)
 
@@ -107,7 +107,7 @@ def _keys_are_values(metadata: Metadata) -> bool:
 
 
 def _count(key: str) -> Callable[[Metadata], int]:
-    """It may be 0 or absent. `parse_config` refuses that where the family needs more."""
+    """Reads a count that may be 0 or absent. `parse_config` refuses that where the family needs more."""
     return lambda metadata: metadata.integer(key, 0, low=0)
 
 

@@ -35,7 +35,7 @@ def undo_conversion(
 
 
 def _undo_delta_rule(name: str, stored: Tensor | Encoded, rule: DeltaRule, where: str) -> Tensor | Encoded:
-    """transformers keeps a key head's value heads together. A file deals them out, one to each key head."""
+    """Reorder the value heads: transformers groups them by key head, and a GGUF file interleaves them."""
 
     def order(count: int) -> Tensor:
         """For `count` rows or columns, of which the value heads' come last."""

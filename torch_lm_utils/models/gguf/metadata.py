@@ -1,4 +1,4 @@
-"""Typed access to an architecture's keys, which notes those that nobody asked for."""
+"""Typed access to an architecture's keys. It tracks which were read, so that the rest can be refused."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ _HARMLESS = (
     *("rope.scaling.finetuned", "rope.scaling.original_context_length", "attention.layer_norm_epsilon"),
     *("pooling_type", "tensor_data_layout", "use_parallel_residual"),
 )
-# With these values, a key that the family has no use for asks for nothing.
+# A key that the family does not use is accepted if it has this value, which has no effect.
 _NEUTRAL = {
     **dict.fromkeys(("expert_count", "expert_used_count", "expert_shared_count"), 0),
     **dict.fromkeys(("expert_group_count", "expert_group_used_count"), 0),
@@ -39,7 +39,7 @@ _NEUTRAL = {
 
 
 class Metadata:
-    """The keys of `file` that start with its architecture's name, by the rest of theirs."""
+    """The keys of `file` that start with its architecture's name, looked up without that prefix."""
 
     def __init__(self, file: GgufFile) -> None:
         check_is_model(file)
@@ -57,7 +57,7 @@ class Metadata:
         self._unread = set(own)
         self.blocks = self.integer("block_count", high=MAX_LAYERS)
         self.layers = self.blocks - self.integer("nextn_predict_layers", 0, low=0, high=self.blocks - 1)
-        """The blocks after these predict further tokens, and are not used."""
+        """The decoder's layer count. Later blocks are for multi-token prediction, and are not used."""
 
     def is_set(self, key: str) -> bool:
         """Whether the key is there and not 0, which llama.cpp writes for "none"."""
@@ -101,7 +101,7 @@ class Metadata:
         return any(name.endswith(endings) for name in self.file.tensors)
 
     def rows(self, name: str) -> int:
-        """Of a matrix that the file must have."""
+        """The number of rows in a matrix that the file must have."""
         if name not in self.file.tensors or len(self.file.tensors[name].shape) != 2:
             raise FormatError(f"{self.file.origin} has no matrix {name}, so it is not a whole model.")
         return self.file.tensors[name].shape[0]

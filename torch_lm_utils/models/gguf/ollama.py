@@ -9,7 +9,7 @@ from typing import Any
 
 from torch_lm_utils.storage.gguf_file import GgufFile
 
-# How the names start of what text has no use for. Keys come after the architecture's name.
+# Prefixes of the tensors and keys that text does not need. Those of keys follow the architecture's name.
 _TOWER_TENSORS = ("v.", "a.", "mm.", "mtp.", "model.vision_tower.")
 _TOWER_KEYS = (
     *("vision.", "audio.", "mm.", "spatial_merge_size", "mrope_sections", "rope.mrope_"),
@@ -29,7 +29,7 @@ _GEMMA3_1B_LAYERS, _LARGER_GEMMA3_LAYERS = 26, (34, 48, 62)
 
 
 def in_llama_cpp_layout(file: GgufFile, architecture: str) -> GgufFile:
-    """The decoder of `file`, as llama.cpp's converter would write it. That one's files stay as they are."""
+    """The decoder of `file`, as llama.cpp's converter would write it. Such a file is unchanged."""
     prefix = f"{architecture}."
     towers = tuple(prefix + start for start in _TOWER_KEYS)
     new_keys = {prefix + old: prefix + new for old, new in _KEYS.items()}

@@ -118,7 +118,7 @@ def _divisors(metadata: Metadata, name: str, dim: int) -> Tensor:
 
 
 def _from_divisors(metadata: Metadata, plain: Rope) -> list[dict[str, Any]]:
-    """The scaling, if any, that slows `plain`'s frequencies as the file's divisors do."""
+    """The rope scaling, if any, that gives `plain`'s frequencies divided by the file's divisors."""
     divisors, unscaled = _divisors(metadata, _DIVISORS, plain.dim), frequencies(plain).double()
     if (divisors == 1).all():
         return []
