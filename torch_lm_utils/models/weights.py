@@ -140,7 +140,7 @@ class Weights:
         return self.with_matrices(results)
 
     def to_quantize(self, kind: str, *, mixed: bool = False, int4: Layout = INT4) -> Jobs:
-        """The matrices to quantise, and how. The head keeps 8 bits, as its errors reach the logits directly."""
+        """What to quantise, and how. The head keeps 8 bits, as its errors reach the logits directly."""
         floats = {prefix + name for prefix, block in blocks_of(self.config) for name in block.kept_in_float()}
         jobs = {}
         for path, matrix in self._matrices(floats).items():
