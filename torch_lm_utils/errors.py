@@ -2,20 +2,23 @@
 
 
 class Error(ValueError):
-    """The base of this package's errors."""
+    """The base class of this package's errors. It is a `ValueError`."""
 
 
 class FormatError(Error):
-    """A file is damaged, incomplete, past a limit, or not what it was given as."""
+    """A file is damaged, incomplete, over a size limit, or not of the expected kind."""
 
 
 class UnsupportedError(Error):
-    """The input is valid, but asks for something that cannot be reproduced exactly here."""
+    """The input is valid, but this package or this install cannot handle it correctly.
+
+    Examples are an unknown model family, a device that is not available, and an extra that is not installed.
+    """
 
 
 class AdapterError(Error):
-    """An adapter cannot be read, filtered, combined or applied as asked."""
+    """An adapter does not fit the model, or cannot be read, filtered, combined or applied as asked."""
 
 
 class ContextOverflowError(Error):
-    """More tokens were given than a session or chunk has room for."""
+    """A sequence would exceed the maximum length of its session, model or rotary table."""

@@ -1,4 +1,4 @@
-"""Which keys each query may see, and that rule as the mask of a fixed-shape chunk."""
+"""Causal and sliding-window attention masks."""
 
 import math
 
@@ -11,16 +11,29 @@ _DTYPES = (torch.bool, torch.int16, torch.float16, torch.bfloat16, torch.float32
 
 
 def visible(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
-    """Bool `[len(queries), len(keys)]` from positions. A query's own position counts in `window`."""
+    """Which keys each query may see: bool `[len(queries), len(keys)]`, given their positions.
+
+    A `window` includes the query's own position.
+    """
     causal = keys <= queries[:, None]
     return causal if window is None else causal & (keys > queries[:, None] - window)
 
 
 class MaskBuilder:
-    """Attention masks for new tokens that follow a right-aligned cache of `cache_length` entries.
+    """Builds causal attention masks for a fixed-shape program whose KV cache is right-aligned.
 
-    A bool mask is true where a key is visible. The others are added to the scores: 0 where it is
-    visible, and elsewhere `masked_value`, by default the dtype's minimum.
+    A bool mask is true where a key is visible. A mask of any other dtype is added to the attention scores:
+    it is 0 where a key is visible, and `masked_value` elsewhere.
+
+    Args:
+        cache_length: The number of entries in the cache. The newest is last.
+        dtype: bool, int16, float16, bfloat16 or float32.
+        window: The most tokens that a token can see, including itself. A `DecoderChunk` uses at most
+            `cache_length + 1`, so that a token sees no further back in a batch than it would alone.
+        masked_value: A negative number, by default the dtype's minimum. A float mask also takes `-inf`.
+
+    Raises:
+        ValueError: The dtype is not one of those, `masked_value` does not fit it, or a count is out of range.
     """
 
     def __init__(
@@ -41,9 +54,21 @@ class MaskBuilder:
     def build(
         self, token_batch: int, seen: int, *, left_pad: int = 0, right_pad: int = 0, out: Tensor | None = None
     ) -> Tensor:
-        """The mask `[token_batch, cache_length + token_batch]` after `seen` real tokens.
+        """Build the mask for one run.
 
-        Padded rows see nothing, and no row sees a padded column. `out` is filled and returned, if given.
+        Args:
+            token_batch: The number of rows in the run, including padding.
+            seen: The number of tokens before this run, not counting padding. It may exceed `cache_length`.
+            left_pad: How many of the first rows are padding.
+            right_pad: How many of the last rows are padding.
+            out: A tensor to fill, of the result's shape and dtype, on any device.
+
+        Returns:
+            `[token_batch, cache_length + token_batch]`: a row for each query, and a column for each cache
+            entry and then each new token. Padding sees nothing, and nothing sees it.
+
+        Raises:
+            ValueError: A count is out of range, the padding exceeds `token_batch`, or `out` does not fit.
         """
         token_batch = count_of("token_batch", token_batch, 1)
         cached = min(count_of("seen", seen), self.cache_length)

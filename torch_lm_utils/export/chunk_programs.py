@@ -36,7 +36,7 @@ _ONLY_ATTENTION = (
 
 
 def export_layers(weights: Weights, signature: Signature, lora_rank: int | None) -> "ExportedProgram":
-    """With `lora_rank`, the base weights and LoRA inputs. Without it, the adapter is built in."""
+    """Trace the layers. With `lora_rank`, LoRA factors are inputs; without it, the adapter is built in."""
     signature.check()
     lora, _ = attention_lora(weights, signature.layers, lora_rank)
     source = weights.unadapted if lora and weights.unadapted else weights
@@ -59,7 +59,7 @@ def attention_lora(weights: Weights, layers: range, rank: int | None) -> tuple[l
 def checked_program(
     source: ProgramSource, weights: Weights, usual: Signature, cache_dtype: torch.dtype | None
 ) -> Program:
-    """One of `programs=`, for a chunk whose `export()` would have the `usual` signature."""
+    """Load and check one value of `programs=`. `usual` is the signature of the chunk's plain `export()`."""
     name = f"The program for token batch {usual.token_batch}"
     function: Callable[..., Any] | None = None
     if isinstance(source, tuple) and len(source) == 2 and callable(source[1]):
@@ -101,7 +101,7 @@ def _program(
     lora: list[Tensor],
     order: Sequence[int] = (),
 ) -> Program:
-    """A user's function may give anything, so its outputs are checked."""
+    """Wrap `function` so that its outputs are checked on every call, as it may be the user's own."""
 
     def call(inputs: Sequence[Tensor]) -> list[Tensor]:
         found = function(*inputs)
@@ -116,7 +116,7 @@ def _program(
 
 
 def _signature(step: Sequence[Slot], usual: Signature, cache_dtype: torch.dtype | None) -> Signature:
-    """The choices that export leaves open, as a program with these inputs made them."""
+    """Work out from a program's inputs which mask dtype, rotary form and cache dtype it was exported with."""
     split = replace(usual, split_rotary=True)
     is_split = len(step) == len(split.inputs()) != len(usual.inputs())
     signature = split if is_split and step[len(usual.masks) + 1].shape[1:2] == (1,) else usual
@@ -138,7 +138,7 @@ def _check_slots(name: str, kind: str, found: Sequence[Slot], expected: Sequence
 
 
 def _check_weights(name: str, held: Mapping[str, Tensor], base: Weights, layers: range) -> None:
-    """Names are enough to tell other layers. Comparing values would read the model's own weights too."""
+    """Check by name that it holds these layers. Comparing values would read the model's weights too."""
     is_ours = any(map(is_layer_constant, held))
     if is_ours and not flatten(base, layer_paths(base, layers)).keys() <= held.keys():
         raise FormatError(f"{name} holds other layers than {layers}.")

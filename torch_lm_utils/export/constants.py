@@ -10,7 +10,7 @@ _PARTS = ("weight", "bias", "a", "b", "gain", "token_ids", "token_rows")
 
 
 def layer_paths(weights: Weights, layers: range) -> list[str]:
-    """Of the linear layers and the other parameters."""
+    """The paths of the linear modules and other parameters in these layers."""
     prefixes = tuple(map(layer_prefix, layers))
     return [path for path in (*weights.linears, *weights.parameters) if path.startswith(prefixes)]
 
@@ -34,7 +34,7 @@ def flatten(weights: Weights, paths: Iterable[str]) -> dict[str, Tensor]:
 
 
 def unflatten(like: Weights, paths: Iterable[str], named: Mapping[str, Tensor]) -> Weights:
-    """The modules that `flatten` took apart, from tensors with its names. Quantised matrices are `like`'s."""
+    """The inverse of `flatten`. Quantised matrices, which it leaves out, are taken from `like`."""
     linears, parameters = {}, {}
     for path in paths:
         if path in like.parameters:

@@ -1,4 +1,26 @@
-"""`export.json`, which tells an app how to run a folder's programs. docs/export.md describes the format."""
+"""`export.json`, which tells an app how to run a folder's programs. docs/export.md has a runner that uses it.
+
+    format, version   "torch_lm_utils.export" and 1
+    runtime           "executorch" or "onnx"
+    token_batches     the numbers of tokens that a run can take
+    cache_length      the longest sequence
+    cache_capacity    the entries in each KV cache: `cache_length`, and room for padding after the last token
+    chunk_starts      the first layer of each chunk
+    programs          for each token batch, its programs in the order in which they run. Each has a `name`, a
+                      `token_batch`, a `file`, a `data` file if its weights are apart, its `method` in a .pte
+                      file, and the `name`, `shape` and `dtype` of each of its `inputs` and `outputs`
+    masks             for each mask input, its sliding `window`, or null
+    rotary            for each rotary input, the `frequencies` and `amplitude` of its cosines and sines
+    query_scale       null, or how to make that input: 1 + beta * log(1 + position // period)
+    lora_rank         the rank of the LoRA inputs, or null
+    lora              for each LoRA input, its `module` and its `factor`: "a" is scale * A.T, [in, rank], and
+                      "b" is B.T, [rank, out]. Pad a smaller rank with zeros
+    eos_token_ids     the tokens that end a reply
+    weights           the weights' formats, such as "int4 + int8"
+    calibrated        whether they were quantised with calibration
+    sizes             the size in bytes of each program and data file
+    digests           hashes of the embedding and the head, to tell whether an adapter has changed them
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -22,7 +44,7 @@ _FILE_NAME = re.compile(r"\w[\w.-]{0,200}", re.ASCII)
 
 
 def describe(plan: Plan, weights: Weights, locations: Mapping[tuple[str, int], Location]) -> dict[str, Any]:
-    """For programs at these `locations`, by their stage's name and token batch."""
+    """The fields that describe the programs. `locations` is keyed by stage name and token batch."""
     stages = plan.all_stages(weights)
     signature = next(stage.signature for stage in stages if stage.signature)
     lora = lora_inputs(weights, list(weights.linears), plan.lora_rank)
@@ -65,7 +87,7 @@ def read_plan(description: Fields, config: DecoderConfig) -> Plan:
 
 
 def read_locations(description: Fields, plan: Plan, weights: Weights) -> dict[tuple[str, int], Location]:
-    """What `describe` was given. Each program's inputs and outputs must be those that the plan implies."""
+    """Where each program is. Raises `FormatError` if its inputs or outputs are not what the plan implies."""
     stages = plan.all_stages(weights)
     entries = description.entries("programs", len(stages), "stage and token batch")
     locations = {}

@@ -28,7 +28,7 @@ class LoraInput(NamedTuple):
 def lora_inputs(
     weights: Weights, paths: Sequence[str], rank: int | None, *, attention_only: bool = False
 ) -> list[LoraInput]:
-    """For the linear layers and embeddings among `paths`. Attention's have LiteRT's names."""
+    """The LoRA inputs for the linear layers and embeddings in `paths`. Attention's have LiteRT's names."""
     if rank is None:
         return []
     rank, inputs = count_of("lora_rank", rank, 1, MAX_RANK), []
@@ -51,9 +51,10 @@ def lora_inputs(
 def lora_values(
     weights: Weights, paths: Sequence[str], inputs: Sequence[LoraInput], advice: str
 ) -> list[Tensor]:
-    """What the bound adapter does to `paths`: zero where it has nothing, padded where its rank is smaller.
+    """The bound adapter's factors as values for `inputs`. Missing ones are zero, and smaller ranks are padded.
 
-    Raises `AdapterError` if the inputs cannot hold all of it, with `advice` if that is not for its rank.
+    Raises `AdapterError` if its rank is too large, or if it changes anything else in `paths`. `advice` is the
+    message for the second case.
     """
     if not inputs:
         return []

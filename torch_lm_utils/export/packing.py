@@ -20,10 +20,10 @@ class Packed(ABC):
     """
 
     int4: ClassVar[Layout] = INT4
-    """What float weights are best quantised to for it."""
+    """The int4 layout that suits this runtime best."""
 
     def __init__(self, name: str, matrix: Quantized, input_scales: str | None) -> None:
-        """Its constants' names start with `name`, apart from the `input_scales`, which matrices may share."""
+        """`name` prefixes its constants. `input_scales` names one more, which other matrices may share."""
         (self.rows, self.columns), self.bits = matrix.shape, matrix.layout.bits
         self._name, self.input_scales = name, input_scales
         shape = (self.rows, matrix.codes.shape[1] * GROUP_COLUMNS)

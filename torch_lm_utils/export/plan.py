@@ -1,4 +1,4 @@
-"""The choices that make an exported folder what it is, and the stages that follow from them."""
+"""The options of an export, and the stages that they cut a model into."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -29,11 +29,11 @@ class Plan:
         return self.cache_length + max(self.token_batches) - 1
 
     def all_stages(self, weights: Weights) -> list[Stage]:
-        """Those of each token batch in turn, as the description lists them."""
+        """The stages of every token batch, in the order of `export.json`."""
         return [stage for tokens in self.token_batches for stage in self.stages(weights, tokens)]
 
     def stages(self, weights: Weights, tokens: int) -> list[Stage]:
-        """Those of one token batch, in the order in which they run."""
+        """The stages of one token batch, in the order in which they run."""
         config, attention = weights.config, self.runtime.fused_attention(weights.config)
         signature = partial(
             FolderSignature,
@@ -52,7 +52,7 @@ class Plan:
 
 
 def cut(config: DecoderConfig, count: int) -> tuple[range, ...]:
-    """`count` chunks, as even as they can be while each borrowed cache stays with its lender."""
+    """Cut the layers into `count` nearly equal chunks, keeping layers that share a KV cache together."""
     layers = config.num_hidden_layers
     lenders = [block.lender for block in config.attention_layers.values() if block.lender is not None]
     last = min(lenders, default=layers - 1)  # No chunk can start later.

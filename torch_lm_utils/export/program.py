@@ -16,7 +16,7 @@ Function: TypeAlias = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 """A program's inputs to its outputs, both in order."""
 
 _READING_TOKENS = 12
-"""A run reads all of its weights, which takes about as long as this many tokens' arithmetic."""
+"""The fixed cost of a run, in tokens: reading the weights takes about as long as computing this many."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Program:
     function: Function
     lora: Sequence[Tensor]
     order: Sequence[int] = ()
-    """The index of each of its inputs among those, if it takes them in an order of its own."""
+    """If it takes its inputs in another order, the index of each among the signature's and `lora`."""
 
     def inputs(self, run: Run) -> list[Tensor]:
         values = [*self.signature.values(run), *self.lora]
@@ -45,7 +45,7 @@ def in_batches(count: int, token_batches: Collection[int]) -> Iterator[tuple[sli
 @no_autocast()
 @torch.no_grad()
 def run_programs(programs: Mapping[int, Program], segment: Segment, hidden: Tensor, left: int = 0) -> Tensor:
-    """The layers' output for a segment's `hidden` rows, in as many runs as it takes. The state gains them."""
+    """Run a segment's `hidden` rows through the layers in as many runs as needed, and update its state."""
     outputs = []
     for rows, size in in_batches(segment.tokens, programs):
         per_layer = None if segment.per_layer is None else segment.per_layer[rows]

@@ -32,7 +32,7 @@ class Run(NamedTuple):
 
     state: State
     position: int
-    """The state's own, or a later one if a step takes several runs."""
+    """The state's position, or a later one if a step takes several runs."""
     rows: Tensor
     per_layer: Tensor | None
     left: int
@@ -40,10 +40,11 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True)
 class Signature:
-    """What `DecoderChunk.export` gives: caches that roll, with the newest entry last, and come back whole.
+    """The inputs and outputs of a program from `DecoderChunk.export`. docs/programs.md lists them.
 
-    There is a mask for each window and rotary rows for each table of the whole model, those of the layers
-    that see everything first. So all chunks of a model take the same ones. docs/programs.md lists them all.
+    Its caches roll, with the newest entry last, and are returned whole. It takes a mask for every window size
+    and rotary rows for every table in the whole model, with full attention's first. So all chunks of a model
+    take the same masks and rotary rows.
     """
 
     config: DecoderConfig
@@ -139,7 +140,7 @@ class Signature:
         return [*(value[None].to(run.rows.device) for value in values), *self._cache_values(run), *states]
 
     def keep(self, run: Run, outputs: Sequence[Tensor]) -> Tensor:
-        """Write what the real rows add to the state, and give their hidden rows."""
+        """Store a run's new cache entries and states, and return its hidden rows, all without the padding."""
         hidden, *rest = outputs
         caches, snapshots = rest[: len(rest) - len(self._states)], run.state.snapshots
         for layer, state in zip(self._states, rest[len(caches) :], strict=True):
@@ -199,9 +200,9 @@ class Signature:
 
 @dataclass(frozen=True, kw_only=True)
 class FolderSignature(Signature):
-    """What an exported folder has: caches with the entry of position `p` at index `p`, which are not copied.
+    """The inputs and outputs of a program in an exported folder. Its caches have position `p` at index `p`.
 
-    A program returns only its new entries or, `in_place`, writes them itself. Padding is on the right.
+    The program returns only the new entries or, if `in_place`, writes them itself. Padding is on the right.
     """
 
     capacity: int = field()

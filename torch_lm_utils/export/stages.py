@@ -30,12 +30,12 @@ class Stage:
 
     name: str
     paths: list[str]
-    """Of the modules and parameters that it holds."""
+    """The paths of the modules and parameters that it holds."""
     inputs: list[Slot]
     outputs: list[Slot]
     compute: Callable[[Modules, Named], Sequence[Tensor]]
     signature: Signature | None = None
-    """If it is a chunk of layers."""
+    """Set only for a chunk of layers."""
 
     @property
     def token_batch(self) -> int:
@@ -57,7 +57,7 @@ def embedding_stage(weights: Weights, tokens: int) -> Stage:
 
 
 def per_layer_stage(weights: Weights, tokens: int) -> Stage:
-    """It is apart from the embedding, so that media can replace rows in between."""
+    """Gemma 4's per-layer inputs. It is a separate stage so that media can replace embeddings before it."""
     inputs = embedding_stage(weights, tokens).outputs
     layers = weights.config.num_hidden_layers
     output = Slot("per_layer_inputs", (1, tokens, layers, inputs[1].shape[2] // layers))

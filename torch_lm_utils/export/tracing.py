@@ -1,4 +1,4 @@
-"""A stage, traced into a `torch.export` program whose every product a compiler can take as it is."""
+"""Tracing a stage into a `torch.export` program whose matrix products a compiler can take unchanged."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -86,7 +86,7 @@ class _ProgramModules(Modules):
         return rows + _product(a.index_select(0, ids), b)
 
     def _input_of(self, matrix: Packed, x: Tensor) -> Tensor:
-        """`x` in whole groups, and turned if the matrix is: see `quant/turning.py`."""
+        """`x` padded to whole groups, and Hadamard-transformed if the matrix is: see `quant/turning.py`."""
 
         def padded(rows: Tensor) -> Tensor:
             return F.pad(rows, (0, padding)) if (padding := -rows.shape[1] % GROUP_COLUMNS) else rows

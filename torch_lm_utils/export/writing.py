@@ -19,9 +19,10 @@ _ENDS = "embedding_and_head"
 
 @quietly()
 def write_programs(plan: Plan, weights: Weights, folder: Path) -> dict[tuple[str, int], Location]:
-    """Gives where each one is, by its stage's name and token batch. Matrices are float, int8 or int4.
+    """Write every program, and return their locations by stage name and token batch.
 
-    Stages that share weights are lowered together, and no others are in memory meanwhile.
+    Matrices must be float, int8 or int4. Stages that share weights are lowered together, and only one such
+    group is in memory at a time.
     """
     groups: dict[str, list[Stage]] = {}
     for stage in plan.all_stages(weights):
@@ -42,7 +43,7 @@ def write_programs(plan: Plan, weights: Weights, folder: Path) -> dict[tuple[str
 
 
 def _packed(plan: Plan, weights: Weights, paths: Iterable[str]) -> dict[str, Packed]:
-    """The quantised matrices among `paths`. What they share stays shared."""
+    """The quantised matrices in `paths`, packed for the runtime. Tied matrices and scales stay shared."""
     found: dict[Quantized, Packed] = {}
     scale_names: dict[int, str] = {}
     packed = {}

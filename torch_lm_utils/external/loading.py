@@ -23,10 +23,30 @@ def load(
     device: torch.device | str = "cpu",
     allow_outside: bool = False,
 ) -> Mapping[str, torch.Tensor]:
-    """The tensors of a manifest: a `TensorMap` on the CPU, or a dict of copies on another device.
+    """Load the tensors of a manifest.
 
-    Weights are looked for in `weight_dir` first. Unless `allow_outside`, a manifest reads nothing
-    outside that folder and its own. `file_ids` resolves references that have only a `file_id`.
+    Every weight file must be present and long enough. Hashes are not checked: use `verify` for that.
+
+    Args:
+        path: A manifest from `save`, a folder with `model.weights.json`, or a program from `externalize`.
+        weight_dir: A folder to look for the weights in first, by file name. It is needed if they are outside
+            the manifest's folder.
+        file_ids: The files of entries that have a `file_id` in place of a location. Either a mapping from ids
+            to paths, which may lead anywhere, or a JSON file of the form
+            `{"value_bins": [{"value_bin_id": "x", "value_bin_file": "x.bin"}]}`, whose paths are relative to
+            it and may lead into its folder.
+        device: Where to put the tensors.
+        allow_outside: Lets the manifest read any file. By default it may read only inside its own folder and
+            `weight_dir`, after symbolic links are followed. The links of the hub's cache are allowed.
+
+    Returns:
+        On the CPU, a `TensorMap` of memory-mapped tensors, and on another device a dict of copies. Tensors
+        that were tied share memory again. Those that were merely equal do not see each other's writes.
+
+    Raises:
+        FileNotFoundError: There is no such manifest.
+        FormatError: The manifest is invalid or of a newer version, or a weight file is missing, too short or
+            outside the allowed folders.
     """
     manifest = find_manifest(path)
     with folder_lock(manifest.parent, shared=True):
@@ -54,10 +74,24 @@ def read(
     file_ids: FileIds = None,
     allow_outside: bool = False,
 ) -> torch.Tensor:
-    """One manifest entry, whose location is relative to the folder `base`: mapped, or copied into `out`.
+    """Load one tensor, given its manifest entry.
 
-    `out` may be on any device. One of the entry's dtype and shape is filled and returned. Any other
-    must be contiguous, of that dtype or uint8, and large enough; the result is a view of its start.
+    Args:
+        reference: The entry: `dtype` (such as `"F32"`), `shape`, `location` or `file_id`, and optionally
+            `offset` and `length` in bytes.
+        base: The folder that `location` is relative to.
+        out: A tensor on any device to copy the values into. It may have the entry's dtype and shape. Or it
+            may be a buffer: contiguous, large enough, and of that dtype or uint8.
+        weight_dir: A folder to look for the weights in first, as in `load`.
+        file_ids: The files of entries that have only a `file_id`, as in `load`.
+        allow_outside: Whether the entry may name a file outside `base` and `weight_dir`.
+
+    Returns:
+        A tensor of the entry's dtype and shape. It is memory-mapped, or `out`, or a view of a buffer's start.
+
+    Raises:
+        FormatError: The entry is invalid, or its file is missing, too short or outside the allowed folders.
+        ValueError: `out` does not fit.
     """
     where = "the reference"
     parsed = Reference.parse(reference, where)

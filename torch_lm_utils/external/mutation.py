@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def written_constants(program: ExportedProgram) -> set[str]:
-    """The names of those parameters, buffers and constants. In doubt, a name is included."""
+    """The names of the parameters, buffers and constants that it may write to. In doubt, one is included."""
     signature = program.graph_signature
     targets = {spec.arg.name: spec.target for spec in signature.input_specs}
     placeholders = program.graph.find_nodes(op="placeholder")

@@ -1,7 +1,7 @@
-"""The constants of a `torch.export` program, out to references and back.
+"""Saving a `torch.export` program with its constants as external weights, and loading it again.
 
-The program's archive holds its manifest, so the two are replaced together. In the archive, each
-constant that became a reference is a tensor with no elements.
+The program's archive holds its manifest, so the two are replaced together. In the archive, an empty tensor
+stands in for each external constant.
 """
 
 from __future__ import annotations
@@ -42,10 +42,24 @@ def externalize(
     mode: Mode = "separate",
     weight_dir: StrPath | None = None,
 ) -> SaveReport:
-    """Save a program as the archive `path`, with its constants as external weights.
+    """Save a `torch.export` program, with its weights in a shared weight folder instead of in its archive.
 
-    `names` chooses among its parameters, buffers and tensor constants; the rest stay in the archive.
-    `mode` and `weight_dir` are as in `save`. `program` is not changed.
+    The archive is built in memory, with any constants that stay in it. A buffer that the graph writes to
+    always stays if it shares memory with another constant, and so does that constant.
+
+    Args:
+        program: The result of `torch.export.export`. It is not changed.
+        path: The archive to write, such as `model.pt2`.
+        names: Which parameters, buffers and tensor constants to store outside. The default is all of them.
+        mode: How the weights are stored, as in `save`.
+        weight_dir: The weight folder. The default is `weight/` beside the archive.
+
+    Returns:
+        A report of which tensors were written and which were reused.
+
+    Raises:
+        TypeError: `program` is not an `ExportedProgram`.
+        ValueError: The program has no constant of one of the `names`. The errors of `save` apply too.
     """
     if not isinstance(program, torch.export.ExportedProgram):
         raise TypeError(f"expected the result of torch.export.export, got a {type(program).__name__}")
@@ -68,11 +82,26 @@ def internalize(
     weight_dir: StrPath | None = None,
     allow_outside: bool = False,
 ) -> ExportedProgram:
-    """Load what `externalize` wrote, with its constants mapped.
+    """Load a program that `externalize` saved, with its weights memory-mapped.
 
-    Programs share the memory of a weight that they have in common, unless their graph writes to it.
-    With `names`, other references stay empty until a later call fills them `into` the same program.
-    An archive that holds anything which could run code is refused.
+    Loaded programs share the memory of their common weights, so clone one before you change it. A buffer that
+    the graph writes to is private to each program. A constant that was traced with transposed strides, or on
+    another device, is copied.
+
+    Args:
+        path: The archive.
+        names: Which external constants to load. The default is all. The others are left as empty tensors.
+        into: A program from an earlier call with `names`, to load more constants into.
+        weight_dir: A folder to look for the weights in first, as in `load`.
+        allow_outside: Whether the manifest may read files anywhere, as in `load`.
+
+    Returns:
+        The `ExportedProgram`, which is `into` if that was given.
+
+    Raises:
+        FormatError: The archive is damaged, was not written by `externalize`, or holds something that could
+            run code, such as a pickled constant. Or a weight is missing, too short or not allowed.
+        ValueError: The archive has no external constant of one of the `names`.
     """
     path = local_path(path)
     with folder_lock(path.parent, shared=True):  # The graph and its weights must come from one save.
@@ -102,7 +131,7 @@ def internalize(
 def _share(
     references: Mapping[str, Reference], stored: Mapping[str, StoredTensor], locator: Locator
 ) -> dict[str, StoredTensor]:
-    """Swap each mapping for the one that another program has of the same bytes, if there is one."""
+    """Reuse another loaded program's mapping of the same bytes, wherever there is one."""
     owners: defaultdict[object, dict[str, int]] = defaultdict(dict)
     shared = {}
     for name, reference in references.items():
@@ -125,7 +154,7 @@ def _as_traced(tensor: torch.Tensor, traced: torch.Tensor) -> torch.Tensor:
 
 
 def _aliased_state(program: ExportedProgram) -> set[str]:
-    """Constants that share memory with another, where the graph writes. Apart, they would miss the writes."""
+    """Constants that share memory that the graph writes to. Stored apart, one would miss the writes."""
     storages = {name: tensor.untyped_storage().data_ptr() for name, tensor in _constants(program).items()}
     users = Counter(storages.values())
     written = {storages.get(name) for name in written_constants(program)}

@@ -37,7 +37,15 @@ _COMBINED_ALIGNMENT = 512
 
 @dataclass(frozen=True, repr=False)
 class SaveReport(Summarized):
-    """The names of the tensors whose bytes a save wrote, and of those whose bytes were there already."""
+    """What `save`, `externalize` or `move` wrote.
+
+    Attributes:
+        manifest: The path of the manifest, or of the program that holds it.
+        written: The names of the tensors whose bytes were written.
+        reused: The names of those whose bytes were already stored, by an earlier save or under another name.
+        written_bytes: The total size of the written tensors.
+        reused_bytes: The total size of the reused tensors.
+    """
 
     manifest: Path
     written: tuple[str, ...]
@@ -60,11 +68,31 @@ def save(
     mode: Mode = "separate",
     weight_dir: StrPath | None = None,
 ) -> SaveReport:
-    """Write a mapping or a module's state dict as weight files and the JSON manifest `path`.
+    """Save tensors as shared weight files and a JSON manifest that refers to them.
 
-    `"separate"` writes a file for each distinct weight and `"combined"` one for all, to `weight_dir`
-    (by default `weight/` beside the manifest), and both skip bytes that the folder already holds.
-    `"embedded"` writes a complete safetensors file beside the manifest, and uses no `weight_dir`.
+    A stored weight is hashed before it is reused, and is written again if it is missing or has changed. The
+    manifest is replaced last, so a kill or a full disk leaves every earlier model intact. Several processes
+    may save to one folder at once.
+
+    Args:
+        weights: Names and tensors, or a module, whose state dict is saved.
+        path: The manifest to write, such as `model.weights.json`. An older manifest there is replaced.
+        mode: How the weights are stored.
+            `"separate"`: one file, `weight_<sha256>`, for each weight that the folder does not have yet.
+            `"combined"`: one file with all of those weights, each aligned to 512 bytes.
+            `"embedded"`: a complete safetensors file beside the manifest, which replaces that of an earlier
+            embedded save. Nothing is shared, and `weight_dir` is ignored.
+        weight_dir: The weight folder. The default is `weight/` beside the manifest.
+
+    Returns:
+        A report of which tensors were written and which were reused.
+
+    Raises:
+        FileExistsError: `path` is another kind of JSON file, such as `config.json`.
+        ValueError: `mode` is unknown, `path` ends in `.safetensors`, or the manifest would exceed 64 MB.
+        TypeError: `weights` holds something other than named tensors.
+        UnsupportedError: A tensor is sparse, or has a dtype that safetensors lacks.
+        FormatError: The weight folder's `meta.json` is damaged or of a newer version.
     """
     tensors = weights.state_dict() if isinstance(weights, torch.nn.Module) else weights
     if not isinstance(tensors, Mapping):
@@ -101,7 +129,7 @@ def save_with_program(
 
 
 def manifest_path(path: StrPath) -> Path:
-    """The one spelling of a manifest's path, which relative locations start from."""
+    """The manifest's canonical path. Its entries' locations are relative to this path's folder."""
     manifest = local_path(path)
     if manifest.is_dir() or str(path).endswith("/"):
         raise IsADirectoryError(f"{manifest} is a folder; name a manifest, such as {USUAL_NAME} in it")
@@ -127,7 +155,7 @@ def _embedded_among(locations: Iterable[str], manifest: Path) -> set[Path]:
 
 
 def _is_other_json(path: Path) -> bool:
-    """Whether a file is something like config.json. A damaged manifest is not: saving again mends it."""
+    """Whether it is some other JSON file, such as config.json. A damaged file may be overwritten."""
     try:
         return "tensors" not in read_json(path)
     except (FileNotFoundError, FormatError):
@@ -160,13 +188,13 @@ class _Weights:
 
 
 def _memory(tensor: torch.Tensor) -> object:
-    """Equal for tied tensors, and None for an empty one."""
+    """A key that is equal for tied tensors, or None for an empty tensor."""
     view = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
     return (tensor.device, tensor.data_ptr(), view) if tensor.numel() else None
 
 
 def _save_embedded(weights: _Weights, manifest: Path, program: Path | IO[bytes] | None) -> set[str]:
-    # A name of its own leaves the file of the manifest being replaced whole until the very end.
+    # The name depends on the contents, so the old manifest's file stays intact until the manifest changes.
     contents = [(name, weights.specs[name].fields(), digest) for name, digest in weights.digests.items()]
     path = manifest.with_name(f"{manifest.name}.{_short_digest(contents)}.safetensors")
     with staging(manifest.parent) as folder:
@@ -183,10 +211,10 @@ def _save_embedded(weights: _Weights, manifest: Path, program: Path | IO[bytes] 
 
 @contextmanager
 def _removing_the_loser(manifest: Path, new: Path) -> Iterator[None]:
-    """Of the manifest's old embedded file and `new`, remove the one that it does not name after the block.
+    """After the block, delete whichever embedded file the manifest does not refer to: its old one, or `new`.
 
-    A note names both meanwhile, so that the next save can do it if this one is killed. No other file is
-    touched: one with a name of the same form may belong to a manifest that was renamed.
+    A hidden note lists both meanwhile, so that the next save can finish this if we are killed. No other file
+    is touched, because one with a similar name may belong to a manifest that was renamed.
     """
     note = manifest.with_name(f".{manifest.name}.saving")
     rivals = embedded_files(manifest) | (set() if new.exists() else {new})

@@ -1,7 +1,13 @@
-"""A folder of weights that models share: its lock, and its index of what is where and whose it is.
+"""A folder of weights that models share: its lock, and its index.
 
-Weight files are named after their contents and never changed in place, so one that a manifest
-names stays right whatever happens to a later save.
+Weight files are named after their contents and never changed in place, so a later save cannot spoil one.
+
+The index, `meta.json`, is used to save and move, and not to load. A newer version is refused. It has:
+
+    version                 1
+    hash_to_weight_file     for each weight's SHA-256, its file
+    hash_to_weight_offset   for each weight's SHA-256, its byte offset in that file
+    models                  for each manifest's relative path, the files that it was saved with
 """
 
 import json

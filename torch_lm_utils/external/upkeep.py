@@ -19,9 +19,20 @@ _NAMED_TENSORS = 20
 def verify(
     path: StrPath, *, weight_dir: StrPath | None = None, file_ids: FileIds = None, allow_outside: bool = False
 ) -> int:
-    """Raise `FormatError` if a weight is missing, short, or differs from its hash.
+    """Check that every weight of a manifest is present and matches its SHA-256.
 
-    Gives the number of tensors whose hash was checked: an entry without `sha256` has none.
+    Args:
+        path: A manifest, a folder with `model.weights.json`, or a program from `externalize`.
+        weight_dir: A folder to look for the weights in first, as in `load`.
+        file_ids: The files of entries that have only a `file_id`, as in `load`.
+        allow_outside: Whether the manifest may read files anywhere, as in `load`.
+
+    Returns:
+        The number of tensors whose hash was checked. An entry with no `sha256` is checked only for length.
+
+    Raises:
+        FileNotFoundError: There is no such manifest.
+        FormatError: The manifest is invalid, or a weight is missing, too short, changed or not allowed.
     """
     return _SavedModel(path, weight_dir, file_ids, allow_outside).verify()
 
@@ -34,7 +45,19 @@ def inline(
     file_ids: FileIds = None,
     allow_outside: bool = False,
 ) -> None:
-    """Verify a manifest's tensors, and write them all to the one safetensors file `out`."""
+    """Verify a manifest's tensors, and write them all to one ordinary safetensors file.
+
+    Args:
+        path: A manifest, a folder with `model.weights.json`, or a program from `externalize`.
+        out: The file to write.
+        weight_dir: A folder to look for the weights in first, as in `load`.
+        file_ids: The files of entries that have only a `file_id`, as in `load`.
+        allow_outside: Whether the manifest may read files anywhere, as in `load`.
+
+    Raises:
+        FileNotFoundError, FormatError: As in `verify`. Nothing is written.
+        ValueError: `out` is the manifest or one of its weight files.
+    """
     model = _SavedModel(path, weight_dir, file_ids, allow_outside)
     if local_path(out).resolve() in {model.manifest.resolve(), *model.files.values()}:
         raise ValueError(f"{out} is a file of the model being read; give another name")
@@ -51,10 +74,26 @@ def move(
     file_ids: FileIds = None,
     allow_outside: bool = False,
 ) -> saving.SaveReport:
-    """Verify a model, save it at `new_path` in the same mode, and only then remove the old one.
+    """Move a manifest and its weights, even to another file system.
 
-    Its weights go to `new_weight_dir`, by default `weight/` beside `new_path`. An old weight file
-    is removed only if this model was saved with it and no other was.
+    The model is verified and saved again in the same mode. Only then is the old manifest removed, with those
+    of its weight files that no other model was saved with. A manifest that was copied by hand does not count
+    as another model, so it can lose its weights.
+
+    Args:
+        path: A manifest, a folder with `model.weights.json`, or a program from `externalize`.
+        new_path: Its new path.
+        weight_dir: A folder to look for the old weights in first, as in `load`.
+        new_weight_dir: The new weight folder. The default is `weight/` beside `new_path`.
+        file_ids: The files of entries that have only a `file_id`, as in `load`.
+        allow_outside: Whether the manifest may read files anywhere, as in `load`.
+
+    Returns:
+        The report of the new save.
+
+    Raises:
+        FileExistsError: `new_path` exists, and is not a manifest of the same tensors.
+        FileNotFoundError, FormatError: As in `verify`. Nothing has changed.
     """
     model = _SavedModel(path, weight_dir, file_ids, allow_outside)
     old, new, files = model.manifest, saving.manifest_path(new_path), set(model.files.values())

@@ -12,10 +12,19 @@ from torch_lm_utils.ops.library import call, define, require_tensors
 
 
 def combine_embeddings(tensors: Sequence[Tensor], packed: bool = False) -> Tensor:
-    """Joins tensors `[..., tokens, hidden]` along the token axis, into a new tensor.
+    """Concatenate embeddings along the token axis, the second from last. This has a gradient.
 
-    `packed` gives the same shape, but appends each item's bytes whole, as LiteRT-LM does. The two differ
-    only when a leading dimension is over 1.
+    Args:
+        tensors: Tensors `[..., tokens, hidden]`, with the same dtype, device and other sizes.
+        packed: Lay the items out one after another in memory, as LiteRT-LM does. The shape is the same, and
+            the values differ from `torch.cat` only if a leading dimension is larger than 1.
+
+    Returns:
+        A new tensor `[..., total tokens, hidden]`.
+
+    Raises:
+        ValueError: The list is empty, or the items differ in more than their token counts.
+        TypeError: An item is not a tensor.
     """
     items = list(tensors)
     require_tensors(*items)

@@ -8,12 +8,25 @@ from torch_lm_utils.ops.library import define, require_tensors
 
 
 def copy_buffer(src: Tensor, dst: Tensor, src_offset: int = 0, dst_offset: int = 0, size: int = -1) -> None:
-    """Copies `size` bytes from `src` to the contiguous `dst`; -1 means the rest of `src`.
+    """Copy a range of bytes from one tensor into another, whatever their dtypes and devices.
 
-    Offsets count bytes in row-major order. The two ranges may overlap.
+    Bytes are counted in row-major order. Overlapping ranges and a non-contiguous `src` go through a temporary
+    copy. There is no gradient.
+
+    Args:
+        src: A dense tensor of any shape.
+        dst: A contiguous tensor of any shape, which is changed in place.
+        src_offset: The first byte to read.
+        dst_offset: The first byte to write.
+        size: The number of bytes, or -1 for the rest of `src`.
+
+    Raises:
+        ValueError: The range runs outside either tensor, or `dst` is not contiguous or needs a gradient.
+            Nothing has been written.
+        TypeError: `src` or `dst` is not a tensor.
     """
     require_tensors(src, dst)
-    _checked_size(src, dst, src_offset, dst_offset, size)  # The dispatcher cannot pass on over 64 bits.
+    _checked_size(src, dst, src_offset, dst_offset, size)  # The dispatcher takes only 64-bit integers.
     _COPY(src, dst, src_offset, dst_offset, size)
 
 

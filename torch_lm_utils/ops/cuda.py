@@ -1,4 +1,4 @@
-"""Calls the native module's CUDA kernels on torch's terms: the tensor's device and its current stream."""
+"""Launches the native module's CUDA kernels on the tensor's device and torch's current stream."""
 
 import warnings
 from collections.abc import Callable

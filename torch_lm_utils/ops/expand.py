@@ -12,9 +12,21 @@ from torch_lm_utils.ops.library import call, define, require_tensors
 
 
 def expand_buffer(src: Tensor, shape: Sequence[int], *, out: Tensor | None = None) -> Tensor:
-    """`src` grown to `shape` along exactly one axis: its data at that axis's start, then zeros.
+    """Grow a tensor along one axis and fill the new part with zeros, as when a KV cache grows.
 
-    `out` is contiguous, has `shape` and the dtype and device of `src`, and may overlap it.
+    Args:
+        src: A dense tensor of any dtype. Its values stay at the start of the axis.
+        shape: The new shape. It must be larger than `src.shape` on exactly one axis, and equal on the others.
+        out: A contiguous tensor of that shape, with the dtype and device of `src`, to write to. It may
+            overlap `src`. With `out`, there is no gradient.
+
+    Returns:
+        A new tensor of that shape, or `out`. Called through `torch.ops`, the `out` form returns nothing.
+
+    Raises:
+        ValueError: `shape` or `out` is not as described, or `out` is given where a gradient is needed.
+            Nothing has been written.
+        TypeError: `src` or `out` is not a tensor.
     """
     if out is None:
         require_tensors(src)

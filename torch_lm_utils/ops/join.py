@@ -52,7 +52,7 @@ def check_dense(tensor: Tensor, name: str) -> None:
 
 
 def check_writable(tensor: Tensor, name: str) -> None:
-    """Refuses a tensor whose bytes cannot be overwritten in order, or not without corrupting a gradient."""
+    """Refuses a tensor that is not contiguous plain bytes, or that autograd is tracking."""
     check_dense(tensor, name)
     if not tensor.is_contiguous():
         raise ValueError(f"{name} must be contiguous, but has strides {tensor.stride()}")

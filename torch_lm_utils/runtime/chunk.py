@@ -34,10 +34,13 @@ class _ExportOptions(NamedTuple):
 
 
 class DecoderChunk(Summarized):
-    """Layers that take exactly `token_batch` rows a run. Get one from `Model.chunk`.
+    """Consecutive layers of a model and their KV cache, run with fixed shapes as on a phone or an NPU.
 
-    Results do not depend on the token batch, on padding, or on how a model is cut into chunks. In an
-    attention layer, each token sees at most the `cache_length` tokens before it.
+    Get one from `Model.chunk`. Each run takes exactly `token_batch` rows, some of which may be padding. In an
+    attention layer, a token sees at most the `cache_length` tokens before it; a recurrent layer summarises
+    all of them. Results do not depend on the token batch, the padding or where the model is cut.
+
+    `copy.copy(chunk)` gives an independent chunk in the same state. Use each from one thread at a time.
     """
 
     def __init__(
@@ -80,12 +83,12 @@ class DecoderChunk(Summarized):
 
     @property
     def layers(self) -> range:
-        """Which of the model's layers it runs."""
+        """The indices of the model's layers that this chunk runs."""
         return self._state.layers
 
     @property
     def token_batch(self) -> int:
-        """The rows in each run, padding included."""
+        """The number of rows that each run takes, including padding."""
         return self._token_batch
 
     @property
@@ -95,11 +98,18 @@ class DecoderChunk(Summarized):
 
     @property
     def token_index(self) -> int:
-        """How many real tokens have been run, which is the next one's position."""
+        """The number of tokens run so far, without padding. It is the next token's position."""
         return self._state.position
 
     def set_token_batch(self, n: int) -> None:
-        """Take `n` rows a run from now on, with the same cache."""
+        """Change how many rows a run takes. The cache is kept.
+
+        Args:
+            n: The new token batch.
+
+        Raises:
+            ValueError: `n` is under 1 or under the padding that is set, or `programs` has none for it.
+        """
         n = count_of("token_batch", n, 1, MAX_LENGTH)
         if self._programs and n not in self._programs:
             raise ValueError(
@@ -109,7 +119,14 @@ class DecoderChunk(Summarized):
         self._token_batch = n
 
     def set_left_padding(self, n: int) -> None:
-        """Ignore the first `n` rows of the next run, which must start at token index 0."""
+        """Mark the first rows of the next run as padding. Only a run at token index 0 can have this.
+
+        Args:
+            n: The number of rows, from 0 to `token_batch`. It applies to one run.
+
+        Raises:
+            ValueError: `n` is out of range, the chunk already holds tokens, or right padding is set.
+        """
         n = count_of("left padding", n)
         if n and self.token_index:
             raise ValueError(
@@ -119,17 +136,37 @@ class DecoderChunk(Summarized):
         self._left = n
 
     def set_right_padding(self, n: int) -> None:
-        """Ignore the last `n` rows of the next run."""
+        """Mark the last rows of the next run as padding.
+
+        Args:
+            n: The number of rows, from 0 to `token_batch`. It applies to one run.
+
+        Raises:
+            ValueError: `n` is out of range, or left padding is set.
+        """
         n = count_of("right padding", n)
         _check_padding(self._left, n, self._token_batch)
         self._right = n
 
     def run(self, hidden: Tensor, per_layer_inputs: Tensor | None = None) -> Tensor:
-        """Run `[token_batch, hidden]`, with or without a leading 1. Gives float32, zero in padded rows.
+        """Run the layers on one token batch, and add its tokens to the cache.
 
-        A model that has `Model.per_layer_inputs` needs those too, padded alike:
-        `[token_batch, layers, size]`, with all of the model's layers. Raises ValueError for a wrong shape,
-        and `ContextOverflowError` past the model's maximum length.
+        Padding takes no position, and changes neither the cache nor a recurrent state.
+
+        Args:
+            hidden: `[token_batch, hidden]` or `[1, token_batch, hidden]`, from `Model.embed` or the chunk
+                before. Padded rows may hold anything, even NaN.
+            per_layer_inputs: Only for Gemma 4 E2B and E4B: `[token_batch, layers, size]` from
+                `Model.per_layer_inputs`, with all of the model's layers, and padded like `hidden`.
+
+        Returns:
+            The last layer's output: float32 in the shape of `hidden`, with zeros in the padded rows.
+
+        Raises:
+            ValueError: An argument has the wrong shape, or `per_layer_inputs` is missing or not wanted.
+            ContextOverflowError: The tokens would exceed the model's maximum length.
+            AdapterError: The adapter was edited in place after the chunk was made, so the cache is stale.
+            UnsupportedError: A key or value overflows a float16 cache. Choose another `cache_dtype`.
         """
         rows, per_layer = self._real_rows(hidden), self._real_per_layer_inputs(per_layer_inputs)
         if len(rows):
@@ -140,9 +177,18 @@ class DecoderChunk(Summarized):
         return F.pad(rows, padding).view(hidden.shape)
 
     def rollback(self, n: int) -> None:
-        """Forget the last `n` real tokens, exactly. Those of the last run can always be forgotten.
+        """Forget the last tokens, as if they had never been run.
 
-        Raises ValueError, and says how far it can go, if the chunk no longer holds what that needs.
+        Any distance works until `token_index` passes `cache_length`. After that, only the last run's tokens
+        or all tokens are sure to work. Recurrent layers go back to a snapshot and run some rows again. For
+        that, such a chunk keeps eight states, and the inputs of its last run and `cache_length` tokens more.
+
+        Args:
+            n: The number of tokens, not counting padding.
+
+        Raises:
+            ValueError: `n` is negative or over `token_index`, or the cache has dropped entries that it needs.
+                The message says how far the chunk can go back.
         """
         end = self.token_index - count_of("n", n)
         if end < 0:
@@ -160,15 +206,23 @@ class DecoderChunk(Summarized):
             )
 
     def reset(self) -> None:
-        """Return to token index 0, with no padding set."""
+        """Forget all tokens, and any padding that is set."""
         self._state.rewind(0)
         self._left = self._right = 0
 
     def cache(self, layer: int | None = None) -> tuple[Tensor, Tensor]:
-        """Copies of the keys (after rope) and values that the next token sees, oldest first.
+        """Copy out the KV cache, oldest token first. The keys already have their rotary embedding.
 
-        Each is `[layers, kv_heads, min(token_index, cache_length), head_dim]`. Where the layers are not all
-        alike, name one `layer` that has a KV cache of its own, which leaves out the first axis.
+        Args:
+            layer: One layer's index in the model. It is required if the chunk has layers that are recurrent,
+                reuse another layer's cache, or differ in shape.
+
+        Returns:
+            Keys and values, each `[layers, kv_heads, min(token_index, cache_length), head_dim]`. With
+            `layer`, there is no first axis.
+
+        Raises:
+            ValueError: `layer` is required, or has no KV cache of its own in this chunk.
         """
         held = dict(zip(self._state.caches, self._state.visible(), strict=True))
         are_alike = len(held) == len(self.layers) and len({own.shape for own in held.values()}) == 1
@@ -189,16 +243,25 @@ class DecoderChunk(Summarized):
         mask_dtype: torch.dtype = torch.float32,
         split_rotary: bool = False,
     ) -> "ExportedProgram":
-        """These layers as a program of ATen operators, for the present token batch.
+        """Export these layers as a `torch.export` program of ATen operators, for the current token batch.
+
+        The program computes in float32, and holds a float32 copy of 16-bit weights.
 
         Args:
-            lora_rank: Makes attention's LoRA weights inputs. Without it, the chunk's adapter is built in.
-            mask_dtype: float32, float16, bfloat16, int16 or bool.
-            split_rotary: Takes cosines and sines as two inputs.
+            lora_rank: Adds inputs for a LoRA of up to this rank on attention's q, k, v and o projections.
+                Without it, the chunk's adapter is built into the program.
+            mask_dtype: The dtype of the mask inputs: float32, float16, bfloat16, int16 or bool.
+            split_rotary: Takes the rotary cosines and sines as two inputs instead of one.
+
+        Returns:
+            A program that takes what `export_inputs` gives. It returns the hidden states
+            `[1, token_batch, hidden]`, the key caches, the value caches and the recurrent states.
+            docs/programs.md has every shape.
 
         Raises:
-            UnsupportedError: The layers are quantised or have experts, or the token batch exceeds the cache.
-            AdapterError: The LoRA inputs cannot hold the chunk's adapter.
+            UnsupportedError: The layers are quantised or have experts, or `token_batch > cache_length`.
+            AdapterError: The chunk's adapter does not fit the LoRA inputs.
+            ValueError: `mask_dtype` is not one of those, or `lora_rank` is given but no layer has attention.
         """
         options = _ExportOptions(lora_rank, mask_dtype, split_rotary)
         program = export_layers(self._binding.weights, self._signature(options), lora_rank)
@@ -206,7 +269,22 @@ class DecoderChunk(Summarized):
         return program
 
     def export_inputs(self, hidden: Tensor, per_layer_inputs: Tensor | None = None) -> tuple[Tensor, ...]:
-        """What `run` would give a program now: the chunk's own, or else the one last exported."""
+        """Build the arguments with which an exported program would do the next `run`. The chunk is unchanged.
+
+        They suit the chunk's own program if it has `programs`, and otherwise its most recent `export`.
+
+        Args:
+            hidden: `[token_batch, hidden]` or `[1, token_batch, hidden]`, as in `run`.
+            per_layer_inputs: `[token_batch, layers, size]`, as in `run`.
+
+        Returns:
+            The program's inputs in order: hidden states with the padding zeroed, masks, rotary rows, caches,
+            recurrent states and LoRA factors. docs/programs.md lists them all.
+
+        Raises:
+            ValueError, ContextOverflowError, AdapterError: As in `run`.
+            UnsupportedError: The layers have experts.
+        """
         rows, per_layer = self._real_rows(hidden), self._real_per_layer_inputs(per_layer_inputs)
         state, options = self._state, self._exported
         if state.is_recurrent:

@@ -49,7 +49,7 @@ _SIDE_FILES = (DESCRIPTION, ORIGIN, "config.json", *TOKENIZER_FILES)
 
 
 def is_export(files: ModelSource) -> bool:
-    """Whether they are a folder from `Model.export` or one of its files, and not a model that lies in it."""
+    """Whether the source is a folder from `Model.export`, or one of that export's own files."""
     given = files.file.name if files.file else DESCRIPTION
     if files.choice or not (given in _SIDE_FILES or given.endswith(PROGRAM_SUFFIXES)):
         return False
@@ -60,7 +60,7 @@ def is_export(files: ModelSource) -> bool:
 
 
 def load_export(name: str, files: Source, backend: str, **unused: object) -> "ExportedModel":
-    """`unused` has the arguments of `load_model` that must not have been given."""
+    """Load an exported folder. `unused` holds arguments of `load_model` that are refused if they are set."""
     for argument in filter(unused.get, unused):
         raise UnsupportedError(f"{files} is an export, and runs as it was written. Leave {argument} out.")
     with files.reading():
@@ -81,7 +81,7 @@ def load_export(name: str, files: Source, backend: str, **unused: object) -> "Ex
 
 
 class _ExportedBase(BaseModel):
-    """Its `weights` have shapes and no values, which is enough to bind an adapter."""
+    """Its `weights` are placeholders with the right shapes, which is enough to bind an adapter."""
 
     backend: FolderBackend
 
@@ -100,7 +100,7 @@ class _ExportedBase(BaseModel):
 
     @cached_property
     def fingerprint(self) -> str:
-        """The config counts too: rotary rows and masks are inputs, so no program holds their settings."""
+        """A hash of the programs and the config. Rotary and mask settings are only in the config."""
         parts = [self.weights.config.fields, *map(tensor_digest, self._files)]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
@@ -114,7 +114,10 @@ class _ExportedBase(BaseModel):
         return State(config, *shape, fixed_shape=True, capacity=capacity)
 
     def _adapted(self, adapter: Adapter) -> Weights:
-        """An unchanged copy of the embedding or the head is dropped. What no input can hold is refused."""
+        """Bind an adapter, or raise `AdapterError` if the LoRA inputs cannot hold it.
+
+        PEFT may save unchanged copies of the embedding and the head with an adapter. Those are ignored.
+        """
         weights = super()._adapted(adapter)
         linears, digests = dict(weights.linears), self.description.section("digests").values
         for path in (EMBEDDING, HEAD):
@@ -127,11 +130,16 @@ class _ExportedBase(BaseModel):
 
 
 class ExportedModel(Model):
-    """It generates and scores as any `Model` does. What needs the weights as tensors is refused."""
+    """A `Model` that runs an exported folder on ExecuTorch or ONNX Runtime. Get one from `load_model`.
+
+    It chats, generates and scores like any other. Its weights are inside the programs, so `chunk`, `export`,
+    `export_head`, `merged` and `save` raise `UnsupportedError`.
+    """
 
     _base: _ExportedBase
 
     def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
+        """Raises `UnsupportedError`: this needs the original model, not its export."""
         raise UnsupportedError(
             f"{self._name} is an export, whose weights are inside its programs. Load the original model to "
             "save, merge, export or cut it."
@@ -157,7 +165,7 @@ def _find(files: Source, name: str) -> Path:
 
 
 def _checked(path: Path, sizes: Fields) -> Path:
-    """A file for a runtime, which follows any link, and may crash on one that has been cut short."""
+    """Check a file before a runtime opens it. Runtimes follow any link, and may crash on a truncated file."""
     folder, real = path.parent.resolve(), path.resolve()
     if not any(map(real.is_relative_to, [folder, *blob_folders(folder)])):
         raise FormatError(f"{path} is a link to {real}, outside the export. Put the file itself there.")
@@ -170,7 +178,7 @@ def _checked(path: Path, sizes: Fields) -> Path:
 
 
 def _outline(config: DecoderConfig) -> Weights:
-    """Weights that take no memory. They are NaN, so that no result can come from them unnoticed."""
+    """Placeholder weights that take no memory. They are NaN, so that using one by mistake shows."""
 
     def blank(*shape: int) -> Tensor:
         return torch.full((), math.nan, dtype=torch.float32, device="cpu").expand(shape)

@@ -17,7 +17,22 @@ class Info(Summarized, dict[str, Any]):
 
 
 def info() -> Info:
-    """The backend, instruction set, thread count and CUDA build in use, and the reason for any fallback."""
+    """Describe this install and the hardware that it will use.
+
+    Returns:
+        A dict that prints as a table, with these keys:
+        version, torch: The versions of this package and of torch.
+        backend: The default on the CPU: `"native"` (the C++ kernels) or `"torch"`.
+        fallback_reason: Why the C++ kernels are missing, or None.
+        instruction_set: The one in use, such as `"avx2"`, or None without the kernels.
+        supported_instruction_sets: Those that this processor can run, fastest first.
+        threads: `torch.get_num_threads()`, which the kernels use too.
+        cuda_build: The CUDA version that the kernels were built with, or None.
+        cuda_devices: The number of GPUs that torch finds.
+
+    Raises:
+        UnsupportedError: `TORCH_LM_ISA` names an instruction set that this processor lacks.
+    """
     module = native.module
     return Info(
         version=version("torch_lm_utils"),

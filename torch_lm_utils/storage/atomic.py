@@ -1,4 +1,4 @@
-"""Writing a file or a folder so that a reader sees the old contents or the new, and never a part."""
+"""Atomic writes: a reader sees a file's or a folder's old contents or the new, and never a mixture."""
 
 import os
 import stat
@@ -13,7 +13,7 @@ from torch_lm_utils.storage.source import Source, StrPath, local_path
 from torch_lm_utils.storage.staging import clear_abandoned, file_names, settle_all, staging_in, switch
 
 Choice: TypeAlias = Callable[[Source], Iterable[str]]
-"""Lists some of a folder's files. The folder may be locked, so it must not use `Source.reading`."""
+"""A function that lists some of a folder's files. The folder may be locked, so it must not call `reading`."""
 
 
 @contextmanager
@@ -33,11 +33,15 @@ def atomic_file(path: StrPath) -> Iterator[Path]:
 def atomic_folder(
     path: StrPath, *, owned: Choice = lambda _: (), superseded: Choice = lambda _: ()
 ) -> Iterator[Path]:
-    """Yield an empty folder. If the block succeeds, its files all go to the folder `path` in one step.
+    """Yield an empty folder. If the block succeeds, its files all move to the folder `path` in one step.
 
-    A folder that exists keeps its other files. `owned` lists those of a folder's files that a loader takes
-    for a part of a save of this kind. If one would be left over, `FileExistsError` is raised and nothing
-    changes. `superseded` lists those that only the old save reads, which are deleted after the step.
+    Args:
+        path: The folder to write. If it exists, it keeps its other files.
+        owned: Lists the files that a loader would read as part of this kind of save.
+        superseded: Lists the files that only the old save uses. They are deleted afterwards.
+
+    Raises:
+        FileExistsError: An `owned` file would be left over from the old save. Nothing has changed.
     """
     target = Path(os.path.realpath(local_path(path)))
     if target.exists() and not target.is_dir():
@@ -64,7 +68,7 @@ def atomic_folder(
 
 
 def refuse_leftovers(staged: Path, target: Path, owned: Choice) -> None:
-    """The check that ends `atomic_folder`, which a slow save can also make early."""
+    """Raise if an `owned` file would be left over. `atomic_folder` checks last; a slow save can check early."""
     names = file_names(staged)
     if target.is_dir() and (stale := [name for name in owned(Source(target)) if name not in names]):
         raise FileExistsError(
@@ -103,6 +107,6 @@ def copy_permissions(replaced: Path, staged: Path) -> None:
 
 
 def flush(path: Path) -> None:
-    """Put a file on the disk before it is renamed, or a power cut could keep the name and lose the rest."""
+    """fsync a file before it is renamed. Otherwise a power cut could keep the name and lose the data."""
     with path.open("rb") as file:
         os.fsync(file.fileno())

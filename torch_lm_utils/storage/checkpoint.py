@@ -15,7 +15,7 @@ from torch_lm_utils.storage.source import Source, StrPath
 from torch_lm_utils.storage.tensor_map import StoredTensor, TensorMap
 
 UNFINISHED = (".incomplete", ".part", "-partial", ".crdownload")
-"""How the names of downloads in progress end."""
+"""The suffixes of downloads that are still in progress."""
 
 _USUAL_NAMES = ("model.safetensors", "model.safetensors.index.json", USUAL_NAME)
 _PICKLED_NAMES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -31,9 +31,29 @@ def open_tensors(
     weight_dir: StrPath | None = None,
     allow_outside: bool = False,
 ) -> TensorMap:
-    """Map the tensors of a safetensors or `torch.save` file, a shard index, a manifest, a folder or a hub id.
+    """Memory-map a checkpoint's tensors. Their values are read from disk only when they are used.
 
-    `weight_dir` and `allow_outside` are for manifests, as in `external.load`.
+    Args:
+        source: A safetensors file, a `torch.save` state dict, a shard index, a manifest from `external.save`,
+            a folder, or a hub id such as `"owner/name"`. In a folder or on the hub, the first of these is
+            opened: `model.safetensors`, its shard index, `model.weights.json`, the only other safetensors
+            index or file, `pytorch_model.bin`, its shard index.
+        revision: A branch, tag or commit on the hub.
+        subfolder: A folder inside the source.
+        weight_dir: For a manifest, the folder with its weights, as in `external.load`.
+        allow_outside: For a manifest, whether it may read files anywhere, as in `external.load`.
+
+    Returns:
+        A read-only mapping from names to CPU tensors.
+
+    Raises:
+        FileNotFoundError: The source is missing or has no weights, or the hub does not have it, denies access
+            or cannot be reached. A missing shard is both this and a `FormatError`.
+        FormatError: A file is damaged, incomplete, over a limit, a Git LFS pointer, or a pickle that would
+            run code. Or the folder has several checkpoints.
+        UnsupportedError: The folder has only GGUF weights or a pickle of another name, or a tensor's dtype
+            does not exist in torch, as with 6-bit floats.
+        OSError: The file system cannot map files.
     """
     if not isinstance(source, Source):
         source = Source(source, revision=revision, subfolder=subfolder)
@@ -42,7 +62,7 @@ def open_tensors(
 
 
 def is_weights_name(name: str) -> bool:
-    """Whether `open_tensors` would take a folder's file of this name for its weights, or a part of them."""
+    """Whether `open_tensors` would treat a file of this name as a folder's weights, or a shard of them."""
     is_safetensors = name.endswith((".safetensors", ".safetensors.index.json")) and not name.startswith(".")
     return is_safetensors or name in (USUAL_NAME, *_PICKLED_NAMES)
 

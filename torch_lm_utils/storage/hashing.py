@@ -39,7 +39,7 @@ def file_digest(path: Path, offset: int, size: int) -> str:
 def in_threads(
     work: Callable[[Item], Result], items: Collection[Item], description: str
 ) -> dict[Item, Result]:
-    """Each item's result. After an error or an interrupt, no further item is started."""
+    """Run `work` on each item in a thread pool. After an error or an interrupt, no more are started."""
     pool = ThreadPoolExecutor(_THREADS)
     try:
         results = list(progress(pool.map(work, items), description, total=len(items)))

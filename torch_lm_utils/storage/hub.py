@@ -10,9 +10,10 @@ _TIMEOUT_SECONDS = 10
 
 
 class HubRepo:
-    """Asks the hub once for the revision's commit and files, and downloads by that commit.
+    """Resolves the revision to a commit with one request, and downloads every file from that commit.
 
-    A cached file costs no request. When the hub does not answer, the repository is what the cache holds.
+    A cached file needs no further request. If the hub does not answer, the cache stands in for it, with the
+    commit that was last loaded for that revision.
     """
 
     def __init__(self, repo_id: str, revision: str | None) -> None:
@@ -61,7 +62,7 @@ class HubRepo:
         return path
 
     def _record_commit(self, cache: Path) -> None:
-        """Tell offline loads which commit the revision means. A download by commit does not."""
+        """Record the revision's commit for offline loads. The hub's client does not, when given a commit."""
         ref = cache / "refs" / self._revision
         try:
             if not ref.exists() or ref.read_text() != self._commit:
@@ -87,7 +88,7 @@ class HubRepo:
             return None
 
     def _unavailable(self, error: Exception, name: str | None = None) -> FileNotFoundError:
-        """Why the repository, or its file `name`, cannot be had."""
+        """The error that explains why the repository, or its file `name`, cannot be downloaded."""
         from huggingface_hub import errors
 
         status = _refusal(error)
@@ -120,7 +121,7 @@ def _refusal(error: BaseException) -> int | None:
 
 
 def blob_folders(folder: Path) -> list[Path]:
-    """Where the hub cache's links in `folder` lead, if that is in a snapshot."""
+    """If `folder` is in a snapshot of the hub's cache, the folders that its symbolic links point into."""
     repositories = [parent.parent for parent in folder.parents if parent.name == "snapshots"]
     # Newer clients link a repository's blobs on to a store that the whole cache shares.
     caches = [repository.parent for repository in repositories if repository.name.startswith("models--")]

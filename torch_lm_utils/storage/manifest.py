@@ -1,6 +1,15 @@
 """The manifest of external weights: for each tensor, which bytes of which file hold it.
 
-A manifest is a JSON file, or a member of an exported program's archive.
+A manifest is a JSON file, or the member `extra/external_weights.json` of an exported program's archive. It is
+`{"version": 1, "tensors": {name: entry}}`, sorted by name. A newer version is refused. An entry has:
+
+    dtype, shape   as in safetensors
+    location       the file's path, relative to the manifest; `file_path` is read as the same
+    file_id        in place of a location, a key of the `file_ids` argument of `external.load`
+    offset         in bytes; 0 if absent
+    length         in bytes; it must agree with the dtype and shape, unless it is 0 or absent
+    sha256         of those bytes; optional
+    tied_to        the tensor that this one shared its memory with when it was saved; optional
 """
 
 import json
@@ -80,7 +89,7 @@ def _count(entry: Mapping[str, object], field: str, where: str) -> int:
 
 
 def find_manifest(path: StrPath) -> Path:
-    """The file itself, or the usual manifest of a folder."""
+    """`path` itself, or its `model.weights.json` if it is a folder."""
     path = local_path(path)
     if path.is_dir() and not (path / USUAL_NAME).exists():
         raise FileNotFoundError(f"{path} has no {USUAL_NAME}; give the path of a manifest")
@@ -88,7 +97,7 @@ def find_manifest(path: StrPath) -> Path:
 
 
 def is_program(path: Path) -> bool:
-    """Whether the file is an archive, and not JSON."""
+    """Whether the file is a zip archive, as an exported program is, and not JSON."""
     if not path.is_file():
         return False
     with path.open("rb") as file:

@@ -58,7 +58,7 @@ class ModelSource(Source):
         files = list(filter(self._is_gguf, self._hub.names_under(self._subfolder) if self._hub else names))
         files = [name for name in files if not PurePosixPath(name).name.startswith(".")]
         files = [name for name in files if not name.endswith(UNFINISHED)]
-        # A split model goes by the earliest of its parts.
+        # A split model is listed once, under the name of its first part.
         models = sorted({without_part_number(name): name for name in reversed(files)}.values())
         found = _chosen(models, self.choice) if self.choice else models
         found = _preferring(found, self._seems_a_model)
@@ -86,7 +86,7 @@ class ModelSource(Source):
 
 
 def check_is_model(file: GgufFile) -> None:
-    """Refuse the other things that come in GGUF files, by name."""
+    """Refuse a GGUF file that is not a model, such as an adapter, and say what it is."""
     if kind := _what_else(file):
         raise FormatError(f"{file.origin} is {kind}.")
 
@@ -101,9 +101,9 @@ def _what_else(file: GgufFile) -> str | None:
 
 
 def _chosen(names: list[str], choice: str) -> list[str]:
-    """Those that `choice` is the path of, or else the name of, or else a whole word of. Case is ignored."""
+    """The names that match `choice`: by path, else by file name, else as a whole word. Case is ignored."""
     wanted = _stem(choice)
-    # An underscore may stand before a type, but after one it makes another: Q4_K is not Q4_K_M.
+    # An underscore may come before a type, but not after it: Q4_K must not match Q4_K_M.
     word = re.compile(rf"(^|[-_./]){re.escape(wanted)}($|[-./])")
     with_word = [name for name in names if word.search(_stem(name))]
     # A projector's type is often one that the model lacks, and it should not be downloaded in its place.
@@ -120,5 +120,5 @@ def _stem(name: str) -> str:
 
 
 def _preferring(names: list[str], test: Callable[[str], bool]) -> list[str]:
-    """Of several names, those that pass, if any do."""
+    """The names that pass `test`, or all of them if none does. A single name is not tested."""
     return (len(names) > 1 and list(filter(test, names))) or names

@@ -51,7 +51,7 @@ def map_pickle(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
         if not isinstance(name, str) or not isinstance(value, torch.Tensor) or value.is_meta:
             raise FormatError(f"{path} is not a state dict: {reprlib.repr(name)} is no tensor with values.")
     specs = {name: TensorSpec.of(name, tensor) for name, tensor in sorted(contents.items())}
-    # A strided tensor has to be copied, and a stride of 0 can claim any size.
+    # Non-contiguous tensors are copied. With a stride of 0, a tiny file could demand any amount of memory.
     copied = sum(tensor.nbytes for tensor in contents.values() if not tensor.is_contiguous())
     if copied > 2 * path.stat().st_size:
         raise FormatError(f"{path} claims {copied:,} bytes of strided tensors, over twice its own size.")
@@ -63,7 +63,7 @@ def map_pickle(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
 
 
 def _can_map(path: Path) -> bool:
-    """torch would take the bytes of an archive that has been compressed for the values."""
+    """Whether it is an uncompressed zip. torch would map compressed bytes as if they were the values."""
     with path.open("rb") as file:
         if file.read(len(_ZIP)) != _ZIP:
             return False

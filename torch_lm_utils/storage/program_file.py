@@ -86,7 +86,7 @@ def _check_archive(file: IO[bytes], size: int) -> None:
         if sum(member.file_size for member in listing.infolist()) > size:
             raise ValueError("its members are larger than it is, and torch.export.save does not compress")
     file.seek(0)
-    # The reader that will load it, since two zip readers can be shown different members.
+    # Check with the reader that will load it: a crafted zip can show two readers different members.
     archive = PT2ArchiveReader(file)
     for member in archive.get_file_names():
         if member not in (_GRAPH, *_TENSOR_LISTS, _EXAMPLES) and not _INERT_MEMBER.fullmatch(member):

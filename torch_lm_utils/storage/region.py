@@ -21,10 +21,20 @@ _CANNOT_MAP = "this file system cannot map files into memory (ENODEV); copy the 
 
 
 def map_region(path: StrPath | int | IO[Any], offset: int = 0, size: int = 0) -> torch.Tensor:
-    """A uint8 tensor `[size]` over the bytes of a file from `offset`; size 0 means to the end.
+    """Memory-map a range of a file's bytes.
 
-    `path` may be an open file or a descriptor, which can be closed afterwards. Writing to the
-    tensor does not change the file.
+    Args:
+        path: A path, an open file or a file descriptor. The file can be closed afterwards.
+        offset: The first byte. It needs no alignment.
+        size: The number of bytes, or 0 for the rest of the file.
+
+    Returns:
+        A uint8 tensor `[size]`. Writing to it does not change the file.
+
+    Raises:
+        FormatError: The range is outside the file, or the file is not a regular one.
+        ValueError: `offset` or `size` is negative.
+        OSError: The file cannot be opened, or its file system cannot map files.
     """
     return torch.from_numpy(map_bytes(path, operator.index(offset), operator.index(size)))
 

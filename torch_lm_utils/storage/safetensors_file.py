@@ -36,7 +36,7 @@ def map_safetensors(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]
     region = map_bytes(path)
     data_start = 8 + int.from_bytes(region[:8].tobytes(), "little")
     try:
-        with safe_open(path, "numpy"):  # The library is the judge of what is valid, but gives no offsets.
+        with safe_open(path, "numpy"):  # The library validates the file, but gives no offsets.
             header = json.loads(region[8:data_start].tobytes())
     except (SafetensorError, ValueError, RecursionError) as error:
         check_not_lfs_pointer(path)
@@ -71,9 +71,21 @@ def _diagnose(region: Region, data_start: int, error: Exception) -> str:
 def save_tensors(
     tensors: Mapping[str, torch.Tensor], path: StrPath, *, metadata: Mapping[str, str] | None = None
 ) -> None:
-    """Write an ordinary safetensors file, aligned for mapping, in place of any file at `path`.
+    """Write tensors to an ordinary safetensors file, atomically.
 
-    Tensors may be tied, strided or on any device. A file that is mapped can be saved over.
+    The data starts on a page boundary, and each tensor whose size is a multiple of 64 bytes is aligned to 64.
+
+    Args:
+        tensors: Names and tensors, which may be non-contiguous or on any device. They are copied 10 MiB at a
+            time. Tied tensors are written once for each name, because the format cannot share bytes.
+        path: The file to write. An existing one is replaced, which is safe even while it is mapped.
+        metadata: Strings to store in the header.
+
+    Raises:
+        TypeError: `tensors` is not a mapping of names to tensors, or `metadata` is not all strings.
+        UnsupportedError: A tensor is sparse, or has a dtype that safetensors lacks, such as complex128.
+        ValueError: A tensor is on the meta device, or the header would exceed 100 MB.
+        OSError: The file cannot be written. An existing one is left as it was.
     """
     with atomic_file(path) as staged:
         write_safetensors(tensors, staged, metadata)

@@ -37,7 +37,7 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 class TensorSpec(NamedTuple):
-    """What is known of a tensor without reading it."""
+    """A tensor's `dtype`, `shape` and `nbytes`, which are known without reading it."""
 
     dtype: torch.dtype
     shape: torch.Size

@@ -49,7 +49,7 @@ def clear_abandoned(folder: Path) -> None:
 
 
 def settle_all(folder: Path) -> None:
-    """End the switches that earlier saves began in `folder`. The caller holds its lock."""
+    """Finish or undo the switches of killed saves in `folder`. The caller holds the folder's lock."""
     for staging in _stagings(folder):
         _settle(staging)
 
@@ -153,7 +153,7 @@ def _settle(staging: Path) -> None:
 
 
 def _replace_without_links(staged: Path, folder: Path, names: list[str]) -> None:
-    """For FAT and most cloud drives. The weights go first and come last, so that a mixture cannot load."""
+    """For FAT and most cloud drives. Old weights are removed first and new ones added last, so no mix loads."""
     weights = [name for name in names if name.endswith(".safetensors")]
     others = [name for name in names if name not in weights]
     for name in weights:

@@ -31,9 +31,15 @@ class StoredTensor(NamedTuple):
 
 
 class TensorMap(Summarized, Mapping[str, torch.Tensor]):
-    """The tensors of a checkpoint, from `open_tensors`. Nothing is read until a value is used.
+    """A read-only mapping from names to memory-mapped tensors. Get one from `open_tensors`.
 
-    Tensors stay valid after the map is gone. Writing to one never changes the file.
+    `tensors[name]` is a view of the file, and is read from disk when it is used. It is a copy only if the
+    file misaligns it for its dtype. Writing to a view changes what this map gives, but never the file.
+    Tensors stay valid after the map is gone. The file is unmapped with the last of them, and no file
+    descriptor is held meanwhile.
+
+    Attributes:
+        metadata: The file's metadata, a dict of strings.
     """
 
     def __init__(self, origin: str, stored: Mapping[str, StoredTensor], metadata: Mapping[str, str]) -> None:
@@ -54,21 +60,48 @@ class TensorMap(Summarized, Mapping[str, torch.Tensor]):
         return len(self._stored)
 
     def spec(self, name: str) -> TensorSpec:
-        """A tensor's `.dtype`, `.shape` and `.nbytes`, without touching its data."""
+        """Describe a tensor without reading it.
+
+        Args:
+            name: The tensor's name.
+
+        Returns:
+            An object with `.dtype`, `.shape` and `.nbytes`.
+
+        Raises:
+            KeyError: There is no such tensor.
+        """
         return self._stored[name].spec
 
     def filter(self, include: Patterns = None, exclude: Patterns = None) -> "TensorMap":
-        """The tensors whose names match an `include` pattern and no `exclude` pattern; maybe none."""
+        """Select tensors by name.
+
+        Args:
+            include: A regular expression or a list of them, applied with `re.search`. A name must match one.
+                None keeps all names.
+            exclude: The same, for names to leave out. It wins over `include`.
+
+        Returns:
+            A new map over the same memory. It may be empty.
+
+        Raises:
+            ValueError: A pattern is not a valid regular expression.
+        """
         stored = {name: self._stored[name] for name in select(self, include, exclude)}
         return TensorMap(self._origin, stored, self.metadata)
 
     def prefetch(self) -> None:
-        """Start reading these tensors from disk, so that their first use does not wait."""
+        """Start reading these tensors from disk in the background, so that their first use is faster."""
         for address, size in self._spans():
             prefetch_pages(address, size)
 
     def release(self) -> None:
-        """Give these tensors' pages back to the system. No value changes: they are read again when used."""
+        """Ask the system to take back these tensors' RAM. They keep their values, and are read again if used.
+
+        This is only a hint. It needs Linux 5.4 or newer, which still keeps pages that are also mapped
+        elsewhere, and those of files that the user neither owns nor can write. Dropping the map and all its
+        tensors always unmaps the file.
+        """
         for address, size in self._spans():
             release_pages(address, size)
 

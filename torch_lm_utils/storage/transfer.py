@@ -1,4 +1,4 @@
-"""Moving a tensor's values in bounded blocks, so that no step needs a second copy of it all."""
+"""Copying a tensor in blocks of 10 MiB, so that there is never a second copy of all of it."""
 
 from collections.abc import Iterator
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Exporters warn of their own internals, and of packages that they do not need here."""
+    """Silence the exporters' warnings about their own internals, and about packages that we do not need."""
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -46,23 +46,23 @@ class Location(NamedTuple):
 
 
 class Runtime(ABC):
-    """Making one raises `MissingExtraError` if its packages are not installed."""
+    """A device runtime. Its constructor raises `MissingExtraError` if its packages are not installed."""
 
     name: ClassVar[str]
     suffixes: ClassVar[tuple[str, ...]]
-    """Of the files that it writes."""
+    """The suffixes of the files that it writes."""
     packed: ClassVar[type[Packed]]
     has_dynamic_shapes: ClassVar[bool] = False
     """Whether a tensor's shape may depend on the value of an input."""
     threads: int
-    """That its programs run on."""
+    """How many threads its programs run on."""
 
     @abstractmethod
     def check_exporter(self) -> None:
         """Raise `MissingExtraError` if writing needs a package that running does not."""
 
     def fused_attention(self, config: DecoderConfig) -> FusedAttention | None:
-        """Its operator that also writes the new entries into the caches, if it has one for this model."""
+        """The runtime's attention operator that also updates the KV cache, if it has one for this model."""
         return None
 
     @abstractmethod

@@ -38,7 +38,7 @@ class _DynamicallyQuantized(Packed):
             weights = (levels * scales).flatten(1)
             scales = weights.abs().amax(1, keepdim=True).clamp_(min=_SMALLEST_SCALE) / 127
             levels = weights.div_(scales).round_()
-        else:  # A model that was int4 already has negative scales too, where the code -8 has no opposite.
+        else:  # XNNPACK needs positive scales. Flipping a negative one turns -8 into 8, which is cut to 7.
             levels = levels.mul_(scales.sign()).clamp_(max=7)
         scales = scales.abs().clamp_(min=_SMALLEST_SCALE).flatten(1)
         zeros = torch.zeros_like(scales, dtype=torch.int8)
@@ -135,14 +135,14 @@ def _slot(info: Any) -> Slot:
 
 
 def _rms_norm(x: Tensor, shape: Sequence[int], gain: Tensor | None, epsilon: float) -> Tensor:
-    """XNNPACK takes a mean only as a pooling of images. Any other would cut the delegate in two."""
+    """RMS norm with its mean as image pooling, the only mean that XNNPACK takes without splitting the graph."""
     mean = (x * x).reshape(1, -1, x.shape[-1], 1).mean([-1, -2], keepdim=True)
     normed = x * (mean.view(*x.shape[:-1], 1) + epsilon).rsqrt()
     return normed if gain is None else normed * gain
 
 
 def _gelu(x: Tensor, approximate: str = "none") -> Any:
-    """XNNPACK would take the tanh form, and compute the exact one instead."""
+    """Spell out GELU's tanh approximation, which XNNPACK would otherwise replace with the exact GELU."""
     if approximate == "none":
         return NotImplemented
     return x * (x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi)).sigmoid()
@@ -172,9 +172,9 @@ def _attend(
 
 @cache
 def _stand_in() -> Any:
-    """Takes the place of that operator while a program is traced and lowered.
+    """A placeholder for `sdpa_with_kv_cache` while a program is traced and lowered.
 
-    The operator says that it writes to its caches, so export would make them outputs, which are copied.
+    The real operator declares that it writes to its caches, so export would make them outputs and copy them.
     """
     name = "torch_lm_export::attention"
     torch.library.define(

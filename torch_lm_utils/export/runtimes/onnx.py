@@ -24,7 +24,7 @@ _ALIGNMENT = 64
 
 
 class _MatMulNBits(Packed):
-    """It has our own groups and scales, and rounds activations in groups as our kernels do."""
+    """ONNX Runtime's quantised product, which groups weights and rounds activations as our kernels do."""
 
     def _pack(self, levels: Tensor, scales: Tensor) -> dict[str, Tensor]:
         codes = levels.add_(2 ** (self.bits - 1)).to(torch.uint8)
@@ -72,7 +72,7 @@ class Onnx(Runtime):
                 # The optimiser would fold weights into new ones. ONNX Runtime has its own.
                 converted: Any = torch.onnx.export(program, output_names=names, optimize=False, verbose=False)
                 model = converted.model
-                # It has the exporter's stack traces, with the paths of its files.
+                # The metadata has the exporter's stack traces, which give away local paths.
                 import_extra("onnx_ir.passes.common").ClearMetadataAndDocStringPass()(model)
                 for value in model.graph.initializers.values():
                     if (own := value.const_value).nbytes > _INLINE_BYTES:
