@@ -51,7 +51,7 @@ def lora_inputs(
 def lora_values(
     weights: Weights, paths: Sequence[str], inputs: Sequence[LoraInput], advice: str
 ) -> list[Tensor]:
-    """The bound adapter's factors as values for `inputs`. Missing ones are zero, and smaller ranks are padded.
+    """The bound adapter's factors as values for `inputs`. Missing ones are zero; smaller ranks are padded.
 
     Raises `AdapterError` if its rank is too large, or if it changes anything else in `paths`. `advice` is the
     message for the second case.

@@ -68,7 +68,7 @@ def atomic_folder(
 
 
 def refuse_leftovers(staged: Path, target: Path, owned: Choice) -> None:
-    """Raise if an `owned` file would be left over. `atomic_folder` checks last; a slow save can check early."""
+    """Raise if an `owned` file would be left over. A slow save can call this early, to fail quickly."""
     names = file_names(staged)
     if target.is_dir() and (stale := [name for name in owned(Source(target)) if name not in names]):
         raise FileExistsError(

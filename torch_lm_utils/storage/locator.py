@@ -40,7 +40,7 @@ class Locator:
         self._found: dict[str, Path] = {}
 
     def locate(self, reference: Reference, where: str) -> Path:
-        """The real path of the reference's file. Raises `FormatError` if it is forbidden, missing or short."""
+        """The real path of the reference's file, which must be allowed, present and long enough."""
         location = reference.location or self._file_ids.get(reference.file_id or "")
         if location is None:
             raise FormatError(f"{where} has the unknown file_id {reference.file_id!r}; give it in file_ids=")

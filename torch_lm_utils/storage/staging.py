@@ -153,7 +153,7 @@ def _settle(staging: Path) -> None:
 
 
 def _replace_without_links(staged: Path, folder: Path, names: list[str]) -> None:
-    """For FAT and most cloud drives. Old weights are removed first and new ones added last, so no mix loads."""
+    """For FAT and most cloud drives. Weights are removed first and added last, so a mixture cannot load."""
     weights = [name for name in names if name.endswith(".safetensors")]
     others = [name for name in names if name not in weights]
     for name in weights:

@@ -135,7 +135,7 @@ def _slot(info: Any) -> Slot:
 
 
 def _rms_norm(x: Tensor, shape: Sequence[int], gain: Tensor | None, epsilon: float) -> Tensor:
-    """RMS norm with its mean as image pooling, the only mean that XNNPACK takes without splitting the graph."""
+    """RMS norm with its mean written as image pooling. Any other mean would split the XNNPACK delegate."""
     mean = (x * x).reshape(1, -1, x.shape[-1], 1).mean([-1, -2], keepdim=True)
     normed = x * (mean.view(*x.shape[:-1], 1) + epsilon).rsqrt()
     return normed if gain is None else normed * gain
