@@ -1,5 +1,7 @@
 """`export.json`, which tells an app how to run a folder's programs. docs/export.md has a runner that uses it.
 
+Its fields are:
+
     format, version   "torch_lm_utils.export" and 1
     runtime           "executorch" or "onnx"
     token_batches     the numbers of tokens that a run can take
