@@ -16,6 +16,7 @@ ORDER = [
     "export",
     "text",
     "runtime",
+    "evaluation",
     "server",
     "diagnostics",
 ]

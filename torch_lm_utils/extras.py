@@ -8,6 +8,7 @@ from torch_lm_utils.errors import UnsupportedError
 _EXTRA_OF = {
     "flatbuffers": "tflite",
     "llguidance": "json",
+    "lm_eval": "eval",
     "matplotlib": "plot",
     "onnx_ir": "onnx",
     "onnxruntime": "onnx",

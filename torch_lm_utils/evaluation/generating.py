@@ -1,0 +1,101 @@
+"""lm-eval's requests for text, as generations in one batch."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from torch import Tensor
+
+from torch_lm_utils.arguments import count_of
+from torch_lm_utils.errors import UnsupportedError
+from torch_lm_utils.evaluation.sharing import common_prefix, sessions_for
+from torch_lm_utils.runtime.batch import Batch
+from torch_lm_utils.runtime.generation import Generation
+from torch_lm_utils.runtime.sampling import LogitsProcessor
+from torch_lm_utils.runtime.session import Session
+from torch_lm_utils.text.tokenizer import Tokenizer
+
+_SAME_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """Token `ids`, the strings that end their continuation, and the `options` of `Session.generate`."""
+
+    ids: list[int]
+    until: list[str]
+    options: dict[str, Any]
+
+    @classmethod
+    def of(cls, ids: list[int], gen_kwargs: Mapping[str, Any], max_length: int) -> Self:
+        """Read a request's `gen_kwargs`, and cut `ids` from the left to leave room for the new tokens."""
+        given = normalize_gen_kwargs(gen_kwargs)
+        until = [stop for stop in given.pop("until") if stop]
+        count = count_of("max_gen_toks", given.pop("max_gen_toks"), 1)
+        options = {"temperature": 0} | {name: given.pop(name) for name in _SAME_OPTIONS if name in given}
+        if given.pop("do_sample"):
+            if not options["temperature"]:
+                raise ValueError("do_sample=True needs a temperature above 0.")
+            options["seed"] = int(torch.randint(2**62, ()))  # lm-eval seeds torch.
+        if given.get("num_beams") == 1:
+            del given["num_beams"]
+        if given:
+            raise UnsupportedError(
+                f"TorchLM cannot generate with {', '.join(f'{k}={v!r}' for k, v in given.items())}. It takes "
+                f"until, max_gen_toks, do_sample, {', '.join(_SAME_OPTIONS)}."
+            )
+        if count >= max_length:
+            raise ValueError(f"max_gen_toks is {count:,}, and must be less than max_length, {max_length:,}.")
+        return cls(ids[count - max_length :], until, options | {"max_new_tokens": count})
+
+
+def continue_prompts(batch: Batch, session: Session, prompts: Sequence[Prompt]) -> Iterator[tuple[int, str]]:
+    """Yield each prompt's index and text, in any order, starting from an empty `session` and `batch`.
+
+    When a generation ends, the next prompt takes over its session, and keeps the prefix that they share.
+    """
+    if not prompts:
+        return
+    waiting = sorted(range(len(prompts)), key=lambda index: prompts[index].ids, reverse=True)
+    if trunk := common_prefix(prompts[waiting[0]].ids, prompts[waiting[-1]].ids):
+        session.feed(trunk)
+    longest = max(len(prompt.ids) + prompt.options["max_new_tokens"] for prompt in prompts)
+    idle = [session.fork() for _ in range(min(sessions_for(longest), len(prompts)))]
+    running: dict[int, tuple[Session, Generation]] = {}
+    while waiting or running:
+        while waiting and idle:
+            index, own = waiting.pop(), idle.pop()
+            running[index] = own, batch.add(_start(own, prompts[index]))
+        for index, (own, generation) in running.copy().items():
+            if next(generation, None) is None:
+                del running[index]
+                idle.append(own)
+                text = own.tokenizer.decode(generation.token_ids, skip_special_tokens=True)
+                yield index, postprocess_generated_text(text, prompts[index].until, None)
+
+
+def _start(session: Session, prompt: Prompt) -> Generation:
+    kept = len(common_prefix(session.tokens, prompt.ids))
+    session.rollback(session.position - kept)
+    stopper = _stopper(session.tokenizer, prompt) if prompt.until else None
+    return session.generate(prompt.ids[kept:], logits_processor=stopper, **prompt.options)
+
+
+def _stopper(tokenizer: Tokenizer, prompt: Prompt) -> LogitsProcessor:
+    """Forces the end of the text once it has a stop string.
+
+    lm-eval decodes the new tokens alone, which can drop a leading space, and then cuts at each stop string in
+    turn. The option `stop` would cut in other places, and does not keep the tokens that it cuts.
+    """
+    reach = max(len(stop.encode()) for stop in prompt.until) + 1  # A token has at least one byte.
+
+    def process(ids: Tensor, logits: Tensor) -> Tensor:
+        text = tokenizer.decode(ids[len(prompt.ids) :][-reach:].tolist())
+        if any(stop in text for stop in prompt.until):
+            logits.numpy().fill(-torch.inf)
+            logits[tokenizer.eos_token_ids[0]] = 0
+        return logits
+
+    return process

@@ -1,0 +1,197 @@
+"""lm-eval's interface, with the rules that its transformers backend has for turning requests into tokens."""
+
+import hashlib
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import TemplateLM
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from torch_lm_utils.arguments import token_ids
+from torch_lm_utils.errors import ContextOverflowError, Error, UnsupportedError
+from torch_lm_utils.evaluation.generating import Prompt, continue_prompts
+from torch_lm_utils.evaluation.scoring import score_answers
+from torch_lm_utils.lora import Adapter
+from torch_lm_utils.progress import progress
+from torch_lm_utils.runtime.model import Model
+from torch_lm_utils.text.prompts import Ending, _render
+
+Result = TypeVar("Result")
+_Encoded: TypeAlias = tuple[tuple[str, str], list[int], list[int]]
+"""A request's context and continuation as texts, and then the ids of each."""
+
+
+class TorchLM(TemplateLM):  # type: ignore[misc]
+    """A model for `lm_eval.simple_evaluate`, with the scores that lm-eval's `HFLM` gives in float32.
+
+    Args:
+        model: From `load_model`.
+        adapter: From `load_adapter`.
+        max_length: The most tokens that the model sees at once; its own limit by default. A longer request
+            loses its first tokens, with a warning, and a text for perplexity is scored in windows.
+        template_kwargs: Variables for the chat template, such as `enable_thinking`.
+
+    Raises:
+        AdapterError: The adapter does not fit the model.
+        UnsupportedError: The model has no tokenizer, or that has no end-of-text token.
+        ValueError: `max_length` is past the model's limit.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        adapter: Adapter | None = None,
+        max_length: int | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(model, Model):
+            raise TypeError(f"model must come from load_model, but is {type(model).__name__}.")
+        super().__init__()
+        self._model, self._template_kwargs = model, dict(template_kwargs or {})
+        # A float16 cache would move an answer's score by enough to reorder close ones.
+        self._session = partial(
+            model.session, adapter=adapter, max_length=max_length, cache_dtype=torch.float32
+        )
+        session = self._session()
+        self._tokenizer, self.max_length = session.tokenizer, session._log.max_length
+        self._vocab_size = session._log.binding.weights.vocab_size
+        if not self._tokenizer.eos_token_ids:
+            raise UnsupportedError("lm-eval needs an end-of-text token: set eos_token_id in config.json.")
+
+    @cached_property
+    def eot_token_id(self) -> int:
+        """The tokenizer's end-of-text token, or else the model's."""
+        return self._named_token("eos_token", self._tokenizer.eos_token_ids[0])
+
+    @cached_property
+    def prefix_token_id(self) -> int:
+        """What stands for an empty context: the beginning-of-text token, or else the end-of-text one."""
+        return self._named_token("bos_token", self.eot_token_id)
+
+    @cached_property
+    def tokenizer_name(self) -> str:
+        """A hash of all that decides a templated prompt. lm-eval names its cache of requests after it."""
+        digest = hashlib.sha256(repr(sorted(self._template_kwargs.items())).encode())
+        for _, file in sorted(self._tokenizer._files.items()):
+            digest.update(file.content)
+        return digest.hexdigest()[:32]
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
+        """The ids of `string`. By default it gets special tokens unless it starts with the prefix token."""
+        if add_special_tokens is None:
+            add_special_tokens = not string.startswith(self._tokenizer.decode([self.prefix_token_id]))
+        ids = self._tokenizer.encode(string, add_special_tokens=add_special_tokens)
+        return token_ids(ids, self._vocab_size)
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        """The messages as a prompt for a reply or, without `add_generation_prompt`, to continue the last.
+
+        If the template refuses the system message, that is left out with a warning. Raises `UnsupportedError`
+        if the model has no template.
+        """
+        ending: Ending = "reply" if add_generation_prompt else "last message"
+        try:
+            return _render(self._tokenizer, chat_history, self._template_kwargs, ending)
+        except Error:
+            others = [message for message in chat_history if message["role"] != "system"]
+            if len(others) == len(chat_history):
+                raise
+        text = _render(self._tokenizer, others, self._template_kwargs, ending)
+        warnings.warn("The chat template refuses a system message, so that is left out.", stacklevel=2)
+        return text
+
+    def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
+        """For each `(context, continuation)`: its log-probability, and whether greedy decoding gives it.
+
+        Raises ValueError if a continuation has no tokens, and `ContextOverflowError` if it has more than
+        `max_length`.
+        """
+        for request in requests:
+            if not any(request.args):
+                raise _no_tokens(request.args)
+        results: list[tuple[float, bool]] = super().loglikelihood(requests, disable_tqdm=True)
+        return results
+
+    def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
+        """The log-probability of each `(text,)`, summed over windows of `max_length` tokens."""
+        texts, owners, windows = [request.args for request in requests], [], []
+        for index, (text,) in enumerate(texts):
+            ids = self.tok_encode(text)
+            for window in get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1):
+                owners.append(index)
+                windows.append(make_disjoint_window(window))
+        totals = [0.0] * len(texts)
+        for index, (logprob, _) in _shown(score_answers(self._session()._log, windows), len(windows)):
+            totals[owners[index]] += logprob
+        return totals
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        """For each `(context, gen_kwargs)`: the new text, without special tokens, up to a stop string.
+
+        Raises `UnsupportedError` for an entry of `gen_kwargs` that would be ignored, before it generates any.
+        """
+        arguments, prompts, cut = [request.args for request in requests], [], 0
+        for context, gen_kwargs in arguments:
+            ids = self.tok_encode(context)
+            prompts.append(Prompt.of(ids, gen_kwargs, self.max_length))
+            cut += len(prompts[-1].ids) < len(ids)
+        self._warn_of_cuts(cut)
+        texts = continue_prompts(self._model.batch(), self._session(), prompts)
+        return self._collected("generate_until", arguments, texts)
+
+    def _loglikelihood_tokens(
+        self, requests: list[_Encoded], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        pairs, cut = [], 0
+        for texts, context, answer in requests:
+            if not context or not answer:
+                raise _no_tokens(texts)
+            room = self.max_length + 1 - len(answer)  # The answer's last token is never fed.
+            if room < 1:
+                raise ContextOverflowError(
+                    f"The continuation {texts[1]!r:.60} has {len(answer):,} tokens, and max_length is "
+                    f"{self.max_length:,}."
+                )
+            pairs.append((context[-room:], answer))
+            cut += len(context) > room
+        self._warn_of_cuts(cut)
+        scores = score_answers(self._session()._log, pairs)
+        return self._collected("loglikelihood", [texts for texts, _, _ in requests], scores)
+
+    def _collected(
+        self, method: str, arguments: Sequence[object], results: Iterator[tuple[int, Result]]
+    ) -> list[Result]:
+        """The results in order. Each goes to lm-eval's cache at once, so an interrupted run can resume."""
+        found = {}
+        for index, result in _shown(results, len(arguments)):
+            found[index] = result
+            self.cache_hook.add_partial(method, arguments[index], result)
+        return [found[index] for index in range(len(arguments))]
+
+    def _named_token(self, name: str, default: int) -> int:
+        found = self._tokenizer.token_id(self._tokenizer._special_tokens.get(name, ""))
+        return default if found is None else found
+
+    def _warn_of_cuts(self, count: int) -> None:
+        if count:
+            warnings.warn(
+                f"{count:,} of the requests do not fit in {self.max_length:,} tokens, and lose their start.",
+                stacklevel=3,
+            )
+
+
+def _shown(results: Iterator[Result], total: int) -> Iterable[Result]:
+    return progress(results, "Evaluating", total=total, unit="request")
+
+
+def _no_tokens(texts: tuple[str, str]) -> ValueError:
+    return ValueError(
+        f"Cannot score {texts[1]!r:.60} after {texts[0][-60:]!r}: one of them has no tokens of its own."
+    )
