@@ -56,6 +56,7 @@ def test_the_public_names_and_signatures_are_the_promised_ones():
 
 def test_importing_registers_the_ops_and_loads_no_heavy_module():
     heavy = {"huggingface_hub", "jinja2", "matplotlib", "peft", "tokenizers", "torch._dynamo", "transformers"}
+    heavy |= {"lm_eval"}
     code = "import torch_lm_utils, sys, torch; torch.ops.torch_lm_utils.expand_buffer; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not heavy & set(loaded.split())

@@ -1,8 +1,8 @@
 """`TorchLM` against lm-eval's own backend for transformers."""
 
+import importlib
 import json
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -68,7 +68,9 @@ def assert_same(found, expected):
 def assert_same_evaluation(ours, theirs, **options):
     found, expected = evaluate(ours, **options), evaluate(theirs, **options)
     for task in TASKS:
-        assert found["results"][task] == pytest.approx(expected["results"][task], rel=1e-3)
+        metrics = {name: value for name, value in expected["results"][task].items() if isinstance(value, float)}
+        assert metrics
+        assert {name: found["results"][task][name] for name in metrics} == pytest.approx(metrics, rel=1e-3)
         for field in ("arguments", "resps"):
             assert_same(*([sample[field] for sample in each["samples"][task]] for each in (found, expected)))
 
@@ -86,7 +88,9 @@ def lm(folder):
 def both(request, llama, tmp_path_factory):
     """Ours and theirs, which see 24 tokens at once."""
     folder = TOKENIZERS[request.param](save_tiny(llama, tmp_path_factory.mktemp("model")))
-    return TorchLM(tlu.load_model(folder), max_length=24), HFLM(llama, tokenizer=str(folder), max_length=24)
+    # Their cache mixes up the rows of two requests that are one text, split in different places.
+    theirs = HFLM(llama, tokenizer=str(folder), max_length=24, logits_cache=False)
+    return TorchLM(tlu.load_model(folder), max_length=24), theirs
 
 
 @pytest.mark.parametrize(
@@ -118,6 +122,8 @@ def test_a_long_text_is_scored_in_the_same_windows(both):
     assert_same(*(ask(each, "loglikelihood_rolling", *texts) for each in both))
 
 
+# Random bytes are not UTF-8, and after a bad fallback byte transformers drops good characters too.
+@pytest.mark.parametrize("both", ["with BOS", "with no BOS"], indirect=True)
 def test_text_stops_and_is_cut_at_the_same_places(both):
     ours, theirs = both
     prompts = ["the sea", f"{BOS}a", "0123456789" * 3, "the seal", "the sea"]
@@ -217,10 +223,10 @@ def test_results_reach_the_cache_that_resumes_a_run(lm, tmp_path):
     caching.dbdict.close()
 
 
-def test_lm_eval_is_needed_only_here_and_the_error_names_the_extra():
-    code = "import sys; sys.modules['lm_eval'] = None; import torch_lm_utils.evaluation"
-    error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
-    assert 'pip install "torch_lm_utils[eval]"' in error.splitlines()[-1]
+def test_without_lm_eval_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "lm_eval", None)
+    with pytest.raises(ImportError, match=r"torch_lm_utils\[eval\]"):
+        importlib.reload(tlu.evaluation)
 
 
 @pytest.mark.hub

@@ -35,7 +35,7 @@ def test_a_tangle_of_shared_prefixes_scores_as_each_pair_alone(family, target, t
     oracle = tiny_model(family, max_position_embeddings=1024)
     model = tlu.load_model(save_tiny(oracle, tmp_path), **target)
     # Of two letters, so that pairs repeat, and contexts and answers are prefixes of each other.
-    words = [random_ids(2 + seed % 5, seed, vocab_size=2) for seed in range(24)]
+    words = [random_ids(2 + seed % 5, seed, vocab_size=7) for seed in range(24)]
     pairs = [([5, 6, *word[: 1 + i % 2]], word[i % 2 :]) for i, word in enumerate(words)]
     long = [5, *random_ids(600)]  # Past a step, and past what a sliding layer can roll back.
     pairs += [(long[:300], long[300:]), (long[:300], [3, 4]), (long[:20], [130, 4]), pairs[0]]

@@ -32,7 +32,7 @@ class Prompt:
     def of(cls, ids: list[int], gen_kwargs: Mapping[str, Any], max_length: int) -> Self:
         """Read a request's `gen_kwargs`, and cut `ids` from the left to leave room for the new tokens."""
         given = normalize_gen_kwargs(gen_kwargs)
-        until = [stop for stop in given.pop("until") if stop]
+        until = [stop for stop in given.pop("until") if stop is not None]
         count = count_of("max_gen_toks", given.pop("max_gen_toks"), 1)
         options = {"temperature": 0} | {name: given.pop(name) for name in _SAME_OPTIONS if name in given}
         if given.pop("do_sample"):
@@ -92,8 +92,9 @@ def _stopper(tokenizer: Tokenizer, prompt: Prompt) -> LogitsProcessor:
     reach = max(len(stop.encode()) for stop in prompt.until) + 1  # A token has at least one byte.
 
     def process(ids: Tensor, logits: Tensor) -> Tensor:
-        text = tokenizer.decode(ids[len(prompt.ids) :][-reach:].tolist())
-        if any(stop in text for stop in prompt.until):
+        last = ids[len(prompt.ids) :][-reach:].tolist()
+        text = tokenizer.decode(last)
+        if last and any(stop in text for stop in prompt.until):
             logits.numpy().fill(-torch.inf)
             logits[tokenizer.eos_token_ids[0]] = 0
         return logits
