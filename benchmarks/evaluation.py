@@ -24,7 +24,7 @@ from benchmarks.settings import Settings
 QUESTION = "Question: {{question}}\nAnswer:"
 PASSAGE = "{{passage}}\n" + QUESTION
 METRICS = ("acc", "acc_norm")
-BATCH_SIZES = (1, 8, 48)
+BATCH_SIZES = (1, 8, 32)
 MAX_ROUNDS = 3
 TARGET = 3
 TOLERANCE = 2e-3

@@ -11,7 +11,12 @@ FOLDER = Path(__file__).parents[1] / "notebooks"
 # What each notebook must print, for its prose to be true.
 EXPECTED = {
     "tour": [r"released +[+-]\d{1,2} MB", r"int8 +\d+ +\d+\.\d"],
-    "adapters": [r" pirate: Arr.*matey", r" butler: If I may, madam", r" none: (?!Arr|If I may)"],
+    "adapters": [
+        r" pirate: Arr.*matey",
+        r" butler: If I may, madam",
+        r" none: (?!Arr|If I may)",
+        r"pirate +0% +100% +0%\nbutler +0% +0% +100%",
+    ],
     "chunks": [
         r"(?s)' March'.*same memory: True\nnext: ' March'",
         r"in a logit: (\de-0[4-9]|0e\+00)",

@@ -68,7 +68,7 @@ def assert_same(found, expected):
 def assert_same_evaluation(ours, theirs, **options):
     found, expected = evaluate(ours, **options), evaluate(theirs, **options)
     for task in TASKS:
-        metrics = {name: value for name, value in expected["results"][task].items() if isinstance(value, float)}
+        metrics = {name: own for name, own in expected["results"][task].items() if isinstance(own, float)}
         assert metrics
         assert {name: found["results"][task][name] for name in metrics} == pytest.approx(metrics, rel=1e-3)
         for field in ("arguments", "resps"):

@@ -53,7 +53,7 @@ class TorchLM(TemplateLM):  # type: ignore[misc]
             raise TypeError(f"model must come from load_model, but is {type(model).__name__}.")
         super().__init__()
         self._model, self._template_kwargs = model, dict(template_kwargs or {})
-        # A float16 cache would move an answer's score by enough to reorder close ones.
+        # A float16 cache is no faster here, and its rounding could reorder two close answers.
         self._session = partial(
             model.session, adapter=adapter, max_length=max_length, cache_dtype=torch.float32
         )

@@ -10,5 +10,5 @@ def common_prefix(first: list[int], second: list[int]) -> list[int]:
 
 
 def sessions_for(longest: int) -> int:
-    """How many sequences of up to `longest` tokens to run together. This bounds the memory of their caches."""
+    """How many sequences of up to `longest` tokens to run together, with bounded memory for caches."""
     return min(max(_CACHED_TOKENS // longest, 1), _MAX_SESSIONS)
