@@ -96,6 +96,7 @@ def test_merged_calibrates_what_it_has_merged(tmp_path):
     assert "calibrated" in repr(better) and "calibrated" not in repr(plain)
 
 
+@pytest.mark.filterwarnings("ignore:the calibration text has")
 def test_experts_that_no_text_reaches_are_rounded_soundly(tmp_path):
     reference, saved = tiny_model("qwen3_moe", vocab_size=280), tmp_path / "saved"
     source = add_tokenizer(save_tiny(reference, tmp_path / "source"))
@@ -151,6 +152,19 @@ def test_it_needs_no_native_module(tmp_path, monkeypatch):
 def test_wrong_arguments_are_refused_before_anything_is_read(options, error, message):
     with pytest.raises(error, match=message):
         tlu.load_model("/no/such/folder", **options)
+
+
+@pytest.mark.filterwarnings("error:the calibration text has")
+@pytest.mark.parametrize(
+    ("texts", "message"),
+    [(["notes.txt"], "too few.*not a file's name"), (TEXTS * 400, r"slow, and need \d.* MB")],
+    ids=["a file's name", "a whole data set"],
+)
+def test_far_too_little_or_too_much_text_is_warned_of_before_the_work(folder, texts, message, monkeypatch):
+    tlu.load_model(folder, quantize="int4", calibration=TEXTS)
+    monkeypatch.delattr(calibration, "Passage")
+    with pytest.raises(UserWarning, match=message):
+        tlu.load_model(folder, quantize="int4", calibration=texts)
 
 
 def test_weights_that_cannot_be_calibrated_are_named(saved, own_folder):

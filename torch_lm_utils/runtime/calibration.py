@@ -1,5 +1,6 @@
 """`quantize=` with `calibration=`: the text to calibrate on, and the walk through the layers."""
 
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias, cast
@@ -12,6 +13,7 @@ from torch_lm_utils.arguments import token_ids
 from torch_lm_utils.decoder.backends.eager import TorchBackend
 from torch_lm_utils.decoder.backends.native import NativeBackend
 from torch_lm_utils.decoder.observing import Passage
+from torch_lm_utils.display import format_bytes
 from torch_lm_utils.errors import Error, UnsupportedError
 from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.models.weights import Weights, check_quantize, layer_prefix, shared_inputs
@@ -32,7 +34,10 @@ _PASSAGES = 32
 """How many the model writes for itself."""
 _WRITTEN_AT_ONCE = 8
 """More would be little faster, and each has a KV cache."""
+_FEW_TOKENS, _MANY_TOKENS = 100, 100_000
+"""Given texts outside this range get a warning."""
 _SMALL_SHARE = 0.1
+"""Beside experts, mixers that are under this share of the weights keep 8 bits."""
 _CPU = torch.device("cpu")
 
 
@@ -56,7 +61,10 @@ def check_calibration(kind: str | None, calibration: Calibration) -> None:
 def calibrated(
     weights: Weights, assets: TextAssets, kind: str, calibration: str | Sequence[str], int4: Layout = INT4
 ) -> Weights:
-    """Float `weights` in `kind`, chosen to suit the model's own text or the given ones. All is on the CPU."""
+    """Quantise float `weights` to `kind`, on the CPU, to suit the model's own text or the given ones.
+
+    `int4` is the layout that `"int4"` stands for, since an export's runtime may need another.
+    """
     if weights.is_quantized:
         raise UnsupportedError(
             f"calibration needs float weights, and these are {' + '.join(weights.formats())}. "
@@ -69,12 +77,13 @@ def calibrated(
         texts = own_texts(BaseModel(weights.quantized(kind), assets, backend), length)
     else:
         texts = _cut_texts(assets, calibration, length, weights.vocab_size)
+        _warn_of_length(sum(map(len, texts)), config)
     passages = [Passage(backend, weights, ids) for ids in texts]
 
     jobs = _with_more_bits(config, weights.to_quantize(kind, int4=int4))
     groups = [own for paths in shared_inputs(config) if (own := [path for path in paths if path in jobs])]
-    results = allocate_for({path: jobs.pop(path) for group in groups for path in group})
-    results |= quantize(jobs)
+    in_layers = {path: jobs.pop(path) for group in groups for path in group}
+    results = allocate_for(in_layers) | quantize(jobs)  # The others, such as the head, are rounded plainly.
     for index in progress(range(config.num_hidden_layers), "Calibrating", unit="layer"):
         in_layer = [group for group in groups if group[0].startswith(layer_prefix(index))]
         for group, moments in zip(in_layer, _observe(weights, passages, index, in_layer), strict=True):
@@ -86,7 +95,8 @@ def calibrated(
 def _observe(weights: Weights, passages: list[Passage], layer: int, groups: list[list[str]]) -> list[Moments]:
     """Take the passages through a layer. Gives the moments of the input of each group of its projections."""
     moments = [Moments(weights.linears[group[0]].weight.shape[1]) for group in groups]
-    # One projection stands for its group, or among experts, that one of each.
+    # A group shares its input, so only its first projection is watched. Each expert gets other tokens, so
+    # there it is every projection with the first one's name.
     watched = {
         path: own
         for group, own in zip(groups, moments, strict=True)
@@ -99,7 +109,7 @@ def _observe(weights: Weights, passages: list[Passage], layer: int, groups: list
 
 
 def _with_more_bits(config: DecoderConfig, jobs: Jobs) -> Jobs:
-    """Beside experts, the mixers are a small part of the bytes and a large one of the error."""
+    """Keep small mixers beside experts in int8: they have few of the bytes, and much of the error."""
     mixers = tuple(layer_prefix(i) + layer.mixer.block.prefix for i, layer in enumerate(config.layers))
     chosen = {path: (matrix, INT8) for path, (matrix, _) in jobs.items() if path.startswith(mixers)}
     size, whole = (sum(matrix.numel() for matrix, _ in own.values()) for own in (chosen, jobs))
@@ -107,7 +117,10 @@ def _with_more_bits(config: DecoderConfig, jobs: Jobs) -> Jobs:
 
 
 def own_texts(base: BaseModel, length: int) -> list[list[int]]:
-    """Sampled at temperature 1. Each starts from a random token, which brings up all kinds of text."""
+    """Passages of `length` tokens that the model writes at temperature 1, from a fixed seed.
+
+    Each starts from a random token, which brings up all kinds of text.
+    """
     generator, start, texts = torch.Generator().manual_seed(0), _start(base.assets), []
     settings: dict[str, Any] = {"token_batch": None, "chunks": 1, "max_length": length, "slide": False}
     for _ in progress(range(_PASSAGES // _WRITTEN_AT_ONCE), "Writing calibration text", unit="batch"):
@@ -125,12 +138,25 @@ def own_texts(base: BaseModel, length: int) -> list[list[int]]:
 
 
 def _cut_texts(assets: TextAssets, texts: Sequence[str], length: int, vocab_size: int) -> list[list[int]]:
+    """The texts as passages of up to `length` tokens, each of which begins as a text does."""
     start = _start(assets)
     step = length - len(start)
     encoded = (
         token_ids(assets.tokenizer.encode(text, add_special_tokens=False), vocab_size) for text in texts
     )
     return [[*start, *ids[first : first + step]] for ids in encoded for first in range(0, len(ids), step)]
+
+
+def _warn_of_length(tokens: int, config: DecoderConfig) -> None:
+    """A file's name in place of its text, or a whole data set, would otherwise show only much later."""
+    if tokens < _FEW_TOKENS:
+        problem = "which is too few to learn from. Give the text itself (not a file's name), about 40 kB"
+    elif tokens > _MANY_TOKENS:
+        size = format_bytes(4 * tokens * config.hidden_size)
+        problem = f"which will be slow, and need {size} for their hidden states. About 40 kB is enough"
+    else:
+        return
+    warnings.warn(f"the calibration text has {tokens:,} tokens, {problem}.", stacklevel=2)
 
 
 def _start(assets: TextAssets) -> list[int]:
