@@ -7,7 +7,7 @@ That takes the second moments of their input over some text, and has two steps:
    goes together with theirs. This error feedback is GPTQ's, in the form that needs one Cholesky factor.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import torch
@@ -23,10 +23,13 @@ from torch_lm_utils.storage.system import drop_mapped_pages
 _SPAN_COLUMNS = 2048
 """Errors are fed back within this many columns, which keeps time and memory linear in the width."""
 _LONGEST_ROW = 3
-"""As a multiple of the median. A text's first token is hundreds of times longer, and would drown the rest."""
+"""Input rows are cut to this many times the median norm. A text's first token would drown the rest."""
 _TRUST = 0.7
-"""The most of a measured correlation that is believed. Believing all of it fits the text too closely."""
+"""Correlations between columns are multiplied by at most this. At 1, the result overfits the text."""
+_DAMPING = 0.01
+"""The share of their mean that is added to the moments' diagonal, as in GPTQ, so that Cholesky succeeds."""
 _ROWS_AT_ONCE = 2**13
+"""Small matrices, such as experts, are rounded together up to this many rows."""
 
 
 class Moments:
@@ -49,9 +52,9 @@ class Moments:
         self.count += len(x)
 
     def trusted(self) -> list[Tensor]:
-        """Each span's moments, with a mean square of about 1.
+        """Each span's moments, scaled so that the diagonal is about 1, and shrunk towards the identity.
 
-        The fewer rows were seen, the more it is like an input whose columns are all equal and independent.
+        The fewer rows were seen, the more they are shrunk. An expert that saw none gets the identity itself.
         """
         mean = torch.cat([total.diagonal() for total in self.sums]).mean()
         results = []
@@ -71,10 +74,7 @@ def quantize_together(
     Raises `UnsupportedError`, with the name, for a matrix whose scales do not fit in float16.
     """
     trusted, names = moments.trusted(), list(matrices)
-    squares = torch.stack([own.float().square().sum(0).nan_to_num(0, 0) for own in matrices.values()]).sum(0)
-    squares = (squares / squares.mean()).nan_to_num(0) + 1e-3
-    # Each column of the matrices ends up as large as its input, which makes the sum of their products least.
-    input_scales = (squares / torch.cat([own.diagonal() for own in trusted])) ** 0.25
+    input_scales = _input_scales(matrices.values(), torch.cat([own.diagonal() for own in trusted]))
     step = max(1, _ROWS_AT_ONCE // len(matrices[names[0]]))
     for span, own_moments in zip(moments.spans, trusted, strict=True):
         feedback = _feedback(own_moments, input_scales[span])
@@ -92,16 +92,29 @@ def quantize_together(
     return {name: replace(outs[name], input_scales=input_scales) for name in names}
 
 
+def _input_scales(matrices: Iterable[Tensor], input_squares: Tensor) -> Tensor:
+    """The scales that leave each column of the matrices as large as its input, given that one's mean square.
+
+    A product's rounding error grows with the norm of the matrix times that of the input, which is then least.
+    """
+    squares = torch.stack([own.float().square().sum(0).nan_to_num(0, 0) for own in matrices]).sum(0)
+    squares = (squares / squares.mean()).nan_to_num(0) + 1e-3  # A column of zeros needs a scale too.
+    scales: Tensor = (squares / input_squares) ** 0.25
+    return scales
+
+
 def _feedback(moments: Tensor, input_scales: Tensor) -> Tensor:
     """Row `j` says how much of each earlier turned column's error column `j` should take on."""
     moments = hadamard(hadamard(moments * input_scales * input_scales[:, None]).T)
-    moments.diagonal().add_(0.01 * moments.diagonal().mean())
+    moments.diagonal().add_(_DAMPING * moments.diagonal().mean())
+    # The flips give the upper triangular factor U, with moments = U @ U.T.
     factor: Tensor = torch.linalg.cholesky(moments.flip(0, 1)).flip(0, 1)
     return (factor / factor.diagonal()).T.contiguous()
 
 
 def _round(matrix: Tensor, feedback: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
-    """The codes and scales of a matrix of whole blocks and groups."""
+    """The codes and scales of a matrix of whole blocks and groups, rounded with error feedback."""
+    # Row j is column j's weights until that is rounded, and from then on what the rounding lost.
     errors, half = matrix.T.contiguous(), 2 ** (layout.bits - 1)
     codes, scales = torch.empty_like(errors), []
     for first in range(0, len(errors), GROUP_COLUMNS):

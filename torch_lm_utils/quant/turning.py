@@ -1,4 +1,4 @@
-"""Turning a matrix and its input, so that both have fewer outliers and their product stays the same.
+"""Turning (rotating) a matrix and its input, so that both have fewer outliers and keep their product.
 
 The input is multiplied by `input_scales`, one for each column, and the matrix divided by them. Then each
 group of 32 columns, in both, goes through the orthonormal Hadamard transform, which is its own inverse.
@@ -38,6 +38,7 @@ def hadamard(x: Tensor) -> Tensor:
 
 @cache
 def _sylvester(device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
+    """The orthonormal Hadamard matrix of one group, by Sylvester's construction."""
+    with torch.inference_mode(False):  # It is cached, and a later caller may need gradients.
         pair = torch.tensor([[1, 1], [1, -1]], dtype=torch.float32, device=device)
-        return reduce(torch.kron, [pair] * 5) / math.sqrt(GROUP_COLUMNS)
+        return reduce(torch.kron, [pair] * int(math.log2(GROUP_COLUMNS))) / math.sqrt(GROUP_COLUMNS)

@@ -23,8 +23,9 @@ Ids = NDArray[np.intp]
 LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
 
 # A running sum is slow, so a long array is first summed or searched in blocks of this many. A seed's text
-# depends on it.
+# depends on it, so it must equal kBlock in csrc/cpu/sampling.cpp.
 _BLOCK = 512
+_CERTAIN = np.ones(1, np.float32)
 
 
 class Sampler:
@@ -57,6 +58,7 @@ class Sampler:
         self._mask, self._first = mask, first
         self._dice = _Dice(seed)
         self._ids = _IdArray()
+        # For the repetition penalty: the distinct ids among the first `_seen_length`, as a set and an array.
         self._seen: set[int] = set()
         self._seen_ids: Ids = np.empty(0, np.intp)
         self._seen_length = 0
@@ -74,7 +76,7 @@ class Sampler:
         if self._mask is not None:
             logits = self._mask(logits, token_ids[self._first :])
         rolls = self._dice.rolls(len(token_ids)) if self._temperature else (0.0, 0.0)
-        token, used = -1, 0
+        token, used = -1, 0  # The native module also gives -1, if the best logit is not finite.
         if native.module:
             settings = self._temperature, self._top_k, self._top_p, self._min_p
             token, used = native.kernels().sample(self._penalised(logits, token_ids), *settings, *rolls)
@@ -82,13 +84,13 @@ class Sampler:
             ids, weights = self.candidates(logits, token_ids)
             index, used = _draw(weights, rolls)
             token = index if ids is None else int(ids[index])
-        self._dice.next += used
+        self._dice.next += used  # Only the rolls that it took, as a seed's text depends on that.
         return token
 
     def likeliest(self, logits: Floats, token_ids: Sequence[int]) -> tuple[int, float]:
         """The best guess at the choice, from a draft's `logits`, and its probability by them.
 
-        It needs the native module, and calls no processor.
+        It needs the native module, and applies no processor or mask. Raises `Error` for NaN logits.
         """
         token, probability = native.kernels().likeliest(
             self._penalised(logits, token_ids), self._temperature or 1
@@ -140,17 +142,15 @@ class Sampler:
         if len(token_ids) < self._seen_length:
             self._seen, self._seen_ids, self._seen_length = set(), self._seen_ids[:0], 0
         new = {i for i in token_ids[self._seen_length :] if 0 <= i < len(logits)} - self._seen
-        seen_ids, length = np.append(self._seen_ids, list(new)) if new else self._seen_ids, len(token_ids)
-        self._seen_ids, self._seen_length = seen_ids, length
+        seen_ids = np.append(self._seen_ids, list(new)) if new else self._seen_ids
+        # No call comes between these stores, so an interrupt finds all of them done or none.
+        self._seen_ids, self._seen_length = seen_ids, len(token_ids)
         self._seen |= new
         scores = logits[self._seen_ids]
         logits = logits.copy()
         with np.errstate(over="ignore"):
             logits[self._seen_ids] = np.where(scores < 0, scores * self._penalty, scores / self._penalty)
         return logits
-
-
-_CERTAIN = np.ones(1, np.float32)
 
 
 class _Dice:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 _MEMORY = 32
 # A step that lost its core to another process says little, so one time counts as at most this far off.
 _OUTLIER = 1.4
-# Until it is measured, it takes this many more tokens to double the time of a step of one.
+# The prior for step costs: each further token adds one part in this many to the time of a one-token step.
 _DOUBLING = 10
 
 
@@ -24,10 +24,10 @@ class Estimate:
         self._weight = min(self._weight + 1, _MEMORY)
         self.value += (sample - self.value) / self._weight
 
-    def scale(self, error: float) -> None:
-        """Add a sample of `error` times the value to a geometric mean, which noise does not bias."""
+    def add_ratio(self, ratio: float) -> None:
+        """Add a sample that is `ratio` times the value. This mean is geometric, so noise does not bias it."""
         self._weight = min(self._weight + 1, _MEMORY)
-        self.value *= min(max(error, 1 / _OUTLIER), _OUTLIER) ** (1 / self._weight)
+        self.value *= min(max(ratio, 1 / _OUTLIER), _OUTLIER) ** (1 / self._weight)
 
     def fade(self, share: float) -> None:
         """Go back a little towards the prior, so that what has stopped paying is tried again now and then."""
@@ -47,7 +47,10 @@ class Median(Estimate):
 
 
 class StepCosts:
-    """`costs[n]` is one model's time for a step of `n` tokens for each of `sequences`. `costs[1]` is 1."""
+    """How the time of one model's steps grows with their size, in a batch of `sequences`.
+
+    `costs[n]` is the time of a step with `n` tokens for each sequence, over that of a step with one.
+    """
 
     def __init__(self, sequences: int, exact_tokens: int) -> None:
         self.most_tokens = exact_tokens // sequences
@@ -62,9 +65,10 @@ class StepCosts:
 
     def add(self, fewer: int, more: int, ratio: float) -> None:
         """Learn that a step of `more` tokens took `ratio` times as long as one of `fewer`."""
-        error = (ratio * self[fewer] / self[more]) ** (1 / (more - fewer))
+        # How far off the estimate was, shared evenly among the growths between the two sizes.
+        surprise = (ratio * self[fewer] / self[more]) ** (1 / (more - fewer))
         for growth in self._growths[fewer - 1 : more - 1]:
-            growth.scale(error)
+            growth.add_ratio(surprise)
         self._multiply()
 
     def fade(self, share: float) -> None:

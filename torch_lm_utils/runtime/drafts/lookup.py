@@ -27,6 +27,7 @@ class Lookup:
         self._text = text = text + self._spelt(tokens[len(text) :])
         if guesses:
             text += self._spelt(guesses)
+        # `end` is where the best match so far ends. A longer match cannot end later than a shorter one.
         end, chance = len(text) - 1, None
         for length, own_chance in self._chances.items():
             start = text.rfind(text[-length:], 0, end)

@@ -9,19 +9,19 @@ from torch_lm_utils.runtime.drafts.estimates import Step, StepCosts
 from torch_lm_utils.runtime.sampling import Floats
 from torch_lm_utils.runtime.stepping import as_array, look_ahead, next_logits
 
-# A guess that is less likely to be reached is not worth the time to make it.
+# Guessing stops once the chance that all guesses so far are right falls under this.
 _HOPELESS = 0.1
 
 
 def drafted_logits(drafts: Sequence[Draft]) -> Sequence[Floats] | Floats:
     """The logits after each draft's log. Those of the guesses that the step checked wait in its `ahead`."""
-    logs, tokens = [], 0
+    logs, tokens = [], 0  # `tokens` is the most that a log needs computed, which is usually 1.
     for draft in drafts:
         draft.restart()
         logs.append(draft.log)
         tokens = max(tokens, draft.log.missing())
     costs = logs[0].base.step_costs[len(logs)]
-    if tokens > costs.most_tokens:
+    if tokens > costs.most_tokens:  # A long replay has no room for guesses, and is not timed.
         return as_array(next_logits(logs))
 
     count, started = _guess(drafts, tokens, costs), perf_counter()
@@ -40,7 +40,8 @@ def drafted_logits(drafts: Sequence[Draft]) -> Sequence[Floats] | Floats:
 def _guess(drafts: Sequence[Draft], tokens: int, costs: StepCosts) -> int:
     """Make guesses in each draft, and say how many of them to add to a step of `tokens` for each.
 
-    The sequences of a batch keep level, so a guess saves a step only if all of them get that far.
+    That is the number with the best expected gain: the time that right guesses save, less the time that the
+    step grows by. The sequences of a batch keep level, so a guess saves a step only if all get that far.
     """
     room, size, token_cost = costs.most_tokens - tokens, len(drafts), drafts[0].token_cost
     for draft in drafts:
