@@ -9,6 +9,7 @@ namespace {
 // One core does not fill the memory bus from one stream of addresses; it does from four.
 constexpr int kStreams = 4;
 constexpr int kPrefetchBytes = 2048;
+constexpr int kLineBytes = 64;
 
 // How far ahead to prefetch, `done` bytes into one of a strip's streams. A thread usually takes the next
 // strip next, so near its end a stream runs on into its counterpart there.
@@ -16,43 +17,63 @@ inline int64_t lookahead(int64_t done, int64_t stream_bytes, int64_t distance = 
   return done + distance < stream_bytes ? distance : distance + (kStreams - 1) * stream_bytes;
 }
 
-// Dot products of kTokens tokens with four rows at a time, each from another quarter of the strip.
+// Four rows that are read side by side, each from another quarter of a strip.
+template <class Element>
+struct Streams {
+  const Element* rows[kStreams];
+  int first;    // of the rows, in the strip
+  int quarter;  // the rows in a stream
+  // Each tile of tokens prefetches its own share of what comes next, so memory never waits for arithmetic.
+  int64_t fetched;
+  int64_t pace;  // bytes for each cache line that a tile reads
+};
+
+// Dot products of kTokens tokens with the four rows. The sums, the inputs and one weight fill the registers.
 template <int kTokens, class Element>
-void stream_rows(const Element* strip, const Product& p, int first_token) {
-  const int64_t columns = p.matrix.columns;
-  const int quarter = divide_up(p.rows, kStreams);
+void stream_tile(Streams<Element>& in, const Product& p, int first_token) {
+  constexpr int kLine = most(kLineBytes / sizeof(Element), kLanes);
+  const int64_t columns = p.matrix.columns, row_bytes = columns * sizeof(Element);
   const float* x = p.x + first_token * p.x_stride;
-  for (int first = 0; first < quarter; ++first) {
-    const Element* rows[kStreams];
-    UNROLLED_FOR (int s = 0; s < kStreams; ++s)
-      rows[s] = strip + least(first + s * quarter, p.rows - 1) * columns;
-
-    Float sums[kTokens][kStreams] = {};
-    const auto accumulate = [&](int64_t column, int64_t count) __attribute__((always_inline)) {
-      const int64_t ahead =
-          lookahead((first * columns + column) * sizeof(Element), quarter * columns * sizeof(Element));
-      Float weights[kStreams];
-      UNROLLED_FOR (int s = 0; s < kStreams; ++s) {
-        prefetch(rows[s] + column, ahead);
-        weights[s] = load(rows[s] + column, count);
-      }
-      UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
-        const Float input = load(x + t * p.x_stride + column, count);
-        UNROLLED_FOR (int s = 0; s < kStreams; ++s) sums[t][s] = multiply_add(weights[s], input, sums[t][s]);
-      }
-    };
-    const int64_t whole = columns / kLanes * kLanes;
-    for (int64_t column = 0; column < whole; column += kLanes) accumulate(column, kLanes);
-    if (whole < columns) accumulate(whole, columns - whole);
-
-    UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
-      const Quad dots = sum_each(sums[t][0], sums[t][1], sums[t][2], sums[t][3]);
-      float* out = p.out + (first_token + t) * p.out_stride;
-      UNROLLED_FOR (int s = 0; s < kStreams; ++s) {
-        const int row = first + s * quarter;
-        if (row < p.rows) out[row] = p.add ? out[row] + dots[s] : dots[s];
-      }
+  Float sums[kTokens][kStreams] = {};
+  const auto accumulate = [&](int64_t column, int64_t count) __attribute__((always_inline)) {
+    Float inputs[kTokens];
+    UNROLLED_FOR (int t = 0; t < kTokens; ++t) inputs[t] = load(x + t * p.x_stride + column, count);
+    UNROLLED_FOR (int s = 0; s < kStreams; ++s) {
+      const Float weight = load(in.rows[s] + column, count);
+      UNROLLED_FOR (int t = 0; t < kTokens; ++t) sums[t][s] = multiply_add(weight, inputs[t], sums[t][s]);
     }
+  };
+  int64_t column = 0, fetched = in.fetched;
+  for (; column + kLine <= columns; column += kLine, fetched += in.pace) {
+    const int64_t ahead = fetched + lookahead(in.first * row_bytes + fetched, in.quarter * row_bytes);
+    UNROLLED_FOR (int s = 0; s < kStreams; ++s) prefetch(in.rows[s], ahead);
+    UNROLLED_FOR (int i = 0; i < kLine; i += kLanes) accumulate(column + i, kLanes);
+  }
+  for (; column < columns; column += kLanes) accumulate(column, columns - column);
+  in.fetched = fetched;
+
+  UNROLLED_FOR (int t = 0; t < kTokens; ++t) {
+    const Quad dots = sum_each(sums[t][0], sums[t][1], sums[t][2], sums[t][3]);
+    float* out = p.out + (first_token + t) * p.out_stride;
+    UNROLLED_FOR (int s = 0; s < kStreams; ++s) {
+      const int row = in.first + s * in.quarter;
+      if (row < p.rows) out[row] = p.add ? out[row] + dots[s] : dots[s];
+    }
+  }
+}
+
+// Runs all tokens over each four rows while those are in the nearest cache.
+template <class Element>
+void stream_rows(const Element* strip, const Product& p) {
+  constexpr int kTokens = kRegisters * 3 / 4 / kStreams;
+  const int quarter = divide_up(p.rows, kStreams);
+  const int64_t pace = divide_up(kLineBytes, divide_up(p.tokens, kTokens));
+  for (int first = 0; first < quarter; ++first) {
+    Streams<Element> in{{}, first, quarter, 0, pace};
+    UNROLLED_FOR (int s = 0; s < kStreams; ++s)
+      in.rows[s] = strip + least(first + s * quarter, p.rows - 1) * p.matrix.columns;
+    for_tiles<kTokens>(p.tokens,
+                       [&](int token, auto size) { stream_tile<decltype(size)::value>(in, p, token); });
   }
 }
 
@@ -165,9 +186,7 @@ void multiply_panels(const Element* strip, const Product& p) {
 void multiply_floats(const Product& p, bool streams = false) {
   with_elements(p.matrix.format, p.matrix.data, [&](auto* matrix) {
     const auto* strip = matrix + p.first_row * p.matrix.columns;
-    if (!streams && p.tokens > kFewTokens) return multiply_panels(strip, p);
-    for_tiles<kRegisters * 3 / 4 / kStreams>(
-        p.tokens, [&](int token, auto size) { stream_rows<decltype(size)::value>(strip, p, token); });
+    streams || p.tokens <= kFewTokens ? stream_rows(strip, p) : multiply_panels(strip, p);
   });
 }
 

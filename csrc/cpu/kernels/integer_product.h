@@ -132,6 +132,9 @@ void multiply_integers(const Product& p) {
       if (p.matrix.columns * Kind::bits <= 4096)
         return integer_tiles<Kind, 1, kBlockRows / kLanes, true>(p, token);
       integer_tiles<Kind, 1, kVectors, false>(p, token);
+    } else if (token == 0 && p.tokens <= kFewTokens) {
+      // In a short step the first tile waits for memory, however many tokens it has.
+      integer_tiles<Kind, kTokens, kVectors, true>(p, token);
     } else {
       integer_tiles<Kind, kTokens, kVectors, (kTokens < kIntegerTokens)>(p, token);
     }
