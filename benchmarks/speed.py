@@ -24,6 +24,7 @@ from benchmarks import (
     llama_cpp_peer,
     overheads,
     serving,
+    sliding,
     throughput,
 )
 from benchmarks.checkpoints import SMALL
@@ -47,6 +48,7 @@ CELLS = {
     "kl": accuracy.divergence,
     "size": accuracy.file_sizes,
     "calibration": calibration.calibration,
+    "sliding": sliding.perplexity,
     "exports": exports.exports,
     "load": overheads.load_time,
     "memory": overheads.memory,

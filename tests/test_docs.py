@@ -31,7 +31,10 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_links_of_a_page_lead_to_files(page):
+def test_the_links_of_a_page_lead_to_files_and_headings(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", PAGES[page], flags=re.DOTALL)
     targets = re.findall(r"\]\(([^):#]+)[#)]", prose)
     assert not [target for target in targets if not (page.parent / target).exists()]
+    for target, anchor in re.findall(r"\]\(([^):#]*)#([^)]+)\)", prose):
+        headings = re.findall(r"^#+ (.*)", PAGES[(page.parent / target).resolve() if target else page], re.M)
+        assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], target

@@ -10,7 +10,7 @@ FOLDER = Path(__file__).parents[1] / "notebooks"
 
 # What each notebook must print, for its prose to be true.
 EXPECTED = {
-    "tour": [r"released +[+-]\d{1,2} MB", r"int8 +\d+ +\d+\.\d"],
+    "tour": [r"released +[+-]\d{1,2} MB", r"same tokens: True", r"int8 +\d+ +\d+\.\d"],
     "adapters": [
         r" pirate: Arr.*matey",
         r" butler: If I may, madam",
@@ -22,7 +22,8 @@ EXPECTED = {
         r"in a logit: (\de-0[4-9]|0e\+00)",
         r"(?s)onnx on cpu.*Paris",
     ],
-    "images": [r"house", r"[Rr]ed", r"(?i)stop"],
+    "images": [r"house", r"[Rr]ed", r"(?is)stop.*stop"],
+    "inside": [r"layer 29 +' Paris'", r"gives [5-9]\d% of its weight", r"(?s)steered:.*(ocean|sea\b|beach)"],
 }
 
 

@@ -116,3 +116,15 @@ def test_a_missing_extra_gives_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match=r'pip install "torch_lm_utils\[plot\]"'):
         tlu.plot.mask(torch.zeros(2, 2))
+
+
+def test_attention_is_the_mean_over_layers_and_heads_with_tokens_as_plain_text(model, tmp_path):
+    session = model.session()
+    session.feed(IDS[:7])
+    weights = session.attention(IDS[7:])
+    figure = tlu.plot.attention(weights, tokens=[*"abcdefg", "$\\x$", "\n", " the"])
+    np.testing.assert_allclose(pixels(figure), weights.mean((0, 1)), atol=1e-6)
+    assert [label.get_text() for label in figure.axes[0].get_yticklabels()] == ["$\\\\x$", "\\n", " the"]
+    figure.savefig(tmp_path / "attention.png")
+    with pytest.raises(ValueError, match="must be 10 texts"):
+        tlu.plot.attention(weights, tokens=IDS)

@@ -51,6 +51,8 @@ def _text_commands(commands: Any) -> None:
     chat = _command(commands, "chat", "Answer one message, or each line of stdin.", *groups)
     chat.add_argument("message", nargs="?", help="the message, or - for all of stdin as one")
     chat.add_argument("--system", metavar="TEXT", help="the system prompt")
+    about = "a picture for the first message, with SmolVLM; may be repeated"
+    chat.add_argument("--image", dest="images", action="append", default=[], metavar="PATH", help=about)
 
 
 def _serve_command(commands: Any) -> None:
@@ -220,6 +222,10 @@ def _own_session(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("session")
     _session(group.add_argument)
     group.add_argument("--slide", action="store_true", help="past --max-length, forget the oldest tokens")
+    about = (
+        "with --slide, never forget this many first tokens (default: a chat's system prompt, and at least 4)"
+    )
+    group.add_argument("--keep-first", type=int, metavar="N", help=about)
 
 
 def _session(add: Callable[..., object]) -> None:

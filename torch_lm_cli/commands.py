@@ -5,6 +5,7 @@ import signal
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -20,11 +21,14 @@ from torch_lm_utils.runtime.generation import Generation
 from torch_lm_utils.runtime.info import info as library_info
 from torch_lm_utils.runtime.loading import load_model
 from torch_lm_utils.runtime.model import Model
+from torch_lm_utils.runtime.pictures import loaded
 from torch_lm_utils.runtime.session import Session
 from torch_lm_utils.storage.checkpoint import open_tensors
 from torch_lm_utils.storage.json_file import read_json
 from torch_lm_utils.storage.source import Source, local_path
 from torch_lm_utils.storage.text_file import TextFile
+from torch_lm_utils.text.messages import text_part
+from torch_lm_utils.text.prompts import opening_length
 
 _SOURCE = ("revision", "subfolder")
 _LOADING = (*_SOURCE, "weight_dir", "device", "backend")
@@ -45,20 +49,30 @@ _GENERATION = (
 )
 _FORMATS = {".gguf": "gguf", ".tflite": "litert"}
 _TERMINAL_ROWS = 16
+# Attention puts its spare weight on about this many first tokens.
+_ATTENTION_SINKS = 4
 
 
 def generate(args: Namespace) -> None:
-    _stream(_session(args).generate(_text(args.prompt), **_options(args)))
+    options = _options(args)  # First, as calibrating the model can take minutes.
+    _stream(_session(args).generate(_text(args.prompt), **options))
 
 
 def chat(args: Namespace) -> int:
-    session, options, status = _session(args), _options(args) | _given(args, "system"), 0
+    pictures = [loaded({"type": "image", "image": path}) for path in args.images]
+    options, session, status = _options(args) | _given(args, "system"), _session(args), 0
+
+    def reply(text: str) -> Generation:
+        if pictures and not session.messages:
+            return session.chat([{"role": "user", "content": [*pictures, text_part(text)]}], **options)
+        return session.chat(text, **options)
+
     if args.message is not None:
-        _stream(session.chat(_text(args.message), **options))
+        _stream(reply(_text(args.message)))
         return status
     for line in _lines():
         try:
-            _stream(session.chat(line, **options))
+            _stream(reply(line))
         except KeyboardInterrupt:
             print(flush=True)
         except ContextOverflowError as error:  # The session is as it was, and a shorter message may fit.
@@ -79,10 +93,11 @@ def serve(args: Namespace) -> None:
     key = os.environ.get("TORCH_LM_API_KEY") if args.api_key is None else args.api_key
     listener = Listener(api_key=key, **_given(args, "host", "port"))
     with listener.socket:
+        draft = _draft(args)
         model, _ = _load(args, quantize=args.quantize, calibration=_calibration(args))
         adapters = [None, *(load_adapter(source, config=model.config.fields) for _, source in args.adapters)]
         settings = _given(args, "slots", "queue", "cache_mb") | _session_options(args)
-        service = Service(model, dict(zip(names, adapters, strict=True)), draft=_draft(args), **settings)
+        service = Service(model, dict(zip(names, adapters, strict=True)), draft=draft, **settings)
         server = Server(service, listener)
         signal.signal(signal.SIGTERM, server.handle_exit)  # Or uvicorn would end by dying of the signal.
         print(f"Serving {', '.join(names)} at {listener.url}", file=sys.stderr, flush=True)
@@ -205,7 +220,23 @@ def _load(args: Namespace, **quantizing: Any) -> tuple[Model, Adapter | None]:
 
 def _session(args: Namespace) -> Session:
     model, adapter = _load(args, quantize=args.quantize, calibration=_calibration(args))
-    return model.session(adapter=adapter, **_session_options(args))
+    start = partial(model.session, adapter=adapter, **_session_options(args))
+    if args.keep_first is not None or not args.slide:
+        return start(keep_first=args.keep_first or 0)
+    return start(keep_first=_tokens_to_keep(start(), args))
+
+
+def _tokens_to_keep(session: Session, args: Namespace) -> int:
+    """For `--slide`: a chat's system prompt, given or the template's own, if the window has room for it."""
+    window, count = session._log.max_length, 0
+    if args.command == "chat":
+        count = opening_length(session.tokenizer, args.system)
+    if count > window * 3 // 4:
+        complain(
+            "warning", f"The system prompt takes {count} tokens of the {window}, so only its start is kept."
+        )
+        return window // 2
+    return max(count, min(_ATTENTION_SINKS, window // 2))
 
 
 def _session_options(args: Namespace) -> dict[str, Any]:

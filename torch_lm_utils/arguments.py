@@ -2,8 +2,9 @@
 
 import operator
 from collections.abc import Collection, Iterable
-from typing import SupportsIndex
+from typing import Any, SupportsIndex
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,22 +43,31 @@ def hidden_rows(hidden: Tensor, size: int, device: torch.device) -> Tensor:
     return rows.to(device, torch.float32, copy=True, memory_format=torch.contiguous_format)
 
 
+def id_list(tokens: Any) -> list[int]:
+    """A list, array or tensor of ids, `[n]` or `[1, n]`, as a new list."""
+    if isinstance(tokens, str | bytes):
+        raise TypeError("Expected token ids, not text. Use model.tokenizer.encode(text).")
+    if isinstance(tokens, Tensor | np.ndarray):
+        if tokens.ndim == 0 or tokens.shape[:-1] not in ((), (1,)):
+            raise ValueError(f"Token ids must be [n] or [1, n], not {list(tokens.shape)}.")
+        if tokens.dtype is torch.bool:
+            raise TypeError("Token ids must be integers, not a bool tensor.")
+        tokens = tokens.tolist()
+    if isinstance(tokens, list) and len(tokens) == 1 and isinstance(tokens[0], list):
+        (tokens,) = tokens
+    try:
+        return list(map(operator.index, tokens))
+    except TypeError as error:
+        raise TypeError(
+            f"Token ids must be a list or a tensor of integers, even for one token: {error}."
+        ) from None
+
+
 def token_ids(
     tokens: Iterable[SupportsIndex], vocab_size: int, placeholders: Collection[int] = ()
 ) -> list[int]:
-    """A list, array or tensor of ids as a new list. All but `placeholders` must be in the vocabulary."""
-    if isinstance(tokens, str | bytes):
-        raise TypeError("Expected token ids, not text. Use model.tokenizer.encode(text).")
-    if isinstance(tokens, Tensor):
-        if tokens.ndim != 1:
-            raise ValueError(f"Token ids must be a 1-D tensor, not {list(tokens.shape)}.")
-        if tokens.dtype == torch.bool:
-            raise TypeError("Token ids must be integers, not a bool tensor.")
-        tokens = tokens.tolist()
-    try:
-        ids = list(map(operator.index, tokens))
-    except TypeError as error:
-        raise TypeError(f"Token ids must be a list or a 1-D tensor of integers: {error}.") from None
+    """`id_list`, in which all but `placeholders` must be in the vocabulary."""
+    ids = id_list(tokens)
     for index, token in enumerate(ids):
         if not 0 <= token < vocab_size and token not in placeholders:
             raise ValueError(

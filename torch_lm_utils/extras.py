@@ -14,6 +14,7 @@ _EXTRA_OF = {
     "onnxruntime": "onnx",
     "onnxscript": "onnx",
     "peft": "check",
+    "PIL": "vision",
     "starlette": "serve",
     "torchao": "executorch",
     "transformers": "check",
@@ -25,13 +26,13 @@ class MissingExtraError(UnsupportedError, ImportError):
     """An optional package is not installed."""
 
 
-def import_extra(name: str) -> Any:
-    """The package `name`, or an error that gives the command to install it."""
+def import_extra(name: str, *, extra: str | None = None) -> Any:
+    """The package `name`, or an error that gives the command to install `extra`, by default its usual one."""
     try:
         return import_module(name)
     except ImportError as error:
         package = name.partition(".")[0]
-        extra = _EXTRA_OF.get(package, package)
+        extra = extra or _EXTRA_OF.get(package, package)
         command = f'pip install "torch_lm_utils[{extra}]"'
         if extra == "executorch":
             command += " (it is built for torch 2.13, and pip replaces an older torch with a newer one)"

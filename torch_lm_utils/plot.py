@@ -1,4 +1,4 @@
-"""Pictures of a mask, a cache and an adapter. They need the `plot` extra.
+"""Plots of attention weights, a mask, a cache and an adapter. They need the `plot` extra.
 
 Each function draws into `ax`, or else into a new figure that pyplot does not know of. A notebook shows such a
 figure once, as a cell's value, and it is freed like any other object.
@@ -6,9 +6,10 @@ figure once, as a cell's value, and it is freed like any other object.
 
 import math
 import re
+from collections.abc import Sequence
 from functools import partial
 from io import BytesIO
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -27,15 +28,69 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-__all__ = ["adapter", "cache", "mask"]
+__all__ = ["adapter", "attention", "cache", "mask"]
 
 _EMPTY, _FILLED = "#eeeeee", "#31688e"
 _MAX_GRID_LINES = 64
 _MAX_LAYER_LABELS = 16
+_MAX_TOKEN_LABELS = 64
+
+
+def attention(weights: Tensor, *, tokens: Sequence[str] | None = None, ax: "Axes | None" = None) -> "Figure":
+    """Draw how much each token attends to those before it.
+
+    Args:
+        weights: `[..., n, position]` from `Session.attention`. The mean is taken over any layers and heads in
+            front, so index it to see one.
+        tokens: The text of each of the `position` tokens, to label the axes. Past 64, only some are shown.
+        ax: The axes to draw into; by default a new figure's.
+
+    Returns:
+        The figure.
+
+    Raises:
+        ValueError: The weights have another shape, or there is not one text for each token.
+    """
+    if not isinstance(weights, Tensor):
+        raise TypeError(f"weights must be a tensor from Session.attention, not {type(weights).__name__}.")
+    if weights.ndim < 2 or not weights.numel() or weights.shape[-2] > weights.shape[-1]:
+        raise ValueError(f"weights must be [..., n, position], but have shape {list(weights.shape)}.")
+    queries, keys = weights.shape[-2:]
+    if tokens is not None and (len(tokens) != keys or not all(isinstance(text, str) for text in tokens)):
+        raise ValueError(
+            f"tokens must be {keys} texts, such as [tokenizer.decode([i]) for i in session.tokens]."
+        )
+    figure, ax = _canvas(ax, height=min(2.5 + 0.15 * queries, 8))
+    from matplotlib.colors import PowerNorm
+
+    mean, first = weights.float().reshape(-1, queries, keys).mean(0), keys - queries
+    # The first token often takes most of the weight, and on a linear scale it would hide the rest.
+    style: dict[str, Any] = {"norm": PowerNorm(0.5, vmin=0), "aspect": "auto", "cmap": "viridis"}
+    image = ax.imshow(mean.numpy(force=True), extent=(-0.5, keys - 0.5, keys - 0.5, first - 0.5), **style)
+    figure.colorbar(image, ax=ax, label="weight")
+    if tokens is not None:
+        for axis, start, rotation in ((ax.xaxis, 0, 90), (ax.yaxis, first, 0)):
+            ticks = range(start, keys, -(-(keys - start) // _MAX_TOKEN_LABELS))
+            labels = [repr(tokens[tick])[1:-1] for tick in ticks]
+            axis.set_ticks(ticks, labels, parse_math=False, rotation=rotation, fontsize="small")
+    ax.set(title="Attention", xlabel="key", ylabel="query")
+    return figure
 
 
 def mask(mask: Tensor, *, ax: "Axes | None" = None) -> "Figure":
-    """Which keys each query sees, in a `MaskBuilder` mask of any dtype, with or without leading 1s."""
+    """Draw which keys each query sees.
+
+    Args:
+        mask: `[queries, keys]` in any dtype, from `MaskBuilder.build` or `export_inputs`. Leading 1s are
+            fine.
+        ax: The axes to draw into; by default a new figure's.
+
+    Returns:
+        The figure.
+
+    Raises:
+        ValueError: The mask has another shape.
+    """
     if not isinstance(mask, Tensor):
         raise TypeError(f"mask must be a tensor, such as MaskBuilder.build gives, not {type(mask).__name__}.")
     if mask.ndim < 2 or not mask.numel() or mask.shape[:-2].numel() != 1:
@@ -60,9 +115,15 @@ def mask(mask: Tensor, *, ax: "Axes | None" = None) -> "Figure":
 
 
 def cache(holder: DecoderChunk | Session, *, ax: "Axes | None" = None) -> "Figure":
-    """The length of each cached key, by layer. A chunk's cache fills from the right, as in its mask.
+    """Draw the norm of each cached key, by layer. What a layer does not hold or see is grey.
 
-    In a session, what lies before a sliding layer's window is grey.
+    Args:
+        holder: A chunk, whose cache fills from the right as in its mask. Or a session, which first computes
+            any tokens that it has not cached yet.
+        ax: The axes to draw into; by default a new figure's.
+
+    Returns:
+        The figure.
     """
     if isinstance(holder, DecoderChunk):
         state = holder._state
@@ -92,9 +153,17 @@ def cache(holder: DecoderChunk | Session, *, ax: "Axes | None" = None) -> "Figur
 
 
 def adapter(adapter: Adapter, *, ax: "Axes | None" = None) -> "Figure":
-    """The Frobenius norm of `scale * b @ a`, by module and layer. A module with no such update is grey.
+    """Draw how much an adapter changes each module of each layer: the Frobenius norm of `scale * b @ a`.
 
-    A layer's experts are taken together.
+    A layer's experts are taken together. DoRA's magnitudes and replaced weights are not counted, and a module
+    with no low-rank update is grey.
+
+    Args:
+        adapter: From `load_adapter`.
+        ax: The axes to draw into; by default a new figure's.
+
+    Returns:
+        The figure.
     """
     if not isinstance(adapter, Adapter):
         raise TypeError(f"adapter must come from load_adapter, but is {type(adapter).__name__}.")

@@ -56,11 +56,12 @@ class AttentionStep {
         .compute_all({queries.values, keys.values, values.values, gates_.values});
 
     const float* rotary = batch_.rotary(block_.rope);
+    prepare_for_kept_tokens();
     std::atomic<bool> overflowed{false};
     for_each_token(batch_.processor, tokens, [&](int token) {
       const float* own_rotary = rotary + int64_t{token} * 2 * block_.rope.pairs;
       if (block_.has_channel_gates()) take_out_gates(queries.row(token), gates_.row(token));
-      keep_query(token, queries.row(token), own_rotary);
+      prepare_query(token, queries.row(token), own_rotary);
       if (block_.borrows()) return;
       if (!block_.rows(Attention::kValue)) std::copy_n(keys.row(token), keys.width, values.row(token));
       if (!store(token, keys.row(token), values.row(token), own_rotary)) overflowed = true;
@@ -85,6 +86,7 @@ class AttentionStep {
 
  private:
   // A segment's keys, cut into ranges that are attended to separately. The first may begin before slot 0.
+  // If the cache keeps its first tokens, they are the last range.
   struct KeyRanges {
     int64_t begin;
     int64_t size;
@@ -100,9 +102,24 @@ class AttentionStep {
     int64_t range;
   };
 
-  float* queries_of(int kv_head, int token) const {
-    return queries_ + (kv_head * int64_t{batch_.tokens()} + token) * group_ * size_;
+  int64_t query_offset(int kv_head, int token) const {
+    return (kv_head * int64_t{batch_.tokens()} + token) * group_ * size_;
   }
+
+  // A query meets the kept tokens from no further than the end of the window, so it is rotated twice.
+  void prepare_for_kept_tokens() {
+    thread_local Buffer buffer;
+    const int segments = batch_.segments.size(), row = 2 * block_.rope.pairs;
+    for (int segment = 0; segment < segments; ++segment) {
+      const State& cache = batch_.state(segment);
+      if (!cache.kept) continue;
+      kept_queries_ = buffer.reserve(batch_.tokens(), block_.heads() * size_).values;
+      furthest_rotary_.resize(segments * row);
+      block_.rope.write_row(furthest(cache), furthest_rotary_.data() + segment * row);
+    }
+  }
+
+  static int64_t furthest(const State& cache) { return cache.kept + cache.window - 1; }
 
   int64_t first_slot(int segment) const {
     return batch_.segments[segment].position - batch_.state(segment).start;
@@ -133,17 +150,27 @@ class AttentionStep {
     for (int head = 0; head < gates_.width; ++head) multiply_by(gates[head], size_, attended + head * size_);
   }
 
-  void keep_query(int token, float* query, const float* rotary) const {
-    batch_.normalize(batch_.block<Attention>(batch_.segment_of(token)).query_norm, query,
-                     kv_heads_ * group_ * size_, query);
+  void prepare_query(int token, float* query, const float* rotary) const {
+    const int segment = batch_.segment_of(token);
+    batch_.normalize(batch_.block<Attention>(segment).query_norm, query, kv_heads_ * group_ * size_, query);
     float scale = block_.scale;
     if (block_.growth != 0)
       scale *= 1 + block_.growth * std::log1p(batch_.position(token) / block_.growth_period);
+    place_query(token, query, rotary, scale, queries_);
+    const State& cache = batch_.state(segment);
+    if (!cache.kept) return;
+    if (batch_.position(token) > furthest(cache))
+      rotary = furthest_rotary_.data() + segment * 2 * block_.rope.pairs;
+    place_query(token, query, rotary, scale, kept_queries_);
+  }
+
+  void place_query(int token, const float* query, const float* rotary, float scale, float* queries) const {
     for (int kv_head = 0; kv_head < kv_heads_; ++kv_head) {
-      float* scaled = queries_of(kv_head, token);
-      for (int member = 0; member < group_; ++member, query += size_, scaled += size_) {
-        rotate(query, rotary, block_.rope.pairs);
-        for (int i = 0; i < size_; ++i) scaled[i] = query[i] * scale;
+      float* head = queries + query_offset(kv_head, token);
+      for (int member = 0; member < group_; ++member, query += size_, head += size_) {
+        std::copy_n(query, size_, head);
+        rotate(head, rotary, block_.rope.pairs);
+        multiply_by(scale, size_, head);
       }
     }
   }
@@ -174,7 +201,8 @@ class AttentionStep {
       const int64_t seen = std::max<int64_t>(0, first_slot(segment) + 1 - cache.window);
       const int64_t begin = seen - (cache.start + seen) % kRangeKeys,
                     keys = first_slot(segment) + tokens - begin;
-      const int64_t size = tokens <= kFewTokens ? kRangeKeys : keys, count = divide_up(keys, size);
+      const int64_t size = tokens <= kFewTokens ? kRangeKeys : keys,
+                    count = divide_up(keys, size) + (cache.kept > 0);
       // The parts are even, because a remainder of few tokens would take a product that rounds differently.
       const int64_t parts = divide_up(tokens, task_tokens);
       for (int kv_head = 0; kv_head < kv_heads_; ++kv_head) {
@@ -194,19 +222,35 @@ class AttentionStep {
     totals_ = peaks_ + results;
   }
 
-  void run(const Task& task, TaskScratch& scratch) const {
+  // The keys that a task reads, and the queries that meet them. The fields are as in AttentionTask.
+  struct Keys {
+    State cache;
+    const float* queries;
+    int64_t first_slot, window, begin, end;
+  };
+
+  Keys keys_of(const Task& task) const {
     const State& cache = batch_.state(task.segment);
     const KeyRanges& ranges = ranges_[task.segment];
-    const int64_t slot = first_slot(task.segment) + task.first,
-                  begin = ranges.begin + task.range * ranges.size;
+    const int64_t slot = first_slot(task.segment) + task.first;
+    if (cache.kept && task.range == ranges.count - 1) {
+      // A token sees the kept tokens up to the one that has just left its window.
+      const int64_t left = cache.start + slot - cache.window, end = left + task.tokens;
+      return {cache.kept_cache(), kept_queries_, left, end, 0, std::min(cache.kept, end)};
+    }
+    const int64_t begin = ranges.begin + task.range * ranges.size;
+    const int64_t seen = std::max({int64_t{0}, begin, slot + 1 - cache.window});
+    return {cache, queries_, slot, cache.window, seen, std::min(begin + ranges.size, slot + task.tokens)};
+  }
+
+  void run(const Task& task, TaskScratch& scratch) const {
+    const auto [cache, queries, slot, window, begin, end] = keys_of(task);
     const int64_t row = result_row(task.segment, task.range, task.kv_head, task.first);
     batch_.processor.kernels.attend(
-        {queries_of(task.kv_head, batch_.first_token(task.segment) + task.first), task.tokens, group_, size_,
-         cached(cache, 0, task.kv_head, 0), cached(cache, 1, task.kv_head, 0), cache.format, slot,
-         cache.window, std::max({int64_t{0}, begin, slot + 1 - cache.window}),
-         std::min(begin + ranges.size, slot + task.tokens), block_.softcap, outputs_ + row * size_,
-         peaks_ + row, totals_ + row, scratch.results, scratch.panel, cache.start,
-         batch_.segments[task.segment].tokens <= kExactTokens});
+        {queries + query_offset(task.kv_head, batch_.first_token(task.segment) + task.first), task.tokens,
+         group_, size_, cached(cache, 0, task.kv_head, 0), cached(cache, 1, task.kv_head, 0), cache.format,
+         slot, window, begin, end, block_.softcap, outputs_ + row * size_, peaks_ + row, totals_ + row,
+         scratch.results, scratch.panel, cache.start, batch_.segments[task.segment].tokens <= kExactTokens});
   }
 
   // Joins the token's results over all ranges into out[heads][head_dim].
@@ -234,8 +278,9 @@ class AttentionStep {
   const Attention& block_;
   const std::vector<Route> routes_;
   const int size_, kv_heads_;
-  const int group_;           // the query heads that share a KV head
-  float* queries_ = nullptr;  // [kv_heads][tokens][group][head_dim]
+  const int group_;                                     // the query heads that share a KV head
+  float *queries_ = nullptr, *kept_queries_ = nullptr;  // [kv_heads][tokens][group][head_dim]
+  std::vector<float> furthest_rotary_;                  // [segments][2][pairs]
   Activations gates_ = {};
   std::vector<KeyRanges> ranges_;
   std::vector<Task> tasks_;

@@ -4,6 +4,14 @@
 
 namespace tlu {
 
+void Rope::write_row(int64_t position, float* row) const {
+  for (int i = 0; i < pairs; ++i) {
+    const float angle = float(position) * frequencies[i];
+    row[i] = std::cos(angle) * amplitude;
+    row[pairs + i] = std::sin(angle) * amplitude;
+  }
+}
+
 Batch::Batch(Processor processor, const std::vector<Segment>& segments)
     : processor(processor), segments(segments), branches_(segments.size()) {
   for (const Segment& segment : segments) {
@@ -39,12 +47,7 @@ const float* Batch::rotary(const Rope& rope) {
   if (!values.empty()) return values.data();
   values.resize(int64_t{tokens()} * 2 * rope.pairs);
   for_each_token(processor, tokens(), [&](int token) {
-    float* row = values.data() + int64_t{token} * 2 * rope.pairs;
-    for (int i = 0; i < rope.pairs; ++i) {
-      const float angle = float(position(token)) * rope.frequencies[i];
-      row[i] = std::cos(angle) * rope.amplitude;
-      row[rope.pairs + i] = std::sin(angle) * rope.amplitude;
-    }
+    rope.write_row(position(token), values.data() + int64_t{token} * 2 * rope.pairs);
   });
   return values.data();
 }

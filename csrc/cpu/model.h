@@ -45,6 +45,9 @@ struct Rope {
   const float* frequencies = nullptr;
   int pairs = 0;
   float amplitude = 1;
+
+  // The cosines and then the sines at a position, [2][pairs].
+  void write_row(int64_t position, float* row) const;
 };
 
 struct Attention {
@@ -171,6 +174,13 @@ struct State {
   int64_t size;        // head_dim, or a snapshot's
   int64_t start = 0;   // the position in a cache's slot 0
   int64_t window = 0;  // the most tokens that a token sees, itself included
+  // The sequence's first `kept` tokens stay visible when they leave the window, as if just before it. They
+  // are in the first slots of a second cache, which may be the same memory.
+  int64_t kept = 0;
+  void* kept_data = nullptr;
+  int64_t kept_capacity = 0;
+
+  State kept_cache() const { return {kept_data, format, kept_capacity, size}; }
 };
 
 // The next tokens of one sequence. All decoders in a step have layers of the same kinds and sizes.

@@ -23,19 +23,35 @@ using States = Handle<std::vector<State>>;
 using SegmentArguments =
     std::tuple<const Handle<Decoder>*, const States*, int64_t, int, int, int, OptionalArray>;
 
-// From (buffer, start, window) for each layer. Its sizes are each layer's KV heads, or 0 for snapshots.
-States make_states(const std::vector<std::tuple<OutputArray, int64_t, int64_t>>& layers) {
+// (buffer, start, window, the buffer with the kept tokens, their number)
+using StateArguments = std::tuple<OutputArray, int64_t, int64_t, std::optional<OutputArray>, int64_t>;
+
+bool holds_entries(const OutputArray& first, int64_t count, const OutputArray& like) {
+  return first.ndim() == 4 && float_format(first) == float_format(like) && first.shape(0) == 2 &&
+         first.shape(1) == like.shape(1) && first.shape(3) == like.shape(3) && count > 0 &&
+         count <= int64_t(first.shape(2));
+}
+
+// Its sizes are each layer's KV heads, or 0 for snapshots.
+States make_states(const std::vector<StateArguments>& layers) {
   States handle;
-  for (const auto& [buffer, start, window] : layers) {
+  for (const auto& [buffer, start, window, first, kept] : layers) {
     const size_t axes = buffer.ndim();
     const bool is_cache = axes == 4 && buffer.shape(0) == 2 && buffer.shape(1) > 0;
     require(is_cache || (axes == 2 && float_format(buffer) == Format::kFloat32),
             "a state must be [2, kv_heads, capacity, head_dim], or float32 [slots, size]");
-    require(!is_cache || (start >= 0 && start <= kMaxSize && window > 0),
+    require(!is_cache || (start >= 0 && start <= kMaxSize && window > 0 && window <= kMaxSize),
             "a cache's start or window is out of range");
     handle.view.push_back({buffer.data(), float_format(buffer), int64_t(buffer.shape(axes - 2)),
                            int64_t(buffer.shape(axes - 1)), start, window});
     handle.arrays.push_back(Array(buffer));
+    if (kept) {
+      require(is_cache && first && holds_entries(*first, kept, buffer),
+              "the kept tokens do not fit the cache");
+      State& state = handle.view.back();
+      state.kept = kept, state.kept_data = first->data(), state.kept_capacity = first->shape(2);
+      handle.arrays.push_back(Array(*first));
+    }
     handle.sizes.push_back(is_cache ? buffer.shape(1) : 0);
   }
   return handle;

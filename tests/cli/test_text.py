@@ -4,6 +4,7 @@ import transformers
 
 import torch_lm_utils as tlu
 from support.adapters import save_torchtune
+from support.pictures import asking, noise, save_tiny_vlm
 
 GREEDY = ("--temperature", 0, "--max-new-tokens", 8)
 
@@ -116,3 +117,25 @@ def test_a_message_that_is_too_long_does_not_end_the_chat(run, saved):
     out, err = run("chat", saved.model, *GREEDY, stdin="x" * 300 + "\nHello\n", status=2)
     assert "would pass" in err
     assert out == run("chat", saved.model, "Hello", *GREEDY).out
+
+
+def test_pictures_go_into_the_first_message_only(run, tmp_path):
+    save_tiny_vlm(folder := tmp_path / "model")
+    noise(30, 11).save(path := tmp_path / "a b.png")
+    session, options = tlu.load_model(folder).session(), {"temperature": 0, "max_new_tokens": 8}
+    replies = [session.chat(message, **options).text for message in ([asking("the", path, path)], "and")]
+    out, _ = run("chat", folder, "--image", path, "--image", path, *GREEDY, stdin="the\nand\n")
+    assert out == "\n".join([*replies, ""])
+    assert "none.png" in run("chat", folder, "the", "--image", tmp_path / "none.png", status=2).err
+
+
+def test_slide_keeps_the_system_prompt(run, saved, tokenizer):
+    system, message = "answer in the west", "the rain in the west is at the sea " * 4
+    opening = f"<|begin|><|im_start|>system\n{system}<|im_end|>\n<|im_start|>user\n"
+    kept = len(tokenizer.encode(opening, add_special_tokens=False))
+    command = ("chat", saved.model, message, "--system", system, "--slide", *GREEDY, "--max-length")
+    session = tlu.load_model(saved.model).session(max_length=48, slide=True, keep_first=kept)
+    out, err = run(*command, 48)
+    assert out == session.chat(message, system=system, temperature=0, max_new_tokens=8).text + "\n"
+    assert "warning" not in err and out != run(*command, 48, "--keep-first", 4).out
+    assert "only its start is kept" in run(*command, 16).err

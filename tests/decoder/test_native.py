@@ -135,9 +135,9 @@ def sound_calls():
     ]
     decoder = [table, 1.0, layers, 1e-5, torch.ones(HIDDEN), linear(VOCAB, HIDDEN), 1.0, 0.0]
     states = [
-        [torch.zeros(2, 1, 5, HEAD_DIM), 1, 9],
-        [torch.zeros(2, 2 * HIDDEN), 0, 0],
-        [torch.zeros(2, 36 + 4 * INNER), 0, 0],
+        [torch.zeros(2, 1, 5, HEAD_DIM), 1, 2, torch.zeros(2, 1, 3, HEAD_DIM), 3],
+        [torch.zeros(2, 2 * HIDDEN), 0, 0, None, 0],
+        [torch.zeros(2, 36 + 4 * INNER), 0, 0, None, 0],
     ]
     segments = [
         [module.decoder(*decoder), module.states(states), 4, 2, 0, 1, torch.ones(2, 3, 5)] for _ in range(2)
@@ -244,7 +244,7 @@ def spoiled_tensors(name, path, tensor):
     # A new matrix may have any size, and a rope fewer pairs. `a` may have fewer rows than `b` has columns.
     free = {("float_matrix", (0,)): (0, 1), ("attention", (8,)): (0,), ("linear", (1,)): (0,)}
     # A step compares a state's sizes with its layer's.
-    free |= {("states", (0, 0, 0)): (1, 2, 3), ("states", (0, 1, 0)): (0, 1), ("states", (0, 2, 0)): (0, 1)}
+    free |= {("states", (0, 0, 0)): (2,), ("states", (0, 1, 0)): (0, 1), ("states", (0, 2, 0)): (0, 1)}
     free |= {("convolution", (1,)): (0,), ("delta_rule", (1,)): (0,)}  # Fewer taps.
     free |= {("sample", (0,)): (0,), ("likeliest", (0,)): (0,)}
     for axis in set(range(tensor.ndim)) - set(free.get((name, path), ())):
@@ -283,7 +283,7 @@ def sibling_decoder(_):
 
 
 def other_state(layer, *shape):
-    return lambda _: call("states", (0, layer, 0), torch.zeros(shape))
+    return lambda _: call("states", (0, layer), lambda own: [torch.zeros(shape), *own[1:3], None, 0])
 
 
 def wide_linear(rows, columns=HIDDEN):
@@ -362,7 +362,7 @@ OUT_OF_RANGE = [
     (
         "step",
         (1, 1, 1),
-        lambda _: call("states", (0, 1), [torch.zeros(2, 1, 2, 2 * HIDDEN), 0, 1]),
+        lambda _: call("states", (0, 1), [torch.zeros(2, 1, 2, 2 * HIDDEN), 0, 1, None, 0]),
         "do not fit their layer",
     ),
     ("step", (1, 1, 1), other_state(2, 2, 75), "do not fit their layer"),

@@ -49,6 +49,15 @@ def test_a_session_swaps_scores_forks_saves_and_chats(original, exported, runtim
 
 
 @on_both
+def test_a_hook_steers_the_end_of_a_chunk(original, exported, runtime):
+    session, ids = tlu.load_model(exported(runtime)).session(), random_ids(11)
+    session.hook(0, lambda hidden, positions: hidden + 0.5)
+    with original.oracle.model.layers[0].register_forward_hook(lambda module, given, hidden: hidden + 0.5):
+        expected = reference_logits(original.oracle, ids)
+    assert_close(torch.stack([session.feed(ids[:10]), session.feed(ids[10:])]), expected[-2:])
+
+
+@on_both
 def test_the_manuals_runner_needs_only_the_folder(original, exported, runtime):
     ids = random_ids(11)
     assert run_manuals_runner(exported(runtime), ids, 8) == reference_greedy(original.oracle, ids, 8)
@@ -107,6 +116,8 @@ def test_what_an_export_cannot_do_is_refused(original, exported, tmp_path):
     for call in (
         lambda: model.save(tmp_path),
         lambda: model.session(slide=True),
+        lambda: model.session().attention([5]),
+        lambda: model.weights,
         lambda: model.chunk(range(1), token_batch=1, cache_length=4),
         lambda: tlu.load_model(exported("onnx"), quantize="int8"),
         lambda: native.generate([5], draft=model).text,

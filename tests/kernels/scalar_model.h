@@ -234,10 +234,14 @@ class ScalarModel {
     Vector out(queries.size());
     const Real scale = block.scale * (1 + block.growth * std::log(Real(1 + position / block.growth_period)));
     for (int head = 0; head < block.heads(); ++head) {
-      const Vector query = turned(block, queries, head, position);
+      const Vector recent = turned(block, queries, head, position),
+                   capped = turned(block, queries, head, std::min(position, cache.kept + cache.window - 1));
       const int kv_head = head / (block.heads() / block.kv_heads);
       Real total = 0;
-      for (int64_t slot = std::max<int64_t>(0, own + 1 - cache.window); slot <= own; ++slot) {
+      for (int64_t slot = 0; slot <= own; ++slot) {
+        const bool has_left = slot <= own - cache.window;
+        if (has_left && slot >= cache.kept) continue;
+        const Vector& query = has_left ? capped : recent;
         const Real *key = entry(0, kv_head, slot), *value = entry(1, kv_head, slot);
         Real score = 0;
         for (int i = 0; i < size; ++i) score += query[i] * key[i];

@@ -29,6 +29,7 @@ struct Sequence {
   int64_t slot;
   int rank;  // of its adapter; 0 for none
   int64_t window = kNoWindow;
+  int64_t kept = 0;  // With no adapter the cache starts at position 0, so it holds these itself.
 };
 
 // Random weights, caches and inputs for one step.
@@ -47,7 +48,7 @@ class Step {
                  kPerLayer};
     for (int depth = 0; depth < layers_; ++depth)
       base.layers.push_back(shape.hybrid ? make_hybrid_layer(format, depth) : make_layer(format, depth));
-    for (const auto& [tokens, slot, rank, window] : sequences) {
+    for (const auto& [tokens, slot, rank, window, kept] : sequences) {
       adapt(decoders_.emplace_back(base), rank);
       for (int depth = 0; depth < layers_; ++depth) {
         const Block& mixer = base.layers[depth].branches[0].block;
@@ -60,7 +61,8 @@ class Step {
         }
         memory_.push_back(Stored::random(cache_format, 2 * shape.kv_heads * (slot + tokens), shape.head_dim));
         const int64_t own_window = std::min(window, ornate_ && depth ? 9 : kNoWindow);
-        caches_.push_back({nullptr, cache_format, slot + tokens, shape.head_dim, rank, own_window});
+        caches_.push_back({nullptr, cache_format, slot + tokens, shape.head_dim, rank, own_window, kept,
+                           nullptr, slot + tokens});
       }
       segments_.push_back({&decoders_.back(), nullptr, slot + rank, tokens, rank % 2, 1 - rank % 2,
                            values(tokens * layers_ * kPerLayer, 1)});
@@ -78,7 +80,8 @@ class Step {
       for (Outputs outputs : {Outputs::kAll, Outputs::kLastOfEachSegment, Outputs::kNone}) {
         std::vector<Stored> memory = memory_;
         std::vector<State> caches = caches_;
-        for (size_t i = 0; i < caches.size(); ++i) caches[i].data = memory[owner(i)].bytes.data();
+        for (size_t i = 0; i < caches.size(); ++i)
+          caches[i].data = caches[i].kept_data = memory[owner(i)].bytes.data();
         Floats hidden = hidden_, logits(outputs == Outputs::kAll ? tokens_ * kVocabulary : 0);
         run_layers(processor, segments_on(caches), outputs, hidden.data());
         if (outputs == Outputs::kAll) run_head(processor, segments_, hidden.data(), logits.data());
@@ -321,6 +324,11 @@ TEST(steps_of_sequences_with_different_adapters) {
   for (Storage format : {Storage(Format::kBFloat16), kInt8, kInt4}) {
     for (const Shape* model : {&kPlain, &kOrnate}) check_step(*model, format, Format::kFloat32, sequences);
   }
+}
+
+TEST(steps_that_keep_the_first_tokens) {
+  check_step(kPlain, Format::kFloat16, Format::kFloat32, {{1, 300, 0, 20, 4}, {2, 5, 0}, {3, 1, 0, 9, 2}});
+  check_step(kOrnate, Format::kBFloat16, Format::kFloat16, {{70, 100, 0, 6, kKeyBlock + 3}});
 }
 
 TEST(steps_through_experts) {

@@ -92,7 +92,7 @@ def scripted(ids):
 
 
 def stored_matrices(folder):
-    """The float32 values of a quantised folder's matrices, by path, as docs/quantization.md gives them."""
+    """The float32 values of a quantised folder's matrices, by path, as quant/layout.py describes them."""
     with safe_open(folder / "model.safetensors", "pt") as file:
         metadata, stored = file.metadata(), load_file(folder / "model.safetensors")
     listed = json.loads(metadata.get("torch_lm_utils.layouts", "[]"))

@@ -1,6 +1,6 @@
 """The attention block."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -13,34 +13,29 @@ from torch_lm_utils.models.blocks import Attention
 
 def attend(block: Attention, modules: Modules, layer: int, histories: Sequence[History], x: Tensor) -> Tensor:
     """The block's output `[tokens, hidden]`. The projections run on the whole batch, the rest by sequence."""
-
-    def heads(rows: Tensor, norm: str | None = None) -> Tensor:
-        rows = modules.norm(norm, rows) if block.qk_norm == "projection" else rows
-        rows = torch.unflatten(rows, 1, (-1, block.head_dim))
-        return modules.norm(norm, rows) if block.qk_norm == "head" else rows
-
-    def by_sequence(rows: Tensor) -> list[Tensor]:
-        return [own.transpose(0, 1) for own in modules.split(rows)]
-
-    query, gate = modules.linear("q_proj", x), None
-    if block.gate == "channel":
-        query, gate = (half.flatten(1) for half in torch.unflatten(query, 1, (block.heads, 2, -1)).unbind(2))
-    elif block.gate == "head":
-        gate = modules.linear("g_proj", x).repeat_interleave(block.head_dim, dim=1)
-
+    queries, gate = _project_queries(block, modules, x)
     if block.lender is None:
         key = modules.linear("k_proj", x)
-        value = heads(key if block.keys_as_values else modules.linear("v_proj", x))
+        value = _heads(block, modules, key if block.keys_as_values else modules.linear("v_proj", x))
         if block.value_norm:
             value = F.rms_norm(value, [block.head_dim], eps=modules.config.rms_norm_eps)
-        keys = by_sequence(heads(key, block.norm_names[1]))
-        for history, own_key, own_value in zip(histories, keys, by_sequence(value), strict=True):
+        keys = _by_sequence(modules, _heads(block, modules, key, block.norm_names[1]))
+        for history, own_key, own_value in zip(histories, keys, _by_sequence(modules, value), strict=True):
             history.extend_cache(layer, _rotate(block, history, own_key), own_value)
 
-    sequences = zip(histories, by_sequence(heads(query, block.norm_names[0])), strict=True)
-    owner = layer if block.lender is None else block.lender
-    attended = modules.join([_attend_one(block, owner, *own) for own in sequences])
+    owner = block.cache_owner(layer)
+    attended = modules.join([_attend_one(block, owner, *own) for own in zip(histories, queries, strict=True)])
     return modules.linear(block.output_name, attended if gate is None else attended * gate.sigmoid())
+
+
+def attention_weights(block: Attention, modules: Modules, layer: int, history: History, x: Tensor) -> Tensor:
+    """The weights `[heads, tokens, keys]` of one sequence, whose cache already has the keys of `x`.
+
+    The keys are those of each of the history's `views` in turn.
+    """
+    (query,), _ = _project_queries(block, modules, x)
+    owner = block.cache_owner(layer)
+    return _weigh(block, owner, {view: _positioned(block, view, query) for view in history.views(owner)})[0]
 
 
 def soft_cap(x: Tensor, cap: float | None) -> Tensor:
@@ -48,24 +43,60 @@ def soft_cap(x: Tensor, cap: float | None) -> Tensor:
     return x if cap is None else torch.tanh(x / cap) * cap
 
 
+def _project_queries(block: Attention, modules: Modules, x: Tensor) -> tuple[list[Tensor], Tensor | None]:
+    """Each sequence's queries `[heads, tokens, head_dim]`, and any gate `[tokens, heads * head_dim]`."""
+    query, gate = modules.linear("q_proj", x), None
+    if block.gate == "channel":
+        query, gate = (half.flatten(1) for half in torch.unflatten(query, 1, (block.heads, 2, -1)).unbind(2))
+    elif block.gate == "head":
+        gate = modules.linear("g_proj", x).repeat_interleave(block.head_dim, dim=1)
+    return _by_sequence(modules, _heads(block, modules, query, block.norm_names[0])), gate
+
+
+def _heads(block: Attention, modules: Modules, rows: Tensor, norm: str | None = None) -> Tensor:
+    rows = modules.norm(norm, rows) if block.qk_norm == "projection" else rows
+    rows = torch.unflatten(rows, 1, (-1, block.head_dim))
+    return modules.norm(norm, rows) if block.qk_norm == "head" else rows
+
+
+def _by_sequence(modules: Modules, heads: Tensor) -> list[Tensor]:
+    return [own.transpose(0, 1) for own in modules.split(heads)]
+
+
 def _attend_one(block: Attention, owner: int, history: History, query: Tensor) -> Tensor:
     """From one sequence's queries `[heads, tokens, head_dim]` to `[tokens, heads * head_dim]`."""
-    query = _rotate(block, history, query)
-    if block.query_growth:
-        query = query * history.query_scale(block.query_growth)
-    if (fused := history.fused_attention(block, owner, query)) is not None:
+    queries = {view: _positioned(block, view, query) for view in history.views(owner)}
+    if (fused := history.fused_attention(block, owner, queries[history])) is not None:
         return fused
-    keys, values, mask = history.read_cache(owner)
+    weights, values = _weigh(block, owner, queries)
+    attended = weights.view(block.kv_heads, -1, weights.shape[-1]).bmm(values.float())
+    return attended.view(query.shape).transpose(0, 1).flatten(1)
 
+
+def _weigh(block: Attention, owner: int, queries: Mapping[History, Tensor]) -> tuple[Tensor, Tensor]:
+    """The weights `[heads, tokens, n]`, and the values `[kv_heads, n, head_dim]` that they are for."""
+    scores, values = [], []
+    for view, query in queries.items():
+        keys, own_values, mask = view.read_cache(owner)
+        scores.append(_scores(block, query, keys, mask))
+        values.append(own_values)
+    if len(queries) == 1:
+        return scores[0].softmax(-1), values[0]
+    return torch.cat(scores, dim=2).softmax(-1), torch.cat(values, dim=1)
+
+
+def _scores(block: Attention, query: Tensor, keys: Tensor, mask: Tensor) -> Tensor:
     # The query heads that share a KV head become rows of one product, so that keys are never repeated.
     grouped = (query * block.scale).reshape(block.kv_heads, -1, block.head_dim)
     scores = soft_cap(grouped.bmm(keys.float().mT), block.softcap).view(-1, *mask.shape)
     if mask.dtype == torch.bool:
-        scores = torch.where(mask, scores, torch.finfo(scores.dtype).min)
-    else:
-        scores = scores + mask
-    attended = scores.softmax(-1).view(*grouped.shape[:2], -1).bmm(values.float())
-    return attended.view(query.shape).transpose(0, 1).flatten(1)
+        return torch.where(mask, scores, torch.finfo(scores.dtype).min)
+    return scores + mask
+
+
+def _positioned(block: Attention, history: History, query: Tensor) -> Tensor:
+    query = _rotate(block, history, query)
+    return query * history.query_scale(block.query_growth) if block.query_growth else query
 
 
 def _rotate(block: Attention, history: History, x: Tensor) -> Tensor:

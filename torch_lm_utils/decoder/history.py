@@ -1,5 +1,7 @@
 """What the blocks need to know of a sequence, beyond the hidden rows of its new tokens."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from torch_lm_utils.models.blocks import Attention, QueryGrowth, Rope
@@ -29,6 +31,10 @@ class History:
         The mask is true where an entry is visible, or else a number to add to its score.
         """
         raise NotImplementedError
+
+    def views(self, layer: int) -> Sequence["History"]:
+        """The histories whose caches a layer attends over together. Each has its own rotary rows."""
+        return [self]
 
     def fused_attention(self, block: Attention, layer: int, query: Tensor) -> Tensor | None:
         """Attention over a layer's extended cache in one operator, if a device's runtime has one."""

@@ -2,6 +2,7 @@
 
 import copy
 import mmap
+from collections.abc import Mapping
 from typing import Self
 
 import torch
@@ -34,13 +35,22 @@ class KVCache:
         dtype: torch.dtype,
         device: torch.device,
         capacity: int | None = None,
+        kept: int = 0,
     ) -> None:
         """A token sees `window` tokens, itself included. The `reach` entries before it are always held.
 
-        With a `capacity`, the buffer has exactly that size once it is in use.
+        With a `capacity`, the buffer has exactly that size once it is in use. The first `kept` tokens of the
+        sequence stay visible after they have left the window.
         """
-        self.window, self.reach, self.start, self._capacity = window, reach, 0, capacity
+        self.window, self.reach, self.kept, self.start, self._capacity = window, reach, kept, 0, capacity
         self.buffer = torch.empty((2, block.kv_heads, 0, block.head_dim), dtype=dtype, device=device)
+        self._first = self.buffer
+        """A copy of the kept entries, from when they were dropped."""
+
+    @property
+    def kept_buffer(self) -> Tensor:
+        """The buffer whose first slots have the kept entries."""
+        return self._first if self.start else self.buffer
 
     @property
     def slots(self) -> range:
@@ -54,7 +64,7 @@ class KVCache:
 
     @property
     def nbytes(self) -> int:
-        return self.buffer.nbytes
+        return self.buffer.nbytes + self._first.nbytes
 
     def entries(self, first: int, end: int) -> Tensor:
         """A view `[2, kv_heads, n, head_dim]` of those from position `first` to `end` that are held."""
@@ -84,8 +94,12 @@ class KVCache:
         Sliding layers all move at once, and new memory is slow to touch. So one that keeps its shape leaves
         its old buffer among the `spares`, for the next to take.
         """
-        old = self.buffer
-        self.load(self.entries(since - self.reach, end), end, room, spares)
+        old, first = self.buffer, since - self.reach
+        if first < self.kept:  # The kept entries are dropped all at once, so that their copy never changes.
+            first = 0
+        elif self.kept and not self.start:
+            self._first = self.entries(0, self.kept).clone(memory_format=torch.contiguous_format)
+        self.load(self.entries(first, end), end, room, spares)
         if old.shape == self.buffer.shape:
             spares[old.shape] = old
 
@@ -107,22 +121,30 @@ class KVCache:
 
     def copy(self, end: int) -> Self:
         twin = copy.copy(self)
-        twin.load(self.saved(end), end)
+        twin.load(self.entries(0, end), end)
         return twin
 
-    def saved(self, end: int) -> Tensor:
-        """All that is held before position `end`, for `restore`."""
-        return self.entries(0, end)
+    def saved(self, prefix: str, end: int) -> dict[str, Tensor]:
+        """All that is held before position `end`, by names that start with `prefix`, for `restore`."""
+        first = {f"{prefix}first": self._first} if self.kept and self.start else {}
+        return {f"{prefix}cache": self.entries(0, end)} | first
 
-    def restore(self, saved: Tensor, end: int) -> None:
-        """`load` what a file holds. Raises ValueError if it is not this layer's."""
-        if saved.ndim != 4 or saved[:, :, :0].shape != self.buffer[:, :, :0].shape:
+    def restore(self, saved: Mapping[str, Tensor], prefix: str, end: int) -> None:
+        """`load` what a file holds. Raises KeyError or ValueError if it is not this layer's."""
+        entries = self._checked(saved[f"{prefix}cache"], min(end, self.reach), end)
+        if self.kept and (start := end - entries.shape[2]):
+            first = self._checked(saved[f"{prefix}first"], self.kept, min(start, self.kept))
+            self._first = first.to(self.buffer.device, copy=True)
+        self.load(entries, end)
+
+    def _checked(self, entries: Tensor, fewest: int, most: int) -> Tensor:
+        if entries.ndim != 4 or entries[:, :, :0].shape != self.buffer[:, :, :0].shape:
             raise ValueError("wrong cache shape")
-        if saved.dtype != self.buffer.dtype:
+        if entries.dtype != self.buffer.dtype:
             raise ValueError("wrong cache dtype")
-        if not min(end, self.reach) <= saved.shape[2] <= end:
+        if not fewest <= entries.shape[2] <= most:
             raise ValueError("wrong cache length")
-        self.load(saved, end)
+        return entries
 
 
 class CacheOverflowError(UnsupportedError):

@@ -33,18 +33,21 @@ class State:
         *,
         fixed_shape: bool = False,
         capacity: int | None = None,
+        keep_first: int = 0,
     ) -> None:
         """No token sees more than the `length` before it. Nothing is allocated until `reserve`.
 
         With `fixed_shape`, sliding layers hold all of those too, as a fixed-shape program's caches do.
         A `capacity` fixes the size of the caches' buffers too, so that a runtime can work on them in place.
+        `keep_first` of those `length` tokens are the sequence's first, except in layers with a shorter
+        window.
         """
         if dtype is not None and dtype not in CACHE_DTYPES:
             raise ValueError(
                 f"cache_dtype must be one of {', '.join(map(str, CACHE_DTYPES))}, not {dtype!r}."
             )
         self.layers, self.length, self.dtype = layers, length, dtype or torch.float16
-        self.position = 0
+        self.position, self.keep_first = 0, keep_first
         self.bookmarks: tuple[int, ...] = ()
         """Up to two positions to keep within reach of `rewind`, such as the start of a chat's reply."""
         self.plans: dict[range, Any] = {}
@@ -54,8 +57,9 @@ class State:
         for index, block in config.attention_layers.items():
             if index in layers and block.lender is None:
                 window = min(block.window or length + 1, length + 1)
-                reach = length if fixed_shape else window - 1
-                self.caches[index] = KVCache(block, window, reach, self.dtype, device, capacity)
+                kept = keep_first if window > length else 0
+                reach = length if fixed_shape else window - kept - 1
+                self.caches[index] = KVCache(block, window - kept, reach, self.dtype, device, capacity, kept)
         recurrent = config.recurrent_layers.items()
         sizes = {index: block.state_size(config.hidden_size) for index, block in recurrent if index in layers}
         self.snapshots = Snapshots(sizes, device)
@@ -114,13 +118,15 @@ class State:
 
     def saved(self) -> dict[str, Tensor]:
         """All that the layers hold, by name."""
-        caches = {f"layers.{index}.cache": cache.saved(self.position) for index, cache in self.caches.items()}
-        return caches | (self.snapshots.saved(self.position) if self.is_recurrent else {})
+        named = self.snapshots.saved(self.position) if self.is_recurrent else {}
+        for index, cache in self.caches.items():
+            named |= cache.saved(f"layers.{index}.", self.position)
+        return named
 
     def restore(self, saved: Mapping[str, Tensor], position: int) -> None:
         """Fill a new state with what `saved` gave at `position`, or raise KeyError or ValueError."""
         for index, cache in self.caches.items():
-            cache.restore(saved[f"layers.{index}.cache"], position)
+            cache.restore(saved, f"layers.{index}.", position)
         if self.is_recurrent:
             self.snapshots.restore(saved, position)
         self.position = position

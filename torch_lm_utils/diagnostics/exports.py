@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -116,8 +117,13 @@ def _outputs(model: Model, adapter: Adapter | None, ids: list[int], chunks: Sequ
         rows = backend.input_rows(weights, step)
         per_layer = backend.per_layer_inputs(weights, rows) if model.config.per_layer_inputs else None
         trace = [rows[:, : model.config.hidden_size]]
+        taps = {layers[-1]: partial(_append_copy, trace) for layers in chunks}
         backend.step(
-            [Segment(weights, state, len(step), per_layer)], trace[0].clone(), chunks, "hidden", trace
+            [Segment(weights, state, len(step), per_layer)], trace[0].clone(), chunks, "hidden", taps
         )
         traces.append(torch.stack(trace))
     return Outputs(torch.cat(traces, dim=1), torch.cat([backend.head(weights, own[-1]) for own in traces]))
+
+
+def _append_copy(trace: list[torch.Tensor], rows: torch.Tensor) -> None:
+    trace.append(rows.clone())

@@ -18,7 +18,7 @@ from torch_lm_utils.evaluation.scoring import score_answers
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.progress import progress
 from torch_lm_utils.runtime.model import Model
-from torch_lm_utils.text.prompts import Ending, _render
+from torch_lm_utils.text.prompts import Ending, render_prompt
 
 Result = TypeVar("Result")
 _Encoded: TypeAlias = tuple[tuple[str, str], list[int], list[int]]
@@ -98,12 +98,12 @@ class TorchLM(TemplateLM):  # type: ignore[misc]
         """
         ending: Ending = "reply" if add_generation_prompt else "last message"
         try:
-            return _render(self._tokenizer, chat_history, self._template_kwargs, ending)
+            return render_prompt(self._tokenizer, chat_history, self._template_kwargs, ending)
         except Error:
             others = [message for message in chat_history if message["role"] != "system"]
             if len(others) == len(chat_history):
                 raise
-        text = _render(self._tokenizer, others, self._template_kwargs, ending)
+        text = render_prompt(self._tokenizer, others, self._template_kwargs, ending)
         warnings.warn("The chat template refuses a system message, so that is left out.", stacklevel=2)
         return text
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torch_lm_utils.evaluation.sharing import common_prefix, sessions_for
 from torch_lm_utils.runtime.log import TOKEN_BATCH, Inputs, TokenLog
-from torch_lm_utils.runtime.stepping import _step, logit_rows
+from torch_lm_utils.runtime.stepping import logit_rows, run_step
 
 # A new lane may compute this many tokens that another has too.
 _REPEATED_TOKENS = 8
@@ -111,10 +111,10 @@ def _run(lanes: dict[TokenLog, list[_Branch]]) -> Iterator[tuple[_Target, float,
         ]
         if rows := [row for row, own in enumerate(targets) if own]:
             wanted = filter(None, targets)
-            for logits in logit_rows(next(iter(current)), _step(segments, "hidden")[rows]):
+            for logits in logit_rows(next(iter(current)), run_step(segments, "hidden")[rows]):
                 yield from _read(logits, list(islice(wanted, len(logits))))
         else:
-            _step(segments, "nothing")
+            run_step(segments, "nothing")
 
 
 def _walk(log: TokenLog, branches: list[_Branch]) -> Iterator[_Branch]:

@@ -1,6 +1,6 @@
 """The backend that runs an exported folder's programs on their runtime."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import cast
@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_lm_utils.decoder.backends.base import Backend, Segment, StepInputs, Wanted
+from torch_lm_utils.decoder.backends.base import Backend, Segment, StepInputs, Taps, Wanted
 from torch_lm_utils.errors import AdapterError, FormatError, UnsupportedError
 from torch_lm_utils.export.lora_inputs import lora_inputs, lora_values
 from torch_lm_utils.export.plan import Plan
@@ -69,16 +69,19 @@ class FolderBackend(Backend):
         inputs: StepInputs,
         chunks: Sequence[range],
         wanted: Wanted,
-        trace: list[Tensor] | None = None,
+        taps: Taps | None = None,
     ) -> Tensor:
+        return super().step(segments, inputs, self.cut(chunks, ()), wanted, taps)
+
+    def cut(self, chunks: Sequence[range], layers: Iterable[int]) -> list[range]:
         """The layers are cut as they were exported, whatever `chunks` says."""
-        own = [layers for layers in self.plan.chunks if chunks[0].start <= layers.start < chunks[-1].stop]
-        if trace is not None and own != list(chunks):
+        own = [chunk for chunk in self.plan.chunks if chunks[0].start <= chunk.start < chunks[-1].stop]
+        if super().cut(own, layers) != own:
             raise UnsupportedError(
                 "An exported model shows only the outputs of whole chunks. For each layer's, export it with "
                 f"chunks={self.config.num_hidden_layers}, or use the original model."
             )
-        return super().step(segments, inputs, own, wanted, trace)
+        return own
 
     def embed(self, weights: Weights, ids: Sequence[int]) -> Tensor:
         return self._embeddings(weights, ids)[0]

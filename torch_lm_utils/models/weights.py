@@ -142,12 +142,13 @@ class Weights:
     def to_quantize(self, kind: str, *, mixed: bool = False, int4: Layout = INT4) -> Jobs:
         """What to quantise, and how. The head keeps 8 bits, as its errors reach the logits directly."""
         floats = {prefix + name for prefix, block in blocks_of(self.config) for name in block.kept_in_float()}
-        jobs = {}
+        # Calibrated int4 leaves the attention of a mixture of experts in int8.
+        jobs, spares_some = {}, self.is_calibrated and kind == "int4" and int4.name in self.formats()
         for path, matrix in self._matrices(floats).items():
             layout = INT8 if path == HEAD or kind == "int8" else int4
             if isinstance(matrix, Tensor):
                 jobs[path] = matrix, layout
-            elif matrix.layout != layout and not mixed:
+            elif not mixed and matrix.layout not in (layout, *([INT8] if spares_some else [])):
                 raise UnsupportedError(
                     f"{path} is already {matrix.layout.name}. Leave quantize out, or quantise the original "
                     f"checkpoint to {kind} instead."

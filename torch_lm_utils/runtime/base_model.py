@@ -14,6 +14,7 @@ from torch_lm_utils.lora import Adapter
 from torch_lm_utils.models.fingerprint import fingerprint
 from torch_lm_utils.models.weights import Weights
 from torch_lm_utils.runtime.drafts.estimates import StepCosts
+from torch_lm_utils.runtime.vision import VisionEncoder
 from torch_lm_utils.text.assets import TextAssets
 
 
@@ -33,8 +34,10 @@ class Binding(NamedTuple):
 class BaseModel:
     """A model with no adapter. Nothing in it belongs to a sequence, so threads can share it."""
 
-    def __init__(self, weights: Weights, assets: TextAssets, backend: Backend) -> None:
-        self.weights, self.assets, self.backend = weights, assets, backend
+    def __init__(
+        self, weights: Weights, assets: TextAssets, backend: Backend, vision: VisionEncoder | None = None
+    ) -> None:
+        self.weights, self.assets, self.backend, self.vision = weights, assets, backend, vision
         exact = backend.exact_tokens
         self.step_costs = {sequences: StepCosts(sequences, exact) for sequences in range(1, exact // 2 + 1)}
         """For each size of batch that leaves room for guesses."""
@@ -50,10 +53,13 @@ class BaseModel:
             "shares the mapped weights, and use Model.save or Session.save for files."
         )
 
-    def new_state(self, max_length: int, dtype: torch.dtype | None, slide: bool) -> State:
+    def new_state(
+        self, max_length: int, dtype: torch.dtype | None, slide: bool, keep_first: int = 0
+    ) -> State:
         """For a session with these arguments."""
         config = self.weights.config
-        return State(config, range(config.num_hidden_layers), max_length - 1, dtype, self.weights.device)
+        layers = range(config.num_hidden_layers)
+        return State(config, layers, max_length - 1, dtype, self.weights.device, keep_first=keep_first)
 
     def bind(self, adapter: Adapter | None) -> Binding:
         """The adapter's binding. It is made once, and lives until the adapter is edited or freed."""

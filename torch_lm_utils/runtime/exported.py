@@ -104,7 +104,9 @@ class _ExportedBase(BaseModel):
         parts = [self.weights.config.fields, *map(tensor_digest, self._files)]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
-    def new_state(self, max_length: int, dtype: torch.dtype | None, slide: bool) -> State:
+    def new_state(
+        self, max_length: int, dtype: torch.dtype | None, slide: bool, keep_first: int = 0
+    ) -> State:
         if slide or dtype not in (None, torch.float32):
             raise UnsupportedError(
                 "An export has a float32 cache that does not slide. Leave slide and cache_dtype out."
@@ -142,10 +144,14 @@ class ExportedModel(Model):
         """Raises `UnsupportedError`: this needs the original model, not its export."""
         raise UnsupportedError(
             f"{self._name} is an export, whose weights are inside its programs. Load the original model to "
-            "save, merge, export or cut it."
+            "read, save, merge, export or cut them."
         )
 
     chunk = export = export_head = merged = save = _refuse
+
+    @property
+    def weights(self) -> NoReturn:
+        self._refuse()
 
     def _weight_facts(self) -> dict[str, object]:
         plan, fields = self._base.backend.plan, self._base.description.values

@@ -15,7 +15,7 @@ from torch_lm_utils.runtime.base_model import BaseModel
 from torch_lm_utils.runtime.calibration import Calibration, calibrated, check_calibration
 from torch_lm_utils.runtime.exported import is_export, load_export
 from torch_lm_utils.runtime.model import Model
-from torch_lm_utils.runtime.reading import read_model
+from torch_lm_utils.runtime.reading import read_model, vision_encoder
 from torch_lm_utils.storage.model_source import ModelSource
 from torch_lm_utils.storage.source import StrPath, local_path
 
@@ -88,7 +88,8 @@ def load_model(
         "weight_dir": weight_dir and local_path(weight_dir).absolute(),
     }
     origin = {"source": files.absolute} | {name: str(value) for name, value in given.items() if value}
-    return Model(str(source), BaseModel(weights.to(device), assets, runner), origin)
+    vision = vision_encoder(files, assets, given["weight_dir"])
+    return Model(str(source), BaseModel(weights.to(device), assets, runner, vision), origin)
 
 
 def _checked_device(name: str | torch.device) -> torch.device:

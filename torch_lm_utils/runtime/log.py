@@ -5,6 +5,7 @@ swap or an interrupted call only edits the log and says how much of the state is
 """
 
 import copy
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -50,8 +51,16 @@ class Inputs:
         return Inputs(self.ids[count:], {i - count: row for i, row in self.rows.items() if i >= count})
 
 
+@dataclass(frozen=True, eq=False)
+class Hook:
+    """The arguments of `Session.hook`."""
+
+    layer: int
+    function: Callable[[Tensor, Tensor], Tensor | None]
+
+
 class TokenLog:
-    """One sequence's `tokens`, the `rows` that replace some of them, its adapter and its `state`."""
+    """One sequence's `tokens`, the `rows` that replace some of them, its adapter, `hooks` and `state`."""
 
     def __init__(
         self,
@@ -63,6 +72,7 @@ class TokenLog:
         max_length: int | None,
         cache_dtype: torch.dtype | None,
         slide: bool,
+        keep_first: int = 0,
     ) -> None:
         """An empty log. The arguments are those of `Model.session`."""
         self.base, self.adapter, self.binding, self.slide = base, adapter, base.bind(adapter), bool(slide)
@@ -72,11 +82,17 @@ class TokenLog:
         self.token_batch = TOKEN_BATCH if token_batch is None else count_of("token_batch", token_batch, 1)
         self.max_length = config.max_length if max_length is None else count_of("max_length", max_length, 1)
         self.limit, self._limit_text = _token_limit(config, self.max_length, self.slide)
-        self.state = base.new_state(self.max_length, cache_dtype, self.slide)
+        keep_first = _checked_keep_first(keep_first, self.max_length, self.slide)
+        self.state = base.new_state(self.max_length, cache_dtype, self.slide, keep_first)
+        self.warns_of_sliding = self.slide and not keep_first
 
         self.tokens: list[int] = []
         self.rows: dict[int, Tensor] = {}
         self.earlier: Earlier = []
+        self.hooks: tuple[Hook, ...] = ()
+        self.hooked_from = MAX_LENGTH
+        """The first position at which a hook may have changed the state."""
+        self.is_in_hook = False
         self.computed = 0
         """The state is right for this many tokens. It may hold more, which are stale."""
         self.ahead: dict[tuple[int, int], Floats] = {}
@@ -161,6 +177,19 @@ class TokenLog:
             self.binding = binding
             self.version += 1
 
+    def add_hook(self, hook: Hook) -> None:
+        """As `Session.hook`."""
+        if self._unrepeatable():
+            raise _unrepeatable_error()
+        self.base.backend.cut(self.chunks, [hook.layer])
+        self._spoil(0)
+        self.hooks, self.version = (*self.hooks, hook), self.version + 1
+
+    def remove_hook(self, hook: Hook) -> None:
+        if hook in self.hooks:
+            self._spoil(self.hooked_from)
+            self.hooks, self.version = tuple(own for own in self.hooks if own is not hook), self.version + 1
+
     def fork(self) -> Self:
         twin = copy.copy(self)
         twin.tokens, twin.state, twin.owner = self.tokens.copy(), self.state.copy(), None
@@ -169,6 +198,8 @@ class TokenLog:
 
     def rewind_state(self, position: int) -> None:
         """Make the state end at `position` or before. From there, `next_segment` brings it forward."""
+        if self.warns_of_sliding and len(self.tokens) > self.max_length:
+            self._warn_of_sliding()
         state, start, self.ahead, self.primed = self.state, min(self.computed, position), {}, {}
         if start != state.position:
             start = state.nearest(start)
@@ -176,15 +207,13 @@ class TokenLog:
             stored, valid = self.restored
             start = stored.nearest(min(valid, position))
             if start < self._unrepeatable():
-                raise AdapterError(
-                    "This needs tokens computed again that were fed under an earlier adapter "
-                    "(keep_cache=True), which the session's file did not hold. set_adapter(session.adapter) "
-                    "uses the present one."
-                )
+                raise _unrepeatable_error()
             state = stored.copy()
         self.state, self.computed = state, start
         if start != state.position:
             state.rewind(start)
+        if start <= self.hooked_from:
+            self.hooked_from = MAX_LENGTH
 
     def missing(self) -> int:
         """How many tokens the logits after the last one need computed."""
@@ -223,6 +252,14 @@ class TokenLog:
         if self.restored:
             self.restored = self.restored[0], min(self.restored[1], position)
 
+    def _warn_of_sliding(self) -> None:
+        self.warns_of_sliding = False
+        warnings.warn(
+            f"The session has passed its window of {self.max_length:,} tokens, and drops its first ones. "
+            "Most models get much worse without those. Pass keep_first=4, or the system prompt's length.",
+            stacklevel=2,
+        )
+
     def _input_rows(self, weights: Weights, count: int) -> Tensor:
         """The next `count` tokens that the state lacks, `[count, input_size]`."""
         places = range(self.computed, self.computed + count)
@@ -258,6 +295,8 @@ def exclusively(logs: Sequence[TokenLog], work: Callable[[], Result]) -> Result:
     """
     thread = get_ident()
     claimed = [log for log in logs if log.owner != thread]
+    if len(claimed) < len(logs) and any(log.is_in_hook and log.owner == thread for log in logs):
+        raise RuntimeError("A hook cannot use a session whose step it is part of. Use another session.")
     try:
         for log in claimed:
             # Python switches threads only at calls and loops, so two cannot both pass this.
@@ -297,6 +336,22 @@ def edited(edits: Sequence[tuple[TokenLog, int, Inputs]], work: Callable[[], Res
 def _undo(edits: Sequence[tuple[TokenLog, int, Inputs]], before: Sequence[Any]) -> None:
     for (log, _, _), old in zip(edits, before, strict=True):
         log._set(*old)
+
+
+def _unrepeatable_error() -> AdapterError:
+    return AdapterError(
+        "This needs tokens computed again that were fed under an earlier adapter (keep_cache=True), which "
+        "the session's file did not hold. set_adapter(session.adapter) uses the present one."
+    )
+
+
+def _checked_keep_first(keep_first: int, max_length: int, slide: bool) -> int:
+    count = count_of("keep_first", keep_first)
+    if count and not slide:
+        raise ValueError("keep_first needs slide=True. Without that, a session forgets nothing.")
+    if count >= max_length:
+        raise ValueError(f"keep_first is {count:,}, which leaves no room in a max_length of {max_length:,}.")
+    return count
 
 
 def _token_limit(config: DecoderConfig, max_length: int, slide: bool) -> tuple[int, str]:

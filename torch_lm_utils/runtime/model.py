@@ -1,6 +1,7 @@
 """A loaded model: immutable weights, and the ways to run them."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import torch
@@ -14,6 +15,7 @@ from torch_lm_utils.export.chunk_programs import ProgramSource, export_head
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.models.checkpoint import named_weights
 from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.weight_map import WeightMap
 from torch_lm_utils.runtime.base_model import BaseModel
 from torch_lm_utils.runtime.batch import Batch
 from torch_lm_utils.runtime.calibration import Calibration, calibrated, check_calibration
@@ -35,9 +37,10 @@ if TYPE_CHECKING:
 
 
 class Model(Summarized):
-    """Get one from `load_model`. It holds no cache and no active adapter, so threads can share it.
+    """A language model's weights, which never change. Get one from `load_model`.
 
-    Every method that takes an `adapter` raises `AdapterError` if that does not fit the model.
+    It holds no cache and no active adapter, so threads can share it. Wherever a method takes an `adapter`,
+    that comes from `load_adapter`, and `AdapterError` is raised if it does not fit the model.
     """
 
     def __init__(self, name: str, base: BaseModel, origin: Mapping[str, str] | None = None) -> None:
@@ -51,7 +54,7 @@ class Model(Summarized):
 
     @property
     def tokenizer(self) -> Tokenizer:
-        """Raises `UnsupportedError` if the model came with no `tokenizer.json`."""
+        """Its tokenizer and chat template. Raises `UnsupportedError` if the model came with none."""
         return self._base.assets.tokenizer
 
     @property
@@ -64,6 +67,19 @@ class Model(Summarized):
         """`"native"` or `"torch"`, or for an export its runtime, `"executorch"` or `"onnx"`."""
         return self._base.backend.name
 
+    @property
+    def weights(self) -> Mapping[str, Tensor]:
+        """A read-only mapping from the names in transformers' `state_dict()` to copies of those tensors.
+
+        A quantised matrix is dequantised to float32 when it is asked for. A multimodal checkpoint has only
+        its text decoder, named as in a text-only model. An export raises `UnsupportedError`.
+        """
+        return self._weight_map
+
+    @cached_property
+    def _weight_map(self) -> WeightMap:
+        return WeightMap(self._base.weights)
+
     def session(
         self,
         *,
@@ -73,8 +89,9 @@ class Model(Summarized):
         max_length: int | None = None,
         cache_dtype: torch.dtype | None = None,
         slide: bool = False,
+        keep_first: int = 0,
     ) -> Session:
-        """An empty sequence. Its cache grows as it is used.
+        """Start an empty sequence. Its KV cache grows as it is used.
 
         Args:
             adapter: From `load_adapter`.
@@ -82,7 +99,15 @@ class Model(Summarized):
             chunks: How many ranges of layers a step runs, one after another.
             max_length: The most tokens that it holds; the model's own limit by default.
             cache_dtype: `torch.float16` (the default), `torch.bfloat16` or `torch.float32`.
-            slide: Go on past `max_length`, with each token seeing the last `max_length`.
+            slide: Go on past `max_length`, with each token seeing only the last `max_length`.
+            keep_first: With `slide`, this many of those are always the sequence's first tokens. Models lean
+                on them, so keep at least 4, or the whole system prompt.
+
+        Returns:
+            The `Session`.
+
+        Raises:
+            ValueError: A count is out of range, or `keep_first` is given without `slide`.
         """
         log = TokenLog(
             self._base,
@@ -92,30 +117,76 @@ class Model(Summarized):
             max_length=max_length,
             cache_dtype=cache_dtype,
             slide=slide,
+            keep_first=keep_first,
         )
         return Session(log)
 
     def restore(self, path: StrPath, *, adapter: Adapter | None = None) -> Session:
-        """The session that `Session.save` wrote to `path`.
+        """Open a session that `Session.save` wrote. Its cache is read, so nothing is computed again.
 
-        Raises `FormatError` for a damaged file or another model, and `AdapterError` for another adapter.
+        Args:
+            path: The file.
+            adapter: The one that the session had, which the file does not hold.
+
+        Returns:
+            The `Session`.
+
+        Raises:
+            FormatError: The file is damaged, or is from another model or another quantisation.
+            AdapterError: The session had another adapter.
         """
         return Session(*restore_session(self._base, path, adapter))
 
     def generate(self, prompt: str | Tokens, *, adapter: Adapter | None = None, **options: Any) -> Generation:
-        """`Session.generate` in a fresh session."""
+        """Continue a text in a fresh session. Nothing happens until the result is read.
+
+        Args:
+            prompt: A text, or token ids `[n]`. No chat template is applied.
+            adapter: The adapter to use, if any.
+            options: As in `Session.generate`, such as `max_new_tokens`, `temperature`, `seed` and `stop`.
+
+        Returns:
+            A `Generation`. Iterate over it for the text as it comes, or read its `.text`.
+
+        Raises:
+            ValueError: The prompt is empty, or an option or an id is out of range.
+            ContextOverflowError: The prompt is longer than the model allows.
+        """
         return self.session(adapter=adapter).generate(prompt, **options)
 
     def chat(
         self, message: str | Sequence[Message], *, adapter: Adapter | None = None, **options: Any
     ) -> Generation:
-        """`Session.chat` in a fresh session."""
+        """Reply to a message in a fresh session. Nothing happens until the result is read.
+
+        Args:
+            message: What the user says, or a whole conversation as dicts with a role and a content.
+            adapter: The adapter to use, if any.
+            options: As in `Session.chat`, such as `system`, `tools`, `max_new_tokens` and `temperature`.
+
+        Returns:
+            A `Generation`. Iterate over it for the text as it comes, or read its `.text`.
+
+        Raises:
+            UnsupportedError: The model has no template, or no place for the tools or for a part of a message.
+            ContextOverflowError: The conversation is longer than the model allows.
+        """
         return self.session(adapter=adapter).chat(message, **options)
 
     def feed_batch(self, sessions: Sequence[Session], tokens: Sequence[Tokens]) -> Tensor:
-        """Feed `tokens[i]` to `sessions[i]`, sharing each pass over the weights.
+        """`Session.feed` for several sessions, sharing each pass over the weights. If it fails, none changes.
 
-        Gives each session's next logits, `[len(sessions), vocab]`. If it fails, no session changes.
+        A pass takes at most 512 tokens in all, or one session's `token_batch` if that is more.
+
+        Args:
+            sessions: Different sessions of this model, with any lengths and adapters.
+            tokens: For each session, ids `[n]` or embeddings `[n, hidden]`.
+
+        Returns:
+            The logits for each session's next token, float32 `[len(sessions), vocab]`.
+
+        Raises:
+            ValueError: The lists differ in length, or the adapters have vocabularies of different sizes.
         """
         logs = self._logs_of(sessions, tokens)
         if len({log.binding.weights.vocab_size for log in logs}) > 1:
@@ -130,29 +201,60 @@ class Model(Summarized):
         return exclusively(logs, feed)
 
     def batch(self) -> Batch:
-        """An empty batch. The generations that are added to it share each pass over the weights."""
+        """Give an empty `Batch`. The generations that are added to it share each pass over the weights."""
         return Batch(self._base)
 
     def generate_batch(
         self, sessions: Sequence[Session], prompts: Sequence[str | Tokens], **options: Unpack[Options]
     ) -> list[Generation]:
-        """`Session.generate` for each session, in a new `batch`. Reading any of them advances all."""
+        """`Session.generate` for several sessions, sharing each pass over the weights.
+
+        Args:
+            sessions: Different sessions of this model, with any lengths and adapters.
+            prompts: For each session, a text or ids `[n]`.
+            options: As in `Session.generate`, for all of them.
+
+        Returns:
+            A `Generation` for each session. Reading any of them advances all.
+
+        Raises:
+            ValueError: The lists differ in length, or a session is there twice or is another model's.
+        """
         self._logs_of(sessions, prompts)
         batch, pairs = self.batch(), zip(sessions, prompts, strict=True)
         return [batch.add(session.generate(prompt, **options)) for session, prompt in pairs]
 
     def embed(self, ids: Tokens, *, adapter: Adapter | None = None) -> Tensor:
-        """The first layer's input for token ids `[n]`: float32 `[n, hidden]`."""
+        """Look up token embeddings, scaled as the family does before its first layer.
+
+        Args:
+            ids: Token ids `[n]`.
+            adapter: It matters only if it changes the embedding.
+
+        Returns:
+            float32 `[n, hidden]`, which `Session.feed` and a chunk take.
+
+        Raises:
+            ValueError: An id is outside the vocabulary.
+        """
         weights = self._base.bind(adapter).weights
         return self._base.backend.embed(weights, token_ids(ids, weights.vocab_size))
 
     def per_layer_inputs(
         self, ids: Tokens, *, embeddings: Tensor | None = None, adapter: Adapter | None = None
     ) -> Tensor:
-        """What Gemma 4 E2B's and E4B's chunks take beside `embed(ids)`: float32 `[n, layers, size]`.
+        """Compute the second input that the chunks of Gemma 4 E2B and E4B take, beside `embed(ids)`.
 
-        `embeddings` `[n, hidden]` stand for `embed(ids)` if media has replaced some of its rows. Raises
-        `UnsupportedError` for a model with no per-layer inputs.
+        Args:
+            ids: Token ids `[n]`.
+            embeddings: `[n, hidden]`, in place of `embed(ids)` if media has replaced some of its rows.
+            adapter: The one that the chunks have.
+
+        Returns:
+            float32 `[n, layers, size]`.
+
+        Raises:
+            UnsupportedError: The model has no per-layer inputs.
         """
         weights, backend, own = (
             self._base.bind(adapter).weights,
@@ -181,7 +283,7 @@ class Model(Summarized):
         cache_dtype: torch.dtype | None = None,
         programs: Mapping[int, ProgramSource] | None = None,
     ) -> DecoderChunk:
-        """These layers with an empty cache, behind a fixed-shape interface.
+        """Take some layers as a unit that runs a fixed number of rows at a time, as on a device.
 
         Args:
             layers: Consecutive layers, such as `range(4, 8)`.
@@ -191,11 +293,28 @@ class Model(Summarized):
             programs: By token batch, what to run in place of the backend: an exported program, its file, a
                 callable with the inputs and outputs of `export()`, or a pair of a program and a callable that
                 stands for it.
+
+        Returns:
+            A `DecoderChunk` with an empty cache.
+
+        Raises:
+            ValueError: The layers or a count are out of range.
         """
         return DecoderChunk(self._base, adapter, layers, token_batch, cache_length, cache_dtype, programs)
 
     def head(self, hidden: Tensor, *, adapter: Adapter | None = None) -> Tensor:
-        """The final norm and the head: the last layer's output `[..., hidden]` to logits `[..., vocab]`."""
+        """Apply the final norm and the output projection. On an earlier layer's output, that is a logit lens.
+
+        Args:
+            hidden: A layer's output, `[..., hidden]`.
+            adapter: It matters only if it changes the final norm or the head.
+
+        Returns:
+            float32 logits `[..., vocab]`.
+
+        Raises:
+            ValueError: The last axis is not the hidden size.
+        """
         weights = self._base.bind(adapter).weights
         flat = hidden.reshape(-1, hidden.shape[-1]) if isinstance(hidden, Tensor) and hidden.ndim else hidden
         rows = hidden_rows(flat, self.config.hidden_size, self.device)
@@ -203,18 +322,29 @@ class Model(Summarized):
         return logits.view(*hidden.shape[:-1], weights.vocab_size)
 
     def export_head(self, *, token_batch: int = 1, adapter: Adapter | None = None) -> "ExportedProgram":
-        """`head` as a program of ATen operators: `[1, token_batch, hidden]` to `[1, token_batch, vocab]`."""
+        """Export `head` with `torch.export`, in ATen operators only.
+
+        Args:
+            token_batch: The fixed number of rows.
+            adapter: An adapter to build in.
+
+        Returns:
+            A program from `[1, token_batch, hidden]` to `[1, token_batch, vocab]`.
+        """
         return export_head(self._base.bind(adapter).weights, count_of("token_batch", token_batch, 1))
 
     def merged(
         self, adapter: Adapter, *, quantize: str | None = None, calibration: Calibration = None
     ) -> "Model":
-        """A model with `adapter` folded into its weights. It shares those that the adapter leaves alone.
+        """Fold an adapter into a copy of the weights. This model stays as it is.
 
         Args:
             adapter: From `load_adapter`.
             quantize: `"int8"` or `"int4"`, to quantise the result. What is quantised already stays so.
             calibration: As in `load_model`. It needs a float model.
+
+        Returns:
+            A new `Model`, which shares the weights that the adapter leaves alone.
         """
         if adapter is None:
             raise TypeError("merged needs an adapter.")
@@ -226,12 +356,20 @@ class Model(Summarized):
         else:
             weights = weights.quantized(quantize, mixed=True)
         backend = type(self._base.backend)(weights.config)
-        return Model(f"{self._name}, merged", BaseModel(weights, binding.assets, backend))
+        return Model(f"{self._name}, merged", BaseModel(weights, binding.assets, backend, self._base.vision))
 
     def save(self, folder: StrPath) -> None:
-        """Write a self-contained `folder` for `load_model`. transformers reads it too, if not quantised.
+        """Write a self-contained folder for `load_model`. transformers reads it too, unless it is quantised.
 
-        Raises `FileExistsError`, and changes nothing, if a part of another checkpoint would be left in it.
+        Of a multimodal checkpoint, only the text decoder is written.
+
+        Args:
+            folder: Gets `config.json`, `model.safetensors` and the tokenizer's files, all or none of them.
+                Files of those names are replaced, even in the folder that the model came from.
+
+        Raises:
+            FileExistsError: Another checkpoint's shard index, manifest, adapter config or tokenizer file
+                would be left beside them. Nothing has changed.
         """
         save_model(self._base.weights, self._base.assets, folder)
 

@@ -8,18 +8,28 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from torch_lm_utils.arguments import hidden_rows
+from torch_lm_utils.arguments import count_of, hidden_rows
 from torch_lm_utils.decoder.backends.base import Backend
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.models.weights import Weights
-from torch_lm_utils.runtime.log import Inputs
+from torch_lm_utils.runtime.log import NO_TOKEN, Inputs, TokenLog
 from torch_lm_utils.runtime.media import AudioData, VisionData
 
 Media: TypeAlias = VisionData | AudioData | Sequence[VisionData | AudioData] | None
 
 # Rows of the embedding that are searched at once.
 _SEARCHED_ROWS = 4096
+
+
+def placeholder_ids(log: TokenLog, given: int | None) -> list[int]:
+    """The caller's placeholder id, else the one last used, else the config's for images and audio."""
+    if given is not None:
+        return [count_of("placeholder_id", given)]
+    config, tokens = log.base.weights.config, log.tokens
+    usual = [token for token in (config.placeholder_id, config.audio_placeholder_id) if token is not None]
+    last = next((tokens[i] for i in reversed(log.rows) if tokens[i] != NO_TOKEN), None)
+    return usual if last is None or last in usual else [last]
 
 
 def media_rows(media: Media, backend: Backend, weights: Weights) -> list[Tensor]:

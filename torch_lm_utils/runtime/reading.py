@@ -11,6 +11,7 @@ from torch_lm_utils.models.fields import Fields
 from torch_lm_utils.models.gguf import read_gguf
 from torch_lm_utils.models.mlx import is_mlx, mlx_tensors
 from torch_lm_utils.models.weights import HEAD, Weights
+from torch_lm_utils.runtime.vision import MODEL_TYPES, VisionEncoder
 from torch_lm_utils.storage import TensorMap, open_tensors
 from torch_lm_utils.storage.gguf_file import GgufFile
 from torch_lm_utils.storage.json_file import read_json
@@ -44,6 +45,11 @@ def read_gguf_model(file: GgufFile) -> tuple[Weights, TextAssets]:
     config, tensors = read_gguf(file)
     assets = gguf_text_assets(file, config.fields)
     return read_weights(config, tensors, file.origin), assets
+
+
+def vision_encoder(files: Source, assets: TextAssets, weight_dir: StrPath | None) -> VisionEncoder | None:
+    """For the model that `read_model` gave with these `assets`, if it takes pictures."""
+    return VisionEncoder(_weight_files(files), weight_dir) if assets.model_type in MODEL_TYPES else None
 
 
 def is_mlx_checkpoint(files: Source, weight_dir: StrPath | None) -> bool:

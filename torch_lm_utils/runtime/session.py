@@ -11,17 +11,21 @@ from torch import Tensor
 from torch_lm_utils.arguments import count_of, token_ids
 from torch_lm_utils.display import Summarized, Summary, format_bytes
 from torch_lm_utils.lora import Adapter
+from torch_lm_utils.runtime import looking
+from torch_lm_utils.runtime.chat_prompt import chat_ids, chat_inputs, read_pictures
 from torch_lm_utils.runtime.continuation import Continuation
 from torch_lm_utils.runtime.generation import Generation
-from torch_lm_utils.runtime.log import NO_TOKEN, Inputs, TokenLog, edited, exclusively
+from torch_lm_utils.runtime.hooks import HookHandle
+from torch_lm_utils.runtime.log import NO_TOKEN, Hook, Inputs, TokenLog, edited, exclusively
 from torch_lm_utils.runtime.options import Options
-from torch_lm_utils.runtime.placeholders import Media, embedding_rows, media_rows, place_rows
+from torch_lm_utils.runtime.placeholders import Media, embedding_rows, media_rows, place_rows, placeholder_ids
 from torch_lm_utils.runtime.session_file import save_session
 from torch_lm_utils.runtime.stepping import hidden_outputs, logit_rows, next_logits
+from torch_lm_utils.runtime.vision import EncodedPicture
 from torch_lm_utils.storage.source import StrPath
 from torch_lm_utils.text.conversation import Turn, next_messages, prompted, replied, rolled_back
-from torch_lm_utils.text.messages import Message, with_tools
-from torch_lm_utils.text.prompts import Ending, encode_chat, encode_prompt, reply_form
+from torch_lm_utils.text.messages import Message, has_parts, with_tools
+from torch_lm_utils.text.prompts import Ending, encode_prompt, reply_form
 from torch_lm_utils.text.tokenizer import Tokenizer
 
 Tokens: TypeAlias = Sequence[int] | Tensor
@@ -40,14 +44,17 @@ def _one_thread(
 
 
 class Session(Summarized):
-    """One sequence of tokens. Get one from `Model.session`; any number can share a model.
+    """One sequence of tokens, with its KV cache. Get one from `Model.session`; any number can share a model.
 
-    A call that fails or is interrupted leaves the session as it was. One that would pass its length raises
-    `ContextOverflowError`, and one made while another thread is using it raises RuntimeError.
+    Token ids can be a list, an array or a tensor, of shape `[n]` or `[1, n]`. A call that fails or is
+    interrupted leaves the session as it was. Any call raises `ContextOverflowError` if it would pass the
+    session's `max_length`, and RuntimeError if another thread is using the session.
     """
 
-    def __init__(self, log: TokenLog, turns: Sequence[Turn] = ()) -> None:
-        self._log, self._turns = log, turns
+    def __init__(
+        self, log: TokenLog, turns: Sequence[Turn] = (), pictures: Sequence[EncodedPicture] = ()
+    ) -> None:
+        self._log, self._turns, self._pictures = log, turns, pictures
 
     @property
     def position(self) -> int:
@@ -76,10 +83,17 @@ class Session(Summarized):
 
     @_one_thread
     def feed(self, tokens: Tokens, *, all_logits: bool = False) -> Tensor:
-        """Append `tokens`: ids `[n]`, or embeddings `[n, hidden]` such as `Model.embed` gives.
+        """Append tokens, and give the logits for the next one.
 
-        Gives the float32 logits of the next token, `[vocab]`, or with `all_logits` those after each of the
-        new ones, `[n, vocab]`. Raises ValueError for an id outside the vocabulary, or no tokens.
+        Args:
+            tokens: Ids `[n]`, or embeddings `[n, hidden]` such as `Model.embed` gives.
+            all_logits: Give the logits after each of the new tokens, not only after the last.
+
+        Returns:
+            float32 `[vocab]`, or `[n, vocab]` with `all_logits`.
+
+        Raises:
+            ValueError: There are no tokens, or an id is outside the vocabulary.
         """
         log, start = self._log, len(self._log.tokens)
         if all_logits:
@@ -88,7 +102,17 @@ class Session(Summarized):
 
     @_one_thread
     def score(self, tokens: Tokens) -> Tensor:
-        """Append ids `[n]`, and give their log-probabilities `[n]`. The first of an empty session is NaN."""
+        """Append tokens, and give the log-probability of each after those before it.
+
+        Args:
+            tokens: Ids `[n]`.
+
+        Returns:
+            float32 `[n]`. In an empty session nothing predicts the first token, so its entry is NaN.
+
+        Raises:
+            ValueError: There are no tokens, or an id is outside the vocabulary.
+        """
         weights, start = self._log.binding.weights, self.position
         ids = token_ids(tokens, weights.vocab_size)
         before = max(start - 1, 0)
@@ -108,22 +132,81 @@ class Session(Summarized):
 
     @_one_thread
     def hidden_states(self, tokens: Tokens, *, layers: Iterable[int] | None = None) -> Tensor:
-        """Append `tokens` as `feed` does, and give the outputs of `layers`: `[len(layers), n, hidden]`.
+        """Append tokens, and give the output of each layer for them.
 
-        The default is all layers. Index `i` is transformers' `hidden_states[i + 1]`, except that the last
-        has not been through the final norm.
+        Layer `i`'s output is transformers' `hidden_states[i + 1]`. The last layer's differs in one way: it
+        has not been through the final norm, so `Model.head` takes the output of any layer.
+
+        Args:
+            tokens: Ids `[n]`, or embeddings `[n, hidden]`.
+            layers: Which layers; all by default. Negative ones count from the end.
+
+        Returns:
+            float32 `[len(layers), n, hidden]`, after any hooks.
+
+        Raises:
+            ValueError: A layer or an id is out of range, or there are no tokens.
         """
-        count = len(self._log.state.layers)
-        layers = range(count) if layers is None else layers
-        chosen = [count_of("a layer", layer, -count, count - 1) for layer in layers]
-        steps = hidden_outputs(self._log, self.position, every_layer=True)
-        return self._fed(tokens, lambda: torch.cat([trace[chosen] for trace in steps], dim=1))
+        log = self._log
+        chosen = looking.layer_indices(log.base.weights.config, layers, log.state.layers)
+        return self._fed(tokens, partial(looking.hidden_states, log, self.position, chosen))
+
+    @_one_thread
+    def attention(self, tokens: Tokens, *, layers: Iterable[int] | None = None) -> Tensor:
+        """Append tokens, and give their attention weights over the whole sequence.
+
+        Args:
+            tokens: Ids `[n]`, or embeddings `[n, hidden]`.
+            layers: Which layers; by default all that have attention. Negative ones count from the end.
+
+        Returns:
+            float32 `[len(layers), heads, n, position]`, where `position` includes the new tokens. Each row
+            adds up to 1, and is 0 for the tokens that the layer does not see.
+
+        Raises:
+            ValueError: A layer is out of range or recurrent, or the result would take more than 4 GB.
+            UnsupportedError: The model is an export.
+        """
+        log, config = self._log, self._log.base.weights.config
+        chosen = looking.layer_indices(config, layers, config.attention_layers)
+        return self._fed(tokens, partial(looking.attention_maps, log, self.position, chosen))
+
+    @_one_thread
+    def hook(self, layer: int, function: Callable[[Tensor, Tensor], Tensor | None]) -> HookHandle:
+        """Call `function` on a layer's output in every later step, including those of `chat` and `generate`.
+
+        Results are as if the hook had always been there: the tokens so far are computed again when next
+        needed. So `function` may see a position more than once. Hooks on one layer run in the order that they
+        were added.
+
+        Args:
+            layer: Numbered as in `hidden_states`.
+            function: Takes float32 `hidden` `[n, hidden]` and its tokens' `positions` `[n]`. To change the
+                output, it returns another `[n, hidden]` or edits `hidden` in place. If it raises, so does the
+                call that ran it.
+
+        Returns:
+            A handle with `.remove()`, which is also a context manager.
+
+        Raises:
+            ValueError: The layer is out of range.
+            UnsupportedError: The model is an export, and none of its chunks ends at that layer.
+        """
+        if not callable(function):
+            raise TypeError(f"A hook is a function of hidden and positions, not {type(function).__name__}.")
+        hook = Hook(looking.layer_index(self._log.base.weights.config, layer), function)
+        self._log.add_hook(hook)
+        return HookHandle(self._log, hook)
 
     @_one_thread
     def rollback(self, n: int) -> None:
-        """Forget the last `n` tokens, exactly. What the layers no longer hold is computed again.
+        """Forget the last tokens, and go on exactly as if they had never been fed.
 
-        Raises ValueError if the session holds fewer.
+        Args:
+            n: How many.
+
+        Raises:
+            ValueError: The session holds fewer.
         """
         position, tokens = self.position - count_of("n", n), self._log.tokens
         if position < 0:
@@ -134,13 +217,13 @@ class Session(Summarized):
 
     @_one_thread
     def reset(self) -> None:
-        """Forget all tokens and messages. The adapter stays."""
+        """Forget all tokens and messages. The adapter and the hooks stay."""
         self.rollback(self.position)
 
     @_one_thread
     def fork(self) -> "Session":
-        """An independent session in the same state, with a copy of the cache."""
-        return type(self)(self._log.fork(), self._turns)
+        """Give an independent copy of the session: its tokens, messages, cache, adapter and hooks."""
+        return type(self)(self._log.fork(), self._turns, self._pictures)
 
     def __copy__(self) -> "Session":
         return self.fork()
@@ -150,16 +233,28 @@ class Session(Summarized):
 
     @_one_thread
     def set_adapter(self, adapter: Adapter | None, *, keep_cache: bool = False) -> None:
-        """Go on as a session that always had `adapter`, or none: the cache is rebuilt when next needed.
+        """Swap the adapter, as if it had always been there. The cache is rebuilt when it is next needed.
 
-        With `keep_cache`, the tokens so far keep the keys and values that the old adapter gave them. Raises
-        `AdapterError` if the adapter does not fit the model, or lacks a token that the session holds.
+        Args:
+            adapter: From `load_adapter`, or None for the base model.
+            keep_cache: Skip the rebuild. The tokens so far keep the state that the old adapter gave them.
+
+        Raises:
+            AdapterError: The adapter does not fit the model, or lacks a token that the session holds.
         """
         self._log.set_adapter(adapter, keep_cache)
 
     @_one_thread
     def save(self, path: StrPath) -> None:
-        """Write the session, cache included, to the safetensors file `path`, for `Model.restore`."""
+        """Write the session's tokens, messages and cache to a file, for `Model.restore`.
+
+        Args:
+            path: The safetensors file to write or replace.
+
+        Raises:
+            UnsupportedError: A hook has changed the cache. Remove the hook first.
+            TypeError: A message holds something other than JSON and pictures.
+        """
         save_session(self._log, self._turns, path)
 
     @_one_thread
@@ -171,10 +266,20 @@ class Session(Summarized):
         placeholder_id: int | None = None,
         **options: Unpack[Options],
     ) -> Generation:
-        """Append `prompt`, a text or ids `[n]`, with no template, and continue it as the result is read.
+        """Append a prompt, with no chat template, and continue it. Nothing happens until the result is read.
 
-        The rows of `media` take the places of the tokens `placeholder_id`, by default the model's own.
-        `options` are those of sampling and stopping: see docs/generation.md.
+        Args:
+            prompt: A text, or ids `[n]`. It may be empty if the session holds tokens.
+            media: `VisionData`, `AudioData` or a list of them. Their rows replace the prompt's placeholders.
+            placeholder_id: The token that stands for a row of `media`; by default the model's own.
+            options: Sampling and stopping, such as `max_new_tokens`, `temperature`, `seed` and `stop`.
+                docs/generation.md lists them all.
+
+        Returns:
+            A `Generation`. Iterate over it for the text as it comes, or read its `.text`.
+
+        Raises:
+            ValueError: An option or an id is out of range, or the placeholders and the rows differ in number.
         """
         log, weights = self._log, self._log.binding.weights
         if isinstance(prompt, str):
@@ -182,7 +287,7 @@ class Session(Summarized):
             prompt = encode_prompt(self.tokenizer, prompt, after=log.tokens, room=room) if prompt else []
         elif isinstance(prompt, list) and prompt and isinstance(prompt[0], str | Mapping):
             raise TypeError("A prompt is one text or its ids. Use chat for messages, or else generate_batch.")
-        placeholders = self._placeholders(placeholder_id)
+        placeholders = placeholder_ids(log, placeholder_id)
         ids = token_ids(prompt, weights.vocab_size, placeholders)
         if not ids and not self.position:
             raise ValueError("The prompt is empty, and the session holds nothing to continue.")
@@ -203,11 +308,14 @@ class Session(Summarized):
         continue_final_message: bool = False,
         **options: Unpack[Options],
     ) -> Generation:
-        """Reply, as the result is read, to the next user turn (a string) or a whole conversation (messages).
+        """Reply to a message, through the model's chat template. Nothing happens until the result is read.
 
         The templated conversation replaces the session's tokens, and what it shares with them stays cached.
 
         Args:
+            message: The user's next turn as a string, or the whole conversation as dicts with a role and a
+                content. For SmolVLM, a content can have parts `{"type": "image", "image": PIL image or
+                path}`.
             system: Sets the system message.
             template_kwargs: Variables for the chat template, such as `enable_thinking`.
             tools: JSON schemas or Python functions that the reply may call: see `Generation.tool_calls`.
@@ -215,26 +323,26 @@ class Session(Summarized):
             continue_final_message: Go on with the last message, and start no new one.
             media, placeholder_id, options: As in `generate`.
 
+        Returns:
+            A `Generation`. As it is read, the reply joins the session's `messages`.
+
         Raises:
-            ContextOverflowError: The conversation does not fit.
-            UnsupportedError: The template has no place for the tools or for a part of a message.
+            UnsupportedError: The model has no template, or no place for the tools or for a part of a message.
+            FormatError: The template fails, or a picture's file cannot be read.
         """
-        log, weights, placeholders = self._log, self._log.binding.weights, self._placeholders(placeholder_id)
-        messages = next_messages(self._turns, message, system)
-        variables = with_tools(template_kwargs or {}, tools)
+        log, placeholders = self._log, placeholder_ids(self._log, placeholder_id)
+        conversation = read_pictures(log, next_messages(self._turns, message, system), media, self._pictures)
+        messages, variables = conversation.messages, with_tools(template_kwargs or {}, tools)
         has_form = options.get("json_schema") is not None or options.get("regex") is not None
         ending: Ending = "last message" if continue_final_message else "answer" if has_form else "reply"
-        ids = encode_chat(self.tokenizer, messages, variables, room=log.limit, literal=literal, ending=ending)
-        ids = token_ids(ids, weights.vocab_size, placeholders)
-        if not ids:
-            raise ValueError("The chat template made an empty prompt of these messages.")
+        ids = chat_ids(log, conversation, variables, placeholders, literal, ending)
         # Earlier turns keep their media: all of them if the conversation goes on, else the unchanged ones.
         if isinstance(message, str):
             known = self._turns[-1].end if self._turns else 0
         else:
             known = log.shared_prefix(Inputs(ids, log.rows))
-        earlier = [row for i, row in log.rows.items() if i < known and log.tokens[i] in placeholders]
-        inputs = place_rows(ids, placeholders, media_rows(media, log.base.backend, weights), earlier)
+        media = [picture.media for picture in conversation.pictures] or media
+        inputs, self._pictures = chat_inputs(log, ids, placeholders, media, known), conversation.pictures
         kept = log.shared_prefix(inputs)
         turns = prompted(self._turns, messages, kept, len(ids))
         # The next turn's template may rewrite this reply or, after tool calls, all since the user last spoke.
@@ -267,28 +375,24 @@ class Session(Summarized):
     def _head(self, hidden: Tensor) -> Tensor:
         return self._log.base.backend.head(self._log.binding.weights, hidden)
 
-    def _placeholders(self, given: int | None) -> list[int]:
-        """The caller's placeholder id, else the one last used, else the config's for images and audio."""
-        if given is not None:
-            return [count_of("placeholder_id", given)]
-        config, tokens = self._log.base.weights.config, self._log.tokens
-        usual = [token for token in (config.placeholder_id, config.audio_placeholder_id) if token is not None]
-        last = next((tokens[i] for i in reversed(self._log.rows) if tokens[i] != NO_TOKEN), None)
-        return usual if last is None or last in usual else [last]
-
     def _summary(self) -> Summary:
         log = self._log
         bound = "a sliding window of" if log.slide else "at most"
+        kept = f", with the first {log.state.keep_first:,} kept" if log.state.keep_first else ""
         facts = {
-            "tokens": f"{self.position:,} ({bound} {log.max_length:,})",
+            "tokens": f"{self.position:,} ({bound} {log.max_length:,}{kept})",
             "adapter": "none" if log.adapter is None else f"{len(log.adapter):,} modules",
+            **({"hooks on layers": ", ".join(str(hook.layer) for hook in log.hooks)} if log.hooks else {}),
             "chunks": len(log.chunks),
             "cache": f"{log.state.dtype}, {format_bytes(log.state.nbytes)}",
         }
-        rows = [(message.get("role"), _clipped(str(message.get("content")))) for message, *_ in self._turns]
+        rows = [(message.get("role"), _preview(message)) for message, *_ in self._turns]
         return Summary("Session", facts, ("role", "content"), rows)
 
 
-def _clipped(text: str, width: int = 80) -> str:
-    line = " ".join(text.split())
+def _preview(message: Message, width: int = 80) -> str:
+    parts = message["content"] if has_parts(message) else [{"text": str(message.get("content"))}]
+    line = " ".join(
+        " ".join(str(part.get("text") or f"[{part.get('type', 'empty')}]") for part in parts).split()
+    )
     return line if len(line) <= width else f"{line[: width - 3]}..."

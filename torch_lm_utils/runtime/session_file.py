@@ -1,7 +1,33 @@
-"""A session as a safetensors file. docs/sessions.md describes the format."""
+"""A session as a safetensors file. Its structure is checked on reading, and its values have no checksum.
+
+The metadata of version 2 has `torch_lm_utils.session`, which is the version, and `state`, a JSON object:
+
+    model, adapter  SHA-256 of their weights, or null for no adapter
+    token_batch, chunks, max_length, slide, keep_first, cache_dtype  as in `Model.session`
+    kept            how many tokens were fed under earlier adapters
+    turns           each `[message, end, start]` in token positions, with a `start` for generated replies.
+                    A picture in a message is `{"torch_lm_utils.picture": the name of its tensor}`
+
+Its tensors are:
+
+    tokens                int64 `[n]`
+    row_positions, rows   int64 `[m]` and float32 `[m, input_size]`: the embeddings and media rows that were
+                          fed, each followed by any per-layer embeddings
+    pictures.<i>          uint8 `[height, width, 3]`
+    layers.<i>.cache      the last keys and then values of an attention layer that borrows no cache,
+                          `[2, kv_heads, entries, head_dim]`
+    layers.<i>.first      likewise those of the `keep_first` tokens, if the cache no longer starts with them
+    snapshot_positions    with recurrent layers, int64 `[s]`: at most eight, rising to `n`
+    layers.<i>.snapshots  float32 `[s, state]`. A state is the convolution's last inputs,
+                          `[taps - 1, channels]`, and then a delta rule's `[value_heads, value_dim, key_dim]`
+
+Version 1 has no `cache_dtype` or `keep_first`, and one `cache.<i>` for each chunk, with an axis for its
+layers after the first.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,11 +35,12 @@ from torch import Tensor
 
 from torch_lm_utils.arguments import token_ids
 from torch_lm_utils.decoder.state import CACHE_DTYPES
-from torch_lm_utils.errors import AdapterError, FormatError
+from torch_lm_utils.errors import AdapterError, Error, FormatError, UnsupportedError
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.models.fields import MAX_LAYERS
 from torch_lm_utils.runtime.base_model import BaseModel
 from torch_lm_utils.runtime.log import Inputs, TokenLog
+from torch_lm_utils.runtime.pictures import from_pixels, is_image, to_pixels
 from torch_lm_utils.runtime.stepping import settle
 from torch_lm_utils.storage import open_tensors, save_tensors
 from torch_lm_utils.storage.json_file import check_stored_version
@@ -21,10 +48,15 @@ from torch_lm_utils.storage.source import StrPath, local_path
 from torch_lm_utils.text.conversation import Turn
 
 _FORMAT, _VERSION = "torch_lm_utils.session", 2
+_PICTURE = "torch_lm_utils.picture"
 
 
 def save_session(log: TokenLog, turns: Sequence[Turn], path: StrPath) -> None:
     settle(log)
+    if log.hooked_from < len(log.tokens):
+        raise UnsupportedError(
+            "A hook has changed this session's cache, and a file cannot hold the hook. Remove it, then save."
+        )
     fields = {
         "model": log.base.fingerprint,
         "adapter": _fingerprint(log.adapter),
@@ -32,12 +64,17 @@ def save_session(log: TokenLog, turns: Sequence[Turn], path: StrPath) -> None:
         "chunks": len(log.chunks),
         "max_length": log.max_length,
         "slide": log.slide,
+        "keep_first": log.state.keep_first,
         "cache_dtype": str(log.state.dtype),
         "kept": max((end for end, weights in log.earlier if weights is not log.binding.weights), default=0),
         "turns": turns,
     }
+    pictures: dict[str, Tensor] = {}
     try:
-        metadata = {_FORMAT: str(_VERSION), "state": json.dumps(fields)}
+        metadata = {
+            _FORMAT: str(_VERSION),
+            "state": json.dumps(fields, default=partial(_put_picture, pictures)),
+        }
     except TypeError as error:
         raise TypeError(f"A session's messages are saved as JSON, but: {error}.") from None
     size = log.base.weights.config.input_size
@@ -46,7 +83,7 @@ def save_session(log: TokenLog, turns: Sequence[Turn], path: StrPath) -> None:
         "row_positions": torch.tensor(list(log.rows), dtype=torch.int64),
         "rows": (torch.stack(list(log.rows.values())) if log.rows else torch.empty(0, size)).float(),
     }
-    save_tensors(tensors | log.state.saved(), path, metadata=metadata)
+    save_tensors(tensors | pictures | log.state.saved(), path, metadata=metadata)
 
 
 def restore_session(base: BaseModel, path: StrPath, adapter: Adapter | None) -> tuple[TokenLog, list[Turn]]:
@@ -56,7 +93,7 @@ def restore_session(base: BaseModel, path: StrPath, adapter: Adapter | None) -> 
     check_stored_version(tensors.metadata[_FORMAT], _VERSION, f"The session file {path}")
     base.bind(adapter)
     try:
-        fields = json.loads(tensors.metadata["state"])
+        fields = json.loads(tensors.metadata["state"], object_hook=partial(_take_picture, tensors))
         if fields["model"] != base.fingerprint:
             raise FormatError(f"{path} was saved with another model, or another quantisation of this one.")
         if fields["adapter"] != _fingerprint(adapter):
@@ -66,10 +103,21 @@ def restore_session(base: BaseModel, path: StrPath, adapter: Adapter | None) -> 
         if int(tensors.metadata[_FORMAT]) == 1:
             return _rebuild(base, adapter, *_from_version_1(fields, tensors))
         return _rebuild(base, adapter, fields, tensors)
-    except (FormatError, AdapterError):
+    except Error:
         raise
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise FormatError(f"{path} is a damaged session file ({error!r}).") from None
+
+
+def _put_picture(pictures: dict[str, Tensor], value: object) -> dict[str, str]:
+    if not is_image(value):
+        raise TypeError(f"an object of type {type(value).__name__} is not JSON serializable")
+    pictures[name := f"pictures.{len(pictures)}"] = to_pixels(value)
+    return {_PICTURE: name}
+
+
+def _take_picture(tensors: Mapping[str, Tensor], value: dict[str, Any]) -> Any:
+    return from_pixels(tensors[value[_PICTURE]]) if value.keys() == {_PICTURE} else value
 
 
 def _from_version_1(
@@ -90,7 +138,7 @@ def _rebuild(
 ) -> tuple[TokenLog, list[Turn]]:
     options = {name: fields[name] for name in ("token_batch", "chunks", "max_length", "slide")}
     cache_dtype = {str(dtype): dtype for dtype in CACHE_DTYPES}[fields["cache_dtype"]]
-    log = TokenLog(base, adapter, cache_dtype=cache_dtype, **options)
+    log = TokenLog(base, adapter, cache_dtype=cache_dtype, keep_first=fields.get("keep_first", 0), **options)
 
     for name, dtype in {"tokens": torch.int64, "row_positions": torch.int64, "rows": torch.float32}.items():
         _require(tensors[name].dtype == dtype, f"dtype of {name}")

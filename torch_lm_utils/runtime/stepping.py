@@ -1,13 +1,15 @@
 """Bringing states level with their logs, several sequences to a step."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from torch_lm_utils.decoder.backends.base import Segment, StepInputs, Wanted
+from torch_lm_utils.decoder.backends.base import Segment, StepInputs, Taps, Wanted
 from torch_lm_utils.decoder.snapshots import SPACING
+from torch_lm_utils.runtime.hooks import hook_taps
 from torch_lm_utils.runtime.log import TOKEN_BATCH, TokenLog
 from torch_lm_utils.runtime.sampling import Floats
 
@@ -32,7 +34,7 @@ def next_logits(logs: Sequence[TokenLog]) -> Tensor:
                 segment = segments[log] = log.next_segment()
                 rows += segment.tokens
                 ending += segment.tokens == missing
-        logits = _step(segments, "logits" if ending else "nothing")
+        logits = run_step(segments, "logits" if ending else "nothing")
         if ending == len(logs):
             return logits
         found |= {log: logits[row] for row, log in enumerate(segments) if log.computed == len(log.tokens)}
@@ -44,7 +46,7 @@ def next_slice(log: TokenLog) -> Tensor | None:
     _rewind(log, len(log.tokens) - 1)
     segment = log.next_segment()
     is_last = segment.tokens == len(log.tokens) - log.computed
-    logits = _step({log: segment}, "logits" if is_last else "nothing")
+    logits = run_step({log: segment}, "logits" if is_last else "nothing")
     return logits if is_last else None
 
 
@@ -60,7 +62,7 @@ def look_ahead(logs: Sequence[TokenLog], guesses: Sequence[list[int]]) -> list[F
         trial.tokens = log.tokens + own
         trial.token_batch = len(trial.tokens)
         segments[trial] = trial.next_segment()
-    hidden, end, found = _step(segments, "hidden"), 0, []
+    hidden, end, found = run_step(segments, "hidden"), 0, []
     for log, own, segment in zip(logs, guesses, segments.values(), strict=True):
         end += segment.tokens
         first, *later = as_array(log.base.backend.head(segment.weights, hidden[end - len(own) - 1 : end]))
@@ -74,22 +76,27 @@ def as_array(logits: Tensor) -> Floats:
     return logits.numpy() if logits.is_cpu else logits.cpu().numpy()
 
 
-def hidden_outputs(log: TokenLog, start: int, *, every_layer: bool = False) -> Iterator[Tensor]:
-    """The last layer's output `[n, hidden]` for the tokens from `start`, a step at a time.
+def hidden_outputs(log: TokenLog, start: int) -> Iterator[Tensor]:
+    """The last layer's output `[n, hidden]` for the tokens from `start`, a step at a time."""
+    for segment, skipped in _segments_from(log, start):
+        yield run_step({log: segment}, "hidden")[skipped:]
 
-    With `every_layer`, each layer's: `[layers, n, hidden]`.
+
+def layer_outputs(
+    log: TokenLog, start: int, layers: Collection[int]
+) -> Iterator[tuple[range, dict[int, Tensor]]]:
+    """For each step from `start`: its tokens' positions, and the output `[n, hidden]` of each of `layers`.
+
+    The output of layer -1 is the input of layer 0.
     """
-    _rewind(log, start)
-    while log.computed < len(log.tokens):
-        segment, skipped = log.next_segment(), max(0, start - log.computed)
-        if skipped >= segment.tokens:
-            _step({log: segment}, "nothing")
-        elif every_layer:
-            trace: list[Tensor] = []
-            _step({log: segment}, "hidden", trace)
-            yield torch.stack(trace)[:, skipped:]
-        else:
-            yield _step({log: segment}, "hidden")[skipped:]
+    for segment, skipped in _segments_from(log, start):
+        first = log.computed + skipped
+        outputs: dict[int, Tensor] = {}
+        if -1 in layers:
+            outputs[-1] = _as_rows(log, segment, log.inputs_of(segment))
+        taps = {layer: partial(_copy_into, outputs, layer) for layer in layers if layer >= 0}
+        run_step({log: segment}, "nothing", taps)
+        yield range(first, log.computed), {layer: rows[skipped:] for layer, rows in outputs.items()}
 
 
 def logit_rows(log: TokenLog, hidden: Tensor) -> Iterator[Tensor]:
@@ -115,15 +122,28 @@ def _rewind(log: TokenLog, position: int) -> None:
     if 0 < right - start <= 2 * SPACING and len(log.tokens) - log.computed > exact > 1:
         while log.computed < right:
             most = start - log.computed if log.computed < start else min(right - log.computed, exact)
-            _step({log: log.next_segment(most)}, "nothing")
+            run_step({log: log.next_segment(most)}, "nothing")
 
 
-def _step(segments: dict[TokenLog, Segment], wanted: Wanted, trace: list[Tensor] | None = None) -> Tensor:
+def _segments_from(log: TokenLog, start: int) -> Iterator[tuple[Segment, int]]:
+    """Each segment that goes past `start`, for the caller to step, and how many of its tokens precede it."""
+    _rewind(log, start)
+    while log.computed < len(log.tokens):
+        segment, skipped = log.next_segment(), max(0, start - log.computed)
+        if skipped < segment.tokens:
+            yield segment, skipped
+        else:
+            run_step({log: segment}, "nothing")
+
+
+def run_step(segments: dict[TokenLog, Segment], wanted: Wanted, taps: Taps | None = None) -> Tensor:
+    """One `Backend.step` over each log's `next_segment`, with the logs' hooks before any other `taps`."""
     first, *others = segments
     backend = first.base.backend
     inputs = _joined_inputs(segments) if others else first.inputs_of(segments[first])
-    chunks = first.chunks if trace is None else [range(index, index + 1) for index in first.state.layers]
-    output = backend.step([*segments.values()], inputs, chunks, wanted, trace)
+    if first.hooks or (others and any(log.hooks for log in others)):
+        taps = hook_taps(segments, taps or {})
+    output = backend.step([*segments.values()], inputs, first.chunks, wanted, taps)
     is_exact = len(inputs) <= backend.exact_tokens
     for log in segments:
         log.decoded_from = min(log.decoded_from, log.computed) if is_exact else log.state.position
@@ -135,9 +155,12 @@ def _joined_inputs(segments: dict[TokenLog, Segment]) -> StepInputs:
     parts = {log: log.inputs_of(segment) for log, segment in segments.items()}
     if not any(isinstance(part, Tensor) for part in parts.values()):
         return [token for part in parts.values() for token in part]
-    return torch.cat(
-        [
-            part if isinstance(part, Tensor) else log.base.backend.embed(segments[log].weights, part)
-            for log, part in parts.items()
-        ]
-    )
+    return torch.cat([_as_rows(log, segments[log], part) for log, part in parts.items()])
+
+
+def _as_rows(log: TokenLog, segment: Segment, inputs: StepInputs) -> Tensor:
+    return inputs if isinstance(inputs, Tensor) else log.base.backend.embed(segment.weights, inputs)
+
+
+def _copy_into(outputs: dict[int, Tensor], layer: int, rows: Tensor) -> None:
+    outputs[layer] = rows.clone()

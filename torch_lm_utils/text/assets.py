@@ -25,6 +25,8 @@ class TextAssets:
         `files` are the model's tokenizer files, and `adapters` those to lay over them, in order.
         """
         self._fields, self._layers = fields, (files, *adapters)
+        self.model_type: str = fields["model_type"]
+        """Of a multimodal model, the wrapper's."""
         self.has_tokenizer = any("tokenizer.json" in layer for layer in self._layers)
         configs = [layer[_GENERATION] for layer in self._layers if _GENERATION in layer]
         self.generation_config = configs[-1] if configs else TextFile(b"{}", _GENERATION)
@@ -32,7 +34,7 @@ class TextAssets:
     @cached_property
     def files(self) -> Mapping[str, TextFile]:
         """The tokenizer files by name, as a saved model should hold them."""
-        files, model_type = reduce(overlay, self._layers), self._fields["model_type"]
+        files, model_type = reduce(overlay, self._layers), self.model_type
         if model_type in ("smolvlm", "qwen3_5") and (file := files.get(_CONFIG)):
             # Only its decoder is saved, for whose type the wrong tokenizer_class would no longer be ignored.
             config = file.json()
@@ -42,9 +44,7 @@ class TextAssets:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(
-            self.files, eos_token_ids=self._configured_eos, model_type=self._fields["model_type"]
-        )
+        return Tokenizer(self.files, eos_token_ids=self._configured_eos, model_type=self.model_type)
 
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:

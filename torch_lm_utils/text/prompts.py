@@ -59,7 +59,9 @@ def encode_chat(
     if literal:
         shown, template_kwargs = tokenizer._literal.marked([messages, template_kwargs])
     try:
-        text = _render(tokenizer, [_with_calls(tokenizer, each) for each in shown], template_kwargs, ending)
+        text = render_prompt(
+            tokenizer, [_with_calls(tokenizer, each) for each in shown], template_kwargs, ending
+        )
     except FormatError:
         # Messages can be so long that they pass the template's own limit, which is not its fault.
         _refuse_overflow(tokenizer, "".join(str(message.get("content")) for message in messages), room)
@@ -67,6 +69,14 @@ def encode_chat(
     plain = tokenizer._literal.unmarked(text) if literal else text
     _refuse_overflow(tokenizer, plain, room)
     return _plain_ids(tokenizer, text) if plain == text else tokenizer._literal.encode(text)
+
+
+def opening_length(tokenizer: Tokenizer, system: str | None) -> int:
+    """How many tokens precede the user's first words: the system prompt, with the template's markers."""
+    before = [] if system is None else [{"role": "system", "content": system}]
+    chats = (tokenizer.render_chat([*before, {"role": "user", "content": text}]) for text in "a0")
+    pairs = zip(*(_plain_ids(tokenizer, chat) for chat in chats), strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
 def reply_form(
@@ -91,9 +101,10 @@ def spell(tokenizer: Tokenizer, text: str, *, after: Sequence[int], room: int) -
     return []
 
 
-def _render(
+def render_prompt(
     tokenizer: Tokenizer, messages: Sequence[Message], variables: Mapping[str, Any], ending: Ending
 ) -> str:
+    """The templated conversation, up to where the model is to go on."""
     if ending != "last message":
         text = tokenizer.render_chat(messages, **variables)
         if ending == "answer" and (opener := open_reasoning(text, at_end=True)):

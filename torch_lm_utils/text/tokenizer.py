@@ -1,10 +1,10 @@
 """Text to token ids and back, from a Hugging Face folder's tokenizer files."""
 
-import operator
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from torch_lm_utils.arguments import id_list
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.storage.text_file import TextFile
 from torch_lm_utils.text.chat_template import ChatTemplates
@@ -95,10 +95,7 @@ class Tokenizer:
         Raises:
             TypeError: `ids` is not a sequence of integers.
         """
-        try:
-            known = [i for i in map(operator.index, ids) if 0 <= i < 2**32]
-        except TypeError as error:
-            raise TypeError(f"ids must be a list or a 1-D tensor, even for one token ({error})") from None
+        known = [i for i in id_list(ids) if 0 <= i < 2**32]
         if skip_special_tokens:
             added = self._backend.get_added_tokens_decoder()
             known = [i for i in known if i not in added or not added[i].special]

@@ -1,7 +1,8 @@
 """The step: what a prompt, a decoded token, a batch and a fixed-shape chunk all come down to."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple, TypeAlias
 
 import torch
@@ -21,6 +22,9 @@ StepInputs: TypeAlias = list[int] | Tensor
 Wanted: TypeAlias = Literal["hidden", "logits", "nothing"]
 """The last layer's output `[tokens, hidden]`, the logits after each segment `[segments, vocab]`, or only the
 states brought forward, in which case the result means nothing."""
+
+Taps: TypeAlias = Mapping[int, Callable[[Tensor], None]]
+"""By layer: a function that is given that layer's output `[tokens, hidden]`, and may overwrite it."""
 
 
 class Segment(NamedTuple):
@@ -50,23 +54,33 @@ class Backend(ABC):
         inputs: StepInputs,
         chunks: Sequence[range],
         wanted: Wanted,
-        trace: list[Tensor] | None = None,
+        taps: Taps | None = None,
     ) -> Tensor:
         """Run the segments' tokens through `chunks`, consecutive ranges of layers, and advance their states.
 
-        `trace` gains a copy of each chunk's output. If the step fails, the states stay where they were.
+        If the step fails, the states stay where they were.
         """
         for _, state, tokens, _ in segments:
             state.reserve(tokens)
+        last = wanted
+        if taps:
+            chunks = self.cut(chunks, taps)
+            last = "hidden" if chunks[-1][-1] in taps else wanted
         for layers in chunks:
-            inputs = output = self._run(
-                segments, inputs, layers, wanted if layers is chunks[-1] else "hidden"
-            )
-            if trace is not None:
-                trace.append(output.clone())
+            inputs = output = self._run(segments, inputs, layers, last if layers is chunks[-1] else "hidden")
+            if taps and layers[-1] in taps:
+                taps[layers[-1]](output)
+        if wanted == "logits" != last:
+            ends = zip(segments, accumulate(segment.tokens for segment in segments), strict=True)
+            output = torch.cat([self.head(segment.weights, output[end - 1 : end]) for segment, end in ends])
         for _, state, tokens, _ in segments:
             state.advance(tokens)
         return output
+
+    def cut(self, chunks: Sequence[range], layers: Iterable[int]) -> list[range]:
+        """`chunks`, with a cut after each of `layers`. Raises `UnsupportedError` if there cannot be one."""
+        ends = {chunks[0].start, *(chunk.stop for chunk in chunks), *(layer + 1 for layer in layers)}
+        return [range(*own) for own in pairwise(sorted(ends))]
 
     def input_rows(self, weights: Weights, ids: Sequence[int]) -> Tensor:
         """`embed`, with any per-layer embeddings after it in each row: `[n, input_size]`."""

@@ -50,7 +50,7 @@ class _WholeBufferHistory(StateHistory):
         self._state.caches[layer].clear_from(self._positions)
         super().extend_cache(layer, keys, values)
 
-    def _key_positions(self, layer: int) -> range:
+    def key_positions(self, layer: int) -> range:
         return self._state.caches[layer].slots
 
 

@@ -14,6 +14,7 @@ from torch_lm_utils.decoder.history import History
 from torch_lm_utils.decoder.mask import visible
 from torch_lm_utils.decoder.modules import Modules
 from torch_lm_utils.decoder.rotary import RotaryTable, query_scale
+from torch_lm_utils.decoder.state import State
 from torch_lm_utils.models.blocks import QueryGrowth, Rope
 from torch_lm_utils.models.weights import Weights
 
@@ -53,6 +54,7 @@ class StateHistory(History):
 
     def __init__(self, segment: Segment, positions: Tensor, tables: Mapping[Rope, RotaryTable]) -> None:
         self._state, self._per_layer, self._positions = segment.state, segment.per_layer, positions
+        self._kept_tokens = cache(lambda end: _KeptTokens(segment.state, positions, end, tables))
         self._rotary = cache(lambda rope: tables[rope].rows(positions).unbind())
         self._mask = cache(
             lambda keys, window: visible(
@@ -70,9 +72,14 @@ class StateHistory(History):
         self._state.caches[layer].write(self._positions, torch.stack([keys, values]))
 
     def read_cache(self, layer: int) -> tuple[Tensor, Tensor, Tensor]:
-        own, places = self._state.caches[layer], self._key_positions(layer)
+        own, places = self._state.caches[layer], self.key_positions(layer)
         keys, values = own.entries(places.start, places.stop).unbind()
         return keys, values, self._mask(places, own.window)
+
+    def views(self, layer: int) -> Sequence[History]:
+        if not self._state.caches[layer].kept:
+            return [self]
+        return [self, self._kept_tokens(self.key_positions(layer).stop)]
 
     def recall(self, layer: int) -> Tensor:
         snapshots = self._state.snapshots
@@ -85,9 +92,35 @@ class StateHistory(History):
     def per_layer_input(self, layer: int) -> Tensor:
         return cast(Tensor, self._per_layer)[:, layer]
 
-    def _key_positions(self, layer: int) -> range:
+    def key_positions(self, layer: int) -> range:
+        """Of the entries that `read_cache` gives."""
         position, window = self._state.position, self._state.caches[layer].window
         return range(max(position + 1 - window, 0), position + len(self._positions))
+
+
+class _KeptTokens(History):
+    """The first tokens of a sequence with `keep_first`, once they have left the window.
+
+    A model has never seen a token further back than its trained length. So a query meets these from no
+    further than the window's last position, as if they lay just before the window.
+    """
+
+    def __init__(self, state: State, positions: Tensor, end: int, tables: Mapping[Rope, RotaryTable]) -> None:
+        """The caches hold finite values up to position `end`."""
+        self._state, self._positions, self._count = state, positions, min(end, state.keep_first)
+        self._rotary = cache(lambda rope: tables[rope].rows(positions.clamp(max=state.length)).unbind())
+
+    def rotary(self, rope: Rope) -> tuple[Tensor, ...]:
+        return self._rotary(rope)
+
+    def query_scale(self, growth: QueryGrowth) -> Tensor:
+        return query_scale(growth, self._positions)
+
+    def read_cache(self, layer: int) -> tuple[Tensor, Tensor, Tensor]:
+        own = self._state.caches[layer]
+        keys, values = own.kept_buffer[:, :, : self._count].unbind()
+        places = torch.arange(keys.shape[1], device=keys.device)
+        return keys, values, visible(self._positions - own.window, places, None)
 
 
 def modules_of(segments: Sequence[Segment]) -> Modules:

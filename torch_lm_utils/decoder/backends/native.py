@@ -47,7 +47,6 @@ class NativeBackend(Backend):
         super().__init__(config)
         self._kernels = native.kernels()
         self._decoders: WeakKeyDictionary[Weights, dict[range, Any]] = WeakKeyDictionary()
-        self._linears: WeakKeyDictionary[Linear, Any] = WeakKeyDictionary()
 
     def embed(self, weights: Weights, ids: Sequence[int]) -> Tensor:
         if not _is_plain(weights.linears[EMBEDDING]):
@@ -72,10 +71,8 @@ class NativeBackend(Backend):
 
     def _project(self, weights: Weights, path: str, x: Tensor) -> Tensor:
         linear = weights.linears[path]
-        if linear not in self._linears:
-            self._linears[linear] = linear_handle(linear)
         y = _empty(len(x), linear.weight.shape[0])
-        self._kernels.project(torch.get_num_threads(), self._linears[linear], to_dlpack(x), to_dlpack(y))
+        self._kernels.project(torch.get_num_threads(), linear_handle(linear), to_dlpack(x), to_dlpack(y))
         return y
 
     def _run(self, segments: Sequence[Segment], inputs: StepInputs, layers: range, wanted: Wanted) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +17,8 @@ from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.models.weights import EMBEDDING, HEAD, Linear, Weights, layer_prefix
 from torch_lm_utils.quant.matrix import native_matrix
 from torch_lm_utils.quant.quantized import Quantized
+
+_linear_handles: WeakKeyDictionary[Linear, Any] = WeakKeyDictionary()
 
 
 def decoder_handle(weights: Weights, layers: range, tables: Mapping[blocks.Rope, RotaryTable]) -> Any:
@@ -35,17 +38,26 @@ def decoder_handle(weights: Weights, layers: range, tables: Mapping[blocks.Rope,
 
 def states_handle(config: DecoderConfig, state: State, layers: range) -> Any:
     """These layers' state, for as long as its memory does not move."""
-    attention, parts = config.attention_layers, []
+    attention = config.attention_layers
+    parts: list[tuple[Tensor, int, int, Tensor | None, int]] = []
     for index in layers:
         if index in attention:
-            cache = state.caches[index if (lender := attention[index].lender) is None else lender]
-            parts.append((cache.buffer, cache.start, cache.window))
+            cache = state.caches[attention[index].cache_owner(index)]
+            first = cache.kept_buffer
+            parts.append((cache.buffer, cache.start, cache.window, first, min(cache.kept, first.shape[2])))
         else:
-            parts.append((state.snapshots.buffers[index], 0, 0))
+            parts.append((state.snapshots.buffers[index], 0, 0, None, 0))
     return native.module.states(parts)
 
 
 def linear_handle(linear: Linear) -> Any:
+    """It is made once, as it may hold a copy of the adapter, and many ranges of layers can share it."""
+    if linear not in _linear_handles:
+        _linear_handles[linear] = _new_linear_handle(linear)
+    return _linear_handles[linear]
+
+
+def _new_linear_handle(linear: Linear) -> Any:
     a, b = linear.a, linear.b
     if a is not None and b is not None:
         if isinstance(linear.weight, Quantized) and a.dtype == torch.float32:

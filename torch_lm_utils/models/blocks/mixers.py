@@ -50,6 +50,10 @@ class Attention(Block):
     output_name: str = "o_proj"
     norm_names: tuple[str, str] = ("q_norm", "k_norm")
 
+    def cache_owner(self, layer: int) -> int:
+        """The layer whose KV cache this block attends over, when it is in `layer`."""
+        return layer if self.lender is None else self.lender
+
     def projections(self, hidden: int) -> Shapes:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         own = () if self.lender is not None else ("k_proj",) if self.keys_as_values else ("k_proj", "v_proj")

@@ -1,6 +1,7 @@
 """One generation's guesses: where each comes from, and what became of it."""
 
 import warnings
+from typing import NamedTuple
 
 from torch_lm_utils.decoder.snapshots import SPACING
 from torch_lm_utils.errors import Error
@@ -17,6 +18,14 @@ _TRUSTED = 0.55
 _MODEL_FADING, _STEP_FADING = 1 / 1024, 1 / 32
 
 
+class _Bet(NamedTuple):
+    """A guess that the text has yet to decide, and the chance that its outcome will count towards."""
+
+    position: int
+    token: int
+    chance: Estimate
+
+
 class Draft:
     """Guesses what follows a log: by lookup, and with `model`, if there is one, where lookup is unsure.
 
@@ -30,15 +39,14 @@ class Draft:
         self.last_step: Step | None = None
         self._lookup = Lookup(log.binding.weights.vocab_size)
         self.model = model and DraftModel(model, log, sampler)
-        self._bets: list[tuple[int, int, Estimate]] = []
-        """The position and token of each open guess, and the chance that its outcome will count towards."""
+        self._bets: list[_Bet] = []
         self._start = 0
         """The position of the first guess."""
         for costs in log.base.step_costs.values():
             costs.fade(_STEP_FADING)
 
     @property
-    def token_cost(self) -> float:
+    def saving_per_guess(self) -> float:
         """What a kept guess saves, in one-token steps: the time that its token would otherwise take.
 
         With a draft model that is under 1, as a step and one guess give `1 + chance` tokens.
@@ -49,6 +57,8 @@ class Draft:
     def room(self) -> int:
         """The most guesses that the next step may take."""
         log, length = self.log, len(self.log.tokens)
+        if log.hooks:  # They would see tokens that are never kept, and their rounding may depend on the step.
+            return 0
         end = self._end - 1  # Nothing needs the logits after the generation's last token.
         if log.state.is_recurrent:
             # A step must end wherever one-token steps would keep a snapshot. A later rollback replays from
@@ -68,20 +78,21 @@ class Draft:
             self.model.chance.fade(_MODEL_FADING)
             self.model.cost.fade(_MODEL_FADING)
 
-    def extend(self, worth: float, cost: float) -> float:
+    def extend(self, saving: float, checking: float) -> float:
         """Add a guess if there is one, and give its chance, or else 0.
 
-        It would save `worth` if it were right, and checking it takes `cost`. Both are in one-token steps.
+        `saving` is the time that it saves if right, and `checking` what it adds to the step, in one-token
+        steps.
         """
         position, model = self._start + len(self.guesses), self.model
         found = self._lookup.guess(self.log.tokens, self.guesses)
         if found:
-            self._bets.append((position, *found))
+            self._bets.append(_Bet(position, *found))
         is_trusted = found and found[1].value >= _TRUSTED
-        if model and not is_trusted and worth * model.chance.value > cost + model.cost.value:
+        if model and not is_trusted and saving * model.chance.value > checking + model.cost.value:
             try:
                 found = model.guess(self.guesses, self.last_step)
-                self._bets += [(position, *found), (position, found[0], model.chance)]
+                self._bets += [_Bet(position, *found), _Bet(position, found[0], model.chance)]
             except Error as error:
                 self.model = None
                 warnings.warn(

@@ -35,7 +35,9 @@ class DraftModel:
                 max_length=length,
                 cache_dtype=target.state.dtype,
                 slide=True,
+                keep_first=min(target.state.keep_first, length // 2),
             )
+            target.draft.warns_of_sliding = False
         self._log, self._target, self._sampler = target.draft, target, sampler
         self._shared = 0
         """The two logs are known to agree on this many tokens."""

@@ -43,7 +43,7 @@ def _guess(drafts: Sequence[Draft], tokens: int, costs: StepCosts) -> int:
     That is the number with the best expected gain: the time that right guesses save, less the time that the
     step grows by. The sequences of a batch keep level, so a guess saves a step only if all get that far.
     """
-    room, size, token_cost = costs.most_tokens - tokens, len(drafts), drafts[0].token_cost
+    room, size, saving = costs.most_tokens - tokens, len(drafts), drafts[0].saving_per_guess
     for draft in drafts:
         room = min(room, draft.room())
     # After a wrong guess, recurrent layers take the step's other tokens again, as part of the next.
@@ -53,10 +53,10 @@ def _guess(drafts: Sequence[Draft], tokens: int, costs: StepCosts) -> int:
     for count in range(1, room + 1):
         cost = costs[tokens + count]
         for draft in drafts:
-            chance *= draft.extend(chance * token_cost / size, (cost - costs[tokens + count - 1]) / size)
+            chance *= draft.extend(chance * saving / size, (cost - costs[tokens + count - 1]) / size)
             if chance < _HOPELESS:
                 return best
-        saved += chance * token_cost
+        saved += chance * saving
         gain = saved - (cost - costs[tokens]) - (1 - chance) * retaking
         if gain > best_gain:
             best, best_gain = count, gain
