@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import torch_lm_utils as tlu
+from torch_lm_utils.evaluation import TorchLM
 from torch_lm_utils.runtime.options import Options
 from torch_lm_utils.text.tokenizer import Tokenizer
 
@@ -47,7 +48,7 @@ def describe(name, value):
 
 def interface():
     options = [f"option {name}" for name in Options.__annotations__]
-    return [*describe("tlu", tlu), *describe("Tokenizer", Tokenizer), *options]
+    return [*describe("tlu", tlu), *describe("Tokenizer", Tokenizer), *options, f"TorchLM{arguments(TorchLM)}"]
 
 
 def test_the_public_names_and_signatures_are_the_promised_ones():

@@ -119,6 +119,7 @@ def test_small_mixers_beside_experts_keep_eight_bits(tmp_path):
         if "proj.codes" in name
     }
     assert {("self_attn" in name, own.shape[2]) for name, own in codes.items()} == {(True, 8), (False, 4)}
+    assert "int4 + int8" in repr(tlu.load_model(tmp_path / "saved", quantize="int4"))
 
 
 def test_it_is_repeatable_and_leaves_the_callers_random_numbers_alone(folder):
