@@ -48,8 +48,8 @@ def id_list(tokens: Any) -> list[int]:
     if isinstance(tokens, str | bytes):
         raise TypeError("Expected token ids, not text. Use model.tokenizer.encode(text).")
     if isinstance(tokens, Tensor | np.ndarray):
-        if tokens.ndim == 0 or tokens.shape[:-1] not in ((), (1,)):
-            raise ValueError(f"Token ids must be [n] or [1, n], not {list(tokens.shape)}.")
+        if tokens.shape[:-1] not in ((), (1,)):
+            raise ValueError(f"Token ids must be 1-D or [1, n], not {list(tokens.shape)}.")
         if tokens.dtype is torch.bool:
             raise TypeError("Token ids must be integers, not a bool tensor.")
         tokens = tokens.tolist()
@@ -59,7 +59,7 @@ def id_list(tokens: Any) -> list[int]:
         return list(map(operator.index, tokens))
     except TypeError as error:
         raise TypeError(
-            f"Token ids must be a list or a tensor of integers, even for one token: {error}."
+            f"Token ids must be a list or a 1-D tensor of integers, even for one token: {error}."
         ) from None
 
 

@@ -117,6 +117,8 @@ def mask(mask: Tensor, *, ax: "Axes | None" = None) -> "Figure":
 def cache(holder: DecoderChunk | Session, *, ax: "Axes | None" = None) -> "Figure":
     """Draw the norm of each cached key, by layer. What a layer does not hold or see is grey.
 
+    With `keep_first`, only the recent part of the window is drawn.
+
     Args:
         holder: A chunk, whose cache fills from the right as in its mask. Or a session, which first computes
             any tokens that it has not cached yet.

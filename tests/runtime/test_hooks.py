@@ -140,6 +140,13 @@ def test_an_error_in_a_hook_leaves_the_session_as_it_was(model, llama, fault, er
     assert_close(session.feed(IDS[20:]), steered_logits(llama, 1, IDS)[-1])
 
 
+def test_a_hook_that_runs_out_of_values_does_not_end_the_text_in_silence(model):
+    session, scales = model.session(), iter([1, 2])
+    session.hook(1, lambda hidden, positions: hidden * next(scales))
+    with pytest.raises(RuntimeError, match="raised StopIteration"):
+        list(session.generate(IDS, max_new_tokens=5, ignore_eos=True))
+
+
 def test_save_refuses_only_a_cache_that_a_hook_has_changed(model, llama, tmp_path):
     session, path = model.session(**EXACT), tmp_path / "session"
     session.feed(IDS[:20])

@@ -16,6 +16,7 @@ from support.pictures import TEMPLATE, asking, noise, save_tiny_vlm
 from support.tokenizers import add_tokenizer
 
 WIDE, TALL = noise(30, 11), noise(20, 24, seed=1)
+ROWS = tlu.VisionData(torch.randn(1, 4, 54, generator=torch.Generator().manual_seed(0)))
 GREEDY = {"temperature": 0, "max_new_tokens": 4}
 
 
@@ -81,9 +82,10 @@ def test_later_turns_a_fork_and_a_file_keep_the_pictures(vlm, tmp_path):
     assert restored.messages == messages and messages[0]["content"][0]["image"] == WIDE
 
     inputs = processed(vlm.processor, [*messages, {"role": "user", "content": "and"}], [WIDE])
-    assert_prompts(restored, "and", vlm.oracle, inputs)
     with mock.patch.object(vlm.model._base.vision.tower.connector, "forward", side_effect=AssertionError):
+        assert_prompts(restored, "and", vlm.oracle, inputs)
         assert_prompts(session.fork(), "and", vlm.oracle, inputs)
+        assert_prompts(session.fork(), [*messages, {"role": "user", "content": "and"}], vlm.oracle, inputs)
     messages.append(asking("and", TALL))
     assert_prompts(session, messages, vlm.oracle, processed(vlm.processor, messages, [WIDE, TALL]))
 
@@ -130,11 +132,34 @@ def test_bad_pictures_are_refused_by_name(vlm, tmp_path):
     assert prompted(session, [asking("an <image>", WIDE)], literal=True)[0].count(4) == 12
 
 
-def test_a_template_cannot_reach_a_pictures_methods(vlm, tmp_path):
+@pytest.mark.parametrize("source", [WIDE, "https://example.invalid/a.png"], ids=["image", "address"])
+def test_a_picture_that_came_with_media_only_marks_a_place_in_later_turns(vlm, source):
+    session, plain = vlm.model.session(), vlm.model.session()
+    prompted(session, [asking("<image>" * 3, source)], media=ROWS)
+    prompted(plain, "<image>" * 4, media=ROWS)
+    (ids, logits), expected = prompted(session, "and"), prompted(plain, "and")
+    assert ids == expected[0] and logits.equal(expected[1])
+
+
+def test_media_cannot_follow_a_picture(vlm):
+    prompted(session := vlm.model.session(), [asking("the", WIDE)])
+    with pytest.raises(ValueError, match="cannot take media= too"):
+        session.chat("<image>" * 4, media=ROWS)
+
+
+def test_saving_over_the_checkpoint_loses_the_tower(vlm, tmp_path):
+    model = tlu.load_model(folder := shutil.copytree(vlm.folder, tmp_path / "model"))
+    model.save(folder)
+    with pytest.raises(tlu.FormatError, match="no vision tower"):
+        model.chat([asking("the", WIDE)])
+
+
+@pytest.mark.parametrize("media", [None, ROWS], ids=["tower", "media"])
+def test_a_template_cannot_reach_a_pictures_methods(vlm, tmp_path, media):
     folder, written = shutil.copytree(vlm.folder, tmp_path / "model"), tmp_path / "written.png"
     add_tokenizer(folder, chat_template=f"{{{{ messages[0].content[0].image.save('{written}') }}}}{TEMPLATE}")
     with pytest.raises(tlu.FormatError):
-        tlu.load_model(folder).chat([asking("the", WIDE)])
+        tlu.load_model(folder).chat([asking("the", WIDE)], media=media)
     assert not written.exists()
 
 

@@ -113,7 +113,10 @@ class Generation:
             if own.reason is None:
                 self._advance(self._has_news)
             if self._read == len(own.pieces):
-                self._raise_error()
+                try:
+                    self._raise_error()
+                except StopIteration as error:  # A loop would take it for the end of the text.
+                    raise RuntimeError("A hook or a logits_processor raised StopIteration.") from error
                 raise StopIteration
         self._read += 1
         return own.pieces[self._read - 1]

@@ -55,7 +55,7 @@ def _run_hooks(
 
 
 def _run_hook(hook: Hook, log: TokenLog, rows: Tensor) -> None:
-    """The function gets a copy, which it may keep or edit in place. Later layers overwrite `rows`."""
+    """Run a hook on `rows`, in place. It gets a copy, which it may keep: later layers overwrite `rows`."""
     start, given = log.state.position, rows.clone()
     result = hook.function(given, torch.arange(start, start + len(rows), device=rows.device))
     result = given if result is None else result

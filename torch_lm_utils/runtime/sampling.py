@@ -109,8 +109,8 @@ class Sampler:
         if not top > -math.inf:
             found = "hold NaN" if math.isnan(top) else "are all -inf"
             raise Error(
-                f"no token can be chosen: the logits {found}; check the weights, adapter and processor, "
-                "and on a GPU try cache_dtype=torch.float32"
+                f"no token can be chosen: the logits {found}; check the weights, adapter, hooks and "
+                "processor, and on a GPU try cache_dtype=torch.float32"
             )
         if self._temperature == 0 or top == math.inf:
             return (best,), _CERTAIN

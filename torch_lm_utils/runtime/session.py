@@ -12,7 +12,7 @@ from torch_lm_utils.arguments import count_of, token_ids
 from torch_lm_utils.display import Summarized, Summary, format_bytes
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.runtime import looking
-from torch_lm_utils.runtime.chat_prompt import chat_ids, chat_inputs, read_pictures
+from torch_lm_utils.runtime.chat_prompt import chat_inputs, chat_prompt
 from torch_lm_utils.runtime.continuation import Continuation
 from torch_lm_utils.runtime.generation import Generation
 from torch_lm_utils.runtime.hooks import HookHandle
@@ -25,7 +25,7 @@ from torch_lm_utils.runtime.vision import EncodedPicture
 from torch_lm_utils.storage.source import StrPath
 from torch_lm_utils.text.conversation import Turn, next_messages, prompted, replied, rolled_back
 from torch_lm_utils.text.messages import Message, has_parts, with_tools
-from torch_lm_utils.text.prompts import Ending, encode_prompt, reply_form
+from torch_lm_utils.text.prompts import Ending, encode_chat, encode_prompt, reply_form
 from torch_lm_utils.text.tokenizer import Tokenizer
 
 Tokens: TypeAlias = Sequence[int] | Tensor
@@ -177,13 +177,14 @@ class Session(Summarized):
 
         Results are as if the hook had always been there: the tokens so far are computed again when next
         needed. So `function` may see a position more than once. Hooks on one layer run in the order that they
-        were added.
+        were added. Changing a variable that `function` reads leaves the cached tokens as they are: to try
+        another strength, remove the hook and add it again.
 
         Args:
             layer: Numbered as in `hidden_states`.
             function: Takes float32 `hidden` `[n, hidden]` and its tokens' `positions` `[n]`. To change the
                 output, it returns another `[n, hidden]` or edits `hidden` in place. If it raises, so does the
-                call that ran it.
+                call that ran it, and that call is undone. A generation keeps the text that it had by then.
 
         Returns:
             A handle with `.remove()`, which is also a context manager.
@@ -331,25 +332,29 @@ class Session(Summarized):
             FormatError: The template fails, or a picture's file cannot be read.
         """
         log, placeholders = self._log, placeholder_ids(self._log, placeholder_id)
-        conversation = read_pictures(log, next_messages(self._turns, message, system), media, self._pictures)
-        messages, variables = conversation.messages, with_tools(template_kwargs or {}, tools)
+        given = next_messages(self._turns, message, system)
+        tokenizer, variables = self.tokenizer, with_tools(template_kwargs or {}, tools)
         has_form = options.get("json_schema") is not None or options.get("regex") is not None
         ending: Ending = "last message" if continue_final_message else "answer" if has_form else "reply"
-        ids = chat_ids(log, conversation, variables, placeholders, literal, ending)
+
+        def encode(shown: Sequence[Message]) -> list[int]:
+            return encode_chat(tokenizer, shown, variables, room=log.limit, literal=literal, ending=ending)
+
+        messages, ids, pictures = chat_prompt(log, given, encode, placeholders, media, self._pictures)
         # Earlier turns keep their media: all of them if the conversation goes on, else the unchanged ones.
         if isinstance(message, str):
             known = self._turns[-1].end if self._turns else 0
         else:
             known = log.shared_prefix(Inputs(ids, log.rows))
-        media = [picture.media for picture in conversation.pictures] or media
-        inputs, self._pictures = chat_inputs(log, ids, placeholders, media, known), conversation.pictures
+            media = [picture.media for picture in pictures] or media
+        inputs, self._pictures = chat_inputs(log, ids, placeholders, media, known), pictures
         kept = log.shared_prefix(inputs)
         turns = prompted(self._turns, messages, kept, len(ids))
         # The next turn's template may rewrite this reply or, after tool calls, all since the user last spoke.
         asked = [turn.end for turn in turns if turn.message.get("role") == "user"]
         log.state.bookmarks = (*asked[-1:], len(ids))
 
-        form = reply_form(self.tokenizer, ids, messages, variables, ending)
+        form = reply_form(tokenizer, ids, messages, variables, ending)
 
         def on_reply(text: str, start: int, is_whole: bool) -> None:
             parts = form.split(text) if is_whole and (tools or literal) else None

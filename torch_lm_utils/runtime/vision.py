@@ -23,14 +23,14 @@ _NO_CODE = {"trust_remote_code": False, "local_files_only": True}
 
 
 class VisionEncoder:
-    """Reads nothing until the first picture, and then none of the decoder's weights."""
+    """A checkpoint's image processor and vision tower. Both are loaded at the first picture."""
 
     def __init__(self, files: Source, weight_dir: StrPath | None) -> None:
         self._files, self._weight_dir = files, weight_dir
 
     @cached_property
     def processor(self) -> Any:
-        """SmolVLM2's own class treats pictures as SmolVLM's does, but needs torchvision for its videos."""
+        """SmolVLM's, also for SmolVLM2. That one's own gives the same tiles, but needs torchvision."""
         transformers = import_extra("transformers", extra="vision")
         settings = [self._files.find(name) for name in ("preprocessor_config.json", "processor_config.json")]
         if not any(settings):
@@ -43,7 +43,8 @@ class VisionEncoder:
         transformers = import_extra("transformers", extra="vision")
         fields = read_json(self._config_path())
         kinds = {"idefics3": transformers.Idefics3Model, "smolvlm": transformers.SmolVLMModel}
-        kind = kinds[fields["model_type"]]
+        if not (kind := kinds.get(fields["model_type"])):
+            raise FormatError(f"{self._files} has been replaced by a model with no vision tower.")
         with torch.device("meta"):
             model = kind(kind.config_class.from_dict(fields))
         tensors = open_tensors(self._files, weight_dir=self._weight_dir)

@@ -86,7 +86,8 @@ class Tokenizer:
         """Turn token ids into text.
 
         Args:
-            ids: A list or a tensor `[n]`, even for one token. An id outside the vocabulary gives no text.
+            ids: A list or a tensor, `[n]` or `[1, n]`, even for one token. An id outside the vocabulary gives
+                no text.
             skip_special_tokens: Leave out tokens such as `<|im_end|>`.
 
         Returns:
@@ -94,6 +95,7 @@ class Tokenizer:
 
         Raises:
             TypeError: `ids` is not a sequence of integers.
+            ValueError: It is a tensor with several rows.
         """
         known = [i for i in id_list(ids) if 0 <= i < 2**32]
         if skip_special_tokens:
@@ -118,7 +120,7 @@ class Tokenizer:
             A `TextStream`. Its `step(token_id)` gives the text that the id completes, which may be empty,
             and its `flush()` gives what is left at the end.
         """
-        return TextStream(self._bytes, context_ids)
+        return TextStream(self._bytes, id_list(context_ids))
 
     def token_id(self, text: str) -> int | None:
         """Look up one token.
