@@ -70,8 +70,11 @@ clean:
 demo: $(PACKAGE)
 	$(BIN)/torch-lm chat HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
 
+# Each file stays in one worker, with its fixtures. Idle threads must sleep, or the workers would starve each other.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile
+
 test: install
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -95,7 +98,7 @@ bench: install $(PEER)
 release-check: install $(PEER) $(MLX) test-emulated
 	$(call kernel-test,thread,-DSANITIZE=thread)
 	$(call kernel-test,clang,-DCMAKE_CXX_COMPILER=clang++)
-	$(BIN)/python -m pytest -m release $(ARGS)
+	$(PYTEST) -m release $(ARGS)
 
 # The C++ kernels alone
 

@@ -10,7 +10,7 @@ FOLDER = Path(__file__).parents[1] / "notebooks"
 
 # What each notebook must print, for its prose to be true.
 EXPECTED = {
-    "tour": [r"released +[+-]\d{1,2} MB", r"same tokens: True", r"int8 +\d+ +\d+\.\d"],
+    "tour": [r"same tokens: True", r"int8 +\d+ +\d+\.\d"],
     "adapters": [
         r" pirate: Arr.*matey",
         r" butler: If I may, madam",
@@ -39,11 +39,17 @@ def check_outputs(folder, name):
     assert not re.search(r"\r|/(home|root|tmp|Users)/", text)
     for pattern in EXPECTED[name]:
         assert re.search(pattern, text), pattern
+    return text
 
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_notebook_is_committed_with_clean_outputs(name):
     check_outputs(FOLDER, name)
+
+
+def test_the_committed_tour_gives_its_memory_back():
+    """A run beside other tests need not, as pages stay while another process maps them."""
+    assert re.search(r"released +[+-]\d{1,2} MB", check_outputs(FOLDER, "tour"))
 
 
 @pytest.mark.hub

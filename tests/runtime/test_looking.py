@@ -90,6 +90,7 @@ def test_ids_can_be_a_batch_of_one(model, wrap):
         found, expected = (getattr(model.session(), name)(own) for own in (ids, IDS))
         torch.testing.assert_close(found, expected, atol=0, rtol=0, equal_nan=True)
     assert model.embed(ids).equal(model.embed(IDS))
+    assert model.tokenizer.decode(ids) == model.tokenizer.decode(torch.tensor([IDS]).T)
     assert model.tokenizer.decode(ids) == model.tokenizer.decode(IDS)
     assert model.tokenizer.stream(ids).step(50) == model.tokenizer.stream(IDS).step(50)
     first, second = (model.generate(own, temperature=0, max_new_tokens=3).token_ids for own in (ids, IDS))

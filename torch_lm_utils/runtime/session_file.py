@@ -35,7 +35,8 @@ from torch import Tensor
 
 from torch_lm_utils.arguments import token_ids
 from torch_lm_utils.decoder.state import CACHE_DTYPES
-from torch_lm_utils.errors import AdapterError, Error, FormatError, UnsupportedError
+from torch_lm_utils.errors import AdapterError, FormatError, UnsupportedError
+from torch_lm_utils.extras import MissingExtraError
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.models.fields import MAX_LAYERS
 from torch_lm_utils.runtime.base_model import BaseModel
@@ -103,7 +104,7 @@ def restore_session(base: BaseModel, path: StrPath, adapter: Adapter | None) -> 
         if int(tensors.metadata[_FORMAT]) == 1:
             return _rebuild(base, adapter, *_from_version_1(fields, tensors))
         return _rebuild(base, adapter, fields, tensors)
-    except Error:
+    except (FormatError, AdapterError, MissingExtraError):
         raise
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise FormatError(f"{path} is a damaged session file ({error!r}).") from None

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from torch import Tensor
+
 from torch_lm_utils.arguments import id_list
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.storage.text_file import TextFile
@@ -97,6 +99,8 @@ class Tokenizer:
             TypeError: `ids` is not a sequence of integers.
             ValueError: It is a tensor with several rows.
         """
+        if isinstance(ids, Tensor) and ids.shape[1:] == (1,):  # As from `argmax(-1, keepdim=True)`.
+            ids = ids.flatten()
         known = [i for i in id_list(ids) if 0 <= i < 2**32]
         if skip_special_tokens:
             added = self._backend.get_added_tokens_decoder()
