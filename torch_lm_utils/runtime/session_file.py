@@ -141,13 +141,13 @@ def _rebuild(
     cache_dtype = {str(dtype): dtype for dtype in CACHE_DTYPES}[fields["cache_dtype"]]
     log = TokenLog(base, adapter, cache_dtype=cache_dtype, keep_first=fields.get("keep_first", 0), **options)
 
-    for name, dtype in {"tokens": torch.int64, "row_positions": torch.int64, "rows": torch.float32}.items():
-        _require(tensors[name].dtype == dtype, f"dtype of {name}")
-    _require(tensors["tokens"].ndim == 1, "shape of tokens")
+    for name in ("tokens", "row_positions"):
+        _require(tensors[name].dtype == torch.int64 and tensors[name].ndim == 1, name)
     log.check_room(0, len(tensors["tokens"]))
     tokens, rows = tensors["tokens"].tolist(), tensors["rows"]
     positions = token_ids(tensors["row_positions"], len(tokens))
-    _require(rows.shape == (len(positions), base.weights.config.input_size), "shape of rows")
+    shape = (len(positions), base.weights.config.input_size)
+    _require(rows.dtype == torch.float32 and rows.shape == shape, "rows")
     inputs = Inputs(tokens, dict(zip(positions, rows.to(base.weights.device, copy=True), strict=True)))
     token_ids(
         [token for i, token in enumerate(tokens) if i not in inputs.rows], log.binding.weights.vocab_size
