@@ -195,6 +195,8 @@ int64_t probe_arithmetic(const Kernels& kernels, int threads, bool integers) {
 void define_decoder(nb::module_& module) {
   define_weights(module);
   define_blocks(module);
+  module.attr("exact_tokens") = kExactTokens;
+  module.attr("few_tokens") = kFewTokens;
   nb::class_<States>(module, "States");
   module.def("states", make_states, "layers"_a.noconvert());
   nb::class_<Kernels> methods(module, "Kernels");

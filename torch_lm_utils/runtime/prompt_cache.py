@@ -13,11 +13,9 @@ import numpy as np
 from torch_lm_utils.decoder.state import State
 from torch_lm_utils.models.weights import Weights
 from torch_lm_utils.runtime.continuation import Continuation
-from torch_lm_utils.runtime.log import Inputs
+from torch_lm_utils.runtime.log import Inputs, TokenLog
 from torch_lm_utils.runtime.sampling import Ids
 
-# The kernels' kFewTokens. They give a token the same bits in any step that is longer.
-_SHORT_STEP = 16
 # A conversation's next turn may rewrite this many tokens of the opening of the last reply.
 _REWRITTEN = 8
 # Each new prompt is compared with them all.
@@ -54,7 +52,7 @@ class PromptCache:
         """Before the first step of `own`, give it the state that covers most of its `prompt`."""
         log, ids = own.log, np.array(prompt.ids)
         same = [entry for entry in self._entries[::-1] if entry.weights is log.binding.weights]
-        counts = {entry: _reusable(entry, ids, log.token_batch) for entry in same}
+        counts = {entry: _reusable(entry, ids, log) for entry in same}
         if not any(counts.values()):
             return
         entry = max(counts, key=lambda entry: (counts[entry], _is_continued(entry, ids)))
@@ -72,7 +70,7 @@ class PromptCache:
         """Take the state of `own`, which has ended. Its session must not be used again."""
         log, length = own.log, len(prompt.ids)
         # The last layer takes a prompt's last token once more, in a step of its own.
-        count = min(log.state.position, length - max(_short_tail(length, log.token_batch), 1))
+        count = min(log.state.position, length - max(_short_tail(length, log), 1))
         if count and log.state.nbytes <= self._budget:
             self._entries.append(_Entry(log.binding.weights, np.array(prompt.ids[:count]), log.state))
         while self.nbytes > self._budget or len(self._entries) > _MAX_ENTRIES:
@@ -83,17 +81,16 @@ def _is_continued(entry: _Entry, ids: Ids) -> bool:
     return entry.shared(ids) >= len(entry.ids) - _REWRITTEN
 
 
-def _reusable(entry: _Entry, ids: Ids, token_batch: int) -> int:
+def _reusable(entry: _Entry, ids: Ids, log: TokenLog) -> int:
     """How many tokens can be skipped, if the rest must end in a short step just when the whole would."""
-    tail, count = (
-        _short_tail(len(ids), token_batch),
-        entry.state.nearest(min(entry.shared(ids), len(ids) - 1)),
-    )
-    while count and _short_tail(len(ids) - count, token_batch) != tail:
+    tail = _short_tail(len(ids), log)
+    count = entry.state.nearest(min(entry.shared(ids), len(ids) - 1))
+    while count and _short_tail(len(ids) - count, log) != tail:
         count = entry.state.nearest(count - 1)
     return count
 
 
-def _short_tail(count: int, token_batch: int) -> int:
+def _short_tail(count: int, log: TokenLog) -> int:
     """The size of the last step that feeds `count` tokens, if that is a short one, or else 0."""
-    return count % token_batch if count % token_batch <= _SHORT_STEP else 0
+    tail = count % log.token_batch
+    return tail if tail <= log.base.backend.few_tokens else 0

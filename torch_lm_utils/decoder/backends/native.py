@@ -41,11 +41,11 @@ class NativeBackend(Backend):
     """Hands layers to the kernels when they are first used, so the others are never touched."""
 
     name = "native"
-    exact_tokens = 8
 
     def __init__(self, config: DecoderConfig) -> None:
         super().__init__(config)
         self._kernels = native.kernels()
+        self.exact_tokens, self.few_tokens = native.module.exact_tokens, native.module.few_tokens
         self._decoders: WeakKeyDictionary[Weights, dict[range, Any]] = WeakKeyDictionary()
 
     def embed(self, weights: Weights, ids: Sequence[int]) -> Tensor:

@@ -16,7 +16,7 @@ from torch_lm_utils.runtime.stepping import as_array, next_logits, settle
 # Guesses are sorted into this many classes by the draft's own probability, and each class has its chance.
 _CLASSES = 5
 # If the draft is further behind than this, it catches up in a step that is not timed.
-_SHORT_STEP = 16
+_MOST_BEHIND = 16
 
 
 class DraftModel:
@@ -50,7 +50,7 @@ class DraftModel:
     def guess(self, guesses: Sequence[int], last_step: Step | None) -> tuple[int, Estimate]:
         """The token after the target's and `guesses`, and its chance. `last_step` is the target's."""
         tokens, log = self._target.tokens, self._log
-        if len(tokens) - self._last_snapshot(self._shared) > _SHORT_STEP:
+        if len(tokens) - self._last_snapshot(self._shared) > _MOST_BEHIND:
             self._follow(len(tokens) - 1, ())
             settle(log)
         started = perf_counter()
