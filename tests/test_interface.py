@@ -48,7 +48,12 @@ def describe(name, value):
 
 def interface():
     options = [f"option {name}" for name in Options.__annotations__]
-    return [*describe("tlu", tlu), *describe("Tokenizer", Tokenizer), *options, f"TorchLM{arguments(TorchLM)}"]
+    return [
+        *describe("tlu", tlu),
+        *describe("Tokenizer", Tokenizer),
+        *options,
+        f"TorchLM{arguments(TorchLM)}",
+    ]
 
 
 def test_the_public_names_and_signatures_are_the_promised_ones():

@@ -22,6 +22,7 @@ from torch_lm_utils.runtime.info import info as library_info
 from torch_lm_utils.runtime.loading import load_model
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.pictures import loaded
+from torch_lm_utils.runtime.saving import check_folder
 from torch_lm_utils.runtime.session import Session
 from torch_lm_utils.storage.checkpoint import open_tensors
 from torch_lm_utils.storage.json_file import read_json
@@ -120,9 +121,10 @@ def convert(args: Namespace) -> None:
 
 def quantize(args: Namespace) -> None:
     _refuse_overwriting(args.model, args)
-    _check_writable(local_path(args.out))
     calibration = _calibration(args)
     model, adapter = _load(args)
+    binding = model._base.bind(adapter)
+    check_folder(binding.weights, binding.assets, args.out)
     kind, was_quantized = args.quantize or "int8", model._base.weights.is_quantized
     if adapter is not None:
         model = model.merged(adapter, quantize=kind, calibration=calibration)
@@ -267,15 +269,6 @@ def _refuse_overwriting(source: str, args: Namespace) -> None:
         and out.samefile(path.parent if path.is_file() and out.is_dir() else path)
     ):
         raise FileExistsError(f"Writing to {out} could replace the input. Choose another place.")
-
-
-def _check_writable(folder: Path) -> None:
-    """`Model.save` would tell too, but only after minutes of quantising."""
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not nearest.is_dir():
-        raise NotADirectoryError(f"{nearest} is a file; give the name of a folder to write")
-    if not os.access(nearest, os.W_OK):
-        raise PermissionError(f"{nearest} cannot be written to. Choose another place.")
 
 
 def _refuse_layouts(source: Source) -> None:

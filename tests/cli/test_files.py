@@ -135,6 +135,8 @@ def test_calibration_never_starts_for_a_wrong_folder_and_writes_nothing_if_inter
         )
     run("quantize", saved.model, tmp_path / "new/small", "--calibration", "auto", status=130)
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
+    (tmp_path / "adapter_config.json").touch()
+    assert "would be mixed" in run("quantize", saved.model, tmp_path, "--calibration", "auto", status=2).err
 
 
 @pytest.mark.parametrize(

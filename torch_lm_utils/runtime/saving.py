@@ -1,9 +1,11 @@
 """From a `Model` to a folder that `load_model` and transformers read alike."""
 
 import json
+import os
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -13,9 +15,9 @@ from torch_lm_utils.export.description import DESCRIPTION
 from torch_lm_utils.models.checkpoint import write_weights
 from torch_lm_utils.models.weights import HEAD, Weights
 from torch_lm_utils.storage import TensorMap, open_tensors
-from torch_lm_utils.storage.atomic import atomic_folder
+from torch_lm_utils.storage.atomic import atomic_folder, refuse_leftovers
 from torch_lm_utils.storage.manifest import USUAL_NAME
-from torch_lm_utils.storage.source import Source, StrPath
+from torch_lm_utils.storage.source import Source, StrPath, local_path
 from torch_lm_utils.storage.tokenizer_files import SLOW_VOCABULARY_FILES, tokenizer_file_names, write_files
 from torch_lm_utils.text.assets import TextAssets
 
@@ -35,6 +37,19 @@ def save_model(weights: Weights, assets: TextAssets, folder: StrPath) -> None:
     with atomic_folder(folder, owned=partial(checkpoint_files, assets)) as staging:
         write_weights(weights, staging / "model.safetensors")
         write_side_files(_config(weights, open_tensors(staging)), assets, staging)
+
+
+def check_folder(weights: Weights, assets: TextAssets, folder: StrPath) -> None:
+    """Refuse a folder as `save_model` would, but without writing to it, and so before minutes of work."""
+    target = local_path(folder)
+    nearest = next(path for path in (target, *target.absolute().parents) if path.exists())
+    if not nearest.is_dir():
+        raise NotADirectoryError(f"{nearest} is a file; give the name of a folder to write")
+    if not os.access(nearest, os.W_OK):
+        raise PermissionError(f"{nearest} cannot be written to. Choose another place.")
+    with TemporaryDirectory() as scratch:
+        write_side_files(dict(weights.config.fields), assets, Path(scratch))
+        refuse_leftovers(Path(scratch), target, partial(checkpoint_files, assets))
 
 
 def write_side_files(fields: dict[str, Any], assets: TextAssets, folder: Path) -> None:
