@@ -13,7 +13,7 @@ import torch
 
 from torch_lm_cli.messages import MISTAKE, complain
 from torch_lm_utils import diagnostics, external
-from torch_lm_utils.errors import ContextOverflowError, UnsupportedError
+from torch_lm_utils.errors import ContextOverflowError
 from torch_lm_utils.external.checkpoints import save_checkpoint
 from torch_lm_utils.lora import Adapter, load_adapter
 from torch_lm_utils.runtime.calibration import Calibration
@@ -24,7 +24,6 @@ from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.pictures import loaded
 from torch_lm_utils.runtime.saving import check_folder
 from torch_lm_utils.runtime.session import Session
-from torch_lm_utils.storage.checkpoint import open_tensors
 from torch_lm_utils.storage.json_file import read_json
 from torch_lm_utils.storage.source import Source, local_path
 from torch_lm_utils.storage.text_file import TextFile
@@ -152,9 +151,7 @@ def weights(args: Namespace) -> None:
     options = _given(args, "mode", "weight_dir", "new_weight_dir", "file_ids", "allow_outside")
     match args.action:
         case "save":
-            source = Source(args.source, **_given(args, *_SOURCE))
-            _refuse_layouts(source)
-            print(save_checkpoint(source, args.path, **options))
+            print(save_checkpoint(Source(args.source, **_given(args, *_SOURCE)), args.path, **options))
         case "move":
             print(external.move(args.path, args.new_path, **options))
         case "inline":
@@ -269,15 +266,6 @@ def _refuse_overwriting(source: str, args: Namespace) -> None:
         and out.samefile(path.parent if path.is_file() and out.is_dir() else path)
     ):
         raise FileExistsError(f"Writing to {out} could replace the input. Choose another place.")
-
-
-def _refuse_layouts(source: Source) -> None:
-    """A manifest has no metadata, and without its layouts a quantised file could be read as plain int4."""
-    if "torch_lm_utils.layouts" in open_tensors(source).metadata:
-        raise UnsupportedError(
-            f"{source} is calibrated, or quantised as a GGUF or mlx file was, which a manifest cannot "
-            "record. Use the folder as it is."
-        )
 
 
 def _text(argument: str) -> str:

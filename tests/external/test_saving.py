@@ -164,3 +164,9 @@ def test_a_new_folders_name_is_not_taken_for_a_manifests(tmp_path):
     with pytest.raises(IsADirectoryError, match=r"model\.weights\.json"):
         external.save({"a": torch.ones(2)}, f"{tmp_path}/new/")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_quantised_checkpoint_that_needs_its_metadata_is_refused(tmp_path):
+    with pytest.raises(tlu.UnsupportedError, match="a manifest cannot record"):
+        external.save(tlu.open_tensors(FIXTURE.with_name("quantized_v2")), tmp_path / "m.json")
+    assert not list(tmp_path.iterdir())

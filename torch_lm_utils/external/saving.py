@@ -11,7 +11,7 @@ from typing import IO, Literal, get_args
 import torch
 
 from torch_lm_utils.display import Summarized, Summary, format_bytes
-from torch_lm_utils.errors import FormatError
+from torch_lm_utils.errors import FormatError, UnsupportedError
 from torch_lm_utils.external.store import INDEX_NAME, Index, Place, relative_path, staging
 from torch_lm_utils.progress import progress
 from torch_lm_utils.storage.atomic import atomic_file, copy_permissions, flush
@@ -27,6 +27,7 @@ from torch_lm_utils.storage.manifest import (
 from torch_lm_utils.storage.safetensors_file import write_safetensors
 from torch_lm_utils.storage.source import StrPath, local_path
 from torch_lm_utils.storage.spec import TensorSpec
+from torch_lm_utils.storage.tensor_map import TensorMap
 from torch_lm_utils.storage.transfer import byte_blocks
 
 Mode = Literal["embedded", "separate", "combined"]
@@ -91,12 +92,19 @@ def save(
         FileExistsError: `path` is another kind of JSON file, such as `config.json`.
         ValueError: `mode` is unknown, `path` ends in `.safetensors`, or the manifest would exceed 64 MB.
         TypeError: `weights` holds something other than named tensors.
-        UnsupportedError: A tensor is sparse, or has a dtype that safetensors lacks.
+        UnsupportedError: A tensor is sparse, or has a dtype that safetensors lacks. Or `weights` is a
+            quantised checkpoint other than plain int8 or int4.
         FormatError: The weight folder's `meta.json` is damaged or of a newer version.
     """
     tensors = weights.state_dict() if isinstance(weights, torch.nn.Module) else weights
     if not isinstance(tensors, Mapping):
         raise TypeError(f"weights must be a mapping or a module, got a {type(weights).__name__}")
+    # A manifest has no metadata, and without its layouts a quantised file could be read as plain int4.
+    if isinstance(tensors, TensorMap) and "torch_lm_utils.layouts" in tensors.metadata:
+        raise UnsupportedError(
+            "These weights are calibrated, or quantised as a GGUF or mlx file was, which a manifest cannot "
+            "record. Use their folder as it is."
+        )
     return save_with_program(tensors, path, mode, weight_dir, program=None)
 
 

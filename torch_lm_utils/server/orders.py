@@ -119,13 +119,15 @@ def _order(
     if isinstance(stop, list) and len(stop) > MAX_STOP_STRINGS:
         raise body.error("stop", f"must have at most {MAX_STOP_STRINGS} strings")
     streaming = body.inner("stream_options") if "stream_options" in body else Body({})
+    include_usage = streaming.take("include_usage", bool, default=False)
+    streaming.finish("include_obfuscation")
     return Order(
         model=body.need("model", str),
         kind=kind,
         prompts=prompts,
         n=body.count("n", 1) or 1,
         stream=body.take("stream", bool, default=False),
-        include_usage=streaming.take("include_usage", bool, default=False),
+        include_usage=include_usage,
         seed=body.take("seed", int),
         logit_bias=_logit_bias(body),
         options=options | {"stop": stop} | {name: body.take(name, own) for name, own in _OPTIONS.items()},
