@@ -44,11 +44,15 @@ void stream_tile(Streams<Element>& in, const Product& p, int first_token) {
     }
   };
   int64_t column = 0, fetched = in.fetched;
-  for (; column + kLine <= columns; column += kLine, fetched += in.pace) {
+  const auto fetch = [&]() __attribute__((always_inline)) {
     const int64_t ahead = fetched + lookahead(in.first * row_bytes + fetched, in.quarter * row_bytes);
     UNROLLED_FOR (int s = 0; s < kStreams; ++s) prefetch(in.rows[s], ahead);
+  };
+  for (; column + kLine <= columns; column += kLine, fetched += in.pace) {
+    fetch();
     UNROLLED_FOR (int i = 0; i < kLine; i += kLanes) accumulate(column + i, kLanes);
   }
+  if (column < columns) fetch();  // An adapter's rows can be shorter than a line.
   for (; column < columns; column += kLanes) accumulate(column, columns - column);
   in.fetched = fetched;
 
