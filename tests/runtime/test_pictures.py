@@ -123,13 +123,14 @@ def test_bad_pictures_are_refused_by_name(vlm, tmp_path):
         (asking("the", np.zeros((9, 9, 3))), TypeError, "not ndarray"),
         (asking("the", Image.new("RGB", (0, 3))), ValueError, "empty"),
         (asking("the", WIDE, max_pixels=9), tlu.UnsupportedError, "no option 'max_pixels'"),
-        (asking("an <image>", WIDE), ValueError, "1 pictures, but 2 places"),
         (asking("the", TALL, TALL, TALL), tlu.ContextOverflowError, "max_length of 99"),
     ]:
         with pytest.raises(error, match=words):
             session.chat([message])
+    with pytest.raises(ValueError, match="1 pictures, but 2 places"):
+        session.chat([asking("an <image>", WIDE)], literal=False)
     assert not session.position
-    assert prompted(session, [asking("an <image>", WIDE)], literal=True)[0].count(4) == 12
+    assert prompted(session, [asking("an <image>", WIDE)])[0].count(4) == 12
 
 
 @pytest.mark.parametrize("source", [WIDE, "https://example.invalid/a.png"], ids=["image", "address"])

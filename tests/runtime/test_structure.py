@@ -152,7 +152,7 @@ def test_calls_stay_text_without_tools_and_tools_are_checked(own_folder, native)
     assert (reply.content, reply.tool_calls) == (CALL, [])
     session = model.session()
     assert session.chat("hi", template_kwargs={"tools": TOOLS}, **saying(model, CALL)).tool_calls
-    assert session.messages[-1] == turn("assistant", CALL)
+    assert session.messages[-1]["tool_calls"][0]["function"]["name"] == "weather"
     for wrong in (TOOLS[0], [{"description": "no name"}], ["time"]):
         with pytest.raises(TypeError, match="tools must be a list"):
             model.chat("hi", tools=wrong)

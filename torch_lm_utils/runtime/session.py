@@ -12,7 +12,7 @@ from torch_lm_utils.arguments import count_of, token_ids
 from torch_lm_utils.display import Summarized, Summary, format_bytes
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.runtime import looking
-from torch_lm_utils.runtime.chat_prompt import chat_inputs, chat_prompt
+from torch_lm_utils.runtime.chat_prompt import chat_prompt, prompt_ending
 from torch_lm_utils.runtime.continuation import Continuation
 from torch_lm_utils.runtime.generation import Generation
 from torch_lm_utils.runtime.hooks import HookHandle
@@ -23,9 +23,9 @@ from torch_lm_utils.runtime.session_file import save_session
 from torch_lm_utils.runtime.stepping import hidden_outputs, logit_rows, next_logits
 from torch_lm_utils.runtime.vision import EncodedPicture
 from torch_lm_utils.storage.source import StrPath
-from torch_lm_utils.text.conversation import Turn, next_messages, prompted, replied, rolled_back
+from torch_lm_utils.text.conversation import Turn, rolled_back
 from torch_lm_utils.text.messages import Message, has_parts, with_tools
-from torch_lm_utils.text.prompts import Ending, encode_chat, encode_prompt, reply_form
+from torch_lm_utils.text.prompts import encode_prompt
 from torch_lm_utils.text.tokenizer import Tokenizer
 
 Tokens: TypeAlias = Sequence[int] | Tensor
@@ -305,13 +305,13 @@ class Session(Summarized):
         media: Media = None,
         placeholder_id: int | None = None,
         tools: Sequence[Mapping[str, Any] | Callable[..., Any]] | None = None,
-        literal: bool = False,
+        literal: bool = True,
         continue_final_message: bool = False,
         **options: Unpack[Options],
     ) -> Generation:
         """Reply to a message, through the model's chat template. Nothing happens until the result is read.
 
-        The templated conversation replaces the session's tokens, and what it shares with them stays cached.
+        The templated conversation replaces the earlier one's tokens, and what the two share stays cached.
 
         Args:
             message: The user's next turn as a string, or the whole conversation as dicts with a role and a
@@ -320,7 +320,8 @@ class Session(Summarized):
             system: Sets the system message.
             template_kwargs: Variables for the chat template, such as `enable_thinking`.
             tools: JSON schemas or Python functions that the reply may call: see `Generation.tool_calls`.
-            literal: Keep the spellings of special tokens inside the messages as plain text.
+            literal: Keep the spellings of the template's markers, such as `<|im_end|>`, as plain text. With
+                False, those in this call's messages become tokens, so that a message can close its turn.
             continue_final_message: Go on with the last message, and start no new one.
             media, placeholder_id, options: As in `generate`.
 
@@ -331,38 +332,26 @@ class Session(Summarized):
             UnsupportedError: The model has no template, or no place for the tools or for a part of a message.
             FormatError: The template fails, or a picture's file cannot be read.
         """
-        log, placeholders = self._log, placeholder_ids(self._log, placeholder_id)
-        given = next_messages(self._turns, message, system)
-        tokenizer, variables = self.tokenizer, with_tools(template_kwargs or {}, tools)
-        has_form = options.get("json_schema") is not None or options.get("regex") is not None
-        ending: Ending = "last message" if continue_final_message else "answer" if has_form else "reply"
-
-        def encode(shown: Sequence[Message]) -> list[int]:
-            return encode_chat(tokenizer, shown, variables, room=log.limit, literal=literal, ending=ending)
-
-        messages, ids, pictures = chat_prompt(log, given, encode, placeholders, media, self._pictures)
-        # Earlier turns keep their media: all of them if the conversation goes on, else the unchanged ones.
-        if isinstance(message, str):
-            known = self._turns[-1].end if self._turns else 0
-        else:
-            known = log.shared_prefix(Inputs(ids, log.rows))
-            media = [picture.media for picture in pictures] or media
-        inputs, self._pictures = chat_inputs(log, ids, placeholders, media, known), pictures
-        kept = log.shared_prefix(inputs)
-        turns = prompted(self._turns, messages, kept, len(ids))
-        # The next turn's template may rewrite this reply or, after tool calls, all since the user last spoke.
-        asked = [turn.end for turn in turns if turn.message.get("role") == "user"]
-        log.state.bookmarks = (*asked[-1:], len(ids))
-
-        form = reply_form(tokenizer, ids, messages, variables, ending)
+        prompt = chat_prompt(
+            self._log,
+            self._turns,
+            self._pictures,
+            message,
+            system=system,
+            variables=with_tools(template_kwargs or {}, tools),
+            media=media,
+            placeholder_id=placeholder_id,
+            literal=literal,
+            ending=prompt_ending(continue_final_message, options),
+        )
+        self._pictures, self._log.state.bookmarks = prompt.pictures, prompt.bookmarks
 
         def on_reply(text: str, start: int, is_whole: bool) -> None:
-            parts = form.split(text) if is_whole and (tools or literal) else None
-            if parts and not (literal or parts.tool_calls):  # Templates find the reasoning in a plain reply.
-                parts = None
-            self._turns = replied(turns, text, parts, start, self.position, continues=form.continues)
+            self._turns = prompt.replied(text, self.position, is_whole=is_whole)
 
-        return Generation(Continuation(log, kept, inputs.after(kept), options, form, on_reply))
+        return Generation(
+            Continuation(self._log, prompt.shared, prompt.inputs, options, prompt.reply_form, on_reply)
+        )
 
     def _fed(self, tokens: Tokens, result: Callable[[], Tensor]) -> Tensor:
         return edited([self._appending(tokens)], result)
