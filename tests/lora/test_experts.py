@@ -176,10 +176,12 @@ def test_peft_s_version_tells_the_layout_of_a_lone_square_weight(version, tmp_pa
 
 
 @pytest.mark.filterwarnings("ignore:The state dict is a whole model")
-@pytest.mark.parametrize("name", ["everything", "gate and up", "down", "all-linear"])
-def test_a_whole_state_dict(name, tmp_path):
+@pytest.mark.parametrize("name", ["everything", "all-linear"])
+def test_a_whole_state_dict_s_experts_are_left_out_only_on_request(name, tmp_path):
     oracle = train("qwen3_moe", name, tmp_path)
-    adapter = tlu.load_adapter(oracle.state_dict(), lora_scaling=1.5)
+    with pytest.raises(tlu.AdapterError, match=r"base_layer\.down_proj: .*get_peft_model_state_dict"):
+        tlu.load_adapter(oracle.state_dict(), lora_scaling=1.5)
+    adapter = tlu.load_adapter(oracle.state_dict(), lora_scaling=1.5, exclude=r"experts\.base_layer")
     assert_same_logits(tlu.merge(deepcopy(mixture("qwen3_moe")), adapter), oracle)
     model = tlu.load_model(save_tiny(mixture("qwen3_moe"), tmp_path / "base"))
     logits = model.session(adapter=adapter, cache_dtype=torch.float32).feed(IDS)

@@ -7,6 +7,7 @@ import warnings
 
 import gguf
 import numpy as np
+import peft
 import pytest
 import tflite
 import torch
@@ -16,7 +17,8 @@ from safetensors.torch import save_file
 import torch_lm_utils as tlu
 from support import adapters
 from support.adapters import ATTENTION, peft_adapter
-from support.tiny import save_tiny, tiny_model
+from support.mlx_folders import mlx_model, write_mlx_adapter
+from support.tiny import reference_logits, save_tiny, tiny_model
 from torch_lm_utils.lora.litert_names import input_name, parse_input_name
 from torch_lm_utils.lora.loading import describe_adapter
 from torch_lm_utils.storage.source import Source
@@ -37,6 +39,35 @@ def test_mlx(dora, llama, tmp_path, assert_acts_like):
     with pytest.raises(tlu.AdapterError, match="lora_scaling="):
         tlu.load_adapter(folder)
     assert_acts_like(tlu.load_adapter(folder, lora_scaling=1.5), llama, adapted)
+
+
+def test_mlx_with_a_scale_of_zero(llama, trained, tmp_path, assert_acts_like):
+    folder = adapters.save_mlx(trained[1], tmp_path / "mlx")
+    (folder / "adapter_config.json").write_text('{"lora_parameters": {"scale": 0.0}}')
+    with pytest.raises(tlu.AdapterError, match=r"would do nothing.*lora_scaling="):
+        tlu.load_adapter(folder)
+    assert_acts_like(tlu.load_adapter(folder, lora_scaling=1.5), llama, trained[1])
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe", "lfm2_moe", "qwen3_5_moe", "gemma4_text"])
+def test_mlx_s_default_adapter_on_a_mixture_of_experts(family, tmp_path, assert_acts_like):
+    model, ids = mlx_model(family), list(range(0, 131, 7))
+    expected = write_mlx_adapter(model, tmp_path / "mlx")
+    adapter = tlu.load_adapter(tmp_path / "mlx")
+    assert_acts_like(adapter, model, expected, atol=1e-3)
+    base = tlu.load_model(save_tiny(model, tmp_path / "base"))
+    logits = base.session(adapter=adapter, cache_dtype=torch.float32).feed(ids, all_logits=True)
+    torch.testing.assert_close(logits, reference_logits(expected, ids), atol=1e-3, rtol=0)
+    adapter.save(tmp_path / "peft", config=tmp_path / "base")
+    in_peft = peft.PeftModel.from_pretrained(model, tmp_path / "peft")
+    torch.testing.assert_close(reference_logits(in_peft, ids), logits, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(8, 4), (0, 2, 4), (1025, 1, 1)])
+def test_mlx_s_experts_have_to_be_stacked(shape):
+    state = {"model.layers.0.mlp.switch_mlp.up_proj.lora_a": torch.ones(shape)}
+    with pytest.raises(tlu.AdapterError, match=r"cannot be applied:\s+.*up_proj\.lora_a"):
+        tlu.load_adapter(state, lora_scaling=1)
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -79,13 +110,27 @@ def test_torchtune_s_own_file_is_read_and_not_its_copy(family, dora, original, t
     assert_acts_like(tlu.load_adapter(folder / original, lora_scaling=3).scaled(0.5), model, adapted)
 
 
-def test_torchtune_s_copy_is_the_last_resort(llama, trained, tmp_path, assert_acts_like):
-    folder = adapters.save_torchtune_folder(trained[1], tmp_path / "plain")
-    with pytest.warns(UserWarning, match="wrong for Qwen.*config="):
-        assert_acts_like(tlu.load_adapter(folder), llama, trained[1])
-    dora = adapters.save_torchtune_folder(peft_adapter(llama, tmp_path, use_dora=True), tmp_path / "dora")
+def test_torchtune_s_copy_is_no_last_resort(llama, trained, tmp_path, assert_acts_like):
+    folder = adapters.save_torchtune_folder(trained[1], tmp_path / "epoch_0")
     with pytest.raises(tlu.AdapterError, match="config="):
-        tlu.load_adapter(dora)
+        tlu.load_adapter(folder)
+    with pytest.raises(tlu.UnsupportedError, match="order of q and k rows"):
+        tlu.load_adapter(folder, config=llama.config.to_dict() | {"model_type": "olmo3"})
+    assert len(tlu.load_adapter(folder, exclude="[qk]_proj")) == 15
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_torchtune_s_copy_alone_is_read_only_where_it_is_right(family, tmp_path, assert_acts_like):
+    model = tiny_model(family, num_hidden_layers=1)
+    adapted = peft_adapter(model, tmp_path)
+    folder = adapters.save_torchtune_folder(adapted, tmp_path / "epoch_0")
+    model.config.save_pretrained(folder)
+    (folder / "adapter_model.pt").unlink()
+    if family == "llama":
+        assert_acts_like(tlu.load_adapter(folder), model, adapted)
+    else:
+        with pytest.raises(tlu.AdapterError, match="q_proj: torchtune's PEFT copy"):
+            tlu.load_adapter(folder)
 
 
 def test_a_later_save_wins_over_torchtune_s_file(llama, trained, tmp_path, assert_acts_like):
@@ -133,14 +178,20 @@ def test_every_kind_of_config(llama, trained, tmp_path, assert_acts_like):
         assert_acts_like(tlu.load_adapter(file, config=config), llama, trained[1])
 
 
-def test_a_config_that_cannot_be_read_is_an_error_only_where_needed(trained, tmp_path):
-    missing, gguf_file = tmp_path / "missing", adapters.save_gguf(trained[1], tmp_path / "a.gguf")
-    with pytest.warns(UserWarning, match="config= cannot be read") as caught:
-        tlu.load_adapter(trained[0], config=missing).save(tmp_path / "copy", config=missing)
-    assert [warning.filename for warning in caught] == [__file__] * 2
-    assert tlu.load_adapter(tmp_path / "copy").fingerprint == tlu.load_adapter(trained[0]).fingerprint
-    with pytest.warns(UserWarning, match="config="), pytest.raises(FileNotFoundError, match="missing"):
-        tlu.load_adapter(gguf_file, config=missing)
+def test_a_config_that_cannot_be_read_is_an_error_even_where_it_is_not_needed(trained, tmp_path):
+    adapter = tlu.load_adapter(trained[0])
+    for config, error in (
+        (tmp_path / "missing", FileNotFoundError),
+        (trained[0], FileNotFoundError),
+        (trained[0] / "adapter_config.json", tlu.AdapterError),
+        ({}, tlu.AdapterError),
+        (3, TypeError),
+    ):
+        with pytest.raises(error, match=r"missing|config="):
+            tlu.load_adapter(trained[0], config=config)
+        with pytest.raises(error, match=r"missing|config="):
+            adapter.save(tmp_path / "copy", config=config)
+    assert not (tmp_path / "copy").exists()
 
 
 def test_a_sparse_config_takes_its_family_s_defaults(tmp_path):

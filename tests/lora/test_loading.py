@@ -1,6 +1,8 @@
 """Finding, checking and refusing PEFT's files."""
 
+import cProfile
 import json
+import re
 import shutil
 import warnings
 from copy import deepcopy
@@ -159,6 +161,9 @@ def test_a_second_scale_is_refused(folder):
         ("use_bdlora", {"nblocks": 2}),
         ("arrow_config", {"top_k": 3}),
         ("kasa_config", {"beta": 0.1}),
+        ("use_novelty", True),
+        ("novelty_config", {"size": 2}),
+        ("novel_modules", ["q_proj"]),
         ("peft_type", "ADALORA"),
         ("r", 8),
         ("r", "4"),
@@ -200,14 +205,58 @@ def test_elaborate_patterns_are_no_error(folder):
     assert [adapter[f"model.layers.{path}"].scale for path in paths] == [1.5, 0.5, 2]
 
 
-def test_only_a_set_unknown_field_warns(folder):
-    set_fields(folder, use_novelty=False, novelty_config=None)
+def test_a_newer_peft_s_fields_are_ignored_while_their_feature_is_off(folder, trained):
+    switches = {"use_novelty": False, "novelty_config": None, "novel_modules": [], "novelty_pattern": {}}
+    set_fields(folder, peft_version="9.0.0", novelty_group_size=16, novelty_core="a.b", **switches)
     with warnings.catch_warnings(action="error"):
+        assert tlu.load_adapter(folder).fingerprint == tlu.load_adapter(trained[0]).fingerprint
+
+
+@pytest.mark.parametrize("fields", [{"lora_alpha": 0}, {"alpha_pattern": {".*_proj": 0.0}}])
+def test_an_alpha_of_zero_needs_a_scale(fields, folder, llama, trained, assert_acts_like):
+    set_fields(folder, **fields)
+    with pytest.raises(tlu.AdapterError, match=r"would do nothing.*lora_scaling="):
         tlu.load_adapter(folder)
-    set_fields(folder, use_novelty=True)
-    with pytest.warns(UserWarning, match="use_novelty") as caught:
-        tlu.load_adapter(folder)
-    assert caught[0].filename == __file__
+    assert_acts_like(tlu.load_adapter(folder, lora_scaling=1.5), llama, trained[1])
+
+
+def test_an_alpha_of_zero_may_turn_some_modules_off(folder, llama, assert_acts_like):
+    set_fields(folder, lora_alpha=0, alpha_pattern={"up_proj": 6})
+    expected = peft.PeftModel.from_pretrained(deepcopy(llama), folder)
+    assert_acts_like(tlu.load_adapter(folder), llama, expected)
+    with pytest.raises(tlu.AdapterError, match="would do nothing"):
+        tlu.load_adapter(folder, exclude="up_proj")
+
+
+@pytest.mark.filterwarnings("ignore:The following alpha_pattern keys")
+def test_names_and_other_patterns_match_in_peft_s_order(folder, llama, assert_acts_like):
+    keys = ["1.self.attn.k_proj", r"^model\.layers\.0\.mlp\.up_proj", "[12].mlp.*", "2.mlp.up_proj"]
+    keys += [
+        "^layers.0.mlp.down_proj",
+        "mlp_gate_proj",
+        "proj",
+        "v_proj$",
+        "self_attn.v_proj",
+        "..self_attn.o.*",
+    ]
+    set_fields(folder, alpha_pattern={key: alpha for alpha, key in enumerate(keys, 7)})
+    expected = peft.PeftModel.from_pretrained(deepcopy(llama), folder)
+    assert_acts_like(tlu.load_adapter(folder), llama, expected)
+
+
+@pytest.mark.parametrize("spell", [str, lambda path: f"^{re.escape(path)}"], ids=["EVA", "blend"])
+def test_a_module_is_not_tried_against_the_patterns_of_all_others(spell, tmp_path):
+    ranks = {f"model.layers.{index}.mlp.up_proj": 2 + index % 3 for index in range(100)}
+    tensors = {f"{path}.lora_A.weight": torch.ones(rank, 4) for path, rank in ranks.items()}
+    tensors |= {f"{path}.lora_B.weight": torch.ones(4, rank) for path, rank in ranks.items()}
+    save_file(tensors, tmp_path / WEIGHTS)
+    patterns = {spell(path): rank for path, rank in ranks.items()}
+    (tmp_path / CONFIG).write_text(json.dumps({"r": 1, "lora_alpha": 12, "rank_pattern": patterns}))
+    with cProfile.Profile() as profile:
+        adapter = tlu.load_adapter(tmp_path)
+    assert {path: 12 / update.scale for path, update in adapter.items()} == ranks
+    matches = sum(entry.callcount for entry in profile.getstats() if "'match' of 're." in str(entry.code))
+    assert len(ranks) <= matches < 5 * len(ranks)
 
 
 @pytest.mark.parametrize(

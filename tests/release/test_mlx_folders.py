@@ -101,6 +101,28 @@ def test_families(mx, tmp_path, family):
     assert_close(logits(folder), mlx_logits(mx, folder))
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_default_adapter(mx, tmp_path, family):
+    import mlx_lm
+    from mlx.utils import tree_flatten
+    from mlx_lm.tuner.utils import linear_to_lora_layers
+
+    folder = published(mlx_model(family, **FAMILIES[family]), tmp_path / "base", FAMILIES[family])
+    model, settings = mlx_lm.load(str(folder))[0], {"rank": 8, "dropout": 0.0, "scale": 20.0}
+    model.freeze()
+    linear_to_lora_layers(model, 16, settings)
+    mx.random.seed(0)
+    untrained = tree_flatten(model.trainable_parameters())
+    factors = {name: factor + 0.005 * mx.random.normal(factor.shape) for name, factor in untrained}
+    model.load_weights(list(factors.items()), strict=False)
+    mx.save_safetensors(str(tmp_path / "adapters.safetensors"), factors)
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"lora_parameters": settings}))
+    session = tlu.load_model(folder).session(adapter=tlu.load_adapter(tmp_path), **EXACT)
+    expected = torch.from_numpy(np.array(model.eval()(mx.array([IDS]))[0]))
+    assert_close(session.feed(IDS, all_logits=True), expected)
+    assert (expected - logits(folder)).abs().max() > 0.05
+
+
 @pytest.mark.parametrize(
     "options",
     [

@@ -1,10 +1,12 @@
 """Tiny models as mlx-lm stores them, written without mlx. The release tests have the real thing."""
 
+import json
 import re
+from copy import deepcopy
 
 import numpy as np
 import torch
-from safetensors.torch import save
+from safetensors.torch import save, save_file
 
 from support.parity import edit_json
 from support.tiny import save_tiny, tiny_model
@@ -56,6 +58,26 @@ def write_mlx(model, folder, quantization=None, dtype=torch.float32):
         (end - 7).to_bytes(8, "little") + data[8:end] + b" " + data[end:]
     )
     return folder
+
+
+@torch.no_grad()
+def write_mlx_adapter(model, folder, *, rank=2, scale=1.5):
+    """LoRA on every matrix in the layers, as mlx-lm does by default. Returns `model` with it fused in."""
+    model, generator, tensors = deepcopy(model), torch.Generator().manual_seed(0), {}
+    for name, weight in _as_in_mlx(model).items():
+        if "model.layers." not in name or weight.ndim < 2 or name.endswith(("conv.weight", "conv1d.weight")):
+            continue
+        *experts, outputs, inputs = weight.shape
+        a = 0.05 * torch.randn(*experts, rank, inputs, generator=generator)
+        b = 0.05 * torch.randn(*experts, outputs, rank, generator=generator)
+        weight += scale * b @ a
+        for ending, factor in (("lora_a", a), ("lora_b", b)):
+            tensors[name.removesuffix("weight") + ending] = factor if experts else factor.T.contiguous()
+    folder.mkdir()
+    save_file(tensors, folder / "adapters.safetensors")
+    config = {"fine_tune_type": "lora", "lora_parameters": {"rank": rank, "scale": scale}}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return model
 
 
 def _as_in_mlx(model):

@@ -2,10 +2,10 @@
 
 import os
 import reprlib
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from torch_lm_utils.errors import AdapterError, Error
@@ -13,7 +13,6 @@ from torch_lm_utils.models.config_file import parse_config
 from torch_lm_utils.models.gguf import read_gguf_config
 from torch_lm_utils.storage.json_file import read_json
 from torch_lm_utils.storage.model_source import ModelSource
-from torch_lm_utils.storage.source import local_path
 
 _MAX_SIZE = 2**20
 _SHAPE = (
@@ -36,28 +35,24 @@ class BaseFacts:
     fields: Mapping[str, Any] = field(default_factory=dict)
     """The text decoder's shape, with its family's defaults if `load_model` knows the family."""
     name: str | None = None
-    """Its hub id or folder."""
+    """Its hub id or folder, as it was given."""
     architecture: str | None = None
     """Its class in transformers."""
     decoder_path: str | None = None
     """The module that holds its `layers` in transformers, if `load_model` knows the family."""
-    fault: Exception | None = None
-    """Why `config=` could not be read. It is raised only where a field is needed."""
 
     @classmethod
     def read(cls, config: object) -> "BaseFacts":
-        """From a mapping, a path, a hub id, a config object or None. Warns if it cannot be read."""
+        """From a mapping, a path, a hub id, a config object or None."""
         if config is None:
             return cls()
-        try:
-            whole, name = _contents(config)
-        except (OSError, TypeError, Error) as error:
-            warnings.warn(f"config= cannot be read, so it is not used: {error}", stacklevel=3)
-            return cls(fault=error.with_traceback(None))
+        whole, name = _contents(config)
         wrapped = isinstance(whole.get("text_config"), Mapping)
         stated = {**whole, **whole["text_config"]} if wrapped else whole
-        fields = {key: stated.get(key) for key in _SHAPE}
+        fields = {key: stated.get(key) for key in (*_SHAPE, "lora_rank")}
         fields["num_experts"] = next(filter(None, map(stated.get, _EXPERT_COUNTS)), None)
+        if not any(fields.values()):
+            raise AdapterError(f"config= is not a model's config: it has none of {', '.join(_SHAPE)}.")
         decoder_path = None
         # An adapter can be converted for a model that cannot be run here. Its config is then taken as it is.
         with suppress(Error):
@@ -80,8 +75,6 @@ class BaseFacts:
 
     def need(self, name: str, purpose: str) -> Any:
         """A field without which `purpose`, such as "Writing GGUF", cannot be done."""
-        if self.fault:
-            raise self.fault
         if self.get(name) is None:
             advice = (
                 "which config= lacks" if self.given else "so pass its folder, hub id or config as config="
@@ -104,13 +97,13 @@ class BaseFacts:
 def _contents(config: object) -> tuple[Mapping[str, Any], str | None]:
     """The fields of `config`, and the name under which transformers would find the model."""
     if isinstance(config, str | os.PathLike):
-        source, local = ModelSource(config), local_path(config).absolute()
+        source = ModelSource(config)
         path = source.file if source.file and source.file.suffix == ".json" else source.find("config.json")
         if (path is None or source.file or source.choice) and (file := source.gguf()):
             return read_gguf_config(file).fields, None
         if path is None:
             raise FileNotFoundError(f"config={source} has no config.json")
-        return read_json(path), str(path.parent if local.exists() else config)
+        return read_json(path), os.fspath(Path(config).parent if source.file else config)
     name = getattr(config, "name_or_path", None) or None
     if hasattr(config, "to_dict"):
         config = config.to_dict()

@@ -30,8 +30,9 @@ _TORCHTUNE_NAME = re.compile(r"adapter_(model|[0-9]+)\.pt")
 
 def base_beside(source: Source) -> BaseFacts:
     """What a torchtune folder says about the base model, whose `config.json` it has a copy of."""
-    config = source.find("config.json") if _torchtune_file(source) else None
-    return BaseFacts.read(config and read_json(config))
+    config = source.find("config.json") if _is_from_torchtune(source) else None
+    fields = read_json(config) if config else {}
+    return BaseFacts.read(fields if "model_type" in fields else None)
 
 
 def read_source(source: Source, base: BaseFacts) -> RawAdapter:
@@ -40,15 +41,11 @@ def read_source(source: Source, base: BaseFacts) -> RawAdapter:
         return _read_file(source.file, source, base)
     original = _torchtune_file(source)
     names = [name for name in unpickle(original) if isinstance(name, str)] if original else []
-    if original is None or not any(map(torchtune.is_name, names)):
-        return _read_file(_weights_file(source), source, base)
-    if not any(map(source.find, _PEFT_NAMES)) or not torchtune.only_the_copy_will_do(names, base):
+    if original and any(map(torchtune.is_name, names)):
         return _read_file(original, source, base)
     raw = _read_file(_weights_file(source), source, base)
-    raw.warnings.append(
-        f"{raw.origin} is torchtune's copy of {original.name}, and its q and k rows are right for Llama, "
-        "Mistral and Gemma but wrong for Qwen. To read the original, pass the base model's config=."
-    )
+    if _is_from_torchtune(source) and source.find("config.json"):
+        torchtune.refuse_wrong_rows_of_copy(raw, base)
     return raw
 
 
@@ -104,11 +101,16 @@ def read_tokenizer(source: Source) -> dict[str, bytes]:
     return {name: file.content for name, file in read_tokenizer_files(source).items()}
 
 
+def _is_from_torchtune(source: Source) -> bool:
+    """Whether torchtune may have written the folder's config. PEFT and `Adapter.save` write more fields."""
+    settings = source.find(CONFIG_FILE)
+    return settings is not None and not read_json(settings).keys() & {"bias", "lora_parameters"}
+
+
 def _torchtune_file(source: Source) -> Path | None:
-    """The last epoch's `.pt`, unless PEFT or `Adapter.save` has written a newer adapter to the folder."""
+    """The last epoch's `.pt`, unless a newer adapter has been written to the folder."""
     names = list(filter(_TORCHTUNE_NAME.fullmatch, source.names()))
-    settings = source.find(CONFIG_FILE) if names else None
-    if settings is None or "bias" in read_json(settings):  # torchtune writes only a handful of fields.
+    if not names or not _is_from_torchtune(source):
         return None
     return source.find(max(names, key=lambda name: (len(name), name)))
 

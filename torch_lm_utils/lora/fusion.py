@@ -16,6 +16,7 @@ from torch import Tensor
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.base_facts import BaseFacts
+from torch_lm_utils.lora.module_paths import current_name
 from torch_lm_utils.lora.update import Update, add_update, refuse_parts
 
 EXPERT_WEIGHTS = ("gate_up_proj", "down_proj")
@@ -53,7 +54,7 @@ def is_stacked(path: str) -> bool:
 
 def as_member(path: str) -> Member | None:
     """Where the module at `path` would lie in a model that fuses it, or None if no model does."""
-    if not (found := _MEMBER.fullmatch(path)):
+    if not (found := _MEMBER.fullmatch(current_name(path))):
         return None
     parent, *_, projection = filter(None, found.groups())
     fused, expert = _FUSED[projection], found["expert"]

@@ -16,8 +16,11 @@ from torch_lm_utils.lora.detection import base_beside, read_source, read_tensors
 from torch_lm_utils.lora.formats.tflite import NoWeightsError
 from torch_lm_utils.lora.module_paths import Layers, select
 from torch_lm_utils.lora.raw_adapter import RawAdapter
+from torch_lm_utils.lora.update import Update
 from torch_lm_utils.storage.patterns import Patterns
 from torch_lm_utils.storage.source import Source, StrPath
+
+_NO_SCALE = "does not say how strong the adapter is, and no adapter_config.json does"
 
 
 def load_adapter(
@@ -34,23 +37,21 @@ def load_adapter(
     """Load a LoRA adapter from PEFT, mlx-lm, torchtune, llama.cpp (GGUF) or LiteRT.
 
     The format is recognised from the contents. Every tensor is applied, removed by a filter, or named in an
-    error or a warning. The tensors are copied, so a training run may overwrite the file afterwards.
+    error. The tensors are copied, so a training run may overwrite the file afterwards.
 
     From a live PEFT model, load `peft.get_peft_model_state_dict(model)`. Its plain `state_dict()` also holds
-    the base weights, which then replace the model's, with a warning. Its buffers and stacked experts cannot
-    do that, and are listed in `filtered_out`.
+    the base weights, which become part of the adapter.
 
     Args:
         source: A folder, a file, a hub id or a state dict.
         include: A regular expression, or several. Only the modules whose paths have a match are kept.
         exclude: The same, for the modules to leave out. It wins over `include`.
         layers: The number of the layer to keep, or several. This also drops the embedding and the head.
-        lora_scaling: The alpha / rank that it was trained with, for a source that stores no scale. To change
-            a stored scale, use `Adapter.scaled`.
+        lora_scaling: The alpha / rank that it was trained with, for a source that stores no scale, or a
+            scale of 0. To change any other stored scale, use `Adapter.scaled`.
         config: The base model's config, for formats that lack its head or expert counts: a folder, hub id,
             GGUF file, dict, transformers config or `model.config`. Absent fields get the family's defaults,
-            and it need not be a model that `load_model` runs. `Adapter.save` uses it too. One that cannot be
-            read gives a warning, and an error only where it is needed.
+            and it need not be a model that `load_model` runs. `Adapter.save` uses it too.
         revision: A branch, tag or commit on the hub.
         subfolder: The adapter's folder inside `source`.
 
@@ -60,7 +61,7 @@ def load_adapter(
     Raises:
         AdapterError: A tensor cannot be applied, a filter matches nothing, `lora_scaling` or `config` is
             needed, or `lora_scaling` is given for a file with its own scale.
-        FileNotFoundError: The source is missing, or holds no adapter's weights.
+        FileNotFoundError: The source or `config` is missing, or the source holds no adapter's weights.
         FormatError: A file is damaged or past a limit.
         UnsupportedError: The adapter only looks like LoRA, as PiSSA does, or its format's extra is missing.
     """
@@ -75,22 +76,16 @@ def load_adapter(
     else:
         files = Source(source, revision=revision, subfolder=subfolder)
         with files.reading():
-            base = base if base.given or base.fault else base_beside(files)
+            base = base if base.given else base_beside(files)
             raw, tokenizer = read_source(files, base), read_tokenizer(files)
-    names = dict.fromkeys([*sorted(raw.modules, key=_natural_order), *raw.strays, *raw.left_out])
+    names = dict.fromkeys([*sorted(raw.modules, key=_natural_order), *raw.strays])
     kept = dict.fromkeys(select(names, include, exclude, layers))
     if strays := [f"{name}: {raw.strays[name]}" for name in kept if name in raw.strays]:
         lines = listing(strays, "\n  ", limit=12)
         raise AdapterError(
             f"{raw.origin} has tensors that cannot be applied:\n  {lines}\nTo do without them, pass exclude=."
         )
-    _check_scaling(raw, lora_scaling)
-    scale = None if lora_scaling is None else float(lora_scaling)
-    updates = {path: raw.update(path, scale) for path in kept if path in raw.modules}
-    if not updates:
-        raise AdapterError(
-            f"The filters leave nothing of the adapter, whose modules are {listing(raw.modules)}."
-        )
+    updates = _scaled(raw, {path: raw.update(path) for path in kept}, lora_scaling)
     for message in raw.warnings:
         warnings.warn(message, stacklevel=2)
     removed = tuple(name for name in names if name not in updates)
@@ -105,32 +100,36 @@ def describe_adapter(source: Source) -> Summary:
     except NoWeightsError as error:
         return error.summary
     paths = sorted(raw.modules, key=_natural_order)
-    updates = {path: raw.update(path, None, reorder=False) for path in paths}
+    updates = {path: raw.update(path, reorder=False) for path in paths}
     summary = Adapter(updates, raw.format, (), tokenizer)._summary()
     facts = {"source": source, **summary.facts}
     if raw.scale is None:
         facts["scales"] = "unknown: the file has none, so load it with lora_scaling (alpha / rank)"
     if raw.strays:
         facts["cannot be applied"] = listing([f"{name} ({why})" for name, why in raw.strays.items()])
-    for message in raw.warnings:
-        warnings.warn(message, stacklevel=2)
     return replace(summary, facts=facts)
 
 
-def _check_scaling(raw: RawAdapter, lora_scaling: float | None) -> None:
+def _scaled(raw: RawAdapter, updates: dict[str, Update], lora_scaling: float | None) -> dict[str, Update]:
+    """`updates` with the file's scales, or else with `lora_scaling`. Scales that are all 0 count as none."""
+    is_off = {update.scale for update in updates.values() if update.rank} == {0}
+    has_scale = raw.scale is not None and not is_off
     if lora_scaling is None:
-        if raw.scale is None:
-            raise AdapterError(
-                f"{raw.origin} does not say how strong the adapter is, and no adapter_config.json does. "
-                "Pass lora_scaling=, which is the alpha / rank that it was trained with."
-            )
-    elif raw.scale is not None and not raw.scale_is_default:
+        if has_scale:
+            return updates
+        problem = "has an alpha or scale of 0, so it would do nothing" if is_off else _NO_SCALE
+        raise AdapterError(
+            f"{raw.origin} {problem}. Pass lora_scaling=, which is the alpha / rank that it was trained with."
+        )
+    if has_scale and not raw.scale_is_default:
         raise AdapterError(
             f"{raw.origin} has its own scale, so lora_scaling= is refused. "
             "To change the strength, use adapter.scaled(...)."
         )
-    elif not math.isfinite(lora_scaling):
+    if not math.isfinite(lora_scaling):
         raise ValueError(f"lora_scaling must be a finite number, not {lora_scaling}.")
+    scale = float(lora_scaling)
+    return {path: replace(update, scale=scale) if update.rank else update for path, update in updates.items()}
 
 
 def _natural_order(path: str) -> list[str]:

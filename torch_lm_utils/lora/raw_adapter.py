@@ -34,9 +34,8 @@ class RawAdapter:
     token_ids: dict[str, tuple[int, ...]] = field(default_factory=dict)
     strays: dict[str, str] = field(default_factory=dict)
     """The names of tensors that cannot be applied, and why not."""
-    left_out: list[str] = field(default_factory=list)
-    """The tensors of a whole model's state dict that an adapter cannot replace, such as buffers."""
     warnings: list[str] = field(default_factory=list)
+    """What the adapter will cost in memory."""
     peft_fields: Mapping[str, Any] = field(default_factory=dict)
     """What the file says about its base model and task, as fields of PEFT's config."""
 
@@ -49,8 +48,8 @@ class RawAdapter:
         self.strays[name] = reason or f"not a tensor of a {self.format} adapter"
 
     @torch.inference_mode(False)  # Inference tensors have no version counter to show edits.
-    def update(self, path: str, scale: float | None, *, reorder: bool = True) -> Update:
-        """One module, checked and copied. A `scale` takes the place of the file's."""
+    def update(self, path: str, *, reorder: bool = True) -> Update:
+        """One module, checked and copied. Its scale is NaN if the file has none."""
         where, parts = f"{self.origin}: {path}", self.modules[path]
         rank = _checked_rank(parts, where, stacked=is_stacked(path))
         owned = {part: _owned(tensor, part, where) for part, tensor in parts.items()}
@@ -58,8 +57,7 @@ class RawAdapter:
             owned |= {
                 part: halve_rows(owned[part], heads, where) for part in ("b", "magnitude") if part in owned
             }
-        if scale is None:
-            scale = self.scale(path, rank) if rank and self.scale else math.nan
+        scale = self.scale(path, rank) if rank and self.scale else math.nan
         return Update(
             scale=scale if rank else 1.0,
             embedding=path in self.embeddings,

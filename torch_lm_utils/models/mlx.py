@@ -22,7 +22,7 @@ _DEFAULTS = {"mode": "affine", "bits": 4, "group_size": 64}
 _SIZES = {"bits": (2, 3, 4, 5, 6, 8), "group_size": (32, 64, 128)}
 _PARTS = ("weight", "scales", "biases")
 _TOWER = re.compile(r"(model\.)?(vision_tower|vision_model|visual|audio_tower)\.")
-_STACKED = re.compile(r"(switch_mlp|experts\.switch_glu)(?=\.\w+\.weight$)")
+_STACKED = re.compile(r"(switch_mlp|experts\.switch_glu)(?=\.\w+_proj\b)")
 _CONVOLUTIONS = (".conv.weight", ".conv1d.weight")
 _QWEN3_5_NORMS = ("_layernorm.weight", "model.norm.weight", ".q_norm.weight", ".k_norm.weight")
 _LFM_MLP = re.compile(r"(?<=feed_forward\.)(gate|up|down)_proj")
@@ -63,11 +63,26 @@ def mlx_tensors(config: DecoderConfig, fields: Fields, tensors: TensorMap, origi
 
     found: dict[str, Matrix] = {}
     for name, stored in (floats | encoded).items():
-        if _STACKED.search(name):
+        if is_stacked(name):
             found |= _experts(name, stored, tensors.spec(name).shape, origin)
         else:
-            found[_LFM_MLP.sub(lambda match: _LFM_NAMES[match[1]], name)] = stored
+            found[transformers_name(name)] = stored
     return found
+
+
+def is_stacked(name: str) -> bool:
+    """Whether mlx's module or tensor `name` holds a projection of all of a layer's experts."""
+    return _STACKED.search(name) is not None
+
+
+def expert_name(name: str, expert: int) -> str:
+    """transformers' name for one expert's part of a stacked module or tensor."""
+    return _STACKED.sub(f"experts.{expert}", name)
+
+
+def transformers_name(name: str) -> str:
+    """transformers' name for a module or tensor that is not stacked."""
+    return _LFM_MLP.sub(lambda match: _LFM_NAMES[match[1]], name)
 
 
 def _restored(config: DecoderConfig, floats: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -84,7 +99,7 @@ def _experts(name: str, stack: Tensor | Encoded, shape: tuple[int, ...], origin:
     if len(shape) != 3 or shape[0] > MAX_EXPERTS:
         raise FormatError(f"{origin}: {name} is {list(shape)}, and not a matrix for each expert.")
     rows, (count, height, _) = stack if isinstance(stack, Encoded) else stack.flatten(0, 1), shape
-    return {_STACKED.sub(f"experts.{i}", name): rows[i * height : (i + 1) * height] for i in range(count)}
+    return {expert_name(name, i): rows[i * height : (i + 1) * height] for i in range(count)}
 
 
 def _sizes(section: Fields, path: str) -> tuple[int, int]:

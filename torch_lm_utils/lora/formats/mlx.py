@@ -1,4 +1,7 @@
-"""mlx-lm's `adapters.safetensors`: both factors transposed, and the scale as it is in the config."""
+"""mlx-lm's `adapters.safetensors`: the scale as it is in the config, and both factors transposed.
+
+Experts' factors are not transposed. They are stacked, as `[experts, rank, in]` and `[experts, out, rank]`.
+"""
 
 import reprlib
 from collections.abc import Mapping
@@ -10,6 +13,8 @@ from torch_lm_utils.errors import AdapterError, FormatError
 from torch_lm_utils.lora.base_facts import BaseFacts
 from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE, is_number
 from torch_lm_utils.lora.raw_adapter import RawAdapter
+from torch_lm_utils.models.fields import MAX_EXPERTS
+from torch_lm_utils.models.mlx import expert_name, is_stacked, transformers_name
 
 _PARTS = {"lora_a": "a", "lora_b": "b", "m": "magnitude"}
 
@@ -37,10 +42,16 @@ def read(
 
     for name, tensor in tensors.items():
         path, _, ending = name.rpartition(".")
-        if ending not in _PARTS or tensor.ndim > 2:
+        dimensions = (3,) if is_stacked(name) else (1, 2)
+        if ending not in _PARTS or tensor.ndim not in dimensions:
             raw.stray(name)
+        elif is_stacked(name) and not 0 < len(tensor) <= MAX_EXPERTS:
+            raw.stray(name, f"it has {len(tensor):,} experts; expected 1 to {MAX_EXPERTS:,}")
+        elif is_stacked(name):
+            for expert, factor in enumerate(tensor):
+                raw.put(expert_name(path, expert), _PARTS[ending], factor)
         elif not path.endswith("embed_tokens"):
-            raw.put(path, _PARTS[ending], tensor.t())
+            raw.put(transformers_name(path), _PARTS[ending], tensor.t())
         elif ending == "m":
             raw.stray(name, "mlx-lm's DoRA on an embedding normalises other rows than PEFT's")
         elif base.get("tie_word_embeddings") is None:

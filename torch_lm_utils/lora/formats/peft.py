@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from torch_lm_utils.display import listing
+from torch_lm_utils.display import format_bytes, listing
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.base_facts import BaseFacts
 from torch_lm_utils.lora.formats import peft_experts
@@ -18,6 +18,7 @@ _NAMED = re.compile(
     r"\.(lora_[AB]|lora_embedding_[AB]|lora_magnitude_vector|trainable_tokens_delta|modules_to_save)"
     r"\.(?!(?:weight|bias)$)([^.]+)"
 )
+_ADAPTER_ALONE = "load peft.get_peft_model_state_dict(model), or the folder that save_pretrained writes"
 # Longer endings first.
 _PARTS = {
     ".lora_A.weight": "a",
@@ -37,32 +38,30 @@ _PARTS = {
 
 def read(tensors: Mapping[str, Tensor], origin: str, config: PeftConfig, base: BaseFacts) -> RawAdapter:
     """`config` is empty where there is no config file."""
-    raw = RawAdapter("peft", origin, peft_fields=config.carried, warnings=config.warnings())
+    raw = RawAdapter("peft", origin, peft_fields=config.carried)
     names = {found[2] for key in tensors if (found := _NAMED.search(key))}
     if len(names) > 1:
         raise AdapterError(f"{origin} holds several adapters, {listing(sorted(names))}; keep one's tensors.")
     frozen = _frozen(tensors) if names else {}
-    left_out = {name for name, tensor in frozen.items() if not _is_replaceable(name, tensor)}
-    raw.left_out = sorted(left_out)
     if frozen:
         # They cannot be dropped, because a resize, PiSSA or plain training may have changed them.
-        kept = [name for name in frozen if name not in left_out]
-        others = f" These cannot, and are left out: {listing(raw.left_out)}." if raw.left_out else ""
+        size = format_bytes(sum(tensor.nbytes for tensor in frozen.values()))
         raw.warnings.append(
-            f"{origin} is a whole model's, so {len(kept):,} of its base weights will replace those of any "
-            f"model that it is put on: {listing(kept)}.{others} For the adapter alone, load "
-            "peft.get_peft_model_state_dict(model), or the folder that save_pretrained writes."
+            f"{origin} is a whole model's, so the adapter holds a copy of {size}, and these base weights "
+            f"will replace the model's: {listing(frozen)}. For the adapter alone, {_ADAPTER_ALONE}."
         )
 
     for key, tensor in tensors.items():
         # `original_module` is the frozen twin of a module in modules_to_save: PEFT does not use it either.
-        if ".original_module." in key or strip_wrappers(key) in left_out:
+        if ".original_module." in key:
             continue
         name = _NAMED.sub(r".\1", strip_wrappers(key))
         name = name.replace(".modules_to_save.", ".").replace(".token_adapter.", ".")
         ending = next((ending for ending in _PARTS if name.endswith(ending)), "")
         path = name.removesuffix(ending)
-        if not ending or not path or ".lora_" in path:
+        if name in frozen and not _is_replaceable(name, tensor):
+            raw.stray(name, f"an adapter cannot replace this tensor of the base model, so {_ADAPTER_ALONE}")
+        elif not ending or not path or ".lora_" in path:
             raw.stray(name)
         elif _PARTS[ending] == "token_rows":
             _put_token_rows(raw, path, tensor, config.token_ids(path))
@@ -79,7 +78,7 @@ def read(tensors: Mapping[str, Tensor], origin: str, config: PeftConfig, base: B
                 f"{config.origin} has {flag}={config.flag(flag)}, but {origin} {state} it in {listing(odd)}."
             )
 
-    parameters = peft_experts.unflatten(raw, config, frozen, base)
+    parameters = peft_experts.unflatten(raw, config, base)
 
     def scale(path: str, rank: int) -> float:
         """Where PEFT targeted a parameter, the config's patterns are for its name, not its module's."""

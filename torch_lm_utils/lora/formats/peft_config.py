@@ -3,8 +3,9 @@
 import math
 import re
 import reprlib
-from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 from torch_lm_utils.errors import AdapterError, FormatError, UnsupportedError
 
@@ -25,7 +26,7 @@ _KNOWN = frozenset(
     """alpha_pattern astra_config auto_mapping base_model_name_or_path bias corda_config ensure_weight_tying
     eva_config exclude_modules fan_in_fan_out inference_mode init_lora_weights layers_pattern
     layers_to_transform loftq_config lora_alpha lora_bias lora_dropout lora_ga_config megatron_config
-    megatron_core modules_to_save modules_to_tie monteclora_config peft_type peft_version qalora_group_size r
+    merge_weights modules_to_save modules_to_tie monteclora_config peft_type peft_version qalora_group_size r
     rank_pattern revision runtime_config target_modules target_modules_to_tie target_parameters task_type
     trainable_token_indices use_dora use_rslora velora_config""".split()  # noqa: SIM905
 )
@@ -35,32 +36,19 @@ _CARRIED = ("base_model_name_or_path", "revision", "task_type", "auto_mapping", 
 _PARAMETER = re.compile(
     r"(.*\.)?(gate_up_proj|down_proj|(gate|router|router\.layer|input_linear|output_linear)\.weight)"
 )
-MAX_PATTERN_WAYS = 2_000_000
+# A pattern that only spells a name, as those of blends and EVA do for each module.
+_PLAIN_NAME = re.compile(r"\^?\w+(\\?\.\w+)*\$?")
+_MAX_REPEATS, _MAX_CHOICES = 4, 8
 _LARGEST = 1e20
 
 _Default = TypeVar("_Default")
+_Patterns = Mapping[tuple[str, ...], list[tuple[int, re.Pattern[str], float]]]
+"""Each entry's position, regex and value, by the words that a path has to end in to match it."""
 
 
 def is_number(value: object) -> bool:
     """Whether a JSON value can serve as an alpha or a scale."""
     return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < _LARGEST
-
-
-class _Pattern(NamedTuple):
-    """An entry of `rank_pattern` or `alpha_pattern`, with the counts that bound how long `re` backtracks."""
-
-    regex: re.Pattern[str]
-    value: float
-    repeats: int
-    branches: int
-
-    @classmethod
-    def of(cls, key: str, value: float) -> "_Pattern":
-        # A match takes one alternative from each stretch between parentheses.
-        stretches = [text.split("|") for text in re.split("[()]", _syntax(key))]
-        repeats = sum(max(sum(map(text.count, "*+{")) for text in options) for options in stretches)
-        branches = math.prod(map(len, stretches)) * 2 ** _syntax(key).replace("(?", "(").count("?")
-        return cls(re.compile(rf"(.*\.)?({key})$"), value, repeats, branches)
 
 
 class PeftConfig:
@@ -74,17 +62,23 @@ class PeftConfig:
         for name, reason in _REFUSED.items():
             if fields.get(name):
                 raise self._refusal(name, reason)
+        # PEFT switches a feature on with true, a list or an object. A number or a string only tunes one, and
+        # is written at its default while the feature is off.
+        for name, value in fields.items():
+            if name not in _KNOWN and value and isinstance(value, bool | list | dict):
+                raise self._refusal(name, "the field is unknown. If it affects only training, delete it")
         if fields.get("init_lora_weights") not in _PLAIN_INITS:
             raise self._refusal(
                 "init_lora_weights",
                 "the adapter was trained on top of rewritten base weights. Where PEFT can, save it as plain "
                 "LoRA with save_pretrained(path_initial_model_for_weight_conversion=...)",
             )
-        self.parameters = fields.get("target_parameters") or []
-        if not isinstance(self.parameters, list) or not all(isinstance(p, str) for p in self.parameters):
+        parameters = fields.get("target_parameters") or []
+        if not isinstance(parameters, list) or not all(isinstance(name, str) for name in parameters):
             raise self._invalid("target_parameters", "a list of names")
-        if not all(map(_PARAMETER.fullmatch, self.parameters)):
+        if not all(map(_PARAMETER.fullmatch, parameters)):
             raise self._refusal("target_parameters", "only the weights of experts and routers are")
+        self.parameters = {tuple(name.split(".")) for name in parameters}
         self._patterns = {name: self._read_patterns(name) for name in ("rank_pattern", "alpha_pattern")}
         self._rslora = self.flag("use_rslora")
         for name in ("r", "lora_alpha"):
@@ -100,15 +94,9 @@ class PeftConfig:
         """The version of PEFT that wrote the file. It is empty before 0.18, which did not record it."""
         return tuple(map(int, re.findall("[0-9]{1,9}", str(self._fields.get("peft_version")))[:3]))
 
-    def warnings(self) -> list[str]:
-        if unknown := [repr(name) for name, value in self._fields.items() if value and name not in _KNOWN]:
-            message = f"{self.origin} sets {', '.join(unknown)}, unknown here and ignored."
-            return [f"{message} Compare the results with PEFT's."]
-        return []
-
     def targets(self, parameter: str) -> bool:
         """Whether `target_parameters` has the parameter with this full name."""
-        return any(f".{parameter}".endswith(f".{name}") for name in self.parameters)
+        return not self.parameters.isdisjoint(_endings(parameter.split(".")))
 
     def rank(self, path: str) -> float | None:
         """The rank that the config states for a module or parameter, if any."""
@@ -145,23 +133,29 @@ class PeftConfig:
         return tuple(ids)
 
     def _first_match(self, name: str, path: str, default: _Default) -> float | _Default:
-        for pattern in self._patterns[name]:
-            if math.comb(len(path) + pattern.repeats, pattern.repeats) * pattern.branches > MAX_PATTERN_WAYS:
-                raise self._invalid(name, f"keys with at most {MAX_PATTERN_WAYS:,} ways to match {path}")
-            if pattern.regex.match(path):
-                return pattern.value
+        patterns = self._patterns[name]
+        candidates = [pattern for ending in _endings(_words(path)) for pattern in patterns.get(ending, ())]
+        for _, regex, value in sorted(candidates):
+            if regex.match(path):
+                return value
         return default
 
-    def _read_patterns(self, name: str) -> list[_Pattern]:
+    def _read_patterns(self, name: str) -> _Patterns:
         entries = self._fields.get(name) or {}
         if not isinstance(entries, dict) or not all(map(is_number, entries.values())):
             raise self._invalid(name, "an object of numbers")
-        if any("#" in key or re.search(r"\)\s*[*+{]", _syntax(key)) for key in entries):
-            raise self._invalid(name, "regular expressions with no repeated group or comment")
-        try:
-            return [_Pattern.of(key, value) for key, value in entries.items()]
-        except (re.error, OverflowError, RecursionError) as error:
-            raise self._invalid(name, f"regular expressions as keys ({error})") from None
+        if not all(map(_is_quick, entries)):
+            limits = f"{_MAX_REPEATS} repeats in a row and {_MAX_CHOICES} groups"
+            raise self._invalid(name, f"keys with at most {limits}, and no repeated group or comment")
+        patterns = defaultdict(list)
+        for position, (key, value) in enumerate(entries.items()):
+            try:
+                regex = re.compile(rf"(.*\.)?({key})$")
+            except (re.error, OverflowError) as error:
+                raise self._invalid(name, f"regular expressions as keys ({error})") from None
+            ending = _words(key) if _PLAIN_NAME.fullmatch(key) else ()
+            patterns[ending].append((position, regex, value))
+        return patterns
 
     def _refusal(self, name: str, reason: str) -> Exception:
         value = reprlib.repr(self._fields[name])
@@ -177,6 +171,20 @@ class VariantError(UnsupportedError, AdapterError):
     """An adapter only looks like plain LoRA. It can be caught as either."""
 
 
-def _syntax(regex: str) -> str:
-    """`regex` with a plain character in place of each escape and each character class."""
-    return re.sub(r"\[\^?\]?[^]]*(\]|$)", "_", re.sub(r"\\.", "_", regex))
+def _words(name: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"[^\W_]+", name))
+
+
+def _endings(words: Sequence[str]) -> list[tuple[str, ...]]:
+    """All of them, down to the empty one."""
+    return [tuple(words[start:]) for start in range(len(words) + 1)]
+
+
+def _is_quick(regex: str) -> bool:
+    """Whether `regex` is too simple for `re` to backtrack for long."""
+    syntax = re.sub(r"\\.|\[\^?\]?(\\.|[^]\\])*\]?", "_", regex)  # Without escapes and character classes.
+    # A match takes one alternative from each stretch between parentheses.
+    stretches = [stretch.split("|") for stretch in re.split("[()]", syntax)]
+    repeats = sum(max(len(re.findall("[*+{]", option)) for option in options) for options in stretches)
+    choices = len(re.findall(r"\(\??|\?", syntax))
+    return repeats <= _MAX_REPEATS and choices <= _MAX_CHOICES and not re.search(r"#|\)\s*[*+{]", syntax)

@@ -42,12 +42,10 @@ class _Flat(NamedTuple):
         return self.b.shape[0], self.a.shape[1]
 
 
-def unflatten(
-    raw: RawAdapter, config: PeftConfig, frozen: Mapping[str, Tensor], base: BaseFacts
-) -> dict[str, str]:
+def unflatten(raw: RawAdapter, config: PeftConfig, base: BaseFacts) -> dict[str, str]:
     """Replace the experts' wrappers in `raw` by an entry for each weight, with factors stacked by expert.
 
-    `frozen` are the base model's tensors in a raw state dict. Returns PEFT's name for each new entry.
+    Returns PEFT's name for each new entry.
     """
     if config.has_scale and not config.parameters:
         return {}
@@ -61,13 +59,12 @@ def unflatten(
     parameters = {}
     for block, wrappers in blocks.items():
         where = f"{raw.origin}: {block}"
-        weights = _frozen_weights(block, frozen)
-        flats = _by_weight(block, wrappers, config, weights, where)
+        flats = _by_weight(block, wrappers, config, where)
         for name, flat in flats.items():
-            count = _expert_count(raw, block, flat, config, weights.get(name), base)
+            count = _expert_count(raw, block, flat, config, base)
             a = flat.a.unflatten(0, (count, -1))
             b = flat.b.unflatten(1, (-1, count)).permute(2, 0, 1)
-            if _is_transposed(flats, name, config, weights.get(name), where):
+            if _is_transposed(flats, config, where):
                 a, b = b.mT, a.mT
             path = f"{block}.experts.{name}"
             raw.put(path, "a", a)
@@ -84,18 +81,8 @@ def flatten(path: str, update: Update, paths: Container[str]) -> tuple[str, Upda
     return module + ".base_layer" * inner, Update(a.flatten(0, 1), b.permute(1, 2, 0).flatten(1))
 
 
-def _frozen_weights(block: str, frozen: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    names = {f"experts{'.base_layer' * depth}.{name}": name for name in EXPERT_WEIGHTS for depth in (1, 2)}
-    names |= {f"{module}.base_layer.weight": name for module, name in _OLD_MODULES.items()}
-    return {name: frozen[f"{block}.{key}"] for key, name in names.items() if f"{block}.{key}" in frozen}
-
-
 def _by_weight(
-    block: str,
-    wrappers: Mapping[str, Mapping[str, Tensor]],
-    config: PeftConfig,
-    weights: Mapping[str, Tensor],
-    where: str,
+    block: str, wrappers: Mapping[str, Mapping[str, Tensor]], config: PeftConfig, where: str
 ) -> dict[str, _Flat]:
     """Which weight each wrapper's factors belong to. A lone `experts` could be either's."""
     flats = {}
@@ -105,11 +92,8 @@ def _by_weight(
             continue
         if "experts.base_layer" in wrappers:
             names = [_DOWN if wrapper == "experts" else _GATE_UP]
-        elif config.parameters:
-            names = [name for name in EXPERT_WEIGHTS if config.targets(f"{block}.experts.{name}")]
         else:
-            sizes = sorted((parts["b"].shape[0], parts["a"].shape[1]))
-            names = [name for name, weight in weights.items() if sorted(weight.shape[1:]) == sizes]
+            names = [name for name in EXPERT_WEIGHTS if config.targets(f"{block}.experts.{name}")]
         if len(names) != 1:
             raise AdapterError(
                 f"{where}.experts has LoRA on one weight, and target_parameters in {CONFIG_FILE} has to say "
@@ -119,9 +103,7 @@ def _by_weight(
     return flats
 
 
-def _expert_count(
-    raw: RawAdapter, block: str, flat: _Flat, config: PeftConfig, weight: Tensor | None, base: BaseFacts
-) -> int:
+def _expert_count(raw: RawAdapter, block: str, flat: _Flat, config: PeftConfig, base: BaseFacts) -> int:
     rows, where = len(flat.a), f"{raw.origin}: {flat.parameter}"
     routers = (
         parts for path, parts in raw.modules.items() if path.startswith(f"{block}.") and is_router(path)
@@ -129,8 +111,6 @@ def _expert_count(
     count: float
     if rank := config.rank(flat.parameter):
         count = rows / rank
-    elif weight is not None and weight.ndim == 3:
-        count = len(weight)
     elif router := next((parts for parts in routers if "b" in parts and parts["b"].ndim == 2), None):
         count = len(router["b"])
     else:
@@ -143,18 +123,14 @@ def _expert_count(
     return int(count)
 
 
-def _is_transposed(
-    flats: Mapping[str, _Flat], name: str, config: PeftConfig, weight: Tensor | None, where: str
-) -> bool:
+def _is_transposed(flats: Mapping[str, _Flat], config: PeftConfig, where: str) -> bool:
     """Whether an older PEFT wrote the factors. The shapes decide if they can, else `peft_version`."""
     if len(flats) == 2:
         # As stored by an older PEFT, gate_up_proj's output and down_proj's input are both the hidden size.
         return flats[_GATE_UP].shape[0] == flats[_DOWN].shape[1]
-    if config.parameters:
-        return config.version < LAYOUT_VERSION
-    if weight is None or len(set(flats[name].shape)) == 1:
+    if not config.parameters:
         raise AdapterError(
-            f"{where} has LoRA on {name} alone, whose layout depends on the peft_version in {CONFIG_FILE}. "
+            f"{where} has LoRA on one weight, whose layout depends on the peft_version in {CONFIG_FILE}. "
             "Load the folder that save_pretrained wrote."
         )
-    return flats[name].shape != weight.shape[1:]
+    return config.version < LAYOUT_VERSION

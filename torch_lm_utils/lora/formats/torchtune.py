@@ -1,11 +1,12 @@
 """torchtune's `adapter_model.pt`: its own module names, and often interleaved q and k rows.
 
 torchtune writes a copy in PEFT's layout beside it, and the scale only in that copy's config. The copy has the
-q and k rows of B reordered whether or not the model's were, and DoRA's magnitudes never.
+q and k rows of B reordered whether or not the model's were, and DoRA's magnitudes never. So the original
+is what is read.
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from torch import Tensor
 
@@ -34,11 +35,11 @@ def is_name(name: str) -> bool:
     return name.endswith((".lora_a.weight", ".lora_b.weight"))
 
 
-def only_the_copy_will_do(names: Collection[str], base: BaseFacts) -> bool:
-    """Whether too little is known to order the rows of these tensors, and the PEFT copy may be right."""
-    known = base.get("model_type") in (*_INTERLEAVED, *_HALVED)
-    has_heads = any(f".{projection}." in name for name in names for projection in _HEADS)
-    return has_heads and not known and not any(name.endswith(".magnitude") for name in names)
+def refuse_wrong_rows_of_copy(copy: RawAdapter, base: BaseFacts) -> None:
+    """For a folder that has torchtune's PEFT copy and has lost the original."""
+    if base.get("model_type") in _HALVED:
+        for path in [path for path in copy.modules if path.endswith(tuple(_HEADS))]:
+            copy.stray(path, "torchtune's PEFT copy has its rows out of order; load its adapter_model.pt")
 
 
 def read(tensors: Mapping[str, Tensor], origin: str, config: PeftConfig, base: BaseFacts) -> RawAdapter:
@@ -52,7 +53,7 @@ def read(tensors: Mapping[str, Tensor], origin: str, config: PeftConfig, base: B
         if base.get("model_type") not in _INTERLEAVED:
             raise UnsupportedError(
                 f"torchtune's order of q and k rows is not known for model_type {base.get('model_type')!r}. "
-                "Leave them out with exclude=, or load the folder that has torchtune's PEFT copy."
+                "Leave them out with exclude='[qk]_proj'."
             )
         return base.size(field, purpose)
 
