@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torch_lm_utils.arguments import count_of, real_rows
+from torch_lm_utils.read_only import ReadOnly
 
 _DTYPES = (torch.bool, torch.int16, torch.float16, torch.bfloat16, torch.float32)
 
@@ -19,7 +20,7 @@ def visible(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
     return causal if window is None else causal & (keys > queries[:, None] - window)
 
 
-class MaskBuilder:
+class MaskBuilder(ReadOnly):
     """Builds causal attention masks for a fixed-shape program whose KV cache is right-aligned.
 
     A bool mask is true where a key is visible. A mask of any other dtype is added to the attention scores:
@@ -36,6 +37,11 @@ class MaskBuilder:
         ValueError: The dtype is not one of those, `masked_value` does not fit it, or a count is out of range.
     """
 
+    cache_length: int
+    dtype: torch.dtype
+    window: int | None
+    masked_value: float
+
     def __init__(
         self,
         cache_length: int,
@@ -46,10 +52,9 @@ class MaskBuilder:
     ) -> None:
         if dtype not in _DTYPES:
             raise ValueError(f"dtype must be one of {', '.join(map(str, _DTYPES))}, not {dtype!r}.")
-        self.cache_length = count_of("cache_length", cache_length)
-        self.dtype = dtype
-        self.window = None if window is None else count_of("window", window, 1)
-        self.masked_value = _masked_value(dtype, masked_value)
+        window = None if window is None else count_of("window", window, 1)
+        vars(self).update(cache_length=count_of("cache_length", cache_length), dtype=dtype, window=window)
+        vars(self).update(masked_value=_masked_value(dtype, masked_value))
 
     def build(
         self, token_batch: int, seen: int, *, left_pad: int = 0, right_pad: int = 0, out: Tensor | None = None

@@ -1,4 +1,4 @@
-"""Rotary position embeddings: the cosines and sines by which queries and keys are turned."""
+"""Rotary position embeddings: the cosines and sines by which queries and keys are rotated."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -13,6 +13,7 @@ from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.models.config_file import parse_config
 from torch_lm_utils.models.fields import MAX_HEAD_DIM, MAX_LENGTH, Fields
 from torch_lm_utils.models.rope_scaling import frequencies, kind_field, read_rope, static_length
+from torch_lm_utils.read_only import ReadOnly
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int16)
 _INT16_ONE = 32767
@@ -23,15 +24,18 @@ def query_scale(growth: QueryGrowth, positions: Tensor) -> Tensor:
     return 1 + growth.beta * (positions[:, None] // growth.period).float().log1p()
 
 
-class RotaryTable:
+class RotaryTable(ReadOnly):
     """The rotary rows of positions 0 to `max_length - 1`, computed when they are asked for.
 
-    `dim` is the number of channels that turn: less than a head's size for partial rotary. `scaling`
+    `dim` is the number of channels that rotate: less than a head's size for partial rotary. `scaling`
     is a config's `rope_scaling` or `rope_parameters`; a `rope_theta` in it overrides `base`. With
     longrope or dynamic scaling, `max_length` is cut to the trained length. int16 rows are in units
     of 1 / 32767.
     """
 
+    dim: int
+    max_length: int
+    dtype: torch.dtype
     frequencies: Tensor
     """Radians per position for each pair of channels: float32 `[dim / 2]`."""
     amplitude: float
@@ -59,10 +63,9 @@ class RotaryTable:
         if settings.has("factor") and not settings.has(kind_field(settings)):
             raise ValueError("scaling has a factor but no rope_type. Add one, such as 'linear' or 'yarn'.")
         self._rope = read_rope(settings.over({"rope_theta": float(base)}), dim, max_length)
-        self.dim, self.dtype = dim, dtype
-        self.max_length = min(max_length, static_length(self._rope) or max_length)
-        self.frequencies = frequencies(self._rope)
-        self.amplitude = (self._rope.scaling or {}).get("attention_factor", 1.0)
+        max_length = min(max_length, static_length(self._rope) or max_length)
+        vars(self).update(dim=dim, max_length=max_length, dtype=dtype, frequencies=frequencies(self._rope))
+        vars(self).update(amplitude=(self._rope.scaling or {}).get("attention_factor", 1.0))
         if dtype == torch.int16 and self.amplitude > 1:
             raise UnsupportedError(
                 f"This scaling multiplies the rows by an attention_factor of {self.amplitude:.4g}, "

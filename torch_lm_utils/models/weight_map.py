@@ -11,9 +11,10 @@ from torch_lm_utils.models.checkpoint import named_weights
 from torch_lm_utils.models.families import FAMILIES
 from torch_lm_utils.models.weights import HEAD, Weights, blocks_of
 from torch_lm_utils.quant.matrix import Matrix, format_name, to_float32
+from torch_lm_utils.read_only import ReadOnly
 
 
-class WeightMap(Summarized, Mapping[str, Tensor]):
+class WeightMap(Summarized, ReadOnly, Mapping[str, Tensor]):
     """What `Model.weights` gives. A value is made when it is asked for, and is the caller's own copy."""
 
     def __init__(self, weights: Weights) -> None:

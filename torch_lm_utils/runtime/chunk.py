@@ -19,6 +19,7 @@ from torch_lm_utils.lora import Adapter
 from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.models.fields import MAX_LENGTH
 from torch_lm_utils.models.rope_scaling import describe_max_length
+from torch_lm_utils.read_only import ReadOnly
 from torch_lm_utils.runtime.base_model import BaseModel
 from torch_lm_utils.runtime.log import TOKEN_BATCH
 from torch_lm_utils.runtime.recent_rows import RecentRows
@@ -33,7 +34,7 @@ class _ExportOptions(NamedTuple):
     split_rotary: bool = False
 
 
-class DecoderChunk(Summarized):
+class DecoderChunk(Summarized, ReadOnly):
     """Consecutive layers of a model and their KV cache, run with fixed shapes as on a phone or an NPU.
 
     Get one from `Model.chunk`. Each run takes exactly `token_batch` rows, some of which may be padding. In an

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from torch_lm_utils.display import Summarized, Summary, format_bytes
+from torch_lm_utils.read_only import ReadOnly
 from torch_lm_utils.storage.patterns import Patterns, select
 from torch_lm_utils.storage.region import Region
 from torch_lm_utils.storage.spec import TensorSpec
@@ -30,7 +31,7 @@ class StoredTensor(NamedTuple):
         return flat.view(shape)
 
 
-class TensorMap(Summarized, Mapping[str, torch.Tensor]):
+class TensorMap(Summarized, ReadOnly, Mapping[str, torch.Tensor]):
     """A read-only mapping from names to memory-mapped tensors. Get one from `open_tensors`.
 
     `tensors[name]` is a view of the file, and is read from disk when it is used. It is a copy only if the
@@ -42,10 +43,12 @@ class TensorMap(Summarized, Mapping[str, torch.Tensor]):
         metadata: The file's metadata, a dict of strings.
     """
 
+    metadata: dict[str, str]
+
     def __init__(self, origin: str, stored: Mapping[str, StoredTensor], metadata: Mapping[str, str]) -> None:
         self._origin = origin
         self._stored = stored
-        self.metadata = dict(metadata)
+        vars(self).update(metadata=dict(metadata))
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return self._stored[name].tensor()
