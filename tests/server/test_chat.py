@@ -189,7 +189,7 @@ def test_messages_are_literal_and_the_last_can_be_continued(client, tiny):
     response = whole(client, messages=messages, max_tokens=5, extra_body={"continue_final_message": True})
     expected = alone(tiny, messages, continue_final_message=True, max_new_tokens=5)
     assert response.choices[0].message.content == expected.text
-    parsed = tiny.model.chat(messages, continue_final_message=True)
+    parsed = tiny.model.chat(messages, literal=False, continue_final_message=True)
     assert response.usage.prompt_tokens == expected.stats.prompt_tokens > parsed.stats.prompt_tokens
 
 

@@ -80,12 +80,13 @@ def test_a_generation_that_fails_is_a_500_for_its_own_client_alone(tiny, process
         processing(lambda: gate)
         gate = Gate()
         other = client.completions.create(stream=True, **ENDLESS | {"max_tokens": 30})
+        assert gate.reached.wait(60)
         processing(lambda: lambda *_: 1 / 0)
         failing = client.completions.create(stream=True, **SHORT)
         gate.opened.set()
-        with pytest.raises(openai.APIError, match="division by zero"):
+        with pytest.raises(openai.APIError, match="Its log has the cause"):
             list(failing)
-        with pytest.raises(openai.InternalServerError, match="division by zero"):
+        with pytest.raises(openai.InternalServerError, match="Its log has the cause"):
             client.completions.create(n=3, **SHORT)
         expected = tiny.model.generate(
             "a", adapter=tiny.adapters["tuned"], max_new_tokens=30, ignore_eos=True

@@ -66,6 +66,12 @@ class KVCache:
     def nbytes(self) -> int:
         return self.buffer.nbytes + self._first.nbytes
 
+    def nbytes_for(self, count: int) -> int:
+        """The most that the buffer takes while it holds `count` entries."""
+        pair, heads, _, size = self.buffer.shape
+        capacity = self._capacity or count + count // 16 + _SLOT_STEP
+        return pair * heads * capacity * size * self.buffer.itemsize
+
     def entries(self, first: int, end: int) -> Tensor:
         """A view `[2, kv_heads, n, head_dim]` of those from position `first` to `end` that are held."""
         return self.buffer[:, :, max(first - self.start, 0) : max(end - self.start, 0)]

@@ -38,6 +38,11 @@ class Snapshots:
     def nbytes(self) -> int:
         return sum(buffer.nbytes for buffer in self.buffers.values())
 
+    @property
+    def nbytes_in_use(self) -> int:
+        """`nbytes` from the first step on."""
+        return SLOTS * sum(self._sizes.values()) * torch.float32.itemsize
+
     def nearest(self, position: int) -> int:
         """The last position up to this one from which the layers can go on."""
         return max(self._up_to(position), default=0)

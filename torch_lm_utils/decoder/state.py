@@ -72,6 +72,12 @@ class State:
     def nbytes(self) -> int:
         return sum(cache.nbytes for cache in self.caches.values()) + self.snapshots.nbytes
 
+    def nbytes_at(self, length: int) -> int:
+        """About the most that `nbytes` will be on the way to `length` tokens."""
+        extra = self._margin + BOOKMARK_TOKENS
+        caches = sum(cache.nbytes_for(min(length, cache.reach + extra)) for cache in self.caches.values())
+        return caches + self.snapshots.nbytes_in_use
+
     def nearest(self, position: int) -> int:
         """The last position up to this one that `rewind` can go to."""
         position = min(position, self.position)

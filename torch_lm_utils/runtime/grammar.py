@@ -1,7 +1,11 @@
 """Holding a text to a JSON schema or a regular expression, with llguidance."""
 
 import json
+import subprocess
+import sys
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -19,6 +23,17 @@ _STRICT = {"lenient": False, "coerce_one_of": False}
 # For each byte of a bit mask, what to add to the logits of its eight tokens.
 _BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 
+_TRIAL_SECONDS = 5
+# Its stack is smaller than the 2 to 8 MiB of an ordinary thread, so a grammar that passes is safe on those.
+_TRIAL = """
+import sys, threading
+sys.path.append(sys.argv[1])
+from llguidance import LLMatcher, LLTokenizer
+source = sys.stdin.buffer.read().decode()
+threading.stack_size(3 << 19)
+threading.Thread(target=lambda: LLMatcher(LLTokenizer("byte"), source, log_level=0).compute_bitmask()).start()
+"""
+
 _vocabularies: WeakKeyDictionary[Tokenizer, dict[int, Any]] = WeakKeyDictionary()
 
 
@@ -34,6 +49,7 @@ class Grammar:
             source = matcher.grammar_from_regex(form)
         else:
             source = matcher.grammar_from_json_schema(json.dumps(form), _LAYOUT, _STRICT)
+        _compile_in_subprocess(source, self._name)
         limits = llguidance.LLParserLimits(verbose_errors=False)
         self._matcher = matcher(_vocabulary(tokenizer, vocab_size), source, log_level=0, limits=limits)
         self._matcher.compute_bitmask()  # Some forms that nothing matches fail only here.
@@ -57,6 +73,22 @@ class Grammar:
         masked: Floats = _BIASES.take(bits, axis=0).reshape(-1)[: len(logits)]
         masked += logits
         return masked
+
+
+@lru_cache(maxsize=16)
+def _compile_in_subprocess(source: str, name: str) -> None:
+    """Refuse a grammar that crashes llguidance or keeps it busy. In this process, neither can be stopped."""
+    packages = Path(import_extra("llguidance").__file__).parents[1]
+    command = [sys.executable, "-P", "-S", "-c", _TRIAL, str(packages)]
+    try:
+        subprocess.run(
+            command, input=source.encode(), capture_output=True, timeout=_TRIAL_SECONDS, check=True
+        )
+    except subprocess.SubprocessError as error:
+        raise UnsupportedError(
+            f"This {name} cannot be enforced: it is nested too deeply, or takes over {_TRIAL_SECONDS} "
+            "seconds to compile. Simplify it."
+        ) from error
 
 
 def _vocabulary(tokenizer: Tokenizer, size: int) -> Any:

@@ -26,6 +26,7 @@ _MAX_ENTRIES = 256
 class _Entry:
     weights: Weights
     """With the adapter bound."""
+    scope: bytes
     ids: Ids
     state: State
 
@@ -38,6 +39,7 @@ class PromptCache:
     """Holds at most `budget` bytes, and drops what was used longest ago.
 
     It is for one thread, and for generations in sessions of their own that all have the same settings.
+    A state is reused only in the `scope` that it was kept in, because reuse shows what its prompt said.
     """
 
     def __init__(self, budget: int) -> None:
@@ -48,11 +50,11 @@ class PromptCache:
     def nbytes(self) -> int:
         return sum(entry.state.nbytes for entry in self._entries)
 
-    def lend(self, own: Continuation, prompt: Inputs) -> None:
+    def lend(self, own: Continuation, prompt: Inputs, scope: bytes = b"") -> None:
         """Before the first step of `own`, give it the state that covers most of its `prompt`."""
         log, ids = own.log, np.array(prompt.ids)
         same = [entry for entry in self._entries[::-1] if entry.weights is log.binding.weights]
-        counts = {entry: _reusable(entry, ids, log) for entry in same}
+        counts = {entry: _reusable(entry, ids, log) for entry in same if entry.scope == scope}
         if not any(counts.values()):
             return
         entry = max(counts, key=lambda entry: (counts[entry], _is_continued(entry, ids)))
@@ -66,13 +68,13 @@ class PromptCache:
         log.state, log.primed, log.decoded_from = state, {prompt: state.position}, state.position
         own.stats.prompt_tokens -= state.position
 
-    def keep(self, own: Continuation, prompt: Inputs) -> None:
+    def keep(self, own: Continuation, prompt: Inputs, scope: bytes = b"") -> None:
         """Take the state of `own`, which has ended. Its session must not be used again."""
         log, length = own.log, len(prompt.ids)
         # The last layer takes a prompt's last token once more, in a step of its own.
         count = min(log.state.position, length - max(_short_tail(length, log), 1))
         if count and log.state.nbytes <= self._budget:
-            self._entries.append(_Entry(log.binding.weights, np.array(prompt.ids[:count]), log.state))
+            self._entries.append(_Entry(log.binding.weights, scope, np.array(prompt.ids[:count]), log.state))
         while self.nbytes > self._budget or len(self._entries) > _MAX_ENTRIES:
             del self._entries[0]
 

@@ -5,18 +5,17 @@ import json
 import logging
 import secrets
 import time
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator
+from contextlib import ExitStack, aclosing
 from operator import itemgetter
 from typing import TypeAlias
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from torch_lm_utils.errors import ContextOverflowError
 from torch_lm_utils.server.body import Json
 from torch_lm_utils.server.choices import Choice, Usage
-from torch_lm_utils.server.errors import ApiError
+from torch_lm_utils.server.errors import ApiError, ServerError
 from torch_lm_utils.server.orders import Order
 from torch_lm_utils.server.service import Service
 
@@ -31,6 +30,8 @@ class Answer:
     def __init__(self, service: Service, order: Order) -> None:
         self._service, self._order = service, order
         self._usages: dict[int, Usage] = {}
+        self._places = ExitStack()
+        """Closed when the last choice ends, however much the client has yet to read."""
         self._heading = {
             "id": f"{order.kind.ID_PREFIX}-{secrets.token_hex(12)}",
             "object": order.kind.CHUNK_OBJECT if order.stream else order.kind.OBJECT,
@@ -51,10 +52,10 @@ class Answer:
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         service, order = self._service, self._order
         service.check_name(order.model)
-        with service.admitted(order.size):
-            with blaming_the_request():
-                choices = await service.prepare(order)
-            async with aclosing(self._results(choices)) as results:
+        with self._places:
+            self._places.enter_context(service.admitted(order.size))
+            await service.check(order)
+            async with aclosing(self._results()) as results:
                 if order.stream:
                     return await self._stream(results, send)
                 found = sorted([result async for result in results], key=itemgetter("index"))
@@ -77,16 +78,16 @@ class Answer:
             await event(json.dumps(self._heading | {"choices": [], "usage": self._usage()}))
         return await event("[DONE]", more=False)
 
-    async def _results(self, choices: list[Choice]) -> AsyncGenerator[Json, None]:
+    async def _results(self) -> AsyncGenerator[Json, None]:
         """The results of all choices, as they come. Generation never waits for the client to read them."""
         results: _Results = asyncio.Queue()
+        indices = range(self._order.size)
         if self._order.stream:  # OpenAI's client needs the choices to first appear in order.
-            for opening in [each.opening() for each in choices]:
-                results.put_nowait(opening)
-        tasks = [asyncio.create_task(self._run(index, each, results)) for index, each in enumerate(choices)]
-        choices.clear()  # So each session is freed when its own task ends.
+            for index in indices:
+                results.put_nowait(self._order.kind.opening(index))
+        tasks = [asyncio.create_task(self._run(index, results)) for index in indices]
         try:
-            while len(self._usages) < self._order.size or not results.empty():
+            while len(self._usages) < len(indices) or not results.empty():
                 if isinstance(result := await results.get(), ApiError):
                     raise result
                 if result:
@@ -95,19 +96,23 @@ class Answer:
             while tasks:
                 tasks.pop().cancel()
 
-    async def _run(self, index: int, choice: Choice, results: _Results) -> None:
-        is_streamed = self._order.stream
+    async def _run(self, index: int, results: _Results) -> None:
+        def report(choice: Choice) -> None:
+            results.put_nowait(choice.progress())
+
+        order, usage = self._order, Usage(0, 0, 0)
         try:
-            on_piece = (lambda: results.put_nowait(choice.progress())) if is_streamed else None
-            await self._service.run(choice.generation, on_piece)
-            if choice.generation.stop_reason == "cancelled":
-                results.put_nowait(ApiError(503, "The server is shutting down."))
-            else:
-                results.put_nowait(choice.ending() if is_streamed else choice.whole())
-        except Exception as error:
+            choice = await self._service.run(order, index, report if order.stream else None)
+            results.put_nowait(choice.ending() if order.stream else choice.whole())
+            usage = choice.usage()
+        except ApiError as error:
+            results.put_nowait(error)
+        except Exception:
             logging.getLogger(__name__).exception("A generation failed.")
-            results.put_nowait(ApiError(500, f"The generation failed: {error}"))
-        self._usages[index] = choice.usage()
+            results.put_nowait(ServerError())
+        self._usages[index] = usage
+        if len(self._usages) == order.size:
+            self._places.close()
 
     def _usage(self) -> Json:
         """A prompt counts once, however many choices it has."""
@@ -120,19 +125,6 @@ class Answer:
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(each.cached for each in firsts)},
         }
-
-
-@contextmanager
-def blaming_the_request() -> Iterator[None]:
-    """Turns what the library raises about its arguments into a 400."""
-    try:
-        yield
-    except ContextOverflowError as error:
-        raise ApiError(400, str(error), code="context_length_exceeded") from None
-    except RecursionError:
-        raise ApiError(400, "The request is nested too deeply.") from None
-    except (TypeError, ValueError) as error:
-        raise ApiError(400, f"{error!s:.2000}") from None
 
 
 def json_response(content: Json) -> Response:

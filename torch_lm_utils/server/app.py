@@ -1,5 +1,6 @@
 """The routes."""
 
+import asyncio
 import json
 import time
 from collections.abc import Callable
@@ -12,9 +13,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from torch_lm_utils.server.answers import Answer, blaming_the_request, error_response, json_response
+from torch_lm_utils.server.answers import Answer, error_response, json_response
 from torch_lm_utils.server.body import Body
-from torch_lm_utils.server.errors import ApiError
+from torch_lm_utils.server.errors import ApiError, ServerError, blaming_the_request
 from torch_lm_utils.server.orders import Order, read_chat, read_completion
 from torch_lm_utils.server.service import Service
 
@@ -37,7 +38,8 @@ def make_app(service: Service) -> Starlette:
     async def complete(read: Callable[[Body], Order], request: Request) -> Answer:
         data = await _read_body(request)
         with blaming_the_request():
-            return Answer(service, read(Body(_parsed(data))))
+            order = await asyncio.to_thread(lambda: read(Body(_parsed(data))))  # A large body takes seconds.
+        return Answer(service, order)
 
     routes = [
         Route("/v1/models", models),
@@ -76,5 +78,5 @@ async def _on_error(request: Request, error: Exception) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path']:.100}"
         error = ApiError(error.status_code, message, headers=error.headers)
     elif not isinstance(error, ApiError):
-        error = ApiError(500, "The server failed. Its log has the cause.")
+        error = ServerError()
     return error_response(error)

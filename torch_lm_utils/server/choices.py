@@ -32,9 +32,10 @@ class Choice(ABC):
         self._own = own = generation._own
         self._tokenizer = own.assets.tokenizer
         self._prompt_ids = own.prompt[1].ids if own.prompt else []
-        self._scored = 0
+        self.prompt_length, self._scored = len(self._prompt_ids), 0
 
-    def opening(self) -> Json | None:
+    @staticmethod
+    def opening(index: int) -> Json | None:
         """The first chunk's choice, if there is one before any text."""
         return None
 
@@ -45,7 +46,7 @@ class Choice(ABC):
 
     def ending(self) -> Json:
         """The last chunk's choice, once it has ended."""
-        reason = "length" if self._own.reason in ("length", "context") else "stop"
+        reason = "stop" if self._own.reason in ("eos", "stop") else "length"
         return {"index": self._index, "finish_reason": reason, **(self._news(is_last=True) or {})}
 
     def whole(self) -> Json:
@@ -53,8 +54,8 @@ class Choice(ABC):
         return self.ending()
 
     def usage(self) -> Usage:
-        stats, count = self.generation.stats, len(self._prompt_ids)
-        return Usage(count, count - stats.prompt_tokens, stats.new_tokens)
+        stats = self.generation.stats
+        return Usage(self.prompt_length, self.prompt_length - stats.prompt_tokens, stats.new_tokens)
 
     @abstractmethod
     def _news(self, *, is_last: bool) -> Json | None: ...
@@ -80,8 +81,9 @@ class ChatChoice(Choice):
         self._most_calls = 1 if one_call else None
         self._sent = {"reasoning_content": 0, "content": 0}
 
-    def opening(self) -> Json:
-        return {"index": self._index, "finish_reason": None, "delta": _EMPTY_MESSAGE, "logprobs": None}
+    @staticmethod
+    def opening(index: int) -> Json:
+        return {"index": index, "finish_reason": None, "delta": _EMPTY_MESSAGE, "logprobs": None}
 
     def whole(self) -> Json:
         choice = self.ending()

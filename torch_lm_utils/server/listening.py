@@ -15,6 +15,8 @@ GRACE_SECONDS = 3
 """How long the requests that are under way may go on once the server is told to stop."""
 # After that, how long it waits for the step that is under way, and for clients to read their errors.
 _LAST_SECONDS = 5
+UNREAD_SECONDS = 60
+"""On Linux, a client that reads nothing for this long is disconnected, which frees what waits to be sent."""
 
 
 class Listener:
@@ -31,6 +33,8 @@ class Listener:
         self.socket = socket.create_server((host, count_of("port", port, 0, 65535)), family=family)
         # Connections inherit this. Without it, a token could wait 40 ms for the next to join it.
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
         self.url = f"http://{name}:{self.socket.getsockname()[1]}/v1"
 
 

@@ -1,5 +1,7 @@
 """What a request's body asks for."""
 
+import hashlib
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -28,17 +30,10 @@ _OPTIONS = {
     "ignore_eos": bool,
     "regex": str,
 }
+# Requests share cached prompts only if they agree on all of these.
+_CACHE_SCOPE = ("user", "safety_identifier", "prompt_cache_key")
 # These would not change a reply.
-_IGNORED = (
-    "metadata",
-    "prediction",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-    "safety_identifier",
-    "service_tier",
-    "store",
-    "user",
-)
+_IGNORED = ("metadata", "prediction", "prompt_cache_retention", "service_tier", "store")
 
 
 @dataclass
@@ -51,6 +46,7 @@ class Order:
     n: int
     stream: bool
     include_usage: bool
+    cache_scope: bytes
     seed: int | None
     logit_bias: dict[int, float]
     options: dict[str, Any]
@@ -62,16 +58,13 @@ class Order:
     def size(self) -> int:
         return len(self.prompts) * self.n
 
-    def choices(self, new_session: Callable[[], Session], defaults: Mapping[str, Any]) -> list[Choice]:
-        """Make the choices, each in its own session. This checks the request, but generates nothing yet."""
-        choices = []
-        for index in range(self.size):
-            session, prompt = new_session(), self.prompts[index // self.n]
-            options = {**defaults, **self.options, "logits_processor": _biasing(self.logit_bias, session)}
-            options["seed"] = None if self.seed is None else self.seed + index % self.n
-            start: Callable[..., Generation] = session.chat if self.kind is ChatChoice else session.generate
-            choices.append(self.kind(index, start(prompt, **options), prompt, **self.shaping))
-        return choices
+    def choice(self, index: int, session: Session, defaults: Mapping[str, Any]) -> Choice:
+        """Make one choice, in an empty session. This checks its prompt, but generates nothing yet."""
+        prompt = self.prompts[index // self.n]
+        options = {**defaults, **self.options, "logits_processor": _biasing(self.logit_bias, session)}
+        options["seed"] = None if self.seed is None else self.seed + index % self.n
+        start: Callable[..., Generation] = session.chat if self.kind is ChatChoice else session.generate
+        return self.kind(index, start(prompt, **options), prompt, **self.shaping)
 
 
 def read_chat(body: Body) -> Order:
@@ -121,6 +114,7 @@ def _order(
     streaming = body.inner("stream_options") if "stream_options" in body else Body({})
     include_usage = streaming.take("include_usage", bool, default=False)
     streaming.finish("include_obfuscation")
+    scope = json.dumps([body.take(name, str) for name in _CACHE_SCOPE])
     return Order(
         model=body.need("model", str),
         kind=kind,
@@ -128,6 +122,7 @@ def _order(
         n=body.count("n", 1) or 1,
         stream=body.take("stream", bool, default=False),
         include_usage=include_usage,
+        cache_scope=hashlib.sha256(scope.encode()).digest(),
         seed=body.take("seed", int),
         logit_bias=_logit_bias(body),
         options=options | {"stop": stop} | {name: body.take(name, own) for name, own in _OPTIONS.items()},

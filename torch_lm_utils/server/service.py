@@ -8,14 +8,22 @@ from functools import partial
 from typing import Any, Literal
 
 from torch_lm_utils.arguments import count_of
+from torch_lm_utils.display import format_bytes
+from torch_lm_utils.errors import Error
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.runtime.generation import Generation
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.prompt_cache import PromptCache
 from torch_lm_utils.runtime.session import Session
 from torch_lm_utils.server.choices import Choice
-from torch_lm_utils.server.errors import ApiError
+from torch_lm_utils.server.errors import ApiError, blaming_the_request, refusal
+from torch_lm_utils.server.memory import MemoryBudget, available_bytes
 from torch_lm_utils.server.orders import Order
+
+GROWTH_TOKENS = 512
+"""A reply of unknown length reserves memory for this many tokens at a time."""
+# A slow schema holds up only its own thread. They are few, as each keeps memory after a long text.
+_PREPARING_THREADS = 4
 
 
 class Service:
@@ -28,6 +36,7 @@ class Service:
         *,
         slots: int = 8,
         queue: int = 128,
+        memory_mb: int | None = None,
         cache_mb: int = 1024,
         draft: Model | Literal["lookup", False] = "lookup",
         **session_options: Any,
@@ -38,24 +47,31 @@ class Service:
             adapters: By the name that clients ask for, with None for the model itself.
             slots: How many generations run at once.
             queue: How many more may wait.
-            cache_mb: The memory for the states of earlier prompts.
+            memory_mb: The memory for the running generations' states. By default, half of what is available.
+            cache_mb: The memory for the states of earlier prompts, up to a quarter of what is available.
             draft: The `draft` option of every generation.
             session_options: For `Model.session`.
         """
         self._slots = asyncio.Semaphore(count_of("slots", slots, 1))
         self._places = self._free_places = slots + count_of("queue", queue)
-        self._batch, self._cache = model.batch(), PromptCache(count_of("cache_mb", cache_mb) * 2**20)
+        available = available_bytes(model._base.weights.device)
+        memory = available // 2 if memory_mb is None else count_of("memory_mb", memory_mb, 1) * 2**20
+        self._memory = MemoryBudget(memory)
+        self._cache = PromptCache(min(count_of("cache_mb", cache_mb) * 2**20, available // 4))
+        self._batch = model.batch()
         self._running: set[Generation] = set()
         self._is_closed = False
-        # One thread keeps requests in order, and each thread holds memory after tokenising a long text.
-        self._preparer = ThreadPoolExecutor(1, "torch_lm_utils server")
+        self._preparer = ThreadPoolExecutor(_PREPARING_THREADS, "torch_lm_utils server")
         self._defaults: dict[str, Any] = {"draft": draft, "max_new_tokens": model.config.max_length}
         self.sessions: dict[str, Callable[[], Session]] = {
             name: partial(model.session, adapter=adapter, **session_options)
             for name, adapter in adapters.items()
         }
         for new_session in self.sessions.values():
-            new_session().generate("a", **self._defaults)
+            log = new_session().generate("a", **self._defaults)._own.log
+        self._max_length = log.limit
+        self._empty_states = [log.state, log.draft.state] if log.draft else [log.state]
+        self._paths = [file.origin for file in model._base.assets.files.values()]
 
     def check_name(self, name: str) -> None:
         if name not in self.sessions:
@@ -76,44 +92,95 @@ class Service:
         finally:
             self._free_places += count
 
-    async def prepare(self, order: Order) -> list[Choice]:
-        """Templates, tokenises and compiles schemas, away from the event loop."""
-        work = self._preparer.submit(order.choices, self.sessions[order.model], self._defaults)
-        return await asyncio.wrap_future(work)
+    async def check(self, order: Order) -> None:
+        """Refuse a bad request before its answer begins. Nothing is kept, so waiting takes no memory."""
+        for index in range(0, order.size, order.n):
+            await self._prepare(order, index)
 
-    async def run(self, generation: Generation, on_piece: Callable[[], None] | None) -> None:
-        """Wait for a slot, and run an unread `generation` to its end. Cancelling this frees the slot."""
-        own, loop, seen = generation._own, asyncio.get_running_loop(), 0
-        assert own.prompt
-        _, prompt = own.prompt
-
-        def has_halted() -> bool:
-            """Called on the batch's thread after each round, so that it never waits for the event loop."""
-            nonlocal seen
-            if own.has_halted():
-                return True
-            if on_piece and seen < len(own.pieces):
-                seen = len(own.pieces)
-                loop.call_soon_threadsafe(on_piece)
-            return False
-
+    async def run(self, order: Order, index: int, on_text: Callable[[Choice], None] | None) -> Choice:
+        """Wait for a slot and for memory, and run one choice to its end. Cancelling this frees both."""
         async with self._slots:
-            if self._is_closed:
-                generation.cancel()
-            elif own.prompt_scores is None:
-                self._cache.lend(own, prompt)
-            self._running.add(self._batch.add(generation))
+            self._refuse_if_closed()
+            choice = await self._prepare(order, index)
+            length = self._length_to_reserve(choice.prompt_length, order.options.get("max_new_tokens"))
+            await self._memory.reserve(choice, self._nbytes(length))
             try:
-                await generation._until(has_halted)
+                self._refuse_if_closed()
+                await self._generate(choice, length, order.cache_scope, on_text)
+            except Error as error:  # Such as a regex that proves too large part-way.
+                raise refusal(error, self._paths) from None
             finally:
-                await generation._until(own.has_halted)  # If it was cancelled, a step may be under way.
-                self._running.remove(generation)
-                if own.reason:
-                    self._cache.keep(own, prompt)
-        generation._raise_error()
+                self._memory.release(choice)
+        if choice.generation.stop_reason == "cancelled":
+            self._refuse_if_closed()
+        return choice
 
     def close(self) -> None:
         """Cancel all generations, those still to come included."""
         self._is_closed = True
         for generation in self._running:
             generation.cancel()
+
+    def _refuse_if_closed(self) -> None:
+        if self._is_closed:
+            raise ApiError(503, "The server is shutting down.")
+
+    async def _prepare(self, order: Order, index: int) -> Choice:
+        """Templates, tokenises and compiles schemas, away from the event loop."""
+        with blaming_the_request(self._paths):
+            choice = await asyncio.get_running_loop().run_in_executor(
+                self._preparer, lambda: order.choice(index, self.sessions[order.model](), self._defaults)
+            )
+        if (nbytes := self._nbytes(choice.prompt_length)) > self._memory.total:
+            message = (
+                f"A prompt of {choice.prompt_length:,} tokens needs {format_bytes(nbytes)} for its cache, "
+                f"and this server has {format_bytes(self._memory.total)}. Shorten it."
+            )
+            raise ApiError(400, message, code="context_length_exceeded")
+        return choice
+
+    def _nbytes(self, length: int) -> int:
+        """The most memory that a generation takes with `length` tokens, its draft model's included."""
+        return sum(state.nbytes_at(min(length, self._max_length)) for state in self._empty_states)
+
+    def _length_to_reserve(self, prompt_length: int, max_new_tokens: int | None) -> int:
+        """That of the whole reply, if it is known and can ever fit. Otherwise the reply grows as it goes."""
+        if max_new_tokens is not None and self._nbytes(prompt_length + max_new_tokens) <= self._memory.total:
+            return prompt_length + max_new_tokens
+        return prompt_length + GROWTH_TOKENS
+
+    async def _generate(
+        self, choice: Choice, length: int, scope: bytes, on_text: Callable[[Choice], None] | None
+    ) -> None:
+        """Run a choice that has memory for `length` tokens, until it halts or can get no more."""
+        generation, loop, seen = choice.generation, asyncio.get_running_loop(), 0
+        own = generation._own
+        assert own.prompt
+        _, prompt = own.prompt
+
+        def needs_attention() -> bool:
+            """Called on the batch's thread after each round, so that it never waits for the event loop."""
+            nonlocal seen
+            if own.has_halted():
+                return True
+            if on_text and seen < len(own.pieces):
+                seen = len(own.pieces)
+                loop.call_soon_threadsafe(on_text, choice)
+            return len(own.log.tokens) > length
+
+        if own.prompt_scores is None:
+            self._cache.lend(own, prompt, scope)
+        self._running.add(self._batch.add(generation))
+        try:
+            await generation._until(needs_attention)
+            while not own.has_halted():
+                length += GROWTH_TOKENS
+                if not self._memory.grow(choice, self._nbytes(length)):
+                    generation.cancel()
+                await generation._until(needs_attention)
+        finally:
+            await generation._until(own.has_halted)  # If it was cancelled, a step may be under way.
+            self._running.remove(generation)
+            if own.reason:
+                self._cache.keep(own, prompt, scope)
+        generation._raise_error()
