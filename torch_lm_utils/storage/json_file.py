@@ -5,7 +5,7 @@ import re
 import reprlib
 from typing import IO, Any
 
-from torch_lm_utils.errors import FormatError, UnsupportedError
+from torch_lm_utils.errors import FormatError
 from torch_lm_utils.storage.source import StrPath, local_path
 
 MAX_JSON_BYTES = 64_000_000
@@ -54,13 +54,9 @@ def check_version(found: object, newest: int, where: str) -> None:
     if type(found) is not int or found < 1:
         raise FormatError(f"{where} has version {reprlib.repr(found)}; expected the integer {newest}")
     if found > newest:
-        raise NewerVersionError(
+        raise FormatError(
             f"{where} has version {found}, and this release reads up to {newest}; upgrade torch_lm_utils"
         )
-
-
-class NewerVersionError(FormatError, UnsupportedError):
-    """A file is in a later version of one of our formats."""
 
 
 def check_not_lfs_pointer(path: StrPath) -> None:
