@@ -32,7 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return _INTERRUPTED
     except (ValueError, OSError) as error:
-        complain("error", f"{error}{_flags_for(str(error), args)}")
+        message = str(error).replace("overwrite=True", "--force")
+        complain("error", f"{message}{_flags_for(message, args)}")
         return MISTAKE
     return status or 0
 

@@ -77,14 +77,14 @@ def _file_commands(commands: Any) -> None:
     inspect.add_argument("--weight-dir", metavar="FOLDER", help="where a manifest's weights are")
     inspect.add_argument("--all", action="store_true", help="list every row in a terminal too")
 
-    convert = _command(commands, "convert", "Write an adapter in another format.", _source, _filters)
+    convert = _command(commands, "convert", "Write an adapter in another format.", _source, _filters, _force)
     convert.add_argument("out", help="the folder or file to write")
     convert.add_argument("--format", choices=("peft", "gguf", "litert"), help="default: by out's suffix")
     for parser in (inspect, convert):
         parser.add_argument("--config", metavar="MODEL", help="the base model, for formats that need it")
 
     summary = "Write a quantised model, with an adapter merged in if one is given."
-    quantize = _command(commands, "quantize", summary, _model, _threads, _adapter)
+    quantize = _command(commands, "quantize", summary, _model, _threads, _adapter, _force)
     quantize.add_argument("out", help="the folder to write")
     quantize.add_argument("--quantize", choices=_KINDS, help="default: int8, or as a quantised model is")
     _calibration(quantize)
@@ -92,7 +92,7 @@ def _file_commands(commands: Any) -> None:
 
 def _export_command(commands: Any) -> None:
     summary = "Write a model for a device's runtime, with an adapter built in if one is given."
-    export = _command(commands, "export", summary, _model, _threads, _adapter)
+    export = _command(commands, "export", summary, _model, _threads, _adapter, _force)
     add = export.add_argument
     add("out", help="the folder to write")
     add("--runtime", choices=("executorch", "onnx"), required=True)
@@ -108,17 +108,19 @@ def _weights_commands(commands: Any) -> None:
     weights = _command(commands, "weights", "Store weights once, and share them between models.")
     actions = weights.add_subparsers(dest="action", metavar="ACTION", required=True)
 
-    save = _command(actions, "save", "Write a checkpoint as a manifest and weight files.", _source)
+    save = _command(actions, "save", "Write a checkpoint as a manifest and weight files.", _source, _force)
     save.add_argument("path", help="the manifest to write, such as model.weights.json")
     modes = ("separate", "combined", "embedded")
     save.add_argument("--mode", choices=modes, default=modes[0], help="default: %(default)s")
     save.add_argument("--weight-dir", metavar="FOLDER", help="default: weight/ beside the manifest")
 
-    move = _command(actions, "move", "Move a manifest and its weights.", _manifest)
+    move = _command(actions, "move", "Move a manifest and its weights.", _manifest, _force)
     move.add_argument("new_path", help="the manifest's new path")
     move.add_argument("--new-weight-dir", metavar="FOLDER", help="default: weight/ beside the new path")
 
-    inline = _command(actions, "inline", "Write a manifest's tensors to one safetensors file.", _manifest)
+    inline = _command(
+        actions, "inline", "Write a manifest's tensors to one safetensors file.", _manifest, _force
+    )
     inline.add_argument("out", help="the file to write")
 
     _command(actions, "verify", "Check that every weight is there and matches its hash.", _manifest)
@@ -157,6 +159,10 @@ def _manifest(parser: ArgumentParser) -> None:
     parser.add_argument("--weight-dir", metavar="FOLDER", help="where its weights are")
     parser.add_argument("--file-ids", metavar="JSON", help="a value_bins file that resolves its file ids")
     parser.add_argument("--allow-outside", action="store_true", help="let it read outside its own folder")
+
+
+def _force(parser: ArgumentParser) -> None:
+    parser.add_argument("--force", action="store_true", help="replace what is already there")
 
 
 def _threads(parser: ArgumentParser) -> None:

@@ -16,15 +16,18 @@ from torch_lm_utils import diagnostics, external
 from torch_lm_utils.errors import ContextOverflowError
 from torch_lm_utils.external.checkpoints import save_checkpoint
 from torch_lm_utils.lora import Adapter, load_adapter
+from torch_lm_utils.lora.saving import PEFT_FOLDER
 from torch_lm_utils.runtime.calibration import Calibration
+from torch_lm_utils.runtime.exporting import EXPORT_FOLDER
 from torch_lm_utils.runtime.generation import Generation
 from torch_lm_utils.runtime.info import info as library_info
 from torch_lm_utils.runtime.loading import load_model
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.pictures import loaded
-from torch_lm_utils.runtime.saving import check_folder
+from torch_lm_utils.runtime.saving import MODEL_FOLDER
 from torch_lm_utils.runtime.session import Session
 from torch_lm_utils.storage.json_file import read_json
+from torch_lm_utils.storage.overwriting import FolderKind, Target
 from torch_lm_utils.storage.source import Source, local_path
 from torch_lm_utils.storage.text_file import TextFile
 from torch_lm_utils.text.messages import text_part
@@ -111,25 +114,23 @@ def inspect(args: Namespace) -> None:
 
 
 def convert(args: Namespace) -> None:
-    _refuse_overwriting(args.source, args)
-    adapter = load_adapter(args.source, **_given(args, *_SOURCE, *_FILTERS, "config"))
     format = args.format or _FORMATS.get(Path(args.out).suffix.lower(), "peft")
-    adapter.save(args.out, format, args.config)
+    _check_out(args.out, args.force, PEFT_FOLDER if format == "peft" else None)
+    adapter = load_adapter(args.source, **_given(args, *_SOURCE, *_FILTERS, "config"))
+    adapter.save(args.out, format, args.config, overwrite=args.force)
     print(f"Wrote {len(adapter):,} modules to {args.out} as {format}.")
 
 
 def quantize(args: Namespace) -> None:
-    _refuse_overwriting(args.model, args)
+    _check_out(args.out, args.force, MODEL_FOLDER)
     calibration = _calibration(args)
     model, adapter = _load(args)
-    binding = model._base.bind(adapter)
-    check_folder(binding.weights, binding.assets, args.out)
     kind, was_quantized = args.quantize or "int8", model._base.weights.is_quantized
     if adapter is not None:
         model = model.merged(adapter, quantize=kind, calibration=calibration)
     elif args.quantize or calibration or not was_quantized:
         model, _ = _load(args, quantize=kind, calibration=calibration)
-    model.save(args.out)
+    model.save(args.out, overwrite=args.force)
     formats = " + ".join(model._base.weights.formats()) if was_quantized else kind
     print(f"Wrote {args.out} as {'calibrated ' if calibration else ''}{formats}.")
     if kind == "int4" and not (calibration or was_quantized):
@@ -137,13 +138,13 @@ def quantize(args: Namespace) -> None:
 
 
 def export(args: Namespace) -> None:
-    _refuse_overwriting(args.model, args)
+    _check_out(args.out, args.force, EXPORT_FOLDER)
     options = _given(args, "runtime", "quantize", "cache_length", "chunks", "lora_rank")
     if args.token_batches:
         options["token_batches"] = [size for sizes in args.token_batches for size in sizes]
     calibration = _calibration(args)
     model, adapter = _load(args)
-    model.export(args.out, calibration=calibration, adapter=adapter, **options)
+    model.export(args.out, calibration=calibration, adapter=adapter, overwrite=args.force, **options)
     print(f"Wrote {args.out} for {args.runtime}.")
 
 
@@ -151,11 +152,15 @@ def weights(args: Namespace) -> None:
     options = _given(args, "mode", "weight_dir", "new_weight_dir", "file_ids", "allow_outside")
     match args.action:
         case "save":
-            print(save_checkpoint(Source(args.source, **_given(args, *_SOURCE)), args.path, **options))
+            _check_out(args.path, args.force)
+            source = Source(args.source, **_given(args, *_SOURCE))
+            print(save_checkpoint(source, args.path, overwrite=args.force, **options))
         case "move":
-            print(external.move(args.path, args.new_path, **options))
+            _check_out(args.new_path, args.force)
+            print(external.move(args.path, args.new_path, overwrite=args.force, **options))
         case "inline":
-            external.inline(args.path, args.out, **options)
+            _check_out(args.out, args.force)
+            external.inline(args.path, args.out, overwrite=args.force, **options)
             print(f"Wrote {args.out}.")
         case "verify":
             print(f"Every weight is there, and {external.verify(args.path, **options):,} hashes match.")
@@ -257,15 +262,12 @@ def _draft(args: Namespace) -> Model | Literal["lookup", False]:
     return "lookup" if word == "lookup" else False
 
 
-def _refuse_overwriting(source: str, args: Namespace) -> None:
-    """Quantising and filtering lose information, so their output must not take the input's place."""
-    out, path = local_path(args.out), local_path(source) / (args.subfolder or "")
-    if (
-        out.exists()
-        and path.exists()
-        and out.samefile(path.parent if path.is_file() and out.is_dir() else path)
-    ):
-        raise FileExistsError(f"Writing to {out} could replace the input. Choose another place.")
+def _check_out(out: str, force: bool, kind: FolderKind | None = None) -> None:
+    """Before any long work. Unlike a save in Python, a command does not replace even our own earlier save."""
+    if kind is None:
+        Target(out, force).check_file(lambda _: False)
+    else:
+        Target(out, force).check_folder(kind._replace(ours=lambda _: ()))
 
 
 def _text(argument: str) -> str:

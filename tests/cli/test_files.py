@@ -98,7 +98,7 @@ def test_quantize_writes_a_model_close_to_the_original(run, saved, tmp_path, ada
 def test_quantize_calibrates_on_a_file_and_otherwise_says_that_it_could(run, saved, tmp_path):
     text, arguments = (
         "Il était une fois.\n" * 30,
-        ("quantize", saved.model, tmp_path / "small", "--quantize", "int4"),
+        ("quantize", saved.model, tmp_path / "small", "--quantize", "int4", "--force"),
     )
     assert "--calibration auto" in run(*arguments).err
     assert "no-such.txt" in run(*arguments, "--calibration", tmp_path / "no-such.txt", status=2).err
@@ -136,17 +136,17 @@ def test_calibration_never_starts_for_a_wrong_folder_and_writes_nothing_if_inter
     run("quantize", saved.model, tmp_path / "new/small", "--calibration", "auto", status=130)
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
     (tmp_path / "adapter_config.json").touch()
-    assert "would be mixed" in run("quantize", saved.model, tmp_path, "--calibration", "auto", status=2).err
+    assert "--force" in run("quantize", saved.model, tmp_path, "--calibration", "auto", status=2).err
 
 
 @pytest.mark.parametrize(
     ("command", "kind", "name"),
     [("quantize", "model", ""), ("quantize", "model", "model.safetensors"), ("convert", "adapter", "")],
 )
-def test_the_input_is_never_replaced(run, saved, tmp_path, command, kind, name):
+def test_the_input_is_not_replaced_unasked(run, saved, tmp_path, command, kind, name):
     folder = shutil.copytree(getattr(saved, kind), tmp_path / kind)
     before = {file: file.read_bytes() for file in folder.iterdir()}
-    assert "replace the input" in run(command, folder / name, folder, status=2).err
+    assert "--force" in run(command, folder / name, folder, status=2).err
     assert {file: file.read_bytes() for file in folder.iterdir()} == before
 
 

@@ -175,7 +175,7 @@ def test_an_export_that_fails_leaves_the_old_folder(original, copied, monkeypatc
         raise KeyboardInterrupt
 
     monkeypatch.setattr(torch.onnx, "export", interrupt)
-    flags = ["--runtime", "onnx", "--chunks", "2", "--token-batches", "8,1"]
+    flags = ["--runtime", "onnx", "--chunks", "2", "--token-batches", "8,1", "--force"]
     assert main(["export", str(original.folder), str(copied), *flags]) == 130
     assert contents(copied) == before and list(copied.parent.iterdir()) == [copied]
 

@@ -135,7 +135,7 @@ def test_torchtune_s_copy_alone_is_read_only_where_it_is_right(family, tmp_path,
 
 def test_a_later_save_wins_over_torchtune_s_file(llama, trained, tmp_path, assert_acts_like):
     folder = adapters.save_torchtune_folder(peft_adapter(llama, tmp_path, seed=1), tmp_path / "epoch_0")
-    tlu.load_adapter(trained[0]).save(folder)
+    tlu.load_adapter(trained[0]).save(folder, overwrite=True)
     assert_acts_like(tlu.load_adapter(folder, config=llama.config), llama, trained[1])
 
 

@@ -106,24 +106,23 @@ def with_template(trained, tmp_path):
 def test_an_earlier_adapter_s_tokenizer_is_not_taken_on(with_template, trained, tmp_path):
     with_template.save(tmp_path / "out")
     with_template.scaled(2).save(tmp_path / "out")
-    with pytest.raises(FileExistsError, match=r"chat_template\.jinja"):
-        tlu.load_adapter(trained[0]).save(tmp_path / "out")
-    assert tlu.load_adapter(tmp_path / "out").fingerprint == with_template.scaled(2).fingerprint
+    tlu.load_adapter(trained[0]).save(tmp_path / "out")
+    assert not tlu.load_adapter(tmp_path / "out").tokenizer_files
 
 
 def test_a_model_s_tokenizer_is_left_alone(with_template, llama, trained, tmp_path):
     template = save_tiny(llama, tmp_path / "model") / "chat_template.jinja"
     template.write_text("the model's")
     for _ in range(2):
-        with pytest.warns(UserWarning, match="loaded as the adapter's tokenizer") as caught:
-            tlu.load_adapter(trained[0]).save(tmp_path / "model")
-        assert caught[0].filename == __file__
+        tlu.load_adapter(trained[0]).save(tmp_path / "model")
     with pytest.raises(FileExistsError, match="would change"):
         with_template.save(tmp_path / "model")
     assert template.read_text() == "the model's"
 
 
-def test_a_tokenizer_without_a_model_is_replaced(with_template, tmp_path):
+def test_a_tokenizer_without_a_model_is_replaced_on_request(with_template, tmp_path):
     (tmp_path / "chat_template.jinja").write_text("saved first")
-    with_template.save(tmp_path)
+    with pytest.raises(FileExistsError, match=r"chat_template\.jinja"):
+        with_template.save(tmp_path)
+    with_template.save(tmp_path, overwrite=True)
     assert tlu.load_adapter(tmp_path).tokenizer_files == with_template.tokenizer_files

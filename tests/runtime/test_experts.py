@@ -96,7 +96,9 @@ def test_quantised_experts_are_saved_and_routers_stay_in_float(saved, target, ki
 
 
 def test_a_quantised_file_with_another_width_of_experts_is_refused(tmp_path):
-    tlu.load_model(save_tiny(tiny_model("qwen3_moe"), tmp_path), quantize="int8").save(tmp_path)
+    tlu.load_model(save_tiny(tiny_model("qwen3_moe"), tmp_path), quantize="int8").save(
+        tmp_path, overwrite=True
+    )
     edit_json(tmp_path / "config.json", moe_intermediate_size=40)
     with pytest.raises(tlu.FormatError, match="expert_size=38"):
         tlu.load_model(tmp_path)

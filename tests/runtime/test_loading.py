@@ -285,5 +285,7 @@ def test_an_adapter_in_a_models_folder_is_not_passed_over_in_silence(own_folder,
 )
 def test_names_that_a_trainer_left_in_the_keys_are_ignored(own_folder, llama, rename):
     path, ids = own_folder / "model.safetensors", random_ids(9)
-    tlu.save_tensors({rename(name): tensor for name, tensor in tlu.open_tensors(path).items()}, path)
+    tlu.save_tensors(
+        {rename(name): tensor for name, tensor in tlu.open_tensors(path).items()}, path, overwrite=True
+    )
     assert_close(tlu.load_model(own_folder).session(**EXACT).feed(ids), reference_logits(llama, ids)[-1])

@@ -61,32 +61,21 @@ def test_save_is_self_contained_though_the_source_is_gone(own_folder, folder, tm
 def test_saving_over_the_source_disturbs_no_loaded_model(own_folder, llama):
     (own_folder / "notes.txt").write_text("mine")
     first = tlu.load_model(own_folder)
-    first.save(own_folder)
+    first.save(own_folder, overwrite=True)
     second = tlu.load_model(own_folder)
-    tlu.load_model(own_folder, quantize="int4").save(own_folder)
+    tlu.load_model(own_folder, quantize="int4").save(own_folder, overwrite=True)
     for model in (first, second):
         assert_close(logits_of(model, IDS), reference_logits(llama, IDS))
     assert "int4" in repr(tlu.load_model(own_folder))
     assert (own_folder / "notes.txt").read_text() == "mine"
 
 
-@pytest.mark.parametrize(
-    "name", ["chat_template.jinja", "model.safetensors.index.json", "adapter_config.json"]
-)
-def test_save_refuses_to_mix_with_another_checkpoint(folder, own_folder, name):
-    (own_folder / name).write_text("{}")
-    before = contents(own_folder)
-    with pytest.raises(FileExistsError, match=f"holds {name}"):
-        tlu.load_model(folder, quantize="int8").save(own_folder)
-    assert contents(own_folder) == before
-
-
 def test_failed_save_leaves_nothing_behind(folder, own_folder, tmp_path, monkeypatch):
     def fill_disk(*arguments, **options):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(checkpoint, "save_tensors", fill_disk)
+    monkeypatch.setattr(checkpoint, "write_safetensors", fill_disk)
     for destination in (own_folder, tmp_path / "new"):
         with pytest.raises(OSError, match="No space"):
-            tlu.load_model(folder).save(destination)
+            tlu.load_model(folder).save(destination, overwrite=True)
     assert contents(own_folder) == contents(folder) and list(tmp_path.iterdir()) == [own_folder]

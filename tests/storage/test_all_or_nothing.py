@@ -99,7 +99,8 @@ def test_a_save_can_stop_at_every_step(tmp_path, variants, how):
         seen.append(variants.ours(folder))
         if any(path.is_symlink() for path in folder.iterdir()):
             assert variants.theirs(folder) == seen[-1]
-        tlu.save_tensors({}, folder / "unrelated")  # Any later save tidies up, and changes no contents.
+        for place in (folder, folder.parent):  # Any later save there tidies up, and changes no contents.
+            tlu.save_tensors({}, place / "unrelated")
         assert_tidy(folder)
         assert variants.ours(folder) == seen[-1]
         if result == 0:
@@ -133,6 +134,19 @@ def test_files_that_a_save_adds_appear_with_the_rest(tmp_path, variants):
             break
 
 
+@of("model")
+def test_files_that_a_save_removes_go_with_the_rest(tmp_path, variants):
+    (old, new), folder = variants.sources, tmp_path / "out/folder"
+    (new / "generation_config.json").unlink()
+    for step in itertools.count():
+        variants.save(old, folder)
+        assert_tidy(folder)
+        result = run(stumble, step, "killed", variants.save, new, folder)
+        assert (folder / "generation_config.json").exists() == (variants.ours(folder) == 0)
+        if result == 0:
+            break
+
+
 @of("adapter")
 def test_a_new_folder_is_whole_or_absent(tmp_path, variants):
     for step in itertools.count():
@@ -149,7 +163,7 @@ def test_a_new_folder_is_whole_or_absent(tmp_path, variants):
 def test_without_links_a_kill_never_leaves_a_mixture(tmp_path, variants):
     (old, new), folder = variants.sources, tmp_path / "out/folder"
     for step in itertools.count():
-        variants.save(old, folder)
+        tlu.load_adapter(old).save(folder, overwrite=True)  # Without its weights, it is not known to be ours.
         result = run(without_links, stumble, step, "killed", variants.save, new, folder)
         variant = variants.ours(folder) if (folder / "adapter_model.safetensors").exists() else None
         if result == 0:

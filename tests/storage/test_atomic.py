@@ -47,14 +47,6 @@ def test_a_new_folder_does_not_appear_on_failure(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_target_of_the_wrong_kind_is_refused(tmp_path):
-    (tmp_path / "file").touch()
-    with pytest.raises(IsADirectoryError), atomic_file(tmp_path):
-        pass
-    with pytest.raises(NotADirectoryError), atomic_folder(tmp_path / "file"):
-        pass
-
-
 def test_results_have_the_permissions_of_the_umask(tmp_path):
     before = os.umask(0o027)
     try:
@@ -72,25 +64,18 @@ def write_folder(folder, text, names=("a", "b"), **options):
             (staging / name).write_text(text)
 
 
-def test_a_file_of_an_earlier_save_is_never_left_over(tmp_path):
-    write_folder(tmp_path, "old", ["a", "b"])
-    with pytest.raises(FileExistsError, match="holds b,"):
-        write_folder(tmp_path, "new", ["a"], owned=Source.names)
-    assert contents(tmp_path) == {"a": "old", "b": "old"}
-    write_folder(tmp_path, "new", ["a", "b", "c"], owned=Source.names)
-    assert contents(tmp_path) == dict.fromkeys("abc", "new")
+def test_the_files_that_a_save_replaces_are_removed(tmp_path):
+    write_folder(tmp_path, "old", "abc")
+    write_folder(tmp_path, "new", "a", replaced=lambda names: ["b"])
+    assert contents(tmp_path) == {"a": "new", "c": "old"}
 
 
-@pytest.mark.parametrize("exists", [False, True])
-def test_a_save_that_finished_in_the_meantime_is_checked_too(tmp_path, exists):
-    folder = tmp_path if exists else tmp_path / "new"
-    with (
-        pytest.raises(FileExistsError, match="holds b,"),
-        atomic_folder(folder, owned=Source.names) as staging,
-    ):
-        (staging / "a").write_text("slow")
-        write_folder(folder, "quick")
-    assert contents(folder) == {"a": "quick", "b": "quick"}
+def test_a_folder_is_written_beside_itself_so_that_a_kill_leaves_nothing_in_it(tmp_path):
+    write_folder(tmp_path / "app", "old")
+    with atomic_folder(tmp_path / "app") as staging:
+        (staging / "a").write_text("new")
+        assert sorted(path.name for path in (tmp_path / "app").iterdir()) == ["a", "b"]
+    assert contents(tmp_path) == {"app/a": "new", "app/b": "old"}
 
 
 def test_what_is_replaced_keeps_its_permissions(tmp_path):

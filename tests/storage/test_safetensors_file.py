@@ -94,7 +94,7 @@ def test_saving_over_a_mapped_file_leaves_its_tensors_alone(path):
 def test_a_refused_save_keeps_the_old_file(path, tensors, metadata, error, cause):
     path.write_bytes(b"old")
     with pytest.raises(error, match=cause):
-        tlu.save_tensors(tensors, path, metadata=metadata)
+        tlu.save_tensors(tensors, path, metadata=metadata, overwrite=True)
     assert [file.read_bytes() for file in path.parent.iterdir()] == [b"old"]
 
 

@@ -10,6 +10,7 @@ from torch_lm_utils.quant.matrix import to_float32
 from torch_lm_utils.runtime.reading import read_gguf_model
 from torch_lm_utils.runtime.saving import save_model
 from torch_lm_utils.storage.gguf_file import GgufFile, GgufTensor
+from torch_lm_utils.storage.overwriting import Target
 from torch_lm_utils.text.assets import TextAssets
 
 
@@ -30,4 +31,4 @@ def save_as_floats(weights: Weights, folder: Path) -> None:
     matrices = {id(linear.weight): linear.weight for linear in weights.linears.values()}
     floats = {key: own if isinstance(own, torch.Tensor) else to_float32(own) for key, own in matrices.items()}
     linears = {path: replace(own, weight=floats[id(own.weight)]) for path, own in weights.linears.items()}
-    save_model(replace(weights, linears=linears), TextAssets(weights.config.fields, {}), folder)
+    save_model(replace(weights, linears=linears), TextAssets(weights.config.fields, {}), Target(folder))

@@ -12,7 +12,12 @@ from torch_lm_utils.storage.tokenizer_files import tokenizer_file_names, write_f
 
 
 def save_checkpoint(
-    source: Source, path: StrPath, *, mode: Mode = "separate", weight_dir: StrPath | None = None
+    source: Source,
+    path: StrPath,
+    *,
+    mode: Mode = "separate",
+    weight_dir: StrPath | None = None,
+    overwrite: bool = False,
 ) -> SaveReport:
     """`save` a source's tensors, and copy its config and tokenizer to a folder that has none yet.
 
@@ -20,7 +25,7 @@ def save_checkpoint(
     """
     with source.reading():
         tensors, wanted = open_tensors(source), _model_files(source)
-    report = save(tensors, path, mode=mode, weight_dir=weight_dir)
+    report = save(tensors, path, mode=mode, weight_dir=weight_dir, overwrite=overwrite)
     if "config.json" not in wanted:
         return report
     folder = report.manifest.parent

@@ -21,6 +21,7 @@ from torch_lm_utils.external.saving import Mode, SaveReport, save_with_program
 from torch_lm_utils.storage.locator import Locator
 from torch_lm_utils.storage.locks import folder_lock
 from torch_lm_utils.storage.manifest import Reference, is_program, read_manifest
+from torch_lm_utils.storage.overwriting import Target
 from torch_lm_utils.storage.program_file import load_program
 from torch_lm_utils.storage.region import Region
 from torch_lm_utils.storage.source import StrPath, local_path
@@ -41,6 +42,7 @@ def externalize(
     names: Iterable[str] | None = None,
     mode: Mode = "separate",
     weight_dir: StrPath | None = None,
+    overwrite: bool = False,
 ) -> SaveReport:
     """Save a `torch.export` program, with its weights in a shared weight folder instead of in its archive.
 
@@ -53,6 +55,7 @@ def externalize(
         names: Which parameters, buffers and tensor constants to store outside. The default is all of them.
         mode: How the weights are stored, as in `save`.
         weight_dir: The weight folder. The default is `weight/` beside the archive.
+        overwrite: Also replace a file that `externalize` did not write.
 
     Returns:
         A report of which tensors were written and which were reused.
@@ -71,7 +74,8 @@ def externalize(
         _set_constant(hollow, name, torch.empty(0, dtype=constants[name].dtype, device="cpu"))
     archive = BytesIO()  # torch's own writer reports a full disk as a RuntimeError that does not name it.
     torch.export.save(hollow, archive)
-    return save_with_program({name: constants[name] for name in chosen}, path, mode, weight_dir, archive)
+    tensors = {name: constants[name] for name in chosen}
+    return save_with_program(tensors, Target(path, overwrite), mode, weight_dir, archive)
 
 
 def internalize(

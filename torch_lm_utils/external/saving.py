@@ -5,25 +5,27 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Literal, get_args
 
 import torch
 
 from torch_lm_utils.display import Summarized, Summary, format_bytes
-from torch_lm_utils.errors import FormatError, UnsupportedError
+from torch_lm_utils.errors import Error, FormatError, UnsupportedError
 from torch_lm_utils.external.store import INDEX_NAME, Index, Place, relative_path, staging
 from torch_lm_utils.progress import progress
 from torch_lm_utils.storage.atomic import atomic_file, copy_permissions, flush
 from torch_lm_utils.storage.hashing import in_threads, tensor_digest
-from torch_lm_utils.storage.json_file import read_json
 from torch_lm_utils.storage.manifest import (
     USUAL_NAME,
     Reference,
     encode_manifest,
+    is_program,
     read_manifest,
     write_manifest,
 )
+from torch_lm_utils.storage.overwriting import Target
 from torch_lm_utils.storage.safetensors_file import write_safetensors
 from torch_lm_utils.storage.source import StrPath, local_path
 from torch_lm_utils.storage.spec import TensorSpec
@@ -68,6 +70,7 @@ def save(
     *,
     mode: Mode = "separate",
     weight_dir: StrPath | None = None,
+    overwrite: bool = False,
 ) -> SaveReport:
     """Save tensors as shared weight files and a JSON manifest that refers to them.
 
@@ -84,12 +87,13 @@ def save(
             `"embedded"`: a complete safetensors file beside the manifest, which replaces that of an earlier
             embedded save. Nothing is shared, and `weight_dir` is ignored.
         weight_dir: The weight folder. The default is `weight/` beside the manifest.
+        overwrite: Also replace a file that is not a manifest.
 
     Returns:
         A report of which tensors were written and which were reused.
 
     Raises:
-        FileExistsError: `path` is another kind of JSON file, such as `config.json`.
+        FileExistsError: Another kind of file is at `path`.
         ValueError: `mode` is unknown, `path` ends in `.safetensors`, or the manifest would exceed 64 MB.
         TypeError: `weights` holds something other than named tensors.
         UnsupportedError: A tensor is sparse, or has a dtype that safetensors lacks. Or `weights` is a
@@ -105,12 +109,12 @@ def save(
             "These weights are calibrated, or quantised as a GGUF or mlx file was, which a manifest cannot "
             "record. Use their folder as it is."
         )
-    return save_with_program(tensors, path, mode, weight_dir, program=None)
+    return save_with_program(tensors, Target(path, overwrite), mode, weight_dir, program=None)
 
 
 def save_with_program(
     tensors: Mapping[str, torch.Tensor],
-    path: StrPath,
+    target: Target,
     mode: Mode,
     weight_dir: StrPath | None,
     program: Path | IO[bytes] | None,
@@ -118,14 +122,13 @@ def save_with_program(
     """`save`, with the manifest put inside a copy of the archive `program` if there is one."""
     if mode not in get_args(Mode):
         raise ValueError(f"mode must be one of {get_args(Mode)}, got {mode!r}")
-    manifest = manifest_path(path)
+    manifest = manifest_path(target.path)
     folder = weight_folder(manifest, weight_dir)
     if manifest == folder / INDEX_NAME:
         raise ValueError(f"{manifest} is where the weights' index goes; give the manifest another name")
     if manifest.suffix == ".safetensors":
         raise ValueError(f"{manifest} would be a JSON manifest, so give it a name such as {USUAL_NAME}")
-    if _is_other_json(manifest):
-        raise FileExistsError(f"{manifest} exists and is not a manifest; give another name")
+    target.check_file(partial(_is_saved_manifest, in_program=program is not None))
     weights = _Weights(tensors)
     if mode == "embedded":
         written = _save_embedded(weights, manifest, program)
@@ -162,12 +165,13 @@ def _embedded_among(locations: Iterable[str], manifest: Path) -> set[Path]:
     return {manifest.with_name(location) for location in locations if own.fullmatch(location)}
 
 
-def _is_other_json(path: Path) -> bool:
-    """Whether it is some other JSON file, such as config.json. A damaged file may be overwritten."""
+def _is_saved_manifest(path: Path, in_program: bool) -> bool:
+    """A manifest that was written by hand has no hashes, or has file ids."""
     try:
-        return "tensors" not in read_json(path)
-    except (FileNotFoundError, FormatError):
+        references = read_manifest(path).values()
+    except Error:
         return False
+    return is_program(path) == in_program and all(entry.sha256 and entry.location for entry in references)
 
 
 class _Weights:

@@ -9,6 +9,7 @@ from torch_lm_utils.external.store import INDEX_NAME, Index, locked
 from torch_lm_utils.storage.hashing import file_digest, in_threads
 from torch_lm_utils.storage.locator import FileIds, Locator
 from torch_lm_utils.storage.manifest import Reference, find_manifest, is_program, read_manifest
+from torch_lm_utils.storage.overwriting import Target
 from torch_lm_utils.storage.safetensors_file import save_tensors
 from torch_lm_utils.storage.source import StrPath, local_path
 from torch_lm_utils.storage.tensor_map import TensorMap
@@ -44,6 +45,7 @@ def inline(
     weight_dir: StrPath | None = None,
     file_ids: FileIds = None,
     allow_outside: bool = False,
+    overwrite: bool = False,
 ) -> None:
     """Verify a manifest's tensors, and write them all to one ordinary safetensors file.
 
@@ -62,7 +64,7 @@ def inline(
     if local_path(out).resolve() in {model.manifest.resolve(), *model.files.values()}:
         raise ValueError(f"{out} is a file of the model being read; give another name")
     model.verify()
-    save_tensors(model.tensors(), out)
+    save_tensors(model.tensors(), out, overwrite=overwrite)
 
 
 def move(
@@ -73,6 +75,7 @@ def move(
     new_weight_dir: StrPath | None = None,
     file_ids: FileIds = None,
     allow_outside: bool = False,
+    overwrite: bool = False,
 ) -> saving.SaveReport:
     """Move a manifest and its weights, even to another file system.
 
@@ -97,11 +100,12 @@ def move(
     """
     model = _SavedModel(path, weight_dir, file_ids, allow_outside)
     old, new, files = model.manifest, saving.manifest_path(new_path), set(model.files.values())
-    if new.exists() and not _holds(new, model.references):
-        raise FileExistsError(f"{new} exists and is not this model; remove it or choose another name")
+    Target(new, overwrite).check_file(lambda file: _holds(file, model.references))
     model.verify()
     embedded, program = saving.embedded_files(old), old if is_program(old) else None
-    report = saving.save_with_program(model.tensors(), new, _mode(files), new_weight_dir, program)
+    report = saving.save_with_program(
+        model.tensors(), Target(new, overwrite=True), _mode(files), new_weight_dir, program
+    )
 
     stores = {file.parent for file in files if (file.parent / INDEX_NAME).is_file()}
     # Not ==: where a file system ignores case, two spellings are one file.

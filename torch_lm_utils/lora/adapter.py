@@ -15,6 +15,7 @@ from torch_lm_utils.lora.formats import gguf, litert, peft_writer
 from torch_lm_utils.lora.fusion import fused_for
 from torch_lm_utils.lora.module_paths import Layers, bare, select
 from torch_lm_utils.lora.update import PART_NAMES, UNADDABLE, Update, add_update, refuse_parts
+from torch_lm_utils.storage.overwriting import FileStamp, Target
 from torch_lm_utils.storage.patterns import Patterns
 from torch_lm_utils.storage.source import StrPath
 from torch_lm_utils.storage.transfer import flat_bytes
@@ -51,6 +52,8 @@ class Adapter(Summarized, Mapping[str, Update]):
     """What is known of the base model from the `config=` of `load_adapter`."""
     _peft_fields: Mapping[str, Any] = field(default_factory=dict)
     """What its own config said about its base model and task."""
+    _sources: frozenset[FileStamp] = frozenset()
+    """The files that it was read from, which `save` does not replace."""
 
     # Mapping compares by content, which would make an adapter useless as a cache key.
     __eq__ = object.__eq__
@@ -150,6 +153,7 @@ class Adapter(Summarized, Mapping[str, Update]):
             tokenizer_files=self.tokenizer_files or other.tokenizer_files,
             _base=self._base if self._base.given else other._base,
             _peft_fields=self._peft_fields or other._peft_fields,
+            _sources=self._sources | other._sources,
         )
 
     def __radd__(self, other: Literal[0]) -> "Adapter":
@@ -176,7 +180,9 @@ class Adapter(Summarized, Mapping[str, Update]):
     def __neg__(self) -> "Adapter":
         return -1 * self
 
-    def save(self, path: StrPath, format: str = "peft", config: object = None) -> None:
+    def save(
+        self, path: StrPath, format: str = "peft", config: object = None, *, overwrite: bool = False
+    ) -> None:
         """Write the adapter to disk. A save that fails leaves `path` as it was.
 
         A PEFT folder also gets the adapter's tokenizer, and the fields that let `AutoPeftModel` find its base
@@ -185,31 +191,29 @@ class Adapter(Summarized, Mapping[str, Update]):
         Separate experts are stacked as in transformers 5. If `config` is a Phi's, separate projections are
         fused, for PEFT and GGUF.
 
-        Saving into an existing folder deletes nothing. It replaces files of the same names, and warns of
-        other tokenizer files there, because `load_adapter` would take them for this adapter's.
-
         Args:
-            path: The folder or file to write.
+            path: The folder or file to write. An earlier `Adapter.save` there is replaced.
             format: `"peft"` for a folder, or `"gguf"` or `"litert"` (also `"tflite"`) for a file.
             config: The base model's config, as in `load_adapter`. By default, the one that was given there.
+            overwrite: Also replace any other adapter or file, even the one that this was read from.
 
         Raises:
             AdapterError: The format cannot express the adapter, or needs `config`.
-            FileExistsError: The folder has an earlier adapter's tokenizer files that this one would not
-                replace, or a model whose tokenizer this one's would change.
+            FileExistsError: `path` holds this adapter's source, or something that we did not save.
             UnsupportedError: The format's extra is not installed, or GGUF is not known for this family.
             ValueError: `format` is none of these.
         """
         if format not in _WRITTEN_FORMATS:
             raise ValueError(f"format must be one of {', '.join(_WRITTEN_FORMATS)}, not {format!r}.")
         base = self._base if config is None else BaseFacts.read(config)
+        target = Target(path, overwrite, self._sources)
         if format == "peft":
             updates = fused_for(base, self, self.filtered_out)
-            peft_writer.write(updates, path, base, self._peft_fields, self.tokenizer_files)
+            peft_writer.write(updates, target, base, self._peft_fields, self.tokenizer_files)
         elif format == "gguf":
-            gguf.write(fused_for(base, self, self.filtered_out), path, base)
+            gguf.write(fused_for(base, self, self.filtered_out), target, base)
         else:
-            litert.write(self, path, base)
+            litert.write(self, target, base)
 
     def _summary(self) -> Summary:
         low_rank = {path: update for path, update in self.items() if update.b is not None}

@@ -17,6 +17,7 @@ from torch_lm_utils.lora.formats.tflite import NoWeightsError
 from torch_lm_utils.lora.module_paths import Layers, select
 from torch_lm_utils.lora.raw_adapter import RawAdapter
 from torch_lm_utils.lora.update import Update
+from torch_lm_utils.storage.overwriting import stamps
 from torch_lm_utils.storage.patterns import Patterns
 from torch_lm_utils.storage.source import Source, StrPath
 
@@ -89,7 +90,7 @@ def load_adapter(
     for message in raw.warnings:
         warnings.warn(message, stacklevel=2)
     removed = tuple(name for name in names if name not in updates)
-    return Adapter(updates, raw.format, removed, tokenizer, base, raw.peft_fields)
+    return Adapter(updates, raw.format, removed, tokenizer, base, raw.peft_fields, stamps(raw.origin))
 
 
 def describe_adapter(source: Source) -> Summary:

@@ -38,7 +38,8 @@ from torch_lm_utils.models.weights import (
 from torch_lm_utils.quant.matrix import Matrix, to_float32
 from torch_lm_utils.quant.quantized import Quantized
 from torch_lm_utils.quant.repacking import Encoded
-from torch_lm_utils.storage import TensorMap, save_tensors
+from torch_lm_utils.storage import TensorMap
+from torch_lm_utils.storage.safetensors_file import folder_metadata, write_safetensors
 
 Value = TypeVar("Value")
 
@@ -135,7 +136,7 @@ def write_weights(weights: Weights, path: Path) -> None:
     if not metadata:
         _fuse(weights.config, tensors)
         tensors = _renamed(tensors, FAMILIES[weights.config.model_type].stored_names)
-    save_tensors(tensors, path, metadata={"format": "pt"} | metadata)
+    write_safetensors(tensors, path, folder_metadata(path) | metadata)
 
 
 def _fuse(config: DecoderConfig, tensors: dict[str, Tensor]) -> None:

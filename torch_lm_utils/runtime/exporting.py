@@ -4,38 +4,49 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import partial
 from itertools import filterfalse
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_lm_utils.arguments import count_of
-from torch_lm_utils.errors import FormatError
 from torch_lm_utils.export.description import DESCRIPTION, describe
 from torch_lm_utils.export.plan import MAX_TOKEN_BATCH, MAX_TOKEN_BATCHES, Plan, cut
 from torch_lm_utils.export.runtimes import PROGRAM_SUFFIXES, RUNTIMES
 from torch_lm_utils.export.writing import write_programs
 from torch_lm_utils.lora.update import MAX_RANK
-from torch_lm_utils.models.fields import MAX_LENGTH, Fields
+from torch_lm_utils.models.fields import MAX_LENGTH
 from torch_lm_utils.models.weights import EMBEDDING, HEAD, TABLES, Weights
 from torch_lm_utils.quant.layout import INT4, INT8, Layout
 from torch_lm_utils.quant.matrix import Matrix, to_float32
 from torch_lm_utils.quant.quantized import Quantized
 from torch_lm_utils.quant.quantizer import quantize
 from torch_lm_utils.runtime.calibration import Calibration, calibrated
-from torch_lm_utils.runtime.saving import checkpoint_files, write_side_files
-from torch_lm_utils.storage.atomic import atomic_folder, refuse_leftovers
-from torch_lm_utils.storage.checkpoint import is_weights_name
+from torch_lm_utils.runtime.saving import model_parts, write_side_files
 from torch_lm_utils.storage.hashing import tensor_digest
 from torch_lm_utils.storage.json_file import read_json
-from torch_lm_utils.storage.source import Source, StrPath, local_path
+from torch_lm_utils.storage.overwriting import FolderKind, Target
+from torch_lm_utils.storage.staging import file_names
+from torch_lm_utils.storage.tokenizer_files import TOKENIZER_FILES
 from torch_lm_utils.text.assets import TextAssets
 
 ORIGIN = "origin.json"
 """Where the model came from, for `torch-lm check` alone."""
 _CPU = torch.device("cpu")
+
+
+def _exported_files(folder: Path) -> list[str]:
+    """The files of our export in `folder`. The first release listed only the programs."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        description = read_json(folder / DESCRIPTION)
+        side_files = description.get("files", ["config.json", *TOKENIZER_FILES])
+        return [DESCRIPTION, ORIGIN, *map(str, side_files), *map(str, description["sizes"])]
+    return []
+
+
+EXPORT_FOLDER = FolderKind(model_parts, _exported_files)
 
 
 def make_plan(
@@ -68,16 +79,16 @@ def export_model(
     plan: Plan,
     weights: Weights,
     assets: TextAssets,
-    folder: StrPath,
+    target: Target,
     kind: str | None,
     calibration: Calibration,
     origin: Mapping[str, Any],
 ) -> None:
     """Quantise to `kind`, and write the programs, their description and the tokenizer, all in one step."""
-    weights, owned = weights.to(_CPU), partial(_files_of_a_checkpoint, assets)
-    with atomic_folder(folder, owned=owned, superseded=_described_programs) as staging:
+    weights = weights.to(_CPU)
+    with target.folder(EXPORT_FOLDER) as staging:
         write_side_files({**weights.config.fields, "tie_word_embeddings": weights.is_tied}, assets, staging)
-        refuse_leftovers(staging, local_path(folder), owned)  # Before the minutes that the rest can take.
+        side_files = file_names(staging)
         exported = _exportable(weights, assets, kind, calibration, plan.runtime.packed.int4)
         locations = write_programs(plan, exported, staging)
         programs = sorted(path for path in staging.iterdir() if path.suffix in PROGRAM_SUFFIXES)
@@ -85,6 +96,7 @@ def export_model(
             "eos_token_ids": sorted(assets.eos_token_ids),
             "weights": _formats(exported),
             "calibrated": exported.is_calibrated,
+            "files": side_files,
             "sizes": {path.name: path.stat().st_size for path in programs},
             # PEFT saves copies of these beside their LoRA, which have to be told from changed ones.
             "digests": {
@@ -138,17 +150,3 @@ def _exportable(
         path: (own, INT8) for path, own in ends.items() if isinstance(own, Tensor) and layout(path) != INT8
     }
     return weights.with_matrices(quantize(jobs)) if weights.is_quantized else weights
-
-
-def _files_of_a_checkpoint(assets: TextAssets, files: Source) -> list[str]:
-    names = {*checkpoint_files(assets, files), *filter(is_weights_name, files.names())}
-    return sorted(names - {DESCRIPTION})
-
-
-def _described_programs(files: Source) -> list[str]:
-    """The programs and weights of the export that is in a folder. The user's own programs are not listed."""
-    with suppress(FormatError):
-        if path := files.find(DESCRIPTION):
-            sizes = Fields(read_json(path), DESCRIPTION).section("sizes")
-            return [name for name in files.names() if name.endswith(PROGRAM_SUFFIXES) and sizes.has(name)]
-    return []

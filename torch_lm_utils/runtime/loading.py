@@ -16,6 +16,7 @@ from torch_lm_utils.runtime.calibration import Calibration, calibrated, check_ca
 from torch_lm_utils.runtime.exported import is_export, load_export
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.reading import read_model, vision_encoder
+from torch_lm_utils.runtime.saving import source_stamps
 from torch_lm_utils.storage.model_source import ModelSource
 from torch_lm_utils.storage.source import StrPath, local_path
 
@@ -76,6 +77,7 @@ def load_model(
         return load_export(str(source), files, backend, **unused, device=device.type != "cpu")
     backend_type = _backend_type(backend, device, cuda_graphs)
     weights, assets = read_model(files, weight_dir)
+    sources = source_stamps(local_path(source) / (subfolder or ""))
     runner = backend_type(weights.config)
     weights = (
         calibrated(weights, assets, quantize, calibration)
@@ -89,7 +91,7 @@ def load_model(
     }
     origin = {"source": files.absolute} | {name: str(value) for name, value in given.items() if value}
     vision = vision_encoder(files, assets, given["weight_dir"])
-    return Model(str(source), BaseModel(weights.to(device), assets, runner, vision), origin)
+    return Model(str(source), BaseModel(weights.to(device), assets, runner, vision), origin, sources)
 
 
 def _checked_device(name: str | torch.device) -> torch.device:

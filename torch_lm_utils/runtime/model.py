@@ -28,6 +28,7 @@ from torch_lm_utils.runtime.saving import save_model
 from torch_lm_utils.runtime.session import Session, Tokens
 from torch_lm_utils.runtime.session_file import restore_session
 from torch_lm_utils.runtime.stepping import next_logits
+from torch_lm_utils.storage.overwriting import FileStamp, Target
 from torch_lm_utils.storage.source import StrPath
 from torch_lm_utils.text.messages import Message
 from torch_lm_utils.text.tokenizer import Tokenizer
@@ -43,9 +44,15 @@ class Model(Summarized):
     that comes from `load_adapter`, and `AdapterError` is raised if it does not fit the model.
     """
 
-    def __init__(self, name: str, base: BaseModel, origin: Mapping[str, str] | None = None) -> None:
-        """`origin` has the arguments with which `load_model` finds its files again."""
-        self._name, self._base, self._origin = name, base, origin
+    def __init__(
+        self,
+        name: str,
+        base: BaseModel,
+        origin: Mapping[str, str] | None = None,
+        sources: frozenset[FileStamp] = frozenset(),
+    ) -> None:
+        """`origin` has the arguments with which `load_model` finds it again, and `sources` are its files."""
+        self._name, self._base, self._origin, self._sources = name, base, origin, sources
 
     @property
     def config(self) -> DecoderConfig:
@@ -356,22 +363,24 @@ class Model(Summarized):
         else:
             weights = weights.quantized(quantize, mixed=True)
         backend = type(self._base.backend)(weights.config)
-        return Model(f"{self._name}, merged", BaseModel(weights, binding.assets, backend, self._base.vision))
+        base = BaseModel(weights, binding.assets, backend, self._base.vision)
+        return Model(f"{self._name}, merged", base, sources=self._sources)
 
-    def save(self, folder: StrPath) -> None:
+    def save(self, folder: StrPath, *, overwrite: bool = False) -> None:
         """Write a self-contained folder for `load_model`. transformers reads it too, unless it is quantised.
 
         Of a multimodal checkpoint, only the text decoder is written.
 
         Args:
             folder: Gets `config.json`, `model.safetensors` and the tokenizer's files, all or none of them.
-                Files of those names are replaced, even in the folder that the model came from.
+                An earlier `Model.save` in it is replaced, and unrelated files stay.
+            overwrite: Also replace any other model in the folder, even the one that this was read from.
 
         Raises:
-            FileExistsError: Another checkpoint's shard index, manifest, adapter config or tokenizer file
-                would be left beside them. Nothing has changed.
+            FileExistsError: The folder holds this model's source, or files of a model that we did not save.
+            ValueError: `folder` is named like a file, as `model.gguf` is.
         """
-        save_model(self._base.weights, self._base.assets, folder)
+        save_model(self._base.weights, self._base.assets, Target(folder, overwrite, self._sources))
 
     def export(
         self,
@@ -385,12 +394,13 @@ class Model(Summarized):
         calibration: Calibration = None,
         lora_rank: int | None = None,
         adapter: Adapter | None = None,
+        overwrite: bool = False,
     ) -> None:
         """Write all that an app needs to run this model on a device's runtime. `load_model` runs it too.
 
         Args:
             folder: Gets the programs, their description in `export.json`, and the tokenizer, in one step.
-                An older export in it is replaced, and other files stay.
+                An earlier export in it is replaced, and unrelated files stay.
             runtime: `"executorch"` (lowered to XNNPACK) or `"onnx"`. Each is an extra to install.
             token_batches: The fixed numbers of tokens that a run can take. They share the weights.
             cache_length: The most tokens in a sequence. It is cut to the model's own limit.
@@ -399,17 +409,18 @@ class Model(Summarized):
             calibration: As in `load_model`.
             lora_rank: Adds inputs for any plain LoRA adapter of up to this rank, on every projection.
             adapter: An adapter to merge into the weights.
+            overwrite: Also replace a checkpoint, a `config.json` or a tokenizer that is in the folder.
 
         Raises:
             UnsupportedError: The model has experts, or the runtime is not installed.
-            FileExistsError: The folder holds a checkpoint, or another tokenizer's files. Nothing has changed.
+            FileExistsError: The folder holds such files. Nothing has changed.
         """
         check_calibration(quantize, calibration)
         binding = self._base.bind(adapter)
         plan = make_plan(binding.weights, runtime, token_batches, cache_length, chunks, lora_rank)
         weights = binding.weights if adapter is None else fold(binding.weights)
         origin = {**(self._origin or {}), "has_adapter": adapter is not None}
-        export_model(plan, weights, binding.assets, folder, quantize, calibration, origin)
+        export_model(plan, weights, binding.assets, Target(folder, overwrite), quantize, calibration, origin)
 
     def __copy__(self) -> Self:
         return self

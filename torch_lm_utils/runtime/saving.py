@@ -1,55 +1,61 @@
 """From a `Model` to a folder that `load_model` and transformers read alike."""
 
 import json
-import os
+import re
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
 from torch_lm_utils.errors import Error
-from torch_lm_utils.export.description import DESCRIPTION
-from torch_lm_utils.models.checkpoint import write_weights
-from torch_lm_utils.models.weights import HEAD, Weights
-from torch_lm_utils.storage import TensorMap, open_tensors
-from torch_lm_utils.storage.atomic import atomic_folder, refuse_leftovers
-from torch_lm_utils.storage.manifest import USUAL_NAME
-from torch_lm_utils.storage.source import Source, StrPath, local_path
-from torch_lm_utils.storage.tokenizer_files import SLOW_VOCABULARY_FILES, tokenizer_file_names, write_files
+from torch_lm_utils.models.checkpoint import named_weights, write_weights
+from torch_lm_utils.models.weights import Weights
+from torch_lm_utils.storage.gguf_file import is_gguf
+from torch_lm_utils.storage.overwriting import FileStamp, FolderKind, Target, stamps
+from torch_lm_utils.storage.safetensors_file import saved_files
+from torch_lm_utils.storage.source import Source
+from torch_lm_utils.storage.tokenizer_files import tokenizer_parts, write_files
 from torch_lm_utils.text.assets import TextAssets
 
+WEIGHTS = "model.safetensors"
 _CONFIG, _GENERATION, _TEMPLATE = "config.json", "generation_config.json", "chat_template.jinja"
-# A loader would take these for rivals to the new checkpoint.
-_RIVALS = ("adapter_config.json", "model.safetensors.index.json", USUAL_NAME, DESCRIPTION)
+# Apart from the tokenizer, what some loader would read from a model's folder.
+_MODEL_PART = re.compile(
+    r"""(config|adapter_config|export|origin|model\.weights)\.json
+    | (model|pytorch_model|adapter_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?
+    | (chunk_\d+|embedding|head|embedding_and_head)(_batch_\d+)?\.(pte|ptd|onnx|data)""",
+    re.VERBOSE,
+)
 # These name files of the source, which are not saved: Python code, and weights under another name.
 _DANGLING_FIELDS = ("auto_map", "custom_pipelines", "transformers_weights")
 
 
-def save_model(weights: Weights, assets: TextAssets, folder: StrPath) -> None:
-    """Write the config, the weights and the tokenizer's files to `folder`, all in one step.
-
-    Files of the same names are replaced, even if they are mapped, and no other file is deleted. If a part
-    of another checkpoint would be left over, `FileExistsError` is raised and nothing changes.
-    """
-    with atomic_folder(folder, owned=partial(checkpoint_files, assets)) as staging:
-        write_weights(weights, staging / "model.safetensors")
-        write_side_files(_config(weights, open_tensors(staging)), assets, staging)
+def model_parts(folder: Source) -> list[str]:
+    """The files in `folder` that belong to a checkpoint or an export."""
+    return [*filter(_MODEL_PART.fullmatch, folder.names()), *tokenizer_parts(folder)]
 
 
-def check_folder(weights: Weights, assets: TextAssets, folder: StrPath) -> None:
-    """Refuse a folder as `save_model` would, but without writing to it, and so before minutes of work."""
-    target = local_path(folder)
-    nearest = next(path for path in (target, *target.absolute().parents) if path.exists())
-    if not nearest.is_dir():
-        raise NotADirectoryError(f"{nearest} is a file; give the name of a folder to write")
-    if not os.access(nearest, os.W_OK):
-        raise PermissionError(f"{nearest} cannot be written to. Choose another place.")
-    with TemporaryDirectory() as scratch:
-        write_side_files(dict(weights.config.fields), assets, Path(scratch))
-        refuse_leftovers(Path(scratch), target, partial(checkpoint_files, assets))
+MODEL_FOLDER = FolderKind(
+    model_parts,
+    partial(saved_files, WEIGHTS),
+    "Name a folder. llama.cpp's converter makes GGUF from a float one.",
+)
+
+
+def source_stamps(source: Path) -> frozenset[FileStamp]:
+    """The files that a model is read from, as far as a save could replace them. A GGUF file stands alone."""
+    if source.is_file() and not is_gguf(source):
+        source = source.parent
+    return stamps(source / WEIGHTS, source / _CONFIG)
+
+
+def save_model(weights: Weights, assets: TextAssets, target: Target) -> None:
+    """Write the config, the tokenizer's files and the weights, all in one step."""
+    with target.folder(MODEL_FOLDER) as staging:
+        write_side_files(_config(weights), assets, staging)
+        write_weights(weights, staging / WEIGHTS)
 
 
 def write_side_files(fields: dict[str, Any], assets: TextAssets, folder: Path) -> None:
@@ -61,24 +67,18 @@ def write_side_files(fields: dict[str, Any], assets: TextAssets, folder: Path) -
     write_files(files, folder)
 
 
-def checkpoint_files(assets: TextAssets, folder: Source) -> list[str]:
-    """Those in `folder` that a loader would take for a part of a model with these assets."""
-    outranked = SLOW_VOCABULARY_FILES if "tokenizer.json" in assets.files else ()
-    tokenizer = [name for name in tokenizer_file_names(folder) if name not in outranked]
-    return tokenizer + [name for name in _RIVALS if folder.find(name)]
-
-
-def _config(weights: Weights, stored: TensorMap) -> dict[str, Any]:
+def _config(weights: Weights) -> dict[str, Any]:
     config = dict(weights.config.fields)
     # A checkpoint may claim a tie and hold a head of its own. Other loaders would drop that head.
-    if f"{HEAD}.weight" in stored or f"{HEAD}.codes" in stored:
+    if not weights.is_tied:
         config["tie_word_embeddings"] = False
     # An adapter may have shrunk the vocabulary, and torch refuses a padding row outside the embedding.
     if isinstance(pad := config.get("pad_token_id"), int) and pad >= weights.config.vocab_size:
         config["pad_token_id"] = None
     # Merging stores bfloat16 matrices as float16. Unless told, transformers runs in the first tensor's dtype.
     undeclared = not (config.get("dtype") or config.get("torch_dtype"))
-    if undeclared and any(stored.spec(name).dtype == torch.bfloat16 for name in stored):
+    floats = [matrix for matrix in named_weights(weights).values() if isinstance(matrix, torch.Tensor)]
+    if undeclared and any(tensor.dtype == torch.bfloat16 for tensor in floats):
         config["dtype"] = "bfloat16"
     return config
 

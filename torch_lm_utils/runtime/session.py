@@ -246,17 +246,19 @@ class Session(Summarized):
         self._log.set_adapter(adapter, keep_cache)
 
     @_one_thread
-    def save(self, path: StrPath) -> None:
+    def save(self, path: StrPath, *, overwrite: bool = False) -> None:
         """Write the session's tokens, messages and cache to a file, for `Model.restore`.
 
         Args:
-            path: The safetensors file to write or replace.
+            path: The safetensors file to write. A saved session there is replaced.
+            overwrite: Also replace any other file.
 
         Raises:
+            FileExistsError: Another kind of file is at `path`.
             UnsupportedError: A hook has changed the cache. Remove the hook first.
             TypeError: A message holds something other than JSON and pictures.
         """
-        save_session(self._log, self._turns, path)
+        save_session(self._log, self._turns, path, overwrite)
 
     @_one_thread
     def generate(

@@ -52,7 +52,7 @@ _FORMAT, _VERSION = "torch_lm_utils.session", 2
 _PICTURE = "torch_lm_utils.picture"
 
 
-def save_session(log: TokenLog, turns: Sequence[Turn], path: StrPath) -> None:
+def save_session(log: TokenLog, turns: Sequence[Turn], path: StrPath, overwrite: bool) -> None:
     settle(log)
     if log.hooked_from < len(log.tokens):
         raise UnsupportedError(
@@ -84,7 +84,7 @@ def save_session(log: TokenLog, turns: Sequence[Turn], path: StrPath) -> None:
         "row_positions": torch.tensor(list(log.rows), dtype=torch.int64),
         "rows": (torch.stack(list(log.rows.values())) if log.rows else torch.empty(0, size)).float(),
     }
-    save_tensors(tensors | pictures | log.state.saved(), path, metadata=metadata)
+    save_tensors(tensors | pictures | log.state.saved(), path, metadata=metadata, overwrite=overwrite)
 
 
 def restore_session(base: BaseModel, path: StrPath, adapter: Adapter | None) -> tuple[TokenLog, list[Turn]]:

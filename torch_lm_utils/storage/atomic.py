@@ -1,98 +1,66 @@
 """Atomic writes: a reader sees a file's or a folder's old contents or the new, and never a mixture."""
 
 import os
+import shutil
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeAlias
 
-from torch_lm_utils.display import listing
 from torch_lm_utils.storage.locks import folder_lock
-from torch_lm_utils.storage.source import Source, StrPath, local_path
-from torch_lm_utils.storage.staging import clear_abandoned, file_names, settle_all, staging_in, switch
-
-Choice: TypeAlias = Callable[[Source], Iterable[str]]
-"""A function that lists some of a folder's files. The folder may be locked, so it must not call `reading`."""
+from torch_lm_utils.storage.source import StrPath, local_path
+from torch_lm_utils.storage.staging import file_names, settle_all, staging_in, switch
 
 
 @contextmanager
-def atomic_file(path: StrPath) -> Iterator[Path]:
-    """Yield a path to write to. If the block succeeds, that file replaces `path`, with its permissions."""
+def atomic_file(path: StrPath, check: Callable[[], None] = lambda: None) -> Iterator[Path]:
+    """Yield a path to write to. If the block and then `check` succeed, that file replaces `path`."""
     target = local_path(path)
-    if target.is_dir():
-        raise IsADirectoryError(f"{target} is a folder; give the name of a file to write")
     with staging_in(target.parent) as staged:
         yield staged / target.name
         _prepare(staged / target.name, target)
         with folder_lock(target.parent):
+            check()
             (staged / target.name).replace(target)
 
 
 @contextmanager
 def atomic_folder(
-    path: StrPath, *, owned: Choice = lambda _: (), superseded: Choice = lambda _: ()
+    path: StrPath, replaced: Callable[[list[str]], Collection[str]] = lambda _: ()
 ) -> Iterator[Path]:
     """Yield an empty folder. If the block succeeds, its files all move to the folder `path` in one step.
 
     Args:
         path: The folder to write. If it exists, it keeps its other files.
-        owned: Lists the files that a loader would read as part of this kind of save.
-        superseded: Lists the files that only the old save uses. They are deleted afterwards.
-
-    Raises:
-        FileExistsError: An `owned` file would be left over from the old save. Nothing has changed.
+        replaced: Given the names of the new files, it lists the old ones that go in the same step, or raises.
+            It runs while the folder is locked.
     """
     target = Path(os.path.realpath(local_path(path)))
-    if target.exists() and not target.is_dir():
-        raise NotADirectoryError(f"{target} is a file; give the name of a folder to write")
-    if target.exists():
-        clear_abandoned(target.parent)  # A save that began before the folder was there is staged beside it.
-        # Inside, as the folder may be a mount point, and a rename cannot cross file systems.
-        with staging_in(target) as staged:
-            yield staged
-            _update_folder(staged, target, owned, superseded)
-        return
-    with staging_in(target.parent) as staged:
+    with staging_in(_staging_place(target)) as staged:
         yield staged
         for name in file_names(staged):
-            flush(staged / name)
-        try:
-            staged.rename(target)
-        except OSError:
-            if not target.is_dir():
-                raise
-            # Another writer made it first.
-            with atomic_folder(target, owned=owned, superseded=superseded) as inside:
-                staged.replace(inside)
+            _prepare(staged / name, target / name)
+        if not target.exists():
+            with suppress(OSError):  # Another writer may have made it first.
+                staged.rename(target)
+                return
+        with staging_in(target) as inside:
+            for part in list(staged.iterdir()):
+                shutil.move(part, inside)  # This copies only into a bind mount.
+            with folder_lock(target):
+                settle_all(target)
+                switch(inside, replaced(file_names(inside)))
 
 
-def refuse_leftovers(staged: Path, target: Path, owned: Choice) -> None:
-    """Raise if an `owned` file would be left over. A slow save can call this early, to fail quickly."""
-    names = file_names(staged)
-    if target.is_dir() and (stale := [name for name in owned(Source(target)) if name not in names]):
-        raise FileExistsError(
-            f"{target} holds {listing(stale)}, which this save would not replace, so two saves would "
-            "be mixed. Save to another folder, or delete the old save first."
-        )
-
-
-def _update_folder(staged: Path, target: Path, owned: Choice, superseded: Choice) -> None:
-    names = file_names(staged)
-    for name in names:
-        if (target / name).is_dir():
-            raise IsADirectoryError(f"{target / name} is a folder, so a file cannot replace it")
-        _prepare(staged / name, target / name)
-    with folder_lock(target):
-        settle_all(target)
-        refuse_leftovers(staged, target, owned)
-        needless = [name for name in superseded(Source(target)) if name not in names]
-        switch(staged)
-        for name in needless:
-            (target / name).unlink(missing_ok=True)
+def _staging_place(folder: Path) -> Path:
+    """Beside the folder if possible, so that a killed save leaves nothing in a folder that may be shipped."""
+    can_be_beside = os.access(folder.parent, os.W_OK) and not os.path.ismount(folder)
+    return folder.parent if can_be_beside or not folder.exists() else folder
 
 
 def _prepare(staged: Path, target: Path) -> None:
+    if target.is_dir():
+        raise IsADirectoryError(f"{target} is a folder, so a file cannot replace it")
     flush(staged)
     copy_permissions(target, staged)
 

@@ -1,20 +1,28 @@
-"""Reading and writing one safetensors file: a little-endian u64 N, N bytes of JSON, then the data."""
+"""Reading and writing one safetensors file: a little-endian u64 N, N bytes of JSON, then the data.
+
+We pad the JSON with at least eight spaces, to the end of a page. The safetensors library pads it with fewer,
+so the padding also tells our files from others, without a mark in the user's metadata.
+"""
 
 import json
 import mmap
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
 
-from torch_lm_utils.errors import FormatError
+from torch_lm_utils.errors import Error, FormatError
 from torch_lm_utils.progress import progress
-from torch_lm_utils.storage.atomic import atomic_file
+from torch_lm_utils.storage.hashing import tensor_digest
 from torch_lm_utils.storage.json_file import check_not_lfs_pointer
+from torch_lm_utils.storage.overwriting import Target
 from torch_lm_utils.storage.region import Region, map_bytes
 from torch_lm_utils.storage.source import StrPath
 from torch_lm_utils.storage.spec import TensorSpec
+from torch_lm_utils.storage.staging import file_names
 from torch_lm_utils.storage.tensor_map import StoredTensor
 from torch_lm_utils.storage.transfer import byte_blocks
 
@@ -22,6 +30,8 @@ MAX_HEADER_BYTES = 100_000_000
 """The format's own limit."""
 
 _METADATA = "__metadata__"
+_OUR_KEYS, _FILES = "torch_lm_utils.", "torch_lm_utils.files"
+_PADDING = b" " * 8
 _CACHE_LINE = 64
 _OTHER_FORMATS = {
     b"GGUF": "a GGUF file; open it with load_model or load_adapter",
@@ -69,7 +79,11 @@ def _diagnose(region: Region, data_start: int, error: Exception) -> str:
 
 
 def save_tensors(
-    tensors: Mapping[str, torch.Tensor], path: StrPath, *, metadata: Mapping[str, str] | None = None
+    tensors: Mapping[str, torch.Tensor],
+    path: StrPath,
+    *,
+    metadata: Mapping[str, str] | None = None,
+    overwrite: bool = False,
 ) -> None:
     """Write tensors to an ordinary safetensors file, atomically.
 
@@ -78,17 +92,59 @@ def save_tensors(
     Args:
         tensors: Names and tensors, which may be non-contiguous or on any device. They are copied 10 MiB at a
             time. Tied tensors are written once for each name, because the format cannot share bytes.
-        path: The file to write. An existing one is replaced, which is safe even while it is mapped.
+        path: The file to write. Replacing one is safe even while it is mapped.
         metadata: Strings to store in the header.
+        overwrite: Replace any file. By default only one from `save_tensors` is replaced, or a safetensors
+            file whose tensors are all saved again unchanged.
 
     Raises:
+        FileExistsError: Another file is at `path`.
         TypeError: `tensors` is not a mapping of names to tensors, or `metadata` is not all strings.
         UnsupportedError: A tensor is sparse, or has a dtype that safetensors lacks, such as complex128.
         ValueError: A tensor is on the meta device, or the header would exceed 100 MB.
         OSError: The file cannot be written. An existing one is left as it was.
     """
-    with atomic_file(path) as staged:
+    with Target(path, overwrite).file(partial(_may_replace, tensors, metadata or {})) as staged:
         write_safetensors(tensors, staged, metadata)
+
+
+def _may_replace(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str], path: Path) -> bool:
+    """Whether we wrote the file with the same kind of metadata, or nothing in it would be lost."""
+    try:
+        stored, old_metadata = map_safetensors(path)
+    except Error:
+        return False
+    if _kind(old_metadata) != _kind(metadata):
+        return False
+    return _is_padded(path) or all(
+        name in tensors and tensor_digest(tensors[name]) == tensor_digest(old.tensor())
+        for name, old in stored.items()
+    )
+
+
+def _kind(metadata: Mapping[str, str]) -> set[str]:
+    """Sessions, models and adapters have keys of their own."""
+    return {key for key in metadata if key.startswith(_OUR_KEYS)}
+
+
+def _is_padded(path: Path) -> bool:
+    region = map_bytes(path)
+    data_start = 8 + int.from_bytes(region[:8].tobytes(), "little")
+    return data_start % 4096 == 0 and region[data_start - len(_PADDING) : data_start].tobytes() == _PADDING
+
+
+def folder_metadata(weights: Path) -> dict[str, str]:
+    """For the weights of a model or an adapter, which are written last. It lists the files of the save."""
+    return {"format": "pt", _FILES: json.dumps([weights.name, *file_names(weights.parent)])}
+
+
+def saved_files(weights_name: str, folder: Path) -> list[str]:
+    """The files that `folder_metadata` listed, or none if the folder's weights are not ours."""
+    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        _, metadata = map_safetensors(folder / weights_name)
+        if _is_padded(folder / weights_name):
+            return list(map(str, json.loads(metadata[_FILES])))
+    return []
 
 
 def write_safetensors(
@@ -127,7 +183,7 @@ def _header(specs: Mapping[str, TensorSpec], metadata: Mapping[str, str] | None)
     for name, spec in specs.items():
         entries[name] = {**spec.fields(), "data_offsets": [offset, offset + spec.nbytes]}
         offset += spec.nbytes
-    header = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+    header = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode() + _PADDING
     header += b" " * (-(8 + len(header)) % mmap.PAGESIZE)
     if len(header) > MAX_HEADER_BYTES:
         raise ValueError(f"names and metadata take {len(header):,} bytes; the limit is {MAX_HEADER_BYTES:,}")

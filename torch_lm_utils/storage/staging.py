@@ -4,7 +4,7 @@ A staging folder lies in the folder that it saves to, and holds:
 
     lock       locked while its writer lives
     new/       the files being saved
-    old/       hard links to the files that they replace
+    old/       hard links to the files that they replace, and to those that the save removes
     current    a symbolic link to old or new, during a switch
 
 One rename changes one name, so a switch first makes each file of the save a symbolic link through
@@ -15,7 +15,7 @@ files in place of the links. Wherever a kill stops this, any program reads one w
 import errno
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from uuid import uuid4
@@ -30,7 +30,7 @@ _LOCK, _NEW, _OLD, _CURRENT = "lock", "new", "old", "current"
 def staging_in(folder: Path) -> Iterator[Path]:
     """Clear what killed saves left in `folder`, and yield an empty folder in it that lasts for the block."""
     folder.mkdir(parents=True, exist_ok=True)
-    clear_abandoned(folder)
+    _clear_abandoned(folder)
     while True:  # Until it is locked, another save may take it for abandoned.
         staging = folder / f"{_PREFIX}{uuid4().hex}"
         staging.mkdir()
@@ -41,7 +41,7 @@ def staging_in(folder: Path) -> Iterator[Path]:
                 return
 
 
-def clear_abandoned(folder: Path) -> None:
+def _clear_abandoned(folder: Path) -> None:
     """Remove the staging folders whose writers are dead, apart from those that we may not touch."""
     for staging in _stagings(folder):
         with suppress(OSError), _claim(staging, own=False):
@@ -54,9 +54,10 @@ def settle_all(folder: Path) -> None:
         _settle(staging)
 
 
-def switch(staged: Path) -> None:
-    """Publish the files in what `staging_in` gave, all at once. The caller holds the folder's lock."""
-    staging, folder, names = staged.parent, staged.parent.parent, file_names(staged)
+def switch(staged: Path, replaced: Collection[str]) -> None:
+    """Put the files in what `staging_in` gave in the place of `replaced`, at once. Hold the folder's lock."""
+    staging, folder = staged.parent, staged.parent.parent
+    names = sorted({*file_names(staged), *replaced})
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -142,7 +143,7 @@ def _settle(staging: Path) -> None:
     """Replace each link through `current` by the file that it shows, which ends or undoes a switch."""
     if not (staging / _CURRENT).is_symlink():
         return
-    for name in file_names(staging / _NEW):
+    for name in {*file_names(staging / _NEW), *file_names(staging / _OLD)}:
         link, shown = staging.parent / name, staging / _CURRENT / name
         if link.is_symlink() and str(link.readlink()) == _link_text(staging, name):
             if shown.exists() and shown.parent.resolve().is_relative_to(staging.resolve()):
@@ -159,4 +160,7 @@ def _replace_without_links(staged: Path, folder: Path, names: list[str]) -> None
     for name in weights:
         (folder / name).unlink(missing_ok=True)
     for name in others + weights:
-        (staged / name).replace(folder / name)
+        if (staged / name).exists():
+            (staged / name).replace(folder / name)
+        else:
+            (folder / name).unlink(missing_ok=True)

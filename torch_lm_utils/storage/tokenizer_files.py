@@ -30,6 +30,11 @@ def tokenizer_file_names(source: Source) -> list[str]:
     return [name for name in wanted if name in present] + [f"{TEMPLATE_FOLDER}/{name}" for name in templates]
 
 
+def tokenizer_parts(source: Source) -> list[str]:
+    """All the files in `source` that some tool would read as a part of its tokenizer."""
+    return sorted({*tokenizer_file_names(source), *filter(source.find, SLOW_VOCABULARY_FILES)})
+
+
 def read_tokenizer_files(source: Source) -> dict[str, TextFile]:
     """The files of `tokenizer_file_names`, by those names."""
     return {name: TextFile.read(path) for name in tokenizer_file_names(source) if (path := source.find(name))}

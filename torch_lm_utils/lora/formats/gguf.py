@@ -15,12 +15,12 @@ from torch_lm_utils.lora.base_facts import BaseFacts
 from torch_lm_utils.lora.formats.peft_config import VariantError, is_number
 from torch_lm_utils.lora.module_paths import bare
 from torch_lm_utils.lora.raw_adapter import RawAdapter, interleave_rows
+from torch_lm_utils.lora.saving import MARK, adapter_file
 from torch_lm_utils.lora.update import Update, refuse_parts
 from torch_lm_utils.models.gguf.architectures import ARCHITECTURES
 from torch_lm_utils.models.gguf.names import OUTER_NAMES, PROJECTION_NAMES
-from torch_lm_utils.storage.atomic import atomic_file
 from torch_lm_utils.storage.gguf_file import open_gguf
-from torch_lm_utils.storage.source import StrPath
+from torch_lm_utils.storage.overwriting import Target
 
 # Those whose adapters can be read and written, by transformers' model_type.
 _ARCHITECTURES = {
@@ -86,7 +86,7 @@ def read(path: Path, base: BaseFacts) -> RawAdapter:
     return raw
 
 
-def write(updates: Mapping[str, Update], path: StrPath, base: BaseFacts) -> None:
+def write(updates: Mapping[str, Update], target: Target, base: BaseFacts) -> None:
     refuse_parts(
         updates, "be written as GGUF", "magnitude", "b_bias", "weight", "base_weight", "bias", "token_rows"
     )
@@ -109,9 +109,10 @@ def write(updates: Mapping[str, Update], path: StrPath, base: BaseFacts) -> None
         arrays[f"{names[module]}.weight.lora_a"] = (a.T if update.embedding else a).numpy()
         arrays[f"{names[module]}.weight.lora_b"] = b.numpy()
 
-    with atomic_file(path) as staged:
+    with adapter_file(target) as staged:
         with closing(import_extra("gguf").GGUFWriter(staged, architecture)) as writer:
             writer.add_type("adapter")
+            writer.add_bool(MARK, True)
             writer.add_string("adapter.type", "lora")
             writer.add_float32("adapter.lora.alpha", alpha)
             for projection, (_, key) in _HEADS.items():

@@ -14,7 +14,7 @@ from torch_lm_utils.lora.litert_names import input_name, parse_input_name
 from torch_lm_utils.lora.module_paths import bare
 from torch_lm_utils.lora.raw_adapter import RawAdapter
 from torch_lm_utils.lora.update import Update, refuse_parts
-from torch_lm_utils.storage.source import StrPath
+from torch_lm_utils.storage.overwriting import Target
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
 _PURPOSE = "Filling a LiteRT file's missing projections with zeros"
@@ -44,7 +44,7 @@ def read(tensors: Mapping[str, Tensor], origin: str) -> RawAdapter:
     return raw
 
 
-def write(adapter: Mapping[str, Update], path: StrPath, base: BaseFacts) -> None:
+def write(adapter: Mapping[str, Update], target: Target, base: BaseFacts) -> None:
     """litert-torch's names and layout. It wants every projection of every layer, all of one rank."""
     refuse_parts(
         adapter, "be written for LiteRT", "magnitude", "b_bias", "weight", "base_weight", "bias", "token_rows"
@@ -70,7 +70,7 @@ def write(adapter: Mapping[str, Update], path: StrPath, base: BaseFacts) -> None
         missing = rank - update.rank
         tensors[input_name(layer, projection, "a")] = pad(update.scale * update.a.T, (0, missing))
         tensors[input_name(layer, projection, "b")] = pad(update.b, (0, missing)).T
-    tflite.write(tensors, path, rank)
+    tflite.write(tensors, target, rank)
 
 
 def _shape(projection: str, base: BaseFacts) -> tuple[int, int]:

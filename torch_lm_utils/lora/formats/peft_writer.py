@@ -16,30 +16,24 @@ from torch_lm_utils.lora.base_facts import BaseFacts
 from torch_lm_utils.lora.formats import peft_experts
 from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE
 from torch_lm_utils.lora.module_paths import bare, current_name, is_router
+from torch_lm_utils.lora.saving import PEFT_FOLDER, PEFT_WEIGHTS, tokenizer_to_write
 from torch_lm_utils.lora.update import Update, add_update, refuse_parts
-from torch_lm_utils.storage.atomic import atomic_folder
-from torch_lm_utils.storage.safetensors_file import write_safetensors
-from torch_lm_utils.storage.source import Source, StrPath, local_path
-from torch_lm_utils.storage.tokenizer_files import read_tokenizer_files, tokenizer_file_names, write_files
+from torch_lm_utils.storage.overwriting import Target
+from torch_lm_utils.storage.safetensors_file import folder_metadata, write_safetensors
+from torch_lm_utils.storage.tokenizer_files import write_files
 
-_FILE_SUFFIXES = (".gguf", ".safetensors", ".tflite")
 # For these, PEFT insists on finding the task's head in the file.
 _TASKS_WITH_HEADS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 
 
 def write(
     updates: Mapping[str, Update],
-    folder: StrPath,
+    target: Target,
     base: BaseFacts,
     carried: Mapping[str, Any],
     tokenizer_files: Mapping[str, bytes],
 ) -> None:
     """`carried` are the fields of the adapter's original config that say what it is for."""
-    if (target := local_path(folder)).suffix.lower() in _FILE_SUFFIXES and not target.is_dir():
-        raise ValueError(
-            f"{target} is named like a file, but a PEFT adapter is a folder. "
-            "Name a folder, or pass format='gguf' or format='litert'."
-        )
     updates = {current_name(path): update for path, update in updates.items()}
     prefixes = {path.removesuffix(bare(path)) for path in updates if bare(path).startswith("layers.")}
     # An adapter that names its own task may be for another class than the base model's config does.
@@ -54,35 +48,14 @@ def write(
         module, flat = peft_experts.flatten(path, update, updates) if update.experts else (path, update)
         for ending, tensor in _named_tensors(flat, lora_bias=fields["lora_bias"]):
             tensors[f"base_model.model.{module}.{ending}"] = tensor
-    if target.is_dir():
-        _check_foreign_tokenizer(Source(target), tokenizer_files)
-    with atomic_folder(target, owned=_adapters_tokenizer) as staged:
-        write_safetensors(tensors, staged / "adapter_model.safetensors", {"format": "pt"})
+    with target.folder(PEFT_FOLDER) as staged:
         (staged / CONFIG_FILE).write_text(json.dumps(fields, indent=2) + "\n")
-        write_files(tokenizer_files, staged)
+        write_files(tokenizer_to_write(tokenizer_files, target), staged)
+        write_safetensors(tensors, staged / PEFT_WEIGHTS, folder_metadata(staged / PEFT_WEIGHTS))
 
 
 def _names_its_task(carried: Mapping[str, Any]) -> bool:
     return "task_type" in carried or "auto_mapping" in carried
-
-
-def _adapters_tokenizer(folder: Source) -> list[str]:
-    """The tokenizer files that belong to an adapter in `folder`. Beside a model, they are the model's."""
-    return tokenizer_file_names(folder) if folder.find(CONFIG_FILE) and not folder.find("config.json") else []
-
-
-def _check_foreign_tokenizer(folder: Source, ours: Mapping[str, bytes]) -> None:
-    """Refuse to change a model's tokenizer, and warn of files that would be taken for the adapter's."""
-    with folder.reading():
-        theirs = {} if _adapters_tokenizer(folder) else read_tokenizer_files(folder)
-    changes = [name for name in ours if name not in theirs or theirs[name].content != ours[name]]
-    if theirs and changes and folder.find("config.json"):
-        raise FileExistsError(
-            f"{folder} holds a model, whose tokenizer the adapter's would change. Save to another folder."
-        )
-    if inherited := [name for name in theirs if name not in ours]:
-        message = f"{folder} holds {listing(inherited)}, which will be loaded as the adapter's tokenizer."
-        warnings.warn(f"{message} If that is not meant, save to another folder.", stacklevel=4)
 
 
 def _under(decoder_path: str, updates: Mapping[str, Update]) -> dict[str, Update]:

@@ -15,9 +15,9 @@ from torch_lm_utils.errors import AdapterError, Error, FormatError, UnsupportedE
 from torch_lm_utils.extras import import_extra
 from torch_lm_utils.lora.litert_names import parse_input_name
 from torch_lm_utils.lora.module_paths import layer_of
-from torch_lm_utils.storage.atomic import atomic_file
+from torch_lm_utils.lora.saving import MARK, adapter_file
+from torch_lm_utils.storage.overwriting import Target
 from torch_lm_utils.storage.region import map_bytes
-from torch_lm_utils.storage.source import StrPath
 
 _DTYPES = {0: torch.float32, 1: torch.float16, 10: torch.float64, 18: torch.bfloat16}
 _RANK = b"lora_rank"
@@ -57,7 +57,7 @@ def read(path: Path) -> dict[str, Tensor]:
         raise FormatError(f"{path} is an incomplete or damaged .tflite file: {str(error)[:200]}") from error
 
 
-def write(tensors: Mapping[str, Tensor], path: StrPath, rank: int) -> None:
+def write(tensors: Mapping[str, Tensor], target: Target, rank: int) -> None:
     """float32 tensors, stored once but found both ways: inline by litert-torch, by offset by LiteRT-LM."""
     tflite, size = import_extra("tflite"), sum(tensor.nbytes for tensor in tensors.values())
     if size > _MAX_BYTES:
@@ -88,7 +88,8 @@ def write(tensors: Mapping[str, Tensor], path: StrPath, rank: int) -> None:
     metadata = table("Metadata", Name=builder.CreateString(_RANK), Buffer=rank)
     graph = table("SubGraph", Name=builder.CreateString("lora_params"), Tensors=vector(entries))
     lists = {"Subgraphs": vector([graph]), "Buffers": vector(buffers), "Metadata": vector([metadata])}
-    builder.Finish(table("Model", Version=_SCHEMA_VERSION, **lists), b"TFL3")
+    mark = builder.CreateString(MARK)  # Last, which puts it at the start of the file.
+    builder.Finish(table("Model", Version=_SCHEMA_VERSION, Description=mark, **lists), b"TFL3")
 
     # A flatbuffer is built from its end, so offsets from its start are known only now.
     data = bytearray(builder.Output())
@@ -96,7 +97,7 @@ def write(tensors: Mapping[str, Tensor], path: StrPath, rank: int) -> None:
     for index, start in enumerate(starts, 1):
         buffer = model.Buffers(index)._tab
         struct.pack_into("<Q", data, buffer.Pos + buffer.Offset(_OFFSET_SLOT), len(data) - start + 4)
-    with atomic_file(path) as staged:
+    with adapter_file(target) as staged:
         staged.write_bytes(data.ljust(max(_MIN_BYTES, len(data) + -len(data) % _BLOCK_BYTES), b"\0"))
 
 

@@ -1,0 +1,52 @@
+"""What a saved adapter replaces, and how a later save recognises it."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+
+from torch_lm_utils.storage.overwriting import FolderKind, Target, refusal
+from torch_lm_utils.storage.safetensors_file import saved_files
+from torch_lm_utils.storage.source import Source, local_path
+from torch_lm_utils.storage.tokenizer_files import read_tokenizer_files, tokenizer_parts
+
+MARK = "torch_lm_utils.adapter"
+"""In the first bytes of each GGUF or LiteRT adapter that we write."""
+_MARK_WITHIN = 256
+PEFT_WEIGHTS = "adapter_model.safetensors"
+_PEFT_FILES = ("adapter_config.json", PEFT_WEIGHTS, "adapter_model.bin")
+
+
+def _peft_parts(folder: Source) -> list[str]:
+    """Beside a model, the tokenizer's files are the model's."""
+    names = list(filter(folder.find, _PEFT_FILES))
+    return names if folder.find("config.json") else names + tokenizer_parts(folder)
+
+
+PEFT_FOLDER = FolderKind(
+    _peft_parts,
+    partial(saved_files, PEFT_WEIGHTS),
+    "Name a folder, or pass format='gguf' or format='litert'.",
+)
+
+
+def tokenizer_to_write(files: Mapping[str, bytes], target: Target) -> Mapping[str, bytes]:
+    """An adapter's tokenizer files, less those that a model in the same folder already has."""
+    folder = local_path(target.path)
+    if not (folder / "config.json").is_file():
+        return files
+    present = {name: file.content for name, file in read_tokenizer_files(Source(folder)).items()}
+    changes = {name: content for name, content in files.items() if present.get(name) != content}
+    if changes and present and not target.overwrite:
+        raise refusal(f"{folder} holds a model, whose tokenizer the adapter's would change.")
+    return changes
+
+
+def adapter_file(target: Target) -> AbstractContextManager[Path]:
+    """The path at which to write a GGUF or LiteRT adapter, which has to hold `MARK`."""
+    return target.file(_has_mark)
+
+
+def _has_mark(path: Path) -> bool:
+    with path.open("rb") as file:
+        return MARK.encode() in file.read(_MARK_WITHIN)
