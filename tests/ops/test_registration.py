@@ -6,6 +6,9 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import func
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from torch_lm_utils import ops
 
@@ -37,8 +40,58 @@ def test_gradients_equal_finite_differences(randn, packed):
         return ops.combine_embeddings([ops.expand_buffer(a, [2, 2, 3]), b, b[:, :0]], packed).square()
 
     inputs = (randn(2, 2, 2).requires_grad_(), randn(2, 1, 3).requires_grad_())
-    assert torch.autograd.gradcheck(both, inputs)
-    assert torch.autograd.gradgradcheck(both, inputs)
+    assert torch.autograd.gradcheck(both, inputs, check_forward_ad=True, check_batched_forward_grad=True)
+    assert torch.autograd.gradgradcheck(both, inputs, check_fwd_over_rev=True)
+
+
+def tangent_of(f, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(f(forward_ad.make_dual(x, x.cos()))).tangent
+
+
+def jvp_of(f, x):
+    return func.jvp(f, (x,), (x.cos(),))[1]
+
+
+TRANSFORMS = {
+    "jvp": jvp_of,
+    "forward mode": tangent_of,
+    "grad": lambda f, x: func.grad(lambda x: f(x).sum())(x),
+    "vmap": lambda f, x: func.vmap(f, in_dims=1)(torch.stack([x, 2 * x], 1)),
+    "jacrev": lambda f, x: func.jacrev(f)(x),
+    "jacfwd": lambda f, x: func.jacfwd(f)(x),
+    "hessian": lambda f, x: func.hessian(lambda x: f(x).sum())(x),
+    "an outer jvp": lambda f, x: jvp_of(lambda x: func.grad(lambda y: (f(x) * y).sum())(x.new_ones(())), x),
+    "functionalize": lambda f, x: func.functionalize(f)(x),
+    "a compiled jvp": lambda f, x: torch.compile(jvp_of, fullgraph=True, backend="aot_eager")(f, x),
+    "make_fx": lambda f, x: make_fx(f)(x)(x + 1),
+}
+
+
+@pytest.mark.parametrize("module", [ops, OPS], ids=["function", "op"])
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_transforms_equal_those_of_pad_and_cat(randn, module, transform):
+    x, constant = randn(2, 2, 2), randn(2, 1, 3)
+
+    def ours(x):
+        items = [module.expand_buffer(x, [2, 2, 3]), constant]
+        return (module.combine_embeddings(items) + 2 * module.combine_embeddings(items, True)).sin()
+
+    def theirs(x):
+        items = [F.pad(x, (0, 1)), constant]
+        packed = torch.cat([item.flatten() for item in items]).view(2, 3, 3)
+        return (torch.cat(items, 1) + 2 * packed).sin()
+
+    torch.testing.assert_close(TRANSFORMS[transform](ours, x), TRANSFORMS[transform](theirs, x))
+
+
+@pytest.mark.parametrize("write", [ops.copy_buffer, lambda src, dst: ops.expand_buffer(src, [3], out=dst)])
+@pytest.mark.parametrize("transform", ["jvp", "forward mode", "grad", "vmap"])
+def test_a_write_in_place_refuses_to_lose_a_derivative(randn, write, transform):
+    src, dst = randn(2), randn(3)
+    for f, x in ((lambda x: write(src, x), dst), (lambda x: write(x, dst), src)):
+        with pytest.raises(ValueError, match=r"torch\.func cannot|requires a gradient"):
+            TRANSFORMS[transform](f, x)
 
 
 @pytest.mark.parametrize("write", [ops.copy_buffer, lambda src, dst: ops.expand_buffer(src, [3], out=dst)])

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_lm_utils.ops.join import check_dense, join_rows
-from torch_lm_utils.ops.library import call, define, require_tensors
+from torch_lm_utils.ops.join import check_dense, joined
+from torch_lm_utils.ops.library import define_differentiable, require_tensors
 
 
 def combine_embeddings(tensors: Sequence[Tensor], packed: bool = False) -> Tensor:
@@ -28,10 +27,10 @@ def combine_embeddings(tensors: Sequence[Tensor], packed: bool = False) -> Tenso
     """
     items = list(tensors)
     require_tensors(*items)
-    return call(_COMBINE, items, packed)
+    return _COMBINE(items, packed)
 
 
-def _fake(tensors: Sequence[Tensor], packed: bool = False) -> Tensor:
+def _combined_shape(tensors: Sequence[Tensor]) -> list[int]:
     if not tensors:
         raise ValueError("there are no tensors to combine: the list is empty")
     expected, total = None, 0
@@ -41,14 +40,14 @@ def _fake(tensors: Sequence[Tensor], packed: bool = False) -> Tensor:
         if len(shape) < 2:
             raise ValueError(f"item {index} has shape {shape}, but needs [..., tokens, hidden]")
         total += shape.pop(-2)
-        found = (shape, tensor.dtype, tensor.device)
-        expected = expected or found
-        if found != expected:
+        layout = (shape, tensor.dtype, tensor.device)
+        expected = expected or layout
+        if layout != expected:
             raise ValueError(
                 f"item {index} is {_describe(tensor)}, but the first is {_describe(tensors[0])}: "
                 "only the token axis, the second from last, may differ"
             )
-    return tensor.new_empty([*shape[:-1], total, shape[-1]])
+    return [*shape[:-1], total, shape[-1]]
 
 
 def _describe(tensor: Tensor) -> str:
@@ -56,24 +55,17 @@ def _describe(tensor: Tensor) -> str:
 
 
 def _kernel(tensors: Sequence[Tensor], packed: bool = False) -> Tensor:
-    out = _fake(tensors)
-    join_rows(out, tensors, 1 if packed else prod(tuple(out.shape)[:-2]))
-    return out
+    shape = _combined_shape(tensors)
+    return joined(tensors, shape, 1 if packed else prod(shape[:-2]))
 
 
-def _save_shapes(ctx: Any, inputs: tuple[Sequence[Tensor], bool], output: Tensor) -> None:
-    tensors, ctx.packed = inputs
-    ctx.shapes = [tensor.shape for tensor in tensors]
+def _in_torch(tensors: Sequence[Tensor], packed: bool = False) -> Tensor:
+    shape = _combined_shape(tensors)
+    if packed:
+        return torch.cat([tensor.flatten() for tensor in tensors]).view(shape)
+    return torch.cat(list(tensors), -2).contiguous()
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[list[Tensor] | None, ...]:
-    if ctx.packed:
-        parts = grad.flatten().split([prod(shape) for shape in ctx.shapes])
-        grads = [part.view(shape) for part, shape in zip(parts, ctx.shapes, strict=True)]
-    else:
-        grads = list(grad.split([shape[-2] for shape in ctx.shapes], dim=-2))
-    return (grads, None)[: len(ctx.needs_input_grad)]  # The dispatcher drops `packed` when it is False.
-
-
-_COMBINE = define("combine_embeddings(Tensor[] tensors, bool packed=False) -> Tensor", _kernel, _fake)
-torch.library.register_autograd(_COMBINE, _backward, setup_context=_save_shapes)
+_COMBINE = define_differentiable(
+    "combine_embeddings(Tensor[] tensors, bool packed=False) -> Tensor", _kernel, _in_torch
+)

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from torch_lm_utils.ops.join import check_dense, check_writable, materialize, overwrite
 from torch_lm_utils.ops.library import define, require_tensors
@@ -11,7 +12,7 @@ def copy_buffer(src: Tensor, dst: Tensor, src_offset: int = 0, dst_offset: int =
     """Copy a range of bytes from one tensor into another, whatever their dtypes and devices.
 
     Bytes are counted in row-major order. Overlapping ranges and a non-contiguous `src` go through a temporary
-    copy. There is no gradient.
+    copy. As with `detach`, no gradient flows back to `src`.
 
     Args:
         src: A dense tensor of any shape.
@@ -46,6 +47,8 @@ def _checked_size(src: Tensor, dst: Tensor, src_offset: int, dst_offset: int, si
 
 def _fake(src: Tensor, dst: Tensor, src_offset: int = 0, dst_offset: int = 0, size: int = -1) -> None:
     check_dense(src, "src")
+    if unpack_dual(src).tangent is not None:
+        raise ValueError("src requires a gradient in forward mode, which bytes cannot carry; detach it")
     check_writable(dst, "dst")
     if src.is_meta != dst.is_meta:
         raise ValueError(f"cannot copy from {src.device} to {dst.device}: a meta tensor has no bytes")

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from math import prod
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_lm_utils.ops.join import check_dense, check_writable, join_rows, materialize, overwrite
-from torch_lm_utils.ops.library import call, define, require_tensors
+from torch_lm_utils.ops.join import check_dense, check_writable, joined, materialize, overwrite
+from torch_lm_utils.ops.library import define, define_differentiable, needs_derivative, require_tensors
 
 
 def expand_buffer(src: Tensor, shape: Sequence[int], *, out: Tensor | None = None) -> Tensor:
@@ -30,7 +29,7 @@ def expand_buffer(src: Tensor, shape: Sequence[int], *, out: Tensor | None = Non
     """
     if out is None:
         require_tensors(src)
-        return call(_EXPAND, src, shape)
+        return _EXPAND(src, shape)
     require_tensors(src, out)
     _EXPAND_OUT(src, shape, out=out)
     return out
@@ -53,16 +52,14 @@ def _growing_axis(src: Tensor, shape: Sequence[int]) -> int:
     raise ValueError(f"cannot expand {list(sizes)} to {list(shape)}: {problem}")
 
 
-def _fake(src: Tensor, shape: Sequence[int]) -> Tensor:
-    _growing_axis(src, shape)
-    return src.new_empty(shape)
-
-
 def _kernel(src: Tensor, shape: Sequence[int]) -> Tensor:
-    axis = _growing_axis(src, shape)
-    out = src.new_empty(shape)
-    join_rows(out, [src], prod(shape[:axis]))
-    return out
+    return joined([src], shape, prod(shape[: _growing_axis(src, shape)]))
+
+
+def _in_torch(src: Tensor, shape: Sequence[int]) -> Tensor:
+    axis, padding = _growing_axis(src, shape), list(shape)
+    padding[axis] -= src.shape[axis]
+    return torch.cat([src, src.new_zeros(padding)], axis).contiguous()
 
 
 def _fake_out(src: Tensor, shape: Sequence[int], *, out: Tensor) -> None:
@@ -73,7 +70,7 @@ def _fake_out(src: Tensor, shape: Sequence[int], *, out: Tensor) -> None:
             f"out must be {list(shape)} {src.dtype} on {src.device}, "
             f"but is {list(out.shape)} {out.dtype} on {out.device}"
         )
-    if src.requires_grad and torch.is_grad_enabled():
+    if needs_derivative(src):
         raise ValueError("src requires a gradient, which out= cannot carry; leave out= out, or detach src")
 
 
@@ -83,16 +80,7 @@ def _kernel_out(src: Tensor, shape: Sequence[int], *, out: Tensor) -> None:
     torch.autograd.graph.increment_version(out)
 
 
-def _save_shape(ctx: Any, inputs: tuple[Tensor, Sequence[int]], output: Tensor) -> None:
-    ctx.shape = inputs[0].shape
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-    return grad[tuple(slice(size) for size in ctx.shape)], None
-
-
-_EXPAND = define("expand_buffer(Tensor src, SymInt[] shape) -> Tensor", _kernel, _fake)
+_EXPAND = define_differentiable("expand_buffer(Tensor src, SymInt[] shape) -> Tensor", _kernel, _in_torch)
 _EXPAND_OUT = define(
     "expand_buffer.out(Tensor src, SymInt[] shape, *, Tensor(a!) out) -> ()", _kernel_out, _fake_out
 )
-torch.library.register_autograd(_EXPAND, _backward, setup_context=_save_shape)

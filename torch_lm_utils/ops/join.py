@@ -1,6 +1,6 @@
 """The one primitive under all three buffer ops: join rows of bytes, and fill what is left with zeros."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from torch_lm_utils import native
 from torch_lm_utils.ops import cuda
+from torch_lm_utils.ops.library import define, needs_derivative
 
 # DLPack and torch's own kernels each lack some dtypes, but both know one of every size.
 _DTYPE_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
@@ -58,8 +59,8 @@ def check_writable(tensor: Tensor, name: str) -> None:
         raise ValueError(f"{name} must be contiguous, but has strides {tensor.stride()}")
     if tensor.is_conj() or tensor.is_neg():
         raise ValueError(f"{name} is a lazily conjugated or negated view; pass a plain tensor")
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise ValueError(f"{name} requires a gradient; write to it under torch.no_grad()")
+    if needs_derivative(tensor):
+        raise ValueError(f"{name} requires a gradient; detach it, or write to it under torch.no_grad()")
 
 
 def overwrite(dst: Tensor, src: Tensor, rows: int) -> None:
@@ -72,3 +73,19 @@ def overwrite(dst: Tensor, src: Tensor, rows: int) -> None:
 def materialize(tensor: Tensor) -> Tensor:
     """The tensor with its values in memory, in row-major order."""
     return tensor.resolve_conj().resolve_neg().contiguous()
+
+
+def _allocate(sources: Sequence[Tensor], shape: Sequence[int], rows: int) -> Tensor:
+    return sources[0].new_empty(shape)
+
+
+def _joined(sources: Sequence[Tensor], shape: Sequence[int], rows: int) -> Tensor:
+    out = _allocate(sources, shape, rows)
+    join_rows(out, sources, rows)
+    return out
+
+
+joined: Callable[[Sequence[Tensor], Sequence[int], int], Tensor] = define(
+    "_joined(Tensor[] sources, SymInt[] shape, SymInt rows) -> Tensor", _joined, _allocate
+)
+"""`join_rows` into a new tensor. It is an op, because a tracer cannot see what a kernel writes."""
