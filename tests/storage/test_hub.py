@@ -102,11 +102,13 @@ def test_a_403_is_named_at_every_request(hub, request_line):
         tlu.open_tensors("owner/model")
 
 
-def test_a_403_for_a_cached_model_is_a_warning(hub):
+def test_a_cached_model_that_the_hub_now_refuses_loads_only_offline(hub, monkeypatch):
     tlu.open_tensors("owner/model")
     hub.forbidden = "/owner/"
-    with pytest.warns(UserWarning, match="403 for owner/model, so its cached copy"):
-        assert_same(tlu.open_tensors("owner/model"), TENSORS)
+    with pytest.raises(FileNotFoundError, match=r"403.* cached copy.* HF_HUB_OFFLINE=1"):
+        tlu.open_tensors("owner/model")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_same(tlu.open_tensors("owner/model"), TENSORS)
 
 
 @pytest.mark.hub

@@ -167,6 +167,26 @@ def test_all_the_parts_are_downloaded_and_then_work_offline(full_hub, monkeypatc
     assert_whole(f"owner/model:{choice}")
 
 
+@pytest.mark.parametrize("host", ["hf.co/", "huggingface.co/", "https://huggingface.co/"])
+def test_the_hubs_name_may_come_first(full_hub, host):
+    assert meant(f"{host}owner/model:Q2_K") == "M-Q2_K.gguf"
+    assert meant(f"{host}owner/model") == "M-Q4_K_M.gguf"
+
+
+def test_with_no_choice_a_repository_gives_q4_k_m_and_then_q8_0(hub):
+    for name in ("m-F16.gguf", "m-Q4_0.gguf", "mmproj-Q8_0.gguf", "m-Q4_K_M-lora.gguf"):
+        named(hub.folder, name)
+    with pytest.raises(tlu.FormatError, match=r"several GGUF models: m-F16.*m-Q4_0.* owner/model:m-F16"):
+        meant("owner/model")
+    assert not downloads(hub)
+    for name in ("m-Q8_0.gguf", "m-Q4_K_M.gguf"):
+        named(hub.folder, name)
+        assert meant("owner/model") == name
+    assert downloads(hub) == ["m-Q4_K_M.gguf", "m-Q8_0.gguf"]
+    with pytest.raises(tlu.FormatError, match="several GGUF models"):
+        meant(hub.folder)
+
+
 def test_a_subfolder_narrows_the_choice(full_hub):
     assert meant("owner/model", subfolder="new") == meant("owner/model:Q5_0", subfolder="new")
 
@@ -174,11 +194,6 @@ def test_a_subfolder_narrows_the_choice(full_hub):
 @pytest.mark.parametrize(
     ("source", "error", "cause"),
     [
-        (
-            "owner/model",
-            tlu.FormatError,
-            r"several GGUF models: M-BF16.*Q8_0-00001.*old/.* owner/model:M-BF16",
-        ),
         (
             "owner/model:Q5_0",
             tlu.FormatError,

@@ -53,6 +53,20 @@ def test_tensors_are_views_that_cannot_change_the_file(path):
     assert_same(tlu.open_tensors(path), TENSORS)
 
 
+@pytest.mark.parametrize("key", ["model", "state_dict", "net"])
+def test_a_training_checkpoint_gives_the_models_state(path, key):
+    module = torch.nn.Linear(3, 2)
+    optimizer = torch.optim.Adam(module.parameters())
+    module(torch.ones(3)).sum().backward()
+    optimizer.step()
+    others = {"optimizer": optimizer.state_dict(), "epoch": 3, "loss": torch.tensor(0.5)}
+    if key != "net":
+        others |= {"ema": {"weight": GRID}, "rng": torch.get_rng_state()}
+    torch.save({**others, key: module.state_dict()}, path)
+    assert_same(tlu.open_tensors(path), module.state_dict())
+    assert tlu.open_tensors(path).metadata["epoch"] == "3"
+
+
 def test_an_archive_that_was_compressed_keeps_its_values(path):
     torch.save(TENSORS, path)
     with zipfile.ZipFile(path) as archive:
@@ -92,7 +106,8 @@ def test_a_pickle_cannot_run_code(path, zipped):
     ("contents", "cause"),
     [
         ([GRID], "holds a list"),
-        ({"model": {"grid": GRID}}, "'model' is no tensor"),
+        ({"grid": GRID, "extra": {"grid": GRID}}, "'extra' is no tensor"),
+        ({"generator": {"w": GRID}, "critic": {"w": GRID}}, "several state dicts.*generator.*critic"),
         ({"w": GRID.to("meta")}, "'w' is no tensor with values"),
         ({"w": GRID.to_sparse()}, "'w' is sparse"),
         ({"w": torch.ones(1).expand(2**20, 2**20)}, "over twice its own size"),

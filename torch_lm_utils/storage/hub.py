@@ -28,12 +28,9 @@ class HubRepo:
             snapshot = self._cached_snapshot()
             if snapshot is None:
                 raise self._unavailable(error) from error
-            if status := _refusal(error):
-                warnings.warn(
-                    f"The hub answered {status} for {repo_id}, so its cached copy is used, which may be old. "
-                    "Check your access with `hf auth whoami`, or set HF_HUB_OFFLINE=1.",
-                    stacklevel=2,
-                )
+            if _refusal(error):  # The repository may have changed since access to it was lost.
+                advice = "To use the cached copy, which may be old, set HF_HUB_OFFLINE=1"
+                raise FileNotFoundError(f"{self._unavailable(error)}. {advice}") from error
             files = (path for path in snapshot.rglob("*") if path.is_file())
             self._commit = snapshot.name
             self._files = {path.relative_to(snapshot).as_posix() for path in files}

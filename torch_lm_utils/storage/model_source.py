@@ -11,9 +11,11 @@ from torch_lm_utils.errors import Error, FormatError
 from torch_lm_utils.storage.checkpoint import UNFINISHED, is_weights_name
 from torch_lm_utils.storage.gguf_file import GgufFile, is_gguf, open_gguf
 from torch_lm_utils.storage.gguf_parts import join_parts, without_part_number
-from torch_lm_utils.storage.source import Source, StrPath, is_hub_id, local_path
+from torch_lm_utils.storage.source import Source, StrPath, hub_id, local_path
 
 _LISTED_FILES = 50
+_DEFAULT_CHOICES = ("Q4_K_M", "Q8_0")
+"""For a hub repository with several models, as in llama.cpp. A folder may hold unrelated ones."""
 # By general.type or general.architecture: what a GGUF file is if not a model, and what to do.
 _PROJECTOR = "a vision projector (mmproj), not a model. Give the language model's own GGUF file"
 _NOT_MODELS = {
@@ -35,7 +37,7 @@ class ModelSource(Source):
         if not os.path.lexists(local_path(source)):
             where, _, choice = os.fspath(source).rpartition(":")
             is_folder = bool(where) and os.path.isdir(local_path(where))  # noqa: PTH112 - for a long name
-            if choice and (is_folder or (isinstance(source, str) and is_hub_id(where))):
+            if choice and (is_folder or (isinstance(source, str) and hub_id(where))):
                 source, self.choice = where, choice
         self._without_choice = os.fspath(source)
         super().__init__(source, revision=revision, subfolder=subfolder)
@@ -60,18 +62,20 @@ class ModelSource(Source):
         files = [name for name in files if not name.endswith(UNFINISHED)]
         # A split model is listed once, under the name of its first part.
         models = sorted({without_part_number(name): name for name in reversed(files)}.values())
-        found = _chosen(models, self.choice) if self.choice else models
-        found = _preferring(found, self._seems_a_model)
-        if len(found) > 1:
+        matches = _chosen(models, self.choice) if self.choice else models
+        matches = _preferring(matches, self._seems_a_model)
+        if self._hub and not self.choice:
+            matches = next(filter(None, (_chosen(matches, choice) for choice in _DEFAULT_CHOICES)), matches)
+        if len(matches) > 1:
             raise FormatError(
                 f"{self} has several GGUF models{f' that match {self.choice!r}' if self.choice else ''}: "
-                f"{listing(found, limit=_LISTED_FILES)}. Choose one by its type or file name after a colon, "
-                f"as in {self._without_choice}:{found[0]}"
+                f"{listing(matches, limit=_LISTED_FILES)}. Choose one by its type or file name after a "
+                f"colon, as in {self._without_choice}:{matches[0]}"
             )
-        if self.choice and not found:
+        if self.choice and not matches:
             others = f"It has {listing(models, limit=_LISTED_FILES)}." if models else "It has none at all."
             raise FileNotFoundError(f"{self} has no GGUF file that matches {self.choice!r}. {others}")
-        return found[0] if found else None
+        return matches[0] if matches else None
 
     def _is_gguf(self, name: str) -> bool:
         with suppress(OSError):

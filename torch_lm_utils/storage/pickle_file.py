@@ -18,6 +18,7 @@ PICKLED = "pickled"
 """A key in the metadata of tensors that came from such a file."""
 
 _ZIP, _PICKLE = b"PK\x03\x04", b"\x80"
+_MODEL_KEYS = {"model", "module", "state_dict", "model_state_dict"}
 
 
 def is_pickle(path: Path) -> bool:
@@ -46,7 +47,7 @@ def unpickle(path: Path, *, mapped: bool = False) -> Mapping[Any, Any]:
 
 def map_pickle(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
     """A file's tensors, sorted by name, and metadata. Tensors that share bytes in the file still do."""
-    contents = unpickle(path, mapped=True)
+    contents, metadata = _model_state(unpickle(path, mapped=True), path)
     for name, value in contents.items():
         if not isinstance(name, str) or not isinstance(value, torch.Tensor) or value.is_meta:
             raise FormatError(f"{path} is not a state dict: {reprlib.repr(name)} is no tensor with values.")
@@ -59,7 +60,27 @@ def map_pickle(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
     for name, spec in specs.items():
         plain = contents[name].resolve_conj().resolve_neg().contiguous()
         stored[name] = StoredTensor(spec, flat_bytes(plain).numpy())
-    return stored, {PICKLED: "by torch.save"}
+    return stored, metadata | {PICKLED: "by torch.save"}
+
+
+def _model_state(contents: Mapping[Any, Any], path: Path) -> tuple[Mapping[Any, Any], dict[str, str]]:
+    """Of a training checkpoint, the model's state dict, and as metadata the numbers and strings beside it."""
+    nested = [key for key, value in contents.items() if _is_state_dict(value)]
+    keys = [key for key in nested if key in _MODEL_KEYS]
+    if not keys and not any(isinstance(value, torch.Tensor) and value.ndim for value in contents.values()):
+        keys = nested
+    if not keys:
+        return contents, {}
+    if len(keys) > 1:
+        raise FormatError(f"{path} has several state dicts, {reprlib.repr(keys)}. Save one of them alone.")
+    metadata = {
+        str(key): str(value) for key, value in contents.items() if isinstance(value, str | int | float)
+    }
+    return contents[keys[0]], metadata
+
+
+def _is_state_dict(value: object) -> bool:
+    return isinstance(value, Mapping) and any(isinstance(item, torch.Tensor) for item in value.values())
 
 
 def _can_map(path: Path) -> bool:

@@ -12,7 +12,7 @@ from torch_lm_utils.storage.locks import folder_lock
 
 StrPath: TypeAlias = str | os.PathLike[str]
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_HUB_ID = re.compile(r"(?:(?:https://)?(?:hf|huggingface)\.co/)?(\w[\w.-]*/\w[\w.-]*)", re.ASCII)
 
 
 def local_path(path: StrPath) -> Path:
@@ -20,9 +20,10 @@ def local_path(path: StrPath) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser raises for a name like "~draft".
 
 
-def is_hub_id(text: str) -> bool:
-    """Whether `text` has the form `owner/name`."""
-    return bool(_HUB_ID.fullmatch(text))
+def hub_id(source: StrPath) -> str | None:
+    """`owner/name`, if `source` is a string of that form, alone or after `hf.co/`."""
+    match = _HUB_ID.fullmatch(source) if isinstance(source, str) else None
+    return match[1] if match else None
 
 
 class Source:
@@ -46,9 +47,9 @@ class Source:
             self._folder, self._name = path.absolute() / self._subfolder, str(path / self._subfolder)
             if not self._folder.is_dir():
                 raise FileNotFoundError(f"{path} has no subfolder {subfolder!r}")
-        elif isinstance(source, str) and is_hub_id(source):
-            self._hub = HubRepo(source, revision)
-            self._name = str(PurePosixPath(source, self._subfolder)) + (f"@{revision}" if revision else "")
+        elif repo_id := hub_id(source):
+            self._hub = HubRepo(repo_id, revision)
+            self._name = str(PurePosixPath(repo_id, self._subfolder)) + (f"@{revision}" if revision else "")
             if subfolder and not self._hub.names_under(subfolder):
                 raise FileNotFoundError(f"{source} has no subfolder {subfolder!r}")
         else:
