@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.activations import ACT2FN
 
 import torch_lm_utils as tlu
+from support.parity import EXACT, assert_close, random_ids
 from support.tiny import EAGER, FAMILIES, HYBRID_FAMILIES, WRAPPERS, reference_logits, save_tiny, tiny_model
 from torch_lm_utils.models.blocks import Experts
 from torch_lm_utils.models.config_file import parse_config
@@ -241,9 +242,37 @@ def test_an_activation_is_known_by_any_of_its_names(name):
     torch.testing.assert_close(ours[activation](x), ACT2FN[name](x))
 
 
-def test_rope_settings_that_transformers_ignores_are_warned_of():
-    with pytest.warns(UserWarning, match="rope_parameters is ignored"):
-        parse_config({"model_type": "olmo3", "rope_parameters": YARN})
+@pytest.mark.parametrize("family", ["gemma3_text", "olmo3"])
+def test_flat_rope_parameters_reach_the_full_layers_here_and_in_a_saved_config(family, tmp_path):
+    fields = {"model_type": family, "num_hidden_layers": 4, "layer_types": MIXED}
+    config = parse_config(fields | {"rope_parameters": YARN | {"rope_theta": 70.0}})
+    assert_describes(config, empty_model(fields | {"rope_scaling": YARN, "rope_theta": 70.0}, tmp_path))
+    assert_describes(config, empty_model(config.fields, tmp_path))
+
+
+def test_lfm3s_partial_rope_is_saved_so_that_transformers_applies_it(tmp_path):
+    full = {"rope_type": "default", "rope_theta": 70.0, "partial_rotary_factor": 0.5}
+    ropes = {"full_attention": full, "sliding_attention": {"rope_type": "default", "rope_theta": 50.0}}
+    config = parse_config({"model_type": "lfm3", "num_hidden_layers": 4, "rope_parameters": ropes})
+    assert tlu.RotaryTable.from_config(config, layer=2).frequencies.count_nonzero() == 32
+    assert_describes(config, empty_model(config.fields, tmp_path))
+
+
+@pytest.mark.parametrize(("declared", "factor", "length"), [(64, 2, 128), (200, 2, 200), (64, 1e9, 2**24)])
+def test_yarn_extends_the_length(declared, factor, length):
+    scaling = YARN | {"factor": factor}
+    config = parse_config(
+        {"model_type": "qwen2", "max_position_embeddings": declared, "rope_scaling": scaling}
+    )
+    assert (config.max_position_embeddings, config.max_length) == (declared, length)
+
+
+def test_a_model_with_yarn_added_runs_past_its_declared_length(tmp_path):
+    reference = tiny_model("qwen2", max_position_embeddings=64, rope_parameters=YARN | {"rope_theta": 500.0})
+    session, ids = tlu.load_model(save_tiny(reference, tmp_path)).session(**EXACT), random_ids(128)
+    assert_close(session.feed(ids, all_logits=True), reference_logits(reference, ids))
+    with pytest.raises(tlu.ContextOverflowError):
+        session.feed([5])
 
 
 def test_the_result_shares_nothing_with_the_fields():

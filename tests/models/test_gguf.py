@@ -15,7 +15,6 @@ from support.gguf_files import (
     gguf_fields,
     gguf_model,
     gguf_tensors,
-    is_matrix,
     with_weights_of,
     write_gguf,
 )
@@ -109,6 +108,16 @@ def test_llama_3s_own_rope_settings_are_recovered(head_dim, factor, tmp_path):
     assert config.fields["rope_parameters"] == rope
 
 
+@pytest.mark.parametrize("last", [0.5, 1e30])
+def test_any_other_divisors_are_used_as_they_are_at_every_length(last, tmp_path):
+    divisors = torch.tensor([*torch.linspace(5, 1, 11), last])
+    reference = gguf_model(rope_theta=500.0, max_position_embeddings=40)
+    path = write_gguf(reference, tmp_path / "model.gguf", tensors={"rope_freqs.weight": divisors})
+    reference.model.rotary_emb.inv_freq /= divisors
+    assert_runs_and_saves_as(reference, path)
+    tlu.load_model(path).session(slide=True, keep_first=4).feed(random_ids(60))
+
+
 def fused(tensors, whole, parts, axis=0):
     """Changes for `write_gguf` that store these parts as one tensor, in every block that has them all."""
     changes = {}
@@ -158,11 +167,36 @@ def test_no_quantised_matrix_is_copied_before_it_is_repacked(family, tmp_path):
     assert {own.data.data_ptr() for own in packed} <= {own.data.data_ptr() for own in file.tensors.values()}
 
 
+def test_mxfp4_stays_packed_also_when_saved(target, tmp_path):
+    path = write_gguf(family_model("granitemoe"), tmp_path / "model.gguf", "MXFP4")
+    model = tlu.load_model(path, **target)
+    assert_runs_packed_as(model, with_weights_of(path, family_model("granitemoe")), IDS)
+    model.save(tmp_path / "saved")
+    assert "MXFP4" in str(tlu.load_model(tmp_path / "saved"))
+    assert torch.equal(logits_of(tmp_path / "saved"), logits_of(path))
+
+
+def ternary_file(tmp_path):
+    reference = gguf_model(intermediate_size=256)
+    return reference, write_gguf(
+        reference, tmp_path / "model.gguf", lambda name: "TQ2_0" if "ffn_down" in name else "F32"
+    )
+
+
+@pytest.mark.parametrize("quantize", ["int4", "int8"])
+def test_quantize_rounds_no_type_twice(quantize, tmp_path):
+    with pytest.raises(UnsupportedError, match=r"already TQ2_0\. Leave quantize out"):
+        tlu.load_model(ternary_file(tmp_path)[1], quantize=quantize)
+    with pytest.raises(UnsupportedError, match=r"already MXFP4\. Leave quantize out"):
+        tlu.load_model(write_gguf(family_model("llama"), tmp_path / "m.gguf", "MXFP4"), quantize=quantize)
+
+
 def test_other_types_are_expanded_with_one_warning(tmp_path):
-    reference = family_model("granitemoe")
-    path = write_gguf(reference, tmp_path / "model.gguf", "MXFP4")
-    count = sum(tensor.numel() for name, tensor in gguf_tensors(reference).items() if is_matrix(name, tensor))
-    with pytest.warns(UserWarning, match=f"MXFP4 tensors are expanded .* {4 * count / 1e6:.1f} MB") as caught:
+    reference, path = ternary_file(tmp_path)
+    count = sum(
+        tensor.numel() for name, tensor in gguf_tensors(reference).items() if "ffn_down.weight" in name
+    )
+    with pytest.warns(UserWarning, match=f"TQ2_0 tensors are expanded .* {4 * count / 1e3:.1f} kB") as caught:
         logits = logits_of(path)
     assert len(caught) == 1
     assert_close(logits, reference_logits(with_weights_of(path, reference), IDS))
@@ -274,13 +308,12 @@ def test_keys_of_a_layer_that_borrows_its_cache_are_left_out(tmp_path):
     assert_close(logits_of(path), reference_logits(reference, IDS))
 
 
-def test_a_yarn_factor_that_nobody_applies_is_warned_of(tmp_path):
+def test_a_yarn_factor_that_nobody_applies_is_left_out(tmp_path):
     reference = gguf_model("qwen3", rope_parameters=YARN)
     path = write_gguf(
         reference, tmp_path / "model.gguf", fields={"qwen3.rope.scaling.yarn_attn_factor": 0.878}
     )
-    with pytest.warns(UserWarning, match="yarn_attn_factor is ignored"):
-        assert_close(logits_of(path), reference_logits(reference, IDS))
+    assert_close(logits_of(path), reference_logits(reference, IDS))
 
 
 @pytest.mark.parametrize(
@@ -325,7 +358,7 @@ def test_a_key_that_cannot_be_applied_is_refused_by_name(family, key, value, err
         ("llama", "blk.0.attn_q.scale", torch.ones(1), UnsupportedError),
         ("llama", "blk.4.attn_norm.weight", torch.ones(64), UnsupportedError),
         ("granitemoe", "blk.0.ffn_up_shexp.weight", torch.ones(32, 64), UnsupportedError),
-        ("llama", "rope_freqs.weight", torch.linspace(5, 1, 12), UnsupportedError),
+        ("llama", "rope_freqs.weight", torch.linspace(5, -1, 12), FormatError),
         ("llama", "rope_freqs.weight", torch.ones(11), FormatError),
         ("gemma4_text", "rope_freqs.weight", None, FormatError),
         ("llama", "token_embd.weight", None, FormatError),

@@ -30,7 +30,7 @@ def repacker(request):
 
 
 def test_the_promised_types_run_packed():
-    expected = "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS"
+    expected = "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4"
     assert sorted(ENCODINGS) == sorted(expected.split())
 
 
@@ -40,6 +40,14 @@ def test_every_weight_keeps_its_value():
     matrices = [random_encoded(name, *shape) for name in ENCODINGS for shape in shapes]
     for matrix, repacked in zip(matrices, repack(matrices), strict=True):
         assert torch.equal(repacked.dequantize(), decoded(matrix)), matrix.layout.name
+
+
+@pytest.mark.usefixtures("repacker")
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_mxfp4_keeps_every_exponent():
+    matrix = random_encoded("MXFP4", 256, 32)
+    matrix.data[:, 0] = torch.arange(256)
+    assert torch.equal(repack([matrix])[0].dequantize(), decoded(matrix))
 
 
 @pytest.mark.usefixtures("repacker")
@@ -53,7 +61,9 @@ def test_a_large_matrix_goes_in_slices(monkeypatch):
 @each_type
 def test_the_layout_is_hardly_larger_than_the_file(name):
     matrix = random_encoded(name, 32, 512)
-    assert repack([matrix])[0].nbytes <= (1.2 if name == "Q2_K" else 1.04) * matrix.nbytes
+    assert (
+        repack([matrix])[0].nbytes <= {"Q2_K": 1.2, "MXFP4": 18 / 17 + 1e-9}.get(name, 1.04) * matrix.nbytes
+    )
 
 
 @each_type

@@ -221,8 +221,7 @@ def test_published_files_have_fields_and_tensors_that_transformers_does_not_writ
     )
     ropes = tiny_model("lfm3").config.rope_parameters
     ropes["full_attention"]["rope_type"] = "default"
-    with pytest.warns(UserWarning, match="partial_rotary_factor is applied"):
-        check(tiny_model("lfm3"), rope_parameters=ropes)
+    check(tiny_model("lfm3"), rope_parameters=ropes)
 
 
 def test_lora_that_takes_no_part_or_has_an_older_name_is_accepted(saved, tmp_path):

@@ -1,5 +1,7 @@
 """Quantised matrices full of noise, which use every code and scales of both signs."""
 
+import math
+
 import torch
 
 from torch_lm_utils import native
@@ -17,6 +19,9 @@ def random_encoded(name, rows, columns, seed=0, size=1.0):
     encoding, generator = ENCODINGS[name], torch.Generator().manual_seed(seed)
     shape = (rows, columns // encoding.layout.scale_columns)
     data = torch.randint(256, (*shape, encoding.size), generator=generator, dtype=torch.uint8)
+    if name == "MXFP4":
+        data[..., 0] = torch.randint(-3, 1, shape, generator=generator) + 128 + round(math.log2(size))
+        return Encoded(encoding, data.flatten(1))
     halves = (torch.randn(*shape, 1 + encoding.layout.offsets, generator=generator) * size).half()
     data.narrow(2, _HALVES.get(name, 0), 2 * halves.shape[2]).copy_(halves.view(torch.uint8))
     return Encoded(encoding, data.flatten(1))

@@ -40,7 +40,7 @@ class DecoderConfig:
     tie_word_embeddings: bool
 
     max_length: int
-    """The positions that can be decoded exactly: fewer than `max_position_embeddings` with longrope."""
+    """`max_position_embeddings`, unless yarn extends it or longrope cuts it short."""
     ropes: tuple[Rope | None, ...] = field(repr=False)
     """Per layer. None: the layer has no position embedding."""
     windows: tuple[int | None, ...] = field(repr=False)

@@ -12,8 +12,8 @@ from torch_lm_utils.models.families import FAMILIES, WRAPPERS
 from torch_lm_utils.models.family import SLIDING, Family, Wrapper, read_activation
 from torch_lm_utils.models.fields import MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, MAX_LENGTH, MAX_WIDTH, Fields
 from torch_lm_utils.models.mlx import QUANTIZATION_FIELDS, mlx_quantization
-from torch_lm_utils.models.rope_fields import layer_rope, warn_of_ignored_rope
-from torch_lm_utils.models.rope_scaling import PARTIAL, TRAINED_LENGTH, static_length
+from torch_lm_utils.models.rope_fields import layer_rope, with_nested_rope
+from torch_lm_utils.models.rope_scaling import PARTIAL, TRAINED_LENGTH, max_length
 
 _SIZE_LIMITS = {
     "vocab_size": 2**22,
@@ -114,12 +114,12 @@ def _read_decoder(given: Fields) -> DecoderConfig:
     family = FAMILIES[given.values["model_type"]]
     if given.values.get("per_layer_config") and "per_layer_config" not in family.defaults:
         raise given.unsupported("per_layer_config", "All layers must have the same shape.")
+    given = with_nested_rope(given, family)
     defaults = {**_COMMON_DEFAULTS, **family.defaults}
     known = {name: given.values.get(name, default) for name, default in defaults.items()}
     config = Fields(known, given.origin, given.path)
     config.integer("num_hidden_layers", high=MAX_LAYERS)  # Before anything is made for each.
     config = config.updated(family.derived(config))
-    warn_of_ignored_rope(config, family)
 
     sizes = {name: config.integer(name, high=limit) for name, limit in _SIZE_LIMITS.items()}
     kv_heads, head_dim = _heads(config, family)
@@ -150,10 +150,8 @@ def _read_decoder(given: Fields) -> DecoderConfig:
     )
     mixers = [layer.mixer.block for layer in layers]
     ropes = tuple(mixer.rope if isinstance(mixer, Attention) else None for mixer in mixers)
-    limits = [static_length(rope) for rope in ropes if rope]
-    return replace(
-        decoder, layers=layers, ropes=ropes, max_length=min([decoder.max_length, *filter(None, limits)])
-    )
+    length = max_length([rope for rope in ropes if rope], decoder.max_position_embeddings)
+    return replace(decoder, layers=layers, ropes=ropes, max_length=length)
 
 
 def _usual_layer(decoder: DecoderConfig, config: Fields, family: Family, index: int) -> Layer:

@@ -49,7 +49,7 @@ class Family:
     stored_names: Mapping[str, str] = field(default_factory=dict)
     """The tensors of a layer that the family's checkpoints name otherwise. `*` is an expert's number."""
     standalone: Callable[[Fields], Mapping[str, Any]] | None = None
-    """Set if transformers has no text-only model of this type: the config of another that does the same."""
+    """The fields to change, if transformers needs that to run this decoder alone and as it runs here."""
 
 
 @dataclass(frozen=True)

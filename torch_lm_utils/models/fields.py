@@ -17,9 +17,8 @@ MAX_HEADS = 2**10
 MAX_HEAD_DIM = 2**10
 MAX_TAPS = 64
 """The largest kernel size of a convolution."""
-
-# Inside these bounds, no product of a setting with a position or a logit overflows float32.
-_SMALLEST, _LARGEST = 1e-20, 1e20
+MIN_NUMBER, MAX_NUMBER = 1e-20, 1e20
+"""Inside these bounds, no product of a setting with a position or a logit overflows float32."""
 
 
 @dataclass(frozen=True)
@@ -72,13 +71,10 @@ class Fields:
 
     def number(self, name: str) -> float:
         """A positive, finite number."""
-        value = self.values.get(name)
-        if (
-            isinstance(value, bool)
-            or not isinstance(value, int | float)
-            or not _SMALLEST <= value <= _LARGEST
-        ):
-            raise self.invalid(name, f"a positive number, from {_SMALLEST} to {_LARGEST}")
+        value: Any = self.values.get(name)
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        if not (is_number and MIN_NUMBER <= value <= MAX_NUMBER):
+            raise self.invalid(name, f"a positive number, from {MIN_NUMBER} to {MAX_NUMBER}")
         return float(value)
 
     def flag(self, name: str) -> bool:

@@ -3,9 +3,10 @@
 import hashlib
 import json
 
-from torch_lm_utils.models.blocks import Attention, DeltaRule, Experts, Layer
+from torch_lm_utils.models.blocks import Attention, DeltaRule, Experts, Layer, Rope
 from torch_lm_utils.models.checkpoint import named_weights
 from torch_lm_utils.models.quantized_file import split_matrices
+from torch_lm_utils.models.rope_scaling import LONG_FACTOR
 from torch_lm_utils.models.weights import Weights
 from torch_lm_utils.storage.hashing import in_threads, tensor_digest
 
@@ -13,12 +14,20 @@ from torch_lm_utils.storage.hashing import in_threads, tensor_digest
 def fingerprint(weights: Weights) -> str:
     """A SHA-256 of all that decides a model's keys and values. It must not change: session files hold it."""
     config, tensors = weights.config, split_matrices(named_weights(weights))
-    ropes = [rope and (rope.dim, rope.base, sorted((rope.scaling or {}).items())) for rope in config.ropes]
+    ropes = [rope and _rope_settings(rope) for rope in config.ropes]
     scales = (config.attention_scale, config.attention_softcap, config.embedding_scale, config.norm_offset)
     settings = [config.head_dim, config.rms_norm_eps, config.activation, config.windows, ropes, scales]
     unusual = [found for layer in config.layers if (found := _unusual_settings(layer))]
     digests = in_threads(lambda name: tensor_digest(tensors[name]), sorted(tensors), "Hashing")
     return hashlib.sha256(json.dumps([[*settings, *unusual], digests]).encode()).hexdigest()
+
+
+def _rope_settings(rope: Rope) -> list[object]:
+    return [
+        rope.dim,
+        rope.base,
+        sorted(item for item in (rope.scaling or {}).items() if item[0] != LONG_FACTOR),
+    ]
 
 
 def _unusual_settings(layer: Layer) -> dict[str, object]:

@@ -1,7 +1,5 @@
 """Finds a layer's rope among a config's fields, in either spelling, as transformers does."""
 
-import warnings
-
 from torch_lm_utils.models.blocks import Rope
 from torch_lm_utils.models.family import FULL, SLIDING, Family
 from torch_lm_utils.models.fields import Fields
@@ -39,15 +37,12 @@ def layer_rope(config: Fields, family: Family, head_dim: int, *, slides: bool) -
     return _rope(config, family, head_dim, settings)
 
 
-def warn_of_ignored_rope(config: Fields, family: Family) -> None:
-    """Some versions of transformers saved one table's settings where later ones look for two."""
-    names = config.section("rope_parameters").values.keys()
-    if family.sliding_theta and names and not names & {FULL, SLIDING}:
-        warnings.warn(
-            f"{config.origin}: {config.path}rope_parameters is ignored, as it is by transformers. For "
-            f"{family.model_type}, its settings belong under {FULL} or {SLIDING}.",
-            stacklevel=2,
-        )
+def with_nested_rope(config: Fields, family: Family) -> Fields:
+    """Some versions of transformers saved the full layers' settings where later ones look for two tables."""
+    settings = config.section("rope_parameters").values
+    if family.sliding_theta and settings and not settings.keys() & {FULL, SLIDING}:
+        return config.updated({"rope_parameters": {FULL: settings}})
+    return config
 
 
 def _rope(config: Fields, family: Family, head_dim: int, settings: Fields) -> Rope:

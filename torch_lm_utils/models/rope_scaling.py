@@ -5,7 +5,7 @@ angle by 0.01 at position 100,000.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -13,10 +13,12 @@ from torch import Tensor
 
 from torch_lm_utils.models.blocks import Rope
 from torch_lm_utils.models.config import DecoderConfig
-from torch_lm_utils.models.fields import Fields
+from torch_lm_utils.models.fields import MAX_LENGTH, Fields
 
 TRAINED_LENGTH = "original_max_position_embeddings"
 PARTIAL = "partial_rotary_factor"
+LONG_FACTOR = "long_factor"
+"""longrope's divisors past the trained length. A `Rope` has them only if they are the short ones again."""
 _KINDS = ("default", "linear", "llama3", "yarn", "longrope", "dynamic", "proportional")
 
 
@@ -72,9 +74,18 @@ def read_rope(settings: Fields, dim: int, length: int) -> Rope:
 
 def static_length(rope: Rope) -> int | None:
     """The length past which the frequencies depend on the whole sequence's length, if there is one."""
-    if rope.scaling and rope.scaling["rope_type"] in ("longrope", "dynamic"):
-        return int(rope.scaling[TRAINED_LENGTH])
+    scaling = rope.scaling or {}
+    if scaling.get("rope_type") in ("longrope", "dynamic") and LONG_FACTOR not in scaling:
+        return int(scaling[TRAINED_LENGTH])
     return None
+
+
+def max_length(ropes: Collection[Rope], declared: int) -> int:
+    """The most positions of a model with these ropes, whose `max_position_embeddings` is `declared`."""
+    # Model cards say to add yarn to a config, and leave max_position_embeddings as it is.
+    yarns = [rope.scaling for rope in ropes if rope.scaling and rope.scaling["rope_type"] == "yarn"]
+    extended = max([declared, *(int(yarn["factor"] * yarn[TRAINED_LENGTH]) for yarn in yarns)])
+    return min(extended, MAX_LENGTH, *filter(None, map(static_length, ropes)))
 
 
 def frequencies(rope: Rope) -> Tensor:
@@ -123,10 +134,12 @@ def _yarn_settings(settings: Fields, factor: float) -> dict[str, Any]:
 
 def _longrope_settings(settings: Fields, dim: int, factor: float, trained: int) -> dict[str, Any]:
     entries = settings.entries("short_factor", dim // 2, "pair of rotated channels")
-    return {
-        "attention_factor": math.sqrt(1 + math.log(max(factor, 1)) / math.log(trained)),
-        "short_factor": tuple(listed.number(name) for listed, name in entries),
-    }
+    short = tuple(listed.number(name) for listed, name in entries)
+    gain = math.sqrt(1 + math.log(max(factor, 1)) / math.log(trained))
+    scaling = {"attention_factor": gain, "short_factor": short}
+    if settings.values.get(LONG_FACTOR) in (short, list(short)):
+        scaling[LONG_FACTOR] = short
+    return scaling
 
 
 def _llama3(plain: Tensor, scaling: Mapping[str, Any]) -> Tensor:

@@ -1,7 +1,7 @@
 """How GGUF and mlx store quantised rows, told as where each bit of our layout lies in their bytes.
 
 They cut a row into units (GGUF's "blocks") of 32 to 256 columns. All their values fit our layout as they
-are, so repacking only moves bits, and each encoding is a table of where from.
+are, so repacking moves bits, and each encoding is a table of where from.
 """
 
 from collections.abc import Callable
@@ -36,6 +36,8 @@ class Encoding:
     layout: Layout
     size: int
     unit: Callable[[], Unit]
+    exponent_bias: int | None = None
+    """Set if a scale is stored as a whole number, which stands for `2 ** (number - exponent_bias)`."""
 
 
 def _packed(start: int, count: int, width: int) -> Bits:
@@ -85,6 +87,10 @@ def _five_bits(start: int) -> Bits:
 
 
 _IQ4 = Layout("IQ4_NL", 4, table=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
+# FP4's values, doubled to make them whole. The scales are halved in return.
+_MXFP4 = Layout(
+    "MXFP4", 4, scale_dtype="bfloat16", table=(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+)
 _ONE_SCALE, _TWO_SCALES = _packed(0, 1, 16), _packed(0, 2, 16)
 
 _GGUF: list[tuple[Layout, int, Callable[[], Unit]]] = [
@@ -141,6 +147,9 @@ _GGUF: list[tuple[Layout, int, Callable[[], Unit]]] = [
 ]
 ENCODINGS = {layout.name: Encoding(layout, size, unit) for layout, size, unit in _GGUF}
 """The GGUF types that run packed, by name."""
+ENCODINGS["MXFP4"] = Encoding(
+    _MXFP4, 17, lambda: Unit(_layered(1, 32, 4, 16), _packed(0, 1, 8)), exponent_bias=128
+)
 
 
 @cache

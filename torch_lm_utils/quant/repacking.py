@@ -1,4 +1,4 @@
-"""From another program's encoding to our layout. It only moves bits, so no weight changes."""
+"""From another program's encoding to our layout. No weight changes its value."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -62,7 +62,7 @@ class Encoded:
         """The rows with these indices, as float32."""
         chosen = self[rows]
         [matrix] = allocate([(self.layout, chosen.shape)], self.data.device)
-        _move_bits(chosen, list(matrix.tensors.values()))
+        _fill(chosen, list(matrix.tensors.values()))
         return matrix.dequantize() if self.column_order is None else matrix.dequantize()[:, self.column_order]
 
 
@@ -81,7 +81,7 @@ def repack(matrices: Sequence[Encoded]) -> list[Quantized | Tensor]:
             if blocks < len(out.codes) or matrix.row_order is not None:
                 part = matrix[first * BLOCK_ROWS : (first + blocks) * BLOCK_ROWS]
                 outputs = [output[first : first + blocks] for output in outputs]
-            _move_bits(part, outputs)
+            _fill(part, outputs)
             resident += part.nbytes
             if resident >= _RESIDENT_BYTES // 2 or matrix is matrices[-1]:
                 resident = 0
@@ -97,8 +97,16 @@ def _reordered(matrix: Quantized, order: Tensor) -> Quantized | Tensor:
     return matrix.dequantize()[:, order].contiguous()
 
 
+def _fill(matrix: Encoded, outputs: list[Tensor]) -> None:
+    """Fill the tensors of a `Quantized`."""
+    _move_bits(matrix, outputs)
+    if bias := matrix.encoding.exponent_bias:
+        scales = outputs[1]
+        scales.copy_(torch.exp2(scales.view(torch.int16).float() - bias))
+
+
 def _move_bits(matrix: Encoded, outputs: list[Tensor]) -> None:
-    """Fill the tensors of a `Quantized`. csrc/cpu/kernels/repack.h is the native twin of the rest."""
+    """csrc/cpu/kernels/repack.h is the native twin of the loop here."""
     rows, units = matrix.shape[0], matrix.shape[1] // matrix.layout.scale_columns
     if not rows:
         return

@@ -31,18 +31,20 @@ _SIDE_FILES = ("config.json", *TOKENIZER_FILES, *SLOW_VOCABULARY_FILES)
 _SHARD_OR_TEXT = re.compile(r".*(-\d+-of-\d+\.(safetensors|bin)|\.md|\.txt)")
 
 
-def read_model(files: ModelSource, weight_dir: StrPath | None) -> tuple[Weights, TextAssets]:
-    """The GGUF model that `files` mean, or else their Hugging Face checkpoint."""
+def read_model(
+    files: ModelSource, weight_dir: StrPath | None, quantize: str | None = None
+) -> tuple[Weights, TextAssets]:
+    """The GGUF model that `files` mean, or else their Hugging Face checkpoint. It is not quantised yet."""
     with files.reading():
         file = files.gguf()
         if file is None:
             return _read_checkpoint(files, weight_dir)
-    return read_gguf_model(file)
+    return read_gguf_model(file, quantize)
 
 
-def read_gguf_model(file: GgufFile) -> tuple[Weights, TextAssets]:
+def read_gguf_model(file: GgufFile, quantize: str | None = None) -> tuple[Weights, TextAssets]:
     """Everything comes from the file. Its header is checked before any weight is repacked."""
-    config, tensors = read_gguf(file)
+    config, tensors = read_gguf(file, quantize)
     assets = gguf_text_assets(file, config.fields)
     return read_weights(config, tensors, file.origin), assets
 

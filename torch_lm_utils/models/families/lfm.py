@@ -1,6 +1,5 @@
 """LFM2 and LFM3: a gated short convolution in most layers, and module names of their own."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -71,11 +70,7 @@ def _ropes_3(fields: Fields) -> Mapping[str, Any]:
     full = ropes.section(FULL)
     if full.values.get("rope_type") != "default" or full.values.get("partial_rotary_factor") in (None, 1):
         return ropes.values or _LFM3_ROPES
-    warnings.warn(
-        f"{full.origin}: {full.path}partial_rotary_factor is applied, as LFM3's own code and "
-        "llama.cpp apply it. transformers ignores it, and so differs, unless rope_type is 'proportional'.",
-        stacklevel=2,
-    )
+    # LFM3's own code and llama.cpp apply that factor. transformers does so only under this rope_type.
     return {**ropes.values, FULL: {**full.values, "rope_type": "proportional"}}
 
 
@@ -193,6 +188,7 @@ LFM3 = Family(
     layer_types=(FULL, SLIDING, _CONV),
     sliding_theta=lambda fields: fields.number("rope_theta"),
     stored_names={"self_attn.g_proj.weight": "self_attn.gate_proj.weight"},
+    standalone=lambda fields: {"rope_parameters": fields.values["rope_parameters"]},
 )
 LFM2_VL = Wrapper("lfm2_vl", "lfm2", True, "image_token_id", 396)
 LFM3_VL = Wrapper("lfm3_vl", "lfm3", True, "image_token_id", 125030)

@@ -13,8 +13,8 @@ def read_gguf_config(file: GgufFile) -> DecoderConfig:
     return read_config(Metadata(file))
 
 
-def read_gguf(file: GgufFile) -> tuple[DecoderConfig, dict[str, Matrix]]:
-    """The model's config, and its tensors as `read_weights` takes them.
+def read_gguf(file: GgufFile, quantize: str | None = None) -> tuple[DecoderConfig, dict[str, Matrix]]:
+    """The model's config, and its tensors as `read_weights` takes them. `quantize` is what will follow.
 
     Raises:
         FormatError: The file is no model, or a key or tensor is missing or has the wrong type or size.
@@ -22,4 +22,4 @@ def read_gguf(file: GgufFile) -> tuple[DecoderConfig, dict[str, Matrix]]:
     """
     metadata = Metadata(file)
     config = read_config(metadata)
-    return config, read_tensors(metadata, config)
+    return config, read_tensors(metadata, config, quantize)

@@ -48,13 +48,13 @@ class _Wanted(NamedTuple):
         return "*" in self.name
 
 
-def read_tensors(metadata: Metadata, config: DecoderConfig) -> dict[str, Matrix]:
+def read_tensors(metadata: Metadata, config: DecoderConfig, quantize: str | None) -> dict[str, Matrix]:
     """Views of the file, except for the floats that have to be reordered or expanded."""
     file, architecture = metadata.file, metadata.architecture
     wanted = _as_stored(file, {stored_name(each.name, architecture.names): each for each in _wanted(config)})
     unused = [stored_name(f"{module}.weight", architecture.names) for module in unused_modules(config)]
     _refuse_leftovers(metadata, {*wanted, *unused, *ROPE_TENSORS})
-    _warn_of_expansion(file, wanted)  # First, as the memory may run out.
+    _check_expansion(file, wanted, quantize)  # First, as the memory may run out.
 
     tensors: dict[str, Matrix] = {}
     for key, parts in wanted.items():
@@ -133,14 +133,22 @@ def _read_parts(file: GgufFile, key: str, parts: list[_Wanted]) -> list[Tensor]:
     return list(whole.split(rows, axis)) if len(parts) > 1 else [whole]
 
 
-def _warn_of_expansion(file: GgufFile, keys: Collection[str]) -> None:
+def _check_expansion(file: GgufFile, keys: Collection[str], quantize: str | None) -> None:
+    """Types that do not run packed become floats, which would later pass for weights never rounded."""
     stored = [file.tensors[key] for key in keys if key in file.tensors]
-    if expanded := [each for each in stored if each.type not in (*ENCODINGS, "F32", "F16", "BF16")]:
-        before = sum(each.data.nbytes for each in expanded)
-        after = 4 * sum(math.prod(each.shape) for each in expanded)
-        warnings.warn(
-            f"{file.origin}: its {', '.join(sorted({each.type for each in expanded}))} tensors are expanded "
-            f"to float32, so they take {format_bytes(after)} of memory instead of {format_bytes(before)}. "
-            f"These types run packed: {', '.join(ENCODINGS)}.",
-            stacklevel=2,
+    expanded = [tensor for tensor in stored if tensor.type not in (*ENCODINGS, "F32", "F16", "BF16")]
+    if not expanded:
+        return
+    types = ", ".join(sorted({tensor.type for tensor in expanded}))
+    if quantize:
+        raise UnsupportedError(
+            f"{file.origin} is already {types}. Leave quantize out, or quantise the original checkpoint to "
+            f"{quantize} instead."
         )
+    before = sum(tensor.data.nbytes for tensor in expanded)
+    after = 4 * sum(math.prod(tensor.shape) for tensor in expanded)
+    warnings.warn(
+        f"{file.origin}: its {types} tensors are expanded to float32, so they take {format_bytes(after)} of "
+        f"memory instead of {format_bytes(before)}. These types run packed: {', '.join(ENCODINGS)}.",
+        stacklevel=2,
+    )
