@@ -3,7 +3,6 @@ import math
 import pickle
 import random
 from copy import deepcopy
-from dataclasses import replace
 
 import pytest
 import torch
@@ -103,11 +102,12 @@ def assert_describes(config, model):
     rotary = type(model.model.rotary_emb)(model.config)
     for index, layer in enumerate(model.model.layers):
         attention = layer.self_attn
-        assert (config.head_dim, config.attention_scale) == (attention.head_dim, attention.scaling)
+        ours = config.attention_layers[index]
+        assert (config.head_dim, ours.scale) == (attention.head_dim, attention.scaling)
+        capped = config.model_type == "gemma2"  # Gemma 3 stores the cap and never applies it.
+        assert ours.softcap == (model.config.attn_logit_softcapping if capped else None)
         assert config.biased == {name[:-5] for name, _ in layer.named_parameters() if name.endswith(".bias")}
-        assert config.fused == hasattr(attention, "qkv_proj")
-        assert bool(config.layers[index].mixer.block.qk_norm) == hasattr(attention, "q_norm")
-        assert config.sandwich_norms == hasattr(layer, "pre_feedforward_layernorm")
+        assert bool(ours.qk_norm) == hasattr(attention, "q_norm")
         assert {
             name
             for side in config.layers[index].branches
@@ -115,6 +115,7 @@ def assert_describes(config, model):
             if name
         } == {name for name, _ in layer.named_children() if name.endswith("norm")}
         block = config.layers[index].feed_forward.block
+        assert block.activation == ("gelu_tanh" if gemma else "silu")
         if experts := getattr(layer.get_submodule(block.name), "experts", None):
             router = layer.get_submodule(f"{block.name}.{block.router}")
             assert (block.count, config.hidden_size, block.width) == experts.down_proj.shape
@@ -136,9 +137,6 @@ def assert_describes(config, model):
             table = tlu.RotaryTable.from_config(config, layer=index)
             assert torch.equal(table.frequencies, getattr(rotary, f"{prefix}inv_freq"))
             assert table.amplitude == getattr(rotary, f"{prefix}attention_scaling")
-    assert config.activation == ("gelu_tanh" if gemma else "silu")
-    capped = config.model_type == "gemma2"  # Gemma 3 stores the cap and never applies it.
-    assert config.attention_softcap == (model.config.attn_logit_softcapping if capped else None)
 
 
 @pytest.mark.parametrize("family", DECODERS)
@@ -238,7 +236,9 @@ def test_a_wrapper_owns_the_head_and_the_special_tokens(family, inner, outer, tm
 def test_an_activation_is_known_by_any_of_its_names(name):
     x = torch.linspace(-4, 4, 50)
     ours = {"silu": torch.nn.SiLU(), "gelu_tanh": torch.nn.GELU("tanh")}
-    activation = parse_config({"model_type": "llama", "hidden_act": name}).activation
+    activation = (
+        parse_config({"model_type": "llama", "hidden_act": name}).layers[0].feed_forward.block.activation
+    )
     torch.testing.assert_close(ours[activation](x), ACT2FN[name](x))
 
 
@@ -423,6 +423,6 @@ def test_a_mutated_config_gives_our_error_or_a_decoder_that_can_run(saved):
         accepted += 1
         assert len(config.ropes) == len(config.windows) == config.num_hidden_layers
         for rope in set(config.ropes) - {None}:
-            table = tlu.RotaryTable.from_config(replace(config, ropes=(rope,)))
+            table = tlu.RotaryTable.from_config(config, layer=config.ropes.index(rope))
             assert table.lookup(config.max_length - 1, 1).isfinite().all()
     assert 30 < accepted < 360

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch_lm_utils.models.blocks import Activation, Attention, Experts, Layer, Recurrent, Rope
+from torch_lm_utils.models.blocks import Attention, Experts, Layer, Recurrent, Rope
 
 
 class PerLayerInputs(NamedTuple):
@@ -23,7 +23,7 @@ class DecoderConfig:
     Fields that transformers also has keep its names, such as `hidden_size` and `num_hidden_layers`. Of a
     multimodal checkpoint, they describe the text decoder.
 
-    Most fields sum up the whole model. `layers` lists each layer's blocks, and is what the backends run.
+    `layers` lists each layer's blocks, and is what the backends run.
     `max_length` is the most tokens that a sequence can hold, and `fields` is the `config.json` as a dict.
     """
 
@@ -41,25 +41,11 @@ class DecoderConfig:
 
     max_length: int
     """`max_position_embeddings`, unless yarn extends it or longrope cuts it short."""
-    ropes: tuple[Rope | None, ...] = field(repr=False)
-    """Per layer. None: the layer has no position embedding."""
-    windows: tuple[int | None, ...] = field(repr=False)
-    """Per layer: how many tokens a token sees, itself included. None: all before it."""
-    attention_scale: float
-    """Multiplies each query-key product."""
-    activation: Activation = "silu"
     biased: frozenset[str] = frozenset()
     """The projections that have a bias, such as `self_attn.q_proj`."""
-    fused: bool = False
-    """The checkpoint has `qkv_proj` and `gate_up_proj`."""
-    qk_norm: bool = False
-    """Each query and key head is normalised before rope."""
-    sandwich_norms: bool = False
-    """Attention and the MLP have a norm after them as well as before."""
     norm_offset: float = 0.0
     """Added to a norm's stored weight to give its gain."""
     embedding_scale: float = 1.0
-    attention_softcap: float | None = None
     logit_softcap: float | None = None
     placeholder_id: int | None = None
     """The token that image rows replace, in a multimodal checkpoint."""
@@ -94,6 +80,16 @@ class DecoderConfig:
         """The other mixers, by layer."""
         blocks = enumerate(layer.mixer.block for layer in self.layers)
         return {index: block for index, block in blocks if isinstance(block, Attention)}
+
+    @property
+    def ropes(self) -> tuple[Rope | None, ...]:
+        """Per layer. None: the layer has no position embedding."""
+        return tuple(getattr(layer.mixer.block, "rope", None) for layer in self.layers)
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        """Per layer: how many tokens a token sees, itself included. None: all before it."""
+        return tuple(getattr(layer.mixer.block, "window", None) for layer in self.layers)
 
     @property
     def experts(self) -> Experts | None:

@@ -127,9 +127,12 @@ def _read_decoder(given: Fields) -> DecoderConfig:
     usual: dict[str, Any] = {
         **sizes,
         **{trait: config.integer(name, low=0) for trait, name in placeholders.items() if config.has(name)},
-        "attention_scale": head_dim**-0.5,
         "biased": frozenset().union(*(names for flag, names in _BIASES.items() if config.flag(flag))),
     }
+    windows = enumerate(_windows(config, family))
+    layers = tuple(
+        family.layer(_usual_layer(config, family, index, size), config, index) for index, size in windows
+    )
     decoder = DecoderConfig(
         model_type=family.model_type,
         num_key_value_heads=kv_heads,
@@ -137,43 +140,27 @@ def _read_decoder(given: Fields) -> DecoderConfig:
         rms_norm_eps=config.number("rms_norm_eps"),
         tie_word_embeddings=config.flag("tie_word_embeddings"),
         max_length=sizes["max_position_embeddings"],
-        ropes=(),
-        windows=_windows(config, family),
-        activation=read_activation(config),
-        fused="qkv_proj.weight" in family.fused,
-        fields=deepcopy({**given.values, **(family.standalone(config) if family.standalone else {})}),
+        layers=layers,
+        fields=deepcopy({**given.values, **family.standalone(config)}),
         **{**usual, **family.traits(config)},
     )
-    layers = tuple(
-        family.layer(_usual_layer(decoder, config, family, index), config, index)
-        for index in range(decoder.num_hidden_layers)
-    )
-    mixers = [layer.mixer.block for layer in layers]
-    ropes = tuple(mixer.rope if isinstance(mixer, Attention) else None for mixer in mixers)
-    length = max_length([rope for rope in ropes if rope], decoder.max_position_embeddings)
-    return replace(decoder, layers=layers, ropes=ropes, max_length=length)
+    return replace(decoder, max_length=max_length(decoder))
 
 
-def _usual_layer(decoder: DecoderConfig, config: Fields, family: Family, index: int) -> Layer:
+def _usual_layer(config: Fields, family: Family, index: int, window: int | None) -> Layer:
+    """The layer as llama has it."""
     kv_heads, head_dim = _heads(config.updated(family.layer_fields(config, index)), family)
-    rope = layer_rope(config, family, head_dim, slides=decoder.windows[index] is not None)
+    rope = layer_rope(config, family, head_dim, slides=window is not None)
     attention = Attention(
         "self_attn",
-        heads=decoder.num_attention_heads,
+        heads=config.integer("num_attention_heads"),
         kv_heads=kv_heads,
         head_dim=head_dim,
-        scale=decoder.attention_scale,
+        scale=head_dim**-0.5,
         rope=rope if family.rotates(config, index) else None,
-        window=decoder.windows[index],
-        softcap=decoder.attention_softcap,
-        qk_norm="head" if decoder.qk_norm else None,
+        window=window,
     )
-    dense = Dense("mlp", decoder.intermediate_size, decoder.activation)
-    if decoder.sandwich_norms:
-        return Layer(
-            Branch(attention, "input_layernorm", "post_attention_layernorm"),
-            Branch(dense, "pre_feedforward_layernorm", "post_feedforward_layernorm"),
-        )
+    dense = Dense("mlp", config.integer("intermediate_size"), read_activation(config))
     return Layer(Branch(attention, "input_layernorm"), Branch(dense, "post_attention_layernorm"))
 
 

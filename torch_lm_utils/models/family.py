@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch_lm_utils.models.blocks import Activation, Layer
+from torch_lm_utils.models.blocks import Activation, Branch, Layer
 from torch_lm_utils.models.fields import Fields
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -30,7 +30,7 @@ class Family:
     traits: Callable[[Fields], Mapping[str, Any]] = lambda fields: {}
     """The fields of `DecoderConfig` that are not as in llama."""
     layer: Callable[[Layer, Fields, int], Layer] = lambda usual, fields, index: usual
-    """The layer at an index, given the one that the rest of the `DecoderConfig` implies."""
+    """The layer at an index, given the one that llama would have there."""
     derived: Callable[[Fields], Mapping[str, Any]] = lambda fields: {}
     """Fields that transformers works out from the others, or that the family spells in its own way."""
     layer_fields: Callable[[Fields, int], Mapping[str, Any]] = lambda fields, index: {}
@@ -48,8 +48,8 @@ class Family:
     """The fusions of its blocks that the family's checkpoints use. Any of them is read."""
     stored_names: Mapping[str, str] = field(default_factory=dict)
     """The tensors of a layer that the family's checkpoints name otherwise. `*` is an expert's number."""
-    standalone: Callable[[Fields], Mapping[str, Any]] | None = None
-    """The fields to change, if transformers needs that to run this decoder alone and as it runs here."""
+    standalone: Callable[[Fields], Mapping[str, Any]] = lambda fields: {}
+    """The fields to change, for transformers to run this decoder alone and as it runs here."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,14 @@ class Wrapper:
 def with_attention(usual: Layer, **changes: Any) -> Layer:
     """`usual` with these fields of its attention changed."""
     return usual.with_mixer(replace(usual.mixer.block, **changes))
+
+
+def with_gemma_norms(usual: Layer) -> Layer:
+    """`usual` with a norm after each block as well as before it."""
+    return Layer(
+        Branch(usual.mixer.block, "input_layernorm", "post_attention_layernorm"),
+        Branch(usual.feed_forward.block, "pre_feedforward_layernorm", "post_feedforward_layernorm"),
+    )
 
 
 def read_activation(fields: Fields) -> Activation:

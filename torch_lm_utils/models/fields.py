@@ -77,6 +77,9 @@ class Fields:
             raise self.invalid(name, f"a positive number, from {MIN_NUMBER} to {MAX_NUMBER}")
         return float(value)
 
+    def optional_number(self, name: str) -> float | None:
+        return self.number(name) if self.has(name) else None
+
     def flag(self, name: str) -> bool:
         """True or false. An absent or null field is false."""
         if self.has(name) and not isinstance(self.values[name], bool):

@@ -3,7 +3,7 @@
 import hashlib
 import json
 
-from torch_lm_utils.models.blocks import Attention, DeltaRule, Experts, Layer, Rope
+from torch_lm_utils.models.blocks import Attention, DeltaRule, Dense, Experts, Layer, Rope
 from torch_lm_utils.models.checkpoint import named_weights
 from torch_lm_utils.models.quantized_file import split_matrices
 from torch_lm_utils.models.rope_scaling import LONG_FACTOR
@@ -15,8 +15,13 @@ def fingerprint(weights: Weights) -> str:
     """A SHA-256 of all that decides a model's keys and values. It must not change: session files hold it."""
     config, tensors = weights.config, split_matrices(named_weights(weights))
     ropes = [rope and _rope_settings(rope) for rope in config.ropes]
-    scales = (config.attention_scale, config.attention_softcap, config.embedding_scale, config.norm_offset)
-    settings = [config.head_dim, config.rms_norm_eps, config.activation, config.windows, ropes, scales]
+    # Every family has one scale, soft cap and activation for all its layers.
+    attention = next(iter(config.attention_layers.values()), None)
+    scores = (attention.scale, attention.softcap) if attention else (config.head_dim**-0.5, None)
+    blocks = (branch.block for branch in config.layers[0].walk())
+    activation = next(block.activation for block in blocks if isinstance(block, Dense | Experts))
+    scales = (*scores, config.embedding_scale, config.norm_offset)
+    settings = [config.head_dim, config.rms_norm_eps, activation, config.windows, ropes, scales]
     unusual = [found for layer in config.layers if (found := _unusual_settings(layer))]
     digests = in_threads(lambda name: tensor_digest(tensors[name]), sorted(tensors), "Hashing")
     return hashlib.sha256(json.dumps([[*settings, *unusual], digests]).encode()).hexdigest()

@@ -5,7 +5,7 @@ angle by 0.01 at position 100,000.
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -80,8 +80,9 @@ def static_length(rope: Rope) -> int | None:
     return None
 
 
-def max_length(ropes: Collection[Rope], declared: int) -> int:
-    """The most positions of a model with these ropes, whose `max_position_embeddings` is `declared`."""
+def max_length(config: DecoderConfig) -> int:
+    """The most positions that the model's ropes are made for."""
+    ropes, declared = [rope for rope in config.ropes if rope], config.max_position_embeddings
     # Model cards say to add yarn to a config, and leave max_position_embeddings as it is.
     yarns = [rope.scaling for rope in ropes if rope.scaling and rope.scaling["rope_type"] == "yarn"]
     extended = max([declared, *(int(yarn["factor"] * yarn[TRAINED_LENGTH]) for yarn in yarns)])

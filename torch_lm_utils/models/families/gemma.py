@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from torch_lm_utils.models.family import Family, Wrapper
+from torch_lm_utils.models.blocks import Layer
+from torch_lm_utils.models.family import Family, Wrapper, with_attention, with_gemma_norms
 from torch_lm_utils.models.fields import Fields
 from torch_lm_utils.models.rope_scaling import read_base
 
@@ -24,14 +25,19 @@ _NO_IMAGES = "Gemma 3's image tokens attend to each other in both directions; th
 
 
 def _traits(fields: Fields) -> dict[str, Any]:
-    caps = {"attention_softcap": "attn_logit_softcapping", "logit_softcap": "final_logit_softcapping"}
     return {
-        "sandwich_norms": True,
         "norm_offset": 1.0,
         "embedding_scale": fields.integer("hidden_size") ** 0.5,
-        "attention_scale": fields.number("query_pre_attn_scalar") ** -0.5,
-        **{trait: fields.number(name) for trait, name in caps.items() if fields.has(name)},
+        "logit_softcap": fields.optional_number("final_logit_softcapping"),
     }
+
+
+def _layer(usual: Layer, fields: Fields, index: int) -> Layer:
+    scale, cap = (
+        fields.number("query_pre_attn_scalar") ** -0.5,
+        fields.optional_number("attn_logit_softcapping"),
+    )
+    return with_gemma_norms(with_attention(usual, scale=scale, softcap=cap))
 
 
 GEMMA2 = Family(
@@ -45,6 +51,7 @@ GEMMA2 = Family(
         "final_logit_softcapping": 30.0,
     },
     traits=_traits,
+    layer=_layer,
     slides=lambda fields, index: index % 2 == 0,
 )
 GEMMA3_TEXT = Family(
@@ -59,7 +66,8 @@ GEMMA3_TEXT = Family(
         "rope_theta": 1e6,
         "rope_local_base_freq": 1e4,
     },
-    traits=lambda fields: _traits(fields) | {"qk_norm": True, "why_no_images": _NO_IMAGES},
+    traits=lambda fields: _traits(fields) | {"why_no_images": _NO_IMAGES},
+    layer=lambda usual, fields, index: with_attention(_layer(usual, fields, index), qk_norm="head"),
     slides=lambda fields, index: (index + 1) % fields.integer("sliding_window_pattern") != 0,
     sliding_theta=lambda fields: read_base(fields, "rope_local_base_freq"),
 )

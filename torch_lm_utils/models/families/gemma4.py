@@ -17,6 +17,7 @@ from torch_lm_utils.models.family import (
     layer_type,
     read_activation,
     with_attention,
+    with_gemma_norms,
 )
 from torch_lm_utils.models.fields import MAX_EXPERTS, MAX_HEAD_DIM, MAX_WIDTH, Fields
 
@@ -63,13 +64,9 @@ def _derived(fields: Fields) -> dict[str, Any]:
 
 
 def _traits(fields: Fields) -> dict[str, Any]:
-    cap = fields.number("final_logit_softcapping") if fields.has("final_logit_softcapping") else None
     traits = {
-        "sandwich_norms": True,
-        "qk_norm": True,
-        "attention_scale": 1.0,
         "embedding_scale": fields.integer("hidden_size") ** 0.5,
-        "logit_softcap": cap,
+        "logit_softcap": fields.optional_number("final_logit_softcapping"),
         "why_no_images": _NO_IMAGES if fields.values["use_bidirectional_attention"] else None,
     }
     if not fields.values.get("hidden_size_per_layer_input"):
@@ -115,7 +112,8 @@ def _lender(fields: Fields, index: int) -> int | None:
 def _layer(usual: Layer, fields: Fields, index: int) -> Layer:
     lender, activation = _lender(fields, index), read_activation(fields)
     keys_as_values = fields.flag("attention_k_eq_v") and layer_type(fields, index) == FULL
-    layer = with_attention(usual, value_norm=True, keys_as_values=keys_as_values, lender=lender)
+    layer = with_attention(with_gemma_norms(usual), scale=1.0, qk_norm="head", value_norm=True)
+    layer = with_attention(layer, keys_as_values=keys_as_values, lender=lender)
     is_wide = fields.flag("use_double_wide_mlp") and lender is not None
     dense = Dense("mlp", fields.integer("intermediate_size") * (2 if is_wide else 1), activation)
     layer = replace(layer.with_feed_forward(dense), output_scale="layer_scalar")

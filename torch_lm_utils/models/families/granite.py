@@ -5,7 +5,7 @@ from typing import Any
 
 from torch_lm_utils.models.blocks import Experts, Layer
 from torch_lm_utils.models.families.llama import SIZES
-from torch_lm_utils.models.family import Family, read_activation
+from torch_lm_utils.models.family import Family, read_activation, with_attention
 from torch_lm_utils.models.fields import MAX_EXPERTS, Fields
 
 _SCALARS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
@@ -15,13 +15,13 @@ _SHARED = {**SIZES, **dict.fromkeys(_SCALARS, 1.0), "attention_bias": False}
 def _traits(fields: Fields) -> dict[str, Any]:
     return {
         "embedding_scale": fields.number("embedding_multiplier"),
-        "attention_scale": fields.number("attention_multiplier"),
         "logit_scale": 1 / fields.number("logits_scaling"),
     }
 
 
 def _scaled_layer(usual: Layer, fields: Fields, index: int) -> Layer:
     scale = fields.number("residual_multiplier")
+    usual = with_attention(usual, scale=fields.number("attention_multiplier"))
     return Layer(replace(usual.mixer, scale=scale), replace(usual.feed_forward, scale=scale))
 
 

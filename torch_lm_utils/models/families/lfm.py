@@ -77,16 +77,11 @@ def _ropes_3(fields: Fields) -> Mapping[str, Any]:
 def _traits(fields: Fields) -> dict[str, Any]:
     biased = {"conv.in_proj", "conv.out_proj"} if fields.flag("conv_bias") else set()
     biased |= {f"self_attn.{name}_proj" for name in "qkvo" if fields.flag("attention_bias")}
-    return {
-        "qk_norm": True,
-        "final_norm": "model.embedding_norm",
-        "biased": frozenset(biased),
-        "sandwich_norms": fields.flag("use_sandwich_norm"),
-    }
+    return {"final_norm": "model.embedding_norm", "biased": frozenset(biased)}
 
 
 def _layer(usual: Layer, fields: Fields, index: int) -> Layer:
-    mixer: Mixer = usual.mixer.block
+    mixer: Mixer = with_attention(usual, qk_norm="head").mixer.block
     if layer_type(fields, index) == _CONV:
         mixer = ShortConvolution(
             "conv", fields.integer("conv_L_cache", low=2, high=MAX_TAPS), fields.flag("conv_bias")

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch_lm_utils.models.blocks import Experts, Layer
 from torch_lm_utils.models.families.llama import SIZES
-from torch_lm_utils.models.family import Family, Wrapper, read_activation
+from torch_lm_utils.models.family import Family, Wrapper, read_activation, with_attention
 from torch_lm_utils.models.fields import MAX_EXPERTS, MAX_WIDTH, Fields
 from torch_lm_utils.models.rope_scaling import rope_settings
 
@@ -24,12 +24,17 @@ def _is_upper_layer(fields: Fields, index: int) -> bool:
     return index >= fields.integer("max_window_layers", low=0)
 
 
+def _layer_3(usual: Layer, fields: Fields, index: int) -> Layer:
+    return with_attention(usual, qk_norm="head")
+
+
 def _sparse_layer(usual: Layer, fields: Fields, index: int) -> Layer:
+    layer = _layer_3(usual, fields, index)
     name = "num_local_experts" if fields.has("num_local_experts") else "num_experts"
     count = fields.integer(name, low=0, high=MAX_EXPERTS)
     is_skipped = (index + 1) % fields.integer("decoder_sparse_step") != 0
     if is_skipped or index in fields.integers("mlp_only_layers") or not count:
-        return usual
+        return layer
     experts = Experts(
         "mlp",
         router="gate",
@@ -39,7 +44,7 @@ def _sparse_layer(usual: Layer, fields: Fields, index: int) -> Layer:
         activation=read_activation(fields),
         renormalize=fields.flag("norm_topk_prob"),
     )
-    return usual.with_feed_forward(experts)
+    return layer.with_feed_forward(experts)
 
 
 def _as_qwen3(fields: Fields) -> dict[str, Any]:
@@ -69,7 +74,7 @@ QWEN3 = Family(
     "qwen3",
     "Qwen3ForCausalLM",
     {**_QWEN3, **_UPPER_WINDOW},
-    traits=lambda fields: {"qk_norm": True},
+    layer=_layer_3,
     slides=_is_upper_layer,
 )
 QWEN3_MOE = Family(
@@ -91,7 +96,6 @@ QWEN3_MOE = Family(
         "decoder_sparse_step": 1,
         "mlp_only_layers": None,
     },
-    traits=QWEN3.traits,
     layer=_sparse_layer,
 )
 QWEN3_VL_TEXT = Family(
@@ -99,9 +103,9 @@ QWEN3_VL_TEXT = Family(
     QWEN3.architecture,
     {**_QWEN3, "max_position_embeddings": 128000, "rope_theta": 5e5},
     traits=lambda fields: {
-        "qk_norm": True,
         "why_no_images": "Qwen3-VL's image tokens have positions on three axes, and feed several layers",
     },
+    layer=_layer_3,
     standalone=_as_qwen3,
 )
 QWEN3_VL = Wrapper(

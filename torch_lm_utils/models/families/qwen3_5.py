@@ -23,11 +23,7 @@ _SHARED = {
     "layer_types": None,
 }
 # Text has the same position on all three axes, which makes its rope plain rope.
-_TRAITS = {
-    "qk_norm": True,
-    "norm_offset": 1.0,
-    "why_no_images": "Qwen3.5's image tokens have positions on three axes",
-}
+_TRAITS = {"norm_offset": 1.0, "why_no_images": "Qwen3.5's image tokens have positions on three axes"}
 
 
 def _layer_types(fields: Fields) -> dict[str, Any]:
@@ -39,7 +35,7 @@ def _layer_types(fields: Fields) -> dict[str, Any]:
 
 def _layer(usual: Layer, fields: Fields, index: int) -> Layer:
     if layer_type(fields, index) == FULL:
-        return with_attention(usual, gate="channel")
+        return with_attention(usual, qk_norm="head", gate="channel")
     if read_activation(fields) != "silu":
         raise fields.unsupported("hidden_act", "The delta rule's convolution has silu.")
     rule = DeltaRule(
