@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch_lm_utils.models.blocks import Activation, Branch, Layer
-from torch_lm_utils.models.fields import Fields
+from torch_lm_utils.models.blocks import Activation, Branch, Experts, Layer
+from torch_lm_utils.models.fields import MAX_EXPERTS, MAX_WIDTH, Fields
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 _ACTIVATIONS: dict[str, Activation] = {
@@ -82,6 +82,22 @@ def with_gemma_norms(usual: Layer) -> Layer:
 def read_activation(fields: Fields) -> Activation:
     name = "hidden_activation" if "hidden_activation" in fields.values else "hidden_act"
     return _ACTIVATIONS[fields.choice(name, _ACTIVATIONS)]
+
+
+def read_experts(
+    fields: Fields,
+    name: str,
+    router: str,
+    *,
+    count: str = "num_experts",
+    chosen: str = "num_experts_per_tok",
+    width: str = "moe_intermediate_size",
+) -> Experts:
+    """The block in the module `name`, with its sizes from the fields that the keywords name."""
+    experts = fields.integer(count, high=MAX_EXPERTS)
+    sizes = (experts, fields.integer(chosen, high=experts), fields.integer(width, high=MAX_WIDTH))
+    renormalize = fields.over({"norm_topk_prob": True}).flag("norm_topk_prob")
+    return Experts(name, router, *sizes, read_activation(fields), renormalize)
 
 
 def layer_type(fields: Fields, index: int) -> str:

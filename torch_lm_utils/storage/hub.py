@@ -1,10 +1,9 @@
 """One revision of a repository on the Hugging Face hub, through the hub's own cache."""
 
-import warnings
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from torch_lm_utils.progress import import_tqdm
-from torch_lm_utils.storage.staging import staging_in
 
 _TIMEOUT_SECONDS = 10
 
@@ -21,11 +20,11 @@ class HubRepo:
         from huggingface_hub import HfApi
 
         self._id, self._revision = repo_id, revision or "main"
+        snapshot = self._cached_snapshot()
         try:
             info = HfApi().model_info(repo_id, revision=revision, timeout=_TIMEOUT_SECONDS)
             self._commit, self._files = str(info.sha), {file.rfilename for file in info.siblings or ()}
         except Exception as error:  # Connection errors share no base across the hub client's versions.
-            snapshot = self._cached_snapshot()
             if snapshot is None:
                 raise self._unavailable(error) from error
             if _refusal(error):  # The repository may have changed since access to it was lost.
@@ -34,7 +33,7 @@ class HubRepo:
             files = (path for path in snapshot.rglob("*") if path.is_file())
             self._commit = snapshot.name
             self._files = {path.relative_to(snapshot).as_posix() for path in files}
-        self._recorded = self._revision == self._commit
+        self._recorded = self._commit in (self._revision, snapshot and snapshot.name)
 
     def names_under(self, folder: str) -> list[str]:
         """The sorted files at any depth below `folder`, relative to it."""
@@ -54,25 +53,9 @@ class HubRepo:
             raise self._unavailable(error, name) from error
         if not self._recorded:
             self._recorded = True
-            snapshot = path.parents[name.count("/")]
-            self._record_commit(snapshot.parent.parent)
+            with suppress(OSError):  # Given a revision, the client records its commit for offline loads.
+                hf_hub_download(self._id, name, revision=self._revision)
         return path
-
-    def _record_commit(self, cache: Path) -> None:
-        """Record the revision's commit for offline loads. The hub's client does not, when given a commit."""
-        ref = cache / "refs" / self._revision
-        try:
-            if not ref.exists() or ref.read_text() != self._commit:
-                ref.parent.mkdir(parents=True, exist_ok=True)
-                with staging_in(cache) as staged:
-                    (staged / "ref").write_text(self._commit)
-                    (staged / "ref").replace(ref)
-        except OSError as error:
-            warnings.warn(
-                f"{ref} cannot be updated ({error.strerror}), so an offline load of {self._id} may give "
-                f"older files. To get these, pass revision={self._commit!r}.",
-                stacklevel=2,
-            )
 
     def _cached_snapshot(self) -> Path | None:
         from huggingface_hub import snapshot_download

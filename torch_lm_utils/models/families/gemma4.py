@@ -16,10 +16,11 @@ from torch_lm_utils.models.family import (
     Wrapper,
     layer_type,
     read_activation,
+    read_experts,
     with_attention,
     with_gemma_norms,
 )
-from torch_lm_utils.models.fields import MAX_EXPERTS, MAX_HEAD_DIM, MAX_WIDTH, Fields
+from torch_lm_utils.models.fields import MAX_HEAD_DIM, Fields
 
 _SHARED = {
     "vocab_size": 262144,
@@ -132,15 +133,8 @@ def _layer(usual: Layer, fields: Fields, index: int) -> Layer:
 
 
 def _experts(fields: Fields) -> Experts:
-    count = fields.integer("num_experts", high=MAX_EXPERTS)
-    return Experts(
-        "",
-        router="router.proj",
-        count=count,
-        chosen=fields.integer("top_k_experts", high=count),
-        width=fields.integer("moe_intermediate_size", high=MAX_WIDTH),
-        activation=read_activation(fields),
-        renormalize=True,
+    return replace(
+        read_experts(fields, "", "router.proj", chosen="top_k_experts"),
         expert_scales="router.per_expert_scale",
         router_gain="router.scale",
         input_norm="pre_feedforward_layernorm_2",

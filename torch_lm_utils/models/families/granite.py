@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from torch_lm_utils.models.blocks import Experts, Layer
+from torch_lm_utils.models.blocks import Layer
 from torch_lm_utils.models.families.llama import SIZES
-from torch_lm_utils.models.family import Family, read_activation, with_attention
-from torch_lm_utils.models.fields import MAX_EXPERTS, Fields
+from torch_lm_utils.models.family import Family, read_experts, with_attention
+from torch_lm_utils.models.fields import Fields
 
 _SCALARS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
 _SHARED = {**SIZES, **dict.fromkeys(_SCALARS, 1.0), "attention_bias": False}
@@ -26,9 +26,9 @@ def _scaled_layer(usual: Layer, fields: Fields, index: int) -> Layer:
 
 
 def _sparse_layer(usual: Layer, fields: Fields, index: int) -> Layer:
-    count, width = fields.integer("num_local_experts", high=MAX_EXPERTS), fields.integer("intermediate_size")
-    chosen = fields.integer("num_experts_per_tok", high=count)
-    experts = Experts("block_sparse_moe", "router", count, chosen, width, read_activation(fields), True)
+    experts = read_experts(
+        fields, "block_sparse_moe", "router", count="num_local_experts", width="intermediate_size"
+    )
     return _scaled_layer(usual, fields, index).with_feed_forward(experts)
 
 

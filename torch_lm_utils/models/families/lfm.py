@@ -4,9 +4,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from torch_lm_utils.models.blocks import Branch, Dense, Experts, Layer, Mixer, ShortConvolution
-from torch_lm_utils.models.family import FULL, SLIDING, Family, Wrapper, layer_type, with_attention
-from torch_lm_utils.models.fields import MAX_EXPERTS, MAX_TAPS, MAX_WIDTH, Fields
+from torch_lm_utils.models.blocks import Branch, Dense, Layer, Mixer, ShortConvolution
+from torch_lm_utils.models.family import (
+    FULL,
+    SLIDING,
+    Family,
+    Wrapper,
+    layer_type,
+    read_experts,
+    with_attention,
+)
+from torch_lm_utils.models.fields import MAX_TAPS, Fields
 
 _CONV = "conv"
 _MLP = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
@@ -36,7 +44,6 @@ def _derived(fields: Fields) -> dict[str, Any]:
     fields.entries("layer_types", fields.integer("num_hidden_layers"), "layer")
     return {
         "rms_norm_eps": fields.number("norm_eps"),
-        "hidden_act": "silu",
         "layer_types": fields.values["layer_types"],
     }
 
@@ -97,15 +104,9 @@ def _layer_2(usual: Layer, fields: Fields, index: int) -> Layer:
 
 
 def _sparse_layer(usual: Layer, fields: Fields, index: int) -> Layer:
-    layer, count = _layer_2(usual, fields, index), fields.integer("num_experts", high=MAX_EXPERTS)
-    experts = Experts(
-        "feed_forward",
-        router="gate",
-        count=count,
-        chosen=fields.integer("num_experts_per_tok", high=count),
-        width=fields.integer("moe_intermediate_size", high=MAX_WIDTH),
-        activation="silu",
-        renormalize=fields.flag("norm_topk_prob"),
+    layer = _layer_2(usual, fields, index)
+    experts = replace(
+        read_experts(fields, "feed_forward", "gate"),
         scoring="sigmoid",
         scale=fields.number("routed_scaling_factor"),
         choice_bias="expert_bias" if fields.flag("use_expert_bias") else None,

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from torch_lm_utils.models.blocks import Experts, Layer
+from torch_lm_utils.models.blocks import Layer
 from torch_lm_utils.models.families.llama import SIZES
-from torch_lm_utils.models.family import Family, Wrapper, read_activation, with_attention
-from torch_lm_utils.models.fields import MAX_EXPERTS, MAX_WIDTH, Fields
+from torch_lm_utils.models.family import Family, Wrapper, read_experts, with_attention
+from torch_lm_utils.models.fields import MAX_EXPERTS, Fields
 from torch_lm_utils.models.rope_scaling import rope_settings
 
 _SHARED = {
@@ -35,16 +35,7 @@ def _sparse_layer(usual: Layer, fields: Fields, index: int) -> Layer:
     is_skipped = (index + 1) % fields.integer("decoder_sparse_step") != 0
     if is_skipped or index in fields.integers("mlp_only_layers") or not count:
         return layer
-    experts = Experts(
-        "mlp",
-        router="gate",
-        count=count,
-        chosen=fields.integer("num_experts_per_tok", high=count),
-        width=fields.integer("moe_intermediate_size", high=MAX_WIDTH),
-        activation=read_activation(fields),
-        renormalize=fields.flag("norm_topk_prob"),
-    )
-    return layer.with_feed_forward(experts)
+    return layer.with_feed_forward(read_experts(fields, "mlp", "gate", count=name))
 
 
 def _as_qwen3(fields: Fields) -> dict[str, Any]:

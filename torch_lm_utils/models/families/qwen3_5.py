@@ -2,9 +2,17 @@
 
 from typing import Any
 
-from torch_lm_utils.models.blocks import Branch, DeltaRule, Dense, Experts, Layer, Parallel
-from torch_lm_utils.models.family import FULL, Family, Wrapper, layer_type, read_activation, with_attention
-from torch_lm_utils.models.fields import MAX_EXPERTS, MAX_HEAD_DIM, MAX_HEADS, MAX_TAPS, MAX_WIDTH, Fields
+from torch_lm_utils.models.blocks import Branch, DeltaRule, Dense, Layer, Parallel
+from torch_lm_utils.models.family import (
+    FULL,
+    Family,
+    Wrapper,
+    layer_type,
+    read_activation,
+    read_experts,
+    with_attention,
+)
+from torch_lm_utils.models.fields import MAX_HEAD_DIM, MAX_HEADS, MAX_TAPS, MAX_WIDTH, Fields
 
 _LINEAR = "linear_attention"
 _SHARED = {
@@ -54,20 +62,11 @@ def _layer(usual: Layer, fields: Fields, index: int) -> Layer:
 
 
 def _sparse_layer(usual: Layer, fields: Fields, index: int) -> Layer:
-    count, activation = fields.integer("num_experts", high=MAX_EXPERTS), read_activation(fields)
-    experts = Experts(
-        "mlp",
-        router="gate",
-        count=count,
-        chosen=fields.integer("num_experts_per_tok", high=count),
-        width=fields.integer("intermediate_size"),
-        activation=activation,
-        renormalize=True,
-    )
+    experts = read_experts(fields, "mlp", "gate")
     shared = Dense(
         "mlp",
         fields.integer("shared_expert_intermediate_size", high=MAX_WIDTH),
-        activation,
+        experts.activation,
         names=("shared_expert.gate_proj", "shared_expert.up_proj", "shared_expert.down_proj"),
         output_gate="shared_expert_gate",
     )
