@@ -76,7 +76,7 @@ def load_model(
         unused = {"quantize": quantize, "cuda_graphs": cuda_graphs, "weight_dir": weight_dir}
         return load_export(str(source), files, backend, **unused, device=device.type != "cpu")
     backend_type = _backend_type(backend, device, cuda_graphs)
-    weights, assets = read_model(files, weight_dir)
+    weights, assets = read_model(files, weight_dir, quantize)
     sources = source_stamps(local_path(source) / (subfolder or ""))
     runner = backend_type(weights.config)
     weights = (

@@ -32,7 +32,7 @@ _SHARD_OR_TEXT = re.compile(r".*(-\d+-of-\d+\.(safetensors|bin)|\.md|\.txt)")
 
 
 def read_model(
-    files: ModelSource, weight_dir: StrPath | None, quantize: str | None = None
+    files: ModelSource, weight_dir: StrPath | None, quantize: str | None
 ) -> tuple[Weights, TextAssets]:
     """The GGUF model that `files` mean, or else their Hugging Face checkpoint. It is not quantised yet."""
     with files.reading():
