@@ -150,6 +150,13 @@ def test_gguf(family, alpha, tmp_path, assert_acts_like):
     )
 
 
+def test_gguf_without_an_alpha_takes_a_scale(llama, trained, tmp_path, assert_acts_like):
+    file = adapters.save_gguf(trained[1], tmp_path / "a.gguf", alpha=0)
+    assert_acts_like(
+        tlu.load_adapter(file, config=llama.config, lora_scaling=4).scaled(0.25), llama, trained[1]
+    )
+
+
 def test_gguf_in_float16(llama, trained, tmp_path, assert_acts_like):
     adapters.save_gguf(trained[1], tmp_path / "a.gguf", dtype=np.float16)
     assert_acts_like(tlu.load_adapter(tmp_path, config=llama.config), llama, trained[1], atol=2e-2)
@@ -311,13 +318,35 @@ def test_written_litert_serves_both_runtimes(attention, tmp_path):
     data, expected = (tmp_path / "a.tflite").read_bytes(), adapters.litert_tensors(attention[1], "torch")
     model = tflite.Model.GetRootAs(data)
     assert data[4:8] == b"TFL3" and len(data) >= 2**20 and len(data) % 2**16 == 0
-    assert (model.Metadata(0).Name(), model.Metadata(0).Buffer()) == (b"lora_rank", 4)
+    assert (model.Metadata(0).Name(), model.Metadata(0).Buffer()) == (b"lora_rank", 16)
     assert model.Subgraphs(0).TensorsLength() == len(expected)
     for tensor in map(model.Subgraphs(0).Tensors, range(len(expected))):
         buffer, values = model.Buffers(tensor.Buffer()), expected[tensor.Name().decode()]
+        values = torch.nn.functional.pad(values, (0, 12) if b"_a_" in tensor.Name() else (0, 0, 0, 12))
         assert tuple(tensor.ShapeAsNumpy()) == values.shape
         assert buffer.DataAsNumpy().tobytes() == values.numpy().tobytes()
         assert data[buffer.Offset() :][: buffer.Size()] == values.numpy().tobytes()
+
+
+@pytest.mark.parametrize(
+    ("rank", "stated", "written"), [(16, None, 16), (17, None, 32), (4, 32, 32), (33, 40, 40)]
+)
+def test_litert_s_rank_is_one_that_the_runtime_takes(
+    rank, stated, written, llama, tmp_path, assert_acts_like
+):
+    adapted = peft_adapter(llama, tmp_path, r=rank, target_modules=ATTENTION)
+    config = llama.config.to_dict() | {"lora_rank": stated}
+    tlu.load_adapter(tmp_path).save(tmp_path / "a.tflite", "litert", config)
+    assert tflite.Model.GetRootAs((tmp_path / "a.tflite").read_bytes()).Metadata(0).Buffer() == written
+    again = tlu.load_adapter(tmp_path / "a.tflite")
+    assert {update.rank for update in again.values()} == {written}
+    assert_acts_like(again, llama, adapted)
+
+
+def test_a_rank_that_litert_lm_does_not_take_is_refused(llama, tmp_path):
+    peft_adapter(llama, tmp_path, r=33, target_modules=ATTENTION)
+    with pytest.raises(tlu.AdapterError, match=r"rank 33.*at most 32"):
+        tlu.load_adapter(tmp_path).save(tmp_path / "a.tflite", "litert")
 
 
 @pytest.mark.parametrize("format", ["gguf", "litert"])

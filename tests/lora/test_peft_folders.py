@@ -73,10 +73,40 @@ def test_a_sum_of_differently_named_layers(llama, trained, tmp_path):
     total = tlu.load_adapter(trained[0], include="mlp") + tlu.load_adapter(
         state, include="attn", lora_scaling=1.5
     )
-    with pytest.warns(UserWarning, match="config="):
+    with pytest.raises(tlu.AdapterError, match="config="):
         total.save(tmp_path)
     total.save(tmp_path, config=llama.config)
     assert_same_logits(peft.PeftModel.from_pretrained(deepcopy(llama), tmp_path), trained[1])
+
+
+def test_a_blend_has_one_alpha_as_llama_cpp_s_converter_assumes(llama, tmp_path):
+    settings = {
+        "rank_pattern": {"o_proj": 7},
+        "alpha_pattern": {"k_proj": 1, "up_proj": 0},
+        "lora_bias": True,
+    }
+    expected = peft_adapter(llama, tmp_path / "a", **settings)
+    adapter = tlu.load_adapter(tmp_path / "a")
+    (2 * adapter.filter("mlp") + adapter.filter("attn") - adapter.filter("mlp")).save(tmp_path / "b")
+    assert not config_in(tmp_path / "b").get("alpha_pattern")
+    with warnings.catch_warnings(action="ignore"):
+        assert_same_logits(peft.PeftModel.from_pretrained(deepcopy(llama), tmp_path / "b"), expected)
+
+
+def test_an_adapter_at_strength_zero_loads_again(llama, trained, tmp_path):
+    (0 * tlu.load_adapter(trained[0])).save(tmp_path)
+    assert_same_logits(tlu.merge(deepcopy(llama), tlu.load_adapter(tmp_path)), llama)
+
+
+@pytest.mark.parametrize(
+    ("config", "name"), [("base", "base"), ("base/config.json", "base"), ("~/base", "~/base")]
+)
+def test_the_base_is_named_as_it_was_typed(config, name, llama, trained, tmp_path, monkeypatch):
+    llama.config.save_pretrained(tmp_path / "base")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    tlu.load_adapter(peft.get_peft_model_state_dict(trained[1]), lora_scaling=1).save("a", config=config)
+    assert config_in(tmp_path / "a")["base_model_name_or_path"] == name
 
 
 def test_gpt2_s_transposed_weights_need_no_correction(tmp_path):

@@ -22,6 +22,12 @@ def bare(path: str) -> str:
     return _PARENTS.sub("", strip_wrappers(path), count=1)
 
 
+def parents(path: str) -> str:
+    """What `bare` takes off the start of `path`, such as `model.language_model.`."""
+    path = strip_wrappers(path)
+    return path.removesuffix(_PARENTS.sub("", path, count=1))
+
+
 def current_name(path: str) -> str:
     """`path` without the `layer` that Granite's router once had, or the `w1` of LFM2's experts."""
     if found := _LFM_EXPERT.fullmatch(path):

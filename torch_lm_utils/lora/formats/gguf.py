@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError, FormatError, UnsupportedError
 from torch_lm_utils.extras import import_extra
 from torch_lm_utils.lora.base_facts import BaseFacts
+from torch_lm_utils.lora.formats.conversions import with_one_alpha
 from torch_lm_utils.lora.formats.peft_config import VariantError, is_number
 from torch_lm_utils.lora.module_paths import bare
 from torch_lm_utils.lora.raw_adapter import RawAdapter, interleave_rows
@@ -71,7 +71,8 @@ def read(path: Path, base: BaseFacts) -> RawAdapter:
         return base.size(names[0], f"Ordering the q and k rows of {path}")
 
     raw = RawAdapter("gguf", str(path), interleaved_heads=interleaved_heads)
-    raw.scale = lambda _, rank: alpha / rank if alpha else 1.0
+    # llama.cpp takes an alpha of 0 for an absent one.
+    raw.scale, raw.scale_is_default = lambda _, rank: alpha / rank if alpha else 1.0, not alpha
     inner = _inner_names(str(architecture))
     for name, stored in file.tensors.items():
         found = _NAME.fullmatch(name)
@@ -96,14 +97,11 @@ def write(updates: Mapping[str, Update], target: Target, base: BaseFacts) -> Non
     architecture = _ARCHITECTURES[model_type]
     names = _gguf_names(updates, architecture, base)
     heads = {name: base.size(field, "Writing GGUF") for name, (field, _) in _HEADS.items()}
-    # The file has one alpha, so B takes up whatever else a module's scale needs.
-    first = next(iter(updates.values()))
-    alpha = float(np.float32(first.scale * first.rank)) or 1.0
+    alpha, updates = with_one_alpha(updates)
 
     arrays = {}
     for module, update in updates.items():
         a, b = update.factors
-        b = b * (update.scale * update.rank / alpha)
         if architecture in _INTERLEAVED and (count := heads.get(module.rpartition(".")[2])):
             b = interleave_rows(b, count, module)
         arrays[f"{names[module]}.weight.lora_a"] = (a.T if update.embedding else a).numpy()

@@ -17,6 +17,8 @@ from torch_lm_utils.lora.update import Update, refuse_parts
 from torch_lm_utils.storage.overwriting import Target
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
+_RANKS = (16, 32)
+"""Those that LiteRT-LM takes."""
 _PURPOSE = "Filling a LiteRT file's missing projections with zeros"
 
 
@@ -58,7 +60,7 @@ def write(adapter: Mapping[str, Update], target: Target, base: BaseFacts) -> Non
             "model's layers, and config= is needed unless the adapter has all four in each. "
             "Leave other modules out with filter(...)."
         )
-    rank = max(update.rank for update in updates.values())
+    rank = _file_rank(max(update.rank for update in updates.values()), base)
     tensors = {}
     for module, (layer, projection) in slots.items():
         update = updates.get(module) or _zeros(projection, base)
@@ -71,6 +73,17 @@ def write(adapter: Mapping[str, Update], target: Target, base: BaseFacts) -> Non
         tensors[input_name(layer, projection, "a")] = pad(update.scale * update.a.T, (0, missing))
         tensors[input_name(layer, projection, "b")] = pad(update.b, (0, missing)).T
     tflite.write(tensors, target, rank)
+
+
+def _file_rank(rank: int, base: BaseFacts) -> int:
+    """The rank to pad to. It has to be that of the model's LoRA inputs, which a config may state."""
+    allowed = (base.size("lora_rank", _PURPOSE),) if base.get("lora_rank") else _RANKS
+    if rank > max(allowed):
+        raise AdapterError(
+            f"The adapter has rank {rank}, and the LiteRT model takes at most {max(allowed)}. "
+            "For a model with larger LoRA inputs, give their rank as lora_rank in config=."
+        )
+    return min(size for size in allowed if size >= rank)
 
 
 def _shape(projection: str, base: BaseFacts) -> tuple[int, int]:

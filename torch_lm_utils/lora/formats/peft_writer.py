@@ -2,9 +2,8 @@
 
 import json
 import re
-import warnings
-from collections import Counter
 from collections.abc import Iterator, Mapping
+from statistics import mode
 from typing import Any
 
 import torch
@@ -14,8 +13,9 @@ from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.base_facts import BaseFacts
 from torch_lm_utils.lora.formats import peft_experts
+from torch_lm_utils.lora.formats.conversions import with_one_alpha
 from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE
-from torch_lm_utils.lora.module_paths import bare, current_name, is_router
+from torch_lm_utils.lora.module_paths import bare, current_name, is_router, parents
 from torch_lm_utils.lora.saving import PEFT_FOLDER, PEFT_WEIGHTS, tokenizer_to_write
 from torch_lm_utils.lora.update import Update, add_update, refuse_parts
 from torch_lm_utils.storage.overwriting import Target
@@ -35,14 +35,17 @@ def write(
 ) -> None:
     """`carried` are the fields of the adapter's original config that say what it is for."""
     updates = {current_name(path): update for path, update in updates.items()}
-    prefixes = {path.removesuffix(bare(path)) for path in updates if bare(path).startswith("layers.")}
+    prefixes = {parents(path) for path in updates if bare(path).startswith(("embed_tokens", "layers."))}
     # An adapter that names its own task may be for another class than the base model's config does.
     if base.decoder_path and (len(prefixes) > 1 or not _names_its_task(carried)):
         updates = _under(base.decoder_path, updates)
     elif len(prefixes) > 1:
-        message = f"The adapter's layers lie under {listing(sorted(map(repr, prefixes)))}, and PEFT skips"
-        warnings.warn(f"{message} those that are not its model's. Pass config= to rename them.", stacklevel=3)
-    fields = _lora_fields(updates) | _base_fields(updates, base, carried)
+        raise AdapterError(
+            f"The adapter's modules lie under {listing(sorted(map(repr, prefixes)))}, and PEFT would skip "
+            "those that are not its model's. To rename them, pass the base model's folder or id as config=."
+        )
+    alpha, updates = with_one_alpha(updates)
+    fields = _lora_fields(updates, alpha) | _base_fields(updates, base, carried)
     tensors = {}
     for path, update in updates.items():
         module, flat = peft_experts.flatten(path, update, updates) if update.experts else (path, update)
@@ -100,7 +103,7 @@ def _base_fields(
     return fields
 
 
-def _lora_fields(updates: Mapping[str, Update]) -> dict[str, Any]:
+def _lora_fields(updates: Mapping[str, Update], alpha: float) -> dict[str, Any]:
     """What makes PEFT build modules that take exactly these updates."""
     low_rank = {path: update for path, update in updates.items() if update.rank}
     dora = any(update.magnitude is not None for update in low_rank.values())
@@ -121,16 +124,14 @@ def _lora_fields(updates: Mapping[str, Update]) -> dict[str, Any]:
         )
 
     ranks = {name: update.rank for name, update in targets.items()}
-    alphas = {name: update.scale * update.rank for name, update in targets.items()}
-    rank, alpha = (Counter(values.values()).most_common(1)[0][0] for values in (ranks, alphas))
+    usual_rank = mode(ranks.values())
     fields = {
         "peft_type": "LORA",
         "inference_mode": True,
         "target_modules": modules,
-        "r": rank,
+        "r": usual_rank,
         "lora_alpha": alpha,
-        "rank_pattern": {f"^{re.escape(name)}": own for name, own in ranks.items() if own != rank},
-        "alpha_pattern": {f"^{re.escape(name)}": own for name, own in alphas.items() if own != alpha},
+        "rank_pattern": {f"^{re.escape(name)}": rank for name, rank in ranks.items() if rank != usual_rank},
         "use_dora": dora,
         "lora_bias": lora_bias,
         "bias": "all" if any(u.bias is not None and u.weight is None for u in updates.values()) else "none",
