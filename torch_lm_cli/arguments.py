@@ -1,7 +1,7 @@
 """The subcommands and their flags. A flag has the name of the Python argument that it sets."""
 
 import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -15,6 +15,15 @@ class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         complain("error", f"{message} (see {self.prog} --help)")
         self.exit(MISTAKE)
+
+
+class _Once(Action):
+    """For a flag that carries input, of which a second would silently replace the first."""
+
+    def __call__(self, parser: ArgumentParser, args: Namespace, value: Any, flag: str | None = None) -> None:
+        if getattr(args, self.dest) is not None:
+            raise ArgumentError(self, "can be given only once")
+        setattr(args, self.dest, value)
 
 
 def parse(argv: Sequence[str] | None) -> Namespace:
@@ -50,7 +59,7 @@ def _text_commands(commands: Any) -> None:
     generate.add_argument("prompt", help="the text, or - to read it from stdin")
     chat = _command(commands, "chat", "Answer one message, or each line of stdin.", *groups)
     chat.add_argument("message", nargs="?", help="the message, or - for all of stdin as one")
-    chat.add_argument("--system", metavar="TEXT", help="the system prompt")
+    chat.add_argument("--system", action=_Once, metavar="TEXT", help="the system prompt")
     about = "a picture for the first message, with SmolVLM; may be repeated"
     chat.add_argument("--image", dest="images", action="append", default=[], metavar="PATH", help=about)
 
@@ -66,9 +75,13 @@ def _serve_command(commands: Any) -> None:
     add("--adapter", dest="adapters", action="append", type=_named, metavar="NAME=SOURCE", help=about)
     add("--host", metavar="ADDRESS", help="where to listen (default: 127.0.0.1)")
     add("--port", type=int, metavar="N", help="0 takes any that is free (default: 8000)")
-    add("--api-key", metavar="KEY", help="required beyond loopback (default: $TORCH_LM_API_KEY)")
+    add(
+        "--api-key", action=_Once, metavar="KEY", help="required beyond loopback (default: $TORCH_LM_API_KEY)"
+    )
     add("--slots", type=int, metavar="N", help="how many replies are generated at once (default: 8)")
     add("--queue", type=int, metavar="N", help="how many more may wait (default: 128)")
+    about = "MiB for the caches of the running replies (default: half of what is available)"
+    add("--memory-mb", type=int, metavar="N", help=about)
     add("--cache-mb", type=int, metavar="N", help="MiB for the caches of earlier prompts (default: 1024)")
 
 
@@ -98,7 +111,14 @@ def _export_command(commands: Any) -> None:
     add("--runtime", choices=("executorch", "onnx"), required=True)
     add("--quantize", choices=_KINDS, help="default: float32, or as an int8 or int4 model is")
     _calibration(export)
-    add("--token-batches", type=_numbers, nargs="+", metavar="N", help="tokens in a run (default: 128,1)")
+    add(
+        "--token-batches",
+        action="extend",
+        type=_numbers,
+        nargs="+",
+        metavar="N",
+        help="tokens in a run (default: 128,1)",
+    )
     add("--cache-length", type=int, metavar="N", help="the most tokens in a sequence (default: 1024)")
     add("--chunks", type=int, metavar="N", help="how many programs to cut the layers into (default: 1)")
     add("--lora-rank", type=int, metavar="N", help="add inputs for any plain adapter up to this rank")
@@ -138,7 +158,7 @@ def _diagnostic_commands(commands: Any) -> None:
     check = _command(
         commands, "check", "Compare with transformers and PEFT, or an export with its original.", *groups
     )
-    check.add_argument("--text", help="the text to compare on, or - to read it from stdin")
+    check.add_argument("--text", action=_Once, help="the text to compare on, or - to read it from stdin")
     check.add_argument("--max-kl", type=float, metavar="X", help="the mean KL that still counts as agreeing")
     check.add_argument("--original", metavar="MODEL", help="default: the one that an export was made from")
 
@@ -157,7 +177,9 @@ def _model(parser: ArgumentParser) -> None:
 def _manifest(parser: ArgumentParser) -> None:
     parser.add_argument("path", help="a manifest, or a folder that has model.weights.json")
     parser.add_argument("--weight-dir", metavar="FOLDER", help="where its weights are")
-    parser.add_argument("--file-ids", metavar="JSON", help="a value_bins file that resolves its file ids")
+    parser.add_argument(
+        "--file-ids", action=_Once, metavar="JSON", help="a value_bins file that resolves its file ids"
+    )
     parser.add_argument("--allow-outside", action="store_true", help="let it read outside its own folder")
 
 
@@ -172,8 +194,9 @@ def _threads(parser: ArgumentParser) -> None:
 def _calibration(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--calibration",
+        action="append",
         metavar="auto|FILE",
-        help="quantise with less error, on the model's own text or a file's",
+        help="quantise with less error, on the model's own text or a file's; may be repeated",
     )
 
 
@@ -187,9 +210,10 @@ def _running(parser: ArgumentParser) -> None:
 
 def _adapter(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("adapter").add_argument
-    add("--adapter", metavar="SOURCE", help="a LoRA adapter in any format: a folder, a file or a hub id")
-    add("--adapter-revision", metavar="NAME", help="its branch, tag or commit on the hub")
-    add("--adapter-subfolder", metavar="NAME", help="a folder inside it")
+    about = "a LoRA adapter in any format: a folder, a file or a hub id; several are added up"
+    add("--adapter", action="append", metavar="SOURCE", help=about)
+    add("--adapter-revision", action=_Once, metavar="NAME", help="its branch, tag or commit on the hub")
+    add("--adapter-subfolder", action=_Once, metavar="NAME", help="a folder inside it")
     _filters(parser)
 
 
@@ -197,8 +221,14 @@ def _filters(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("reading an adapter").add_argument
     add("--include", action="append", metavar="REGEX", help="keep the names that match; may be repeated")
     add("--exclude", action="append", metavar="REGEX", help="drop the names that match; may be repeated")
-    add("--layers", type=_layers, metavar="LIST", help="keep these layers, such as 0-3,7")
-    add("--lora-scaling", type=float, metavar="X", help="alpha / rank, for a file that has no scale")
+    add("--layers", action="extend", type=_layers, metavar="LIST", help="keep these layers, such as 0-3,7")
+    add(
+        "--lora-scaling",
+        action=_Once,
+        type=float,
+        metavar="X",
+        help="alpha / rank, for a file that has no scale",
+    )
 
 
 def _generation(parser: ArgumentParser) -> None:
@@ -214,13 +244,18 @@ def _generation(parser: ArgumentParser) -> None:
     add("--seed", type=int, metavar="N", help="makes sampling repeatable")
     add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
     add("--ignore-eos", action="store_true", help="go on through end-of-text tokens")
-    add("--json-schema", metavar="FILE", help="hold the text to the JSON schema in this file")
-    add("--regex", help="hold the text to this regular expression")
+    add("--json-schema", action=_Once, metavar="FILE", help="hold the text to the JSON schema in this file")
+    add("--regex", action=_Once, help="hold the text to this regular expression")
 
 
 def _drafts(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("drafts (the same text, sooner)").add_argument
-    add("--draft", metavar="SOURCE", help="lookup (the default), false, or a model with the same vocabulary")
+    add(
+        "--draft",
+        action=_Once,
+        metavar="SOURCE",
+        help="lookup (the default), false, or a model with the same vocabulary",
+    )
     add("--draft-quantize", choices=_KINDS, help="quantise that model while loading")
 
 

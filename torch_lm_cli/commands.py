@@ -6,6 +6,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from functools import partial
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -99,7 +100,7 @@ def serve(args: Namespace) -> None:
         draft = _draft(args)
         model, _ = _load(args, quantize=args.quantize, calibration=_calibration(args))
         adapters = [None, *(load_adapter(source, config=model.config.fields) for _, source in args.adapters)]
-        settings = _given(args, "slots", "queue", "cache_mb") | _session_options(args)
+        settings = _given(args, "slots", "queue", "memory_mb", "cache_mb") | _session_options(args)
         service = Service(model, dict(zip(names, adapters, strict=True)), draft=draft, **settings)
         server = Server(service, listener)
         signal.signal(signal.SIGTERM, server.handle_exit)  # Or uvicorn would end by dying of the signal.
@@ -178,9 +179,12 @@ def bench(args: Namespace) -> None:
 
 def check(args: Namespace) -> int:
     _set_threads(args)
+    adapter, *others = args.adapter or [None]
+    if others:
+        raise ValueError("check compares one adapter with PEFT. Check each --adapter on its own.")
     result = diagnostics.check(
         args.model,
-        adapter=args.adapter,
+        adapter=adapter,
         adapter_options=_adapter_options(args),
         text=args.text and _text(args.text),
         calibration=_calibration(args),
@@ -208,9 +212,13 @@ def _adapter_options(args: Namespace) -> dict[str, Any]:
 
 
 def _calibration(args: Namespace) -> Calibration:
-    if args.calibration in (None, "auto"):
-        return cast(str | None, args.calibration)
-    return [TextFile.read(local_path(args.calibration)).text().replace("\r\n", "\n")]
+    if args.calibration is None:
+        return None
+    if args.calibration == ["auto"]:
+        return "auto"
+    if "auto" in args.calibration:
+        raise ValueError("--calibration takes either auto or files, not both.")
+    return [TextFile.read(local_path(file)).text().replace("\r\n", "\n") for file in args.calibration]
 
 
 def _load(args: Namespace, **quantizing: Any) -> tuple[Model, Adapter | None]:
@@ -219,7 +227,8 @@ def _load(args: Namespace, **quantizing: Any) -> tuple[Model, Adapter | None]:
     model = load_model(args.model, **quantizing, **_given(args, *_LOADING))
     if args.adapter is None:
         return model, None
-    return model, load_adapter(args.adapter, config=model.config.fields, **options)
+    adapters = [load_adapter(source, config=model.config.fields, **options) for source in args.adapter]
+    return model, sum(adapters[1:], adapters[0])
 
 
 def _session(args: Namespace) -> Session:
@@ -271,18 +280,27 @@ def _check_out(out: str, force: bool, kind: FolderKind | None = None) -> None:
 
 
 def _text(argument: str) -> str:
-    return sys.stdin.read() if argument == "-" else argument
+    return "".join(_stdin()) if argument == "-" else argument
+
+
+def _stdin() -> Iterator[str]:
+    """The lines of standard input, as UTF-8 with or without a byte order mark, and with any line ends."""
+    cast(TextIOWrapper, sys.stdin).reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+    try:
+        yield from iter(sys.stdin.readline, "")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"stdin is not UTF-8 text ({error}). Save it as UTF-8.") from None
 
 
 def _lines() -> Iterator[str]:
     """The lines of stdin that are not blank, each asked for if a person is typing them."""
-    typing = sys.stdin.isatty()
+    lines, typing = _stdin(), sys.stdin.isatty()
     if typing:
         print("Ctrl-C ends a reply, and Ctrl-D leaves.", file=sys.stderr)
     while True:
         if typing:
             print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        if not (line := next(lines, "")):
             break
         if line.strip():
             yield line.strip()

@@ -25,7 +25,8 @@ def run(capsys, monkeypatch):
     """Run a command line in this process, check its exit status, and give its `.out` and `.err`."""
 
     def run(*arguments, stdin="", status=0):
-        monkeypatch.setattr("sys.stdin", io.StringIO(stdin))
+        piped = io.BytesIO(stdin if isinstance(stdin, bytes) else stdin.encode())
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(piped, "ascii", "surrogateescape", newline="\n"))
         capsys.readouterr()
         try:
             found = main([str(argument) for argument in arguments])

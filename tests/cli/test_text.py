@@ -1,10 +1,13 @@
+import copy
+
 import pytest
 import torch
 import transformers
 
 import torch_lm_utils as tlu
-from support.adapters import save_torchtune
+from support.adapters import peft_adapter, save_torchtune
 from support.pictures import asking, noise, save_tiny_vlm
+from torch_lm_cli.arguments import parse
 
 GREEDY = ("--temperature", 0, "--max-new-tokens", 8)
 
@@ -34,6 +37,50 @@ def test_generate_puts_text_on_stdout_and_speed_on_stderr(run, saved, tokenizer,
 def test_a_dash_reads_the_prompt_from_stdin(run, saved, tokenizer):
     out, _ = run("generate", saved.model, "-", *GREEDY, stdin="one\ntwo\n")
     assert out == continuation(saved.base, tokenizer, tokenizer.encode("one\ntwo\n")) + "\n"
+
+
+def test_stdin_is_read_as_windows_saves_it(run, saved, tokenizer):
+    piped = "\ufeffcafé\r\ntwo\r\n"
+    out, err = run("generate", saved.model, "-", *GREEDY, stdin=piped)
+    ids = tokenizer.encode("café\ntwo\n")
+    assert out == continuation(saved.base, tokenizer, ids) + "\n" and f"[{len(ids)} prompt tokens" in err
+    windows, unix = (run("chat", saved.model, *GREEDY, stdin=text).out for text in (piped, "café\ntwo\n"))
+    assert windows == unix
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_input_that_is_not_utf8_is_refused_by_name(run, saved, tmp_path, encoding):
+    (file := tmp_path / "notes.txt").write_text("café\n", encoding)
+    for command, *rest in (["generate", "-"], ["chat"], ["chat", "-"]):
+        assert "stdin is not UTF-8" in run(command, saved.model, *rest, stdin=file.read_bytes(), status=2).err
+    flags = ("--quantize", "int4", "--calibration", file, "--calibration", saved.model / "config.json")
+    assert "notes.txt is not UTF-8" in run("generate", saved.model, "a", *flags, status=2).err
+
+
+def test_repeated_adapters_add_up(run, saved, tokenizer, tmp_path):
+    other = peft_adapter(saved.base, tmp_path, target_modules=["q_proj", "down_proj"])
+    both, second = (copy.deepcopy(model).merge_and_unload() for model in (saved.adapted, other))
+    for total, tuned, base in zip(*(m.parameters() for m in (both, second, saved.base)), strict=True):
+        total.data += tuned - base
+    out, _ = run("generate", saved.model, "the", "--adapter", saved.adapter, "--adapter", tmp_path, *GREEDY)
+    assert out == continuation(both, tokenizer, tokenizer.encode("the")) + "\n"
+    assert out not in [
+        continuation(m, tokenizer, tokenizer.encode("the")) + "\n" for m in (saved.adapted, other)
+    ]
+    assert "on its own" in run("check", saved.model, "--adapter", "a", "--adapter", "b", status=2).err
+
+
+def test_repeated_lists_are_joined():
+    flags = ["--layers", "0-1", "--layers", "5", "--token-batches", "64,8", "--token-batches", "1"]
+    args = parse(["export", "model", "out", "--runtime", "onnx", *flags])
+    assert (args.layers, args.token_batches) == ([0, 1, 5], [[64, 8], [1]])
+
+
+@pytest.mark.parametrize(
+    "flag", ["--system", "--regex", "--json-schema", "--adapter-subfolder", "--lora-scaling"]
+)
+def test_a_flag_that_would_lose_input_cannot_be_repeated(run, saved, flag):
+    assert f"{flag}: can be given only once" in run("chat", saved.model, flag, 1, flag, 2, status=2).err
 
 
 def test_a_schema_file_or_a_regex_holds_the_text(run, saved, tmp_path):
