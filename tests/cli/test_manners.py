@@ -1,12 +1,14 @@
 """How the command behaves in a shell: help, mistakes, warnings and pipes."""
 
-import json
 import os
-import shutil
 import subprocess
 import sys
 
+import peft
 import pytest
+import torch
+
+from support.tiny import tiny_model
 
 COMMANDS = [
     "generate",
@@ -74,11 +76,11 @@ def test_control_characters_do_not_reach_the_terminal(run):
     assert err.removesuffix("\n").isprintable()
 
 
-def test_a_warning_is_one_line(run, saved, tmp_path):
-    config = shutil.copytree(saved.adapter, tmp_path / "adapter") / "adapter_config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"use_novelty": True}))
-    (line,) = run("inspect", config.parent).err.splitlines()
-    assert line.startswith("torch-lm: warning: ") and "use_novelty" in line
+def test_a_warning_is_one_line(run, tmp_path):
+    model = peft.get_peft_model(tiny_model(num_hidden_layers=1), peft.LoraConfig(target_modules=["q_proj"]))
+    torch.save(model.state_dict(), tmp_path / "whole.pt")
+    (line,) = run("inspect", tmp_path / "whole.pt", "--lora-scaling", 1).err.splitlines()
+    assert line.startswith("torch-lm: warning: ") and "a whole model's" in line
 
 
 def test_a_closed_pipe_is_quiet(saved):
