@@ -9,22 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from torch_lm_utils.errors import AdapterError, Error
-from torch_lm_utils.models.config_file import parse_config
+from torch_lm_utils.models.config_file import decoder_fields
+from torch_lm_utils.models.families import FAMILIES, WRAPPERS
 from torch_lm_utils.models.gguf import read_gguf_config
 from torch_lm_utils.storage.json_file import read_json
 from torch_lm_utils.storage.model_source import ModelSource
 
 _MAX_SIZE = 2**20
-_SHAPE = (
-    "model_type",
-    "vocab_size",
-    "hidden_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-    "tie_word_embeddings",
-)
+_USUAL_FIELDS = ("model_type", "num_attention_heads", "num_experts", "tie_word_embeddings")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts")
 
 
@@ -33,7 +25,7 @@ class BaseFacts:
     """What the `config=` argument says about the base model. Any of it may be unknown."""
 
     fields: Mapping[str, Any] = field(default_factory=dict)
-    """The text decoder's shape, with its family's defaults if `load_model` knows the family."""
+    """The text decoder's config, with its family's defaults if `load_model` knows the family."""
     name: str | None = None
     """Its hub id or folder, as it was given."""
     architecture: str | None = None
@@ -47,19 +39,19 @@ class BaseFacts:
         if config is None:
             return cls()
         whole, name = _contents(config)
-        wrapped = isinstance(whole.get("text_config"), Mapping)
-        stated = {**whole, **whole["text_config"]} if wrapped else whole
-        fields = {key: stated.get(key) for key in (*_SHAPE, "lora_rank")}
-        fields["num_experts"] = next(filter(None, map(stated.get, _EXPERT_COUNTS)), None)
-        if not any(fields.values()):
-            raise AdapterError(f"config= is not a model's config: it has none of {', '.join(_SHAPE)}.")
+        text = whole.get("text_config")
+        fields = {**whole, **text} if isinstance(text, Mapping) else dict(whole)
+        experts = next(filter(None, map(fields.get, _EXPERT_COUNTS)), None)
         decoder_path = None
         # An adapter can be converted for a model that cannot be run here. Its config is then taken as it is.
         with suppress(Error):
-            decoder = parse_config(_shape_only(whole))
-            fields |= {key: getattr(decoder, key) for key in (*_SHAPE, "fused")}
-            inner = "text_model" if whole["model_type"] in ("idefics3", "smolvlm") else "language_model"
-            decoder_path = f"model.{inner}" if wrapped else "model"
+            fields |= decoder_fields(whole, "config=")
+            fields["fused"] = "qkv_proj.weight" in FAMILIES[fields["model_type"]].fused
+            wrapper = WRAPPERS.get(whole["model_type"])
+            decoder_path = f"model.{wrapper.decoder_name}" if wrapper else "model"
+        fields["num_experts"] = experts
+        if all(fields.get(name) is None for name in _USUAL_FIELDS):
+            raise AdapterError("config= is not a model's config: it has no model_type.")
         classes = whole.get("architectures")
         return cls(
             fields, name, str(classes[0]) if classes and isinstance(classes, list) else None, decoder_path
@@ -114,10 +106,3 @@ def _contents(config: object) -> tuple[Mapping[str, Any], str | None]:
             f"config= takes a mapping, a path, a hub id or a config, not {type(config).__name__}."
         )
     return config, name
-
-
-def _shape_only(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Without fields that could be refused and mean nothing to an adapter, such as `quantization_config`."""
-    shape = {key: fields[key] for key in _SHAPE if key in fields}
-    text = fields.get("text_config")
-    return shape | {"text_config": _shape_only(text)} if isinstance(text, Mapping) else shape

@@ -6,20 +6,26 @@ from collections.abc import Collection, Iterable
 
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
+from torch_lm_utils.models.families import FAMILIES, WRAPPERS
 from torch_lm_utils.models.names import strip_wrappers
 from torch_lm_utils.storage.patterns import Patterns, compile_patterns
+from torch_lm_utils.storage.patterns import select as select_names
 
 Layers = int | Iterable[int] | None
 
-_PARENTS = re.compile(r"(?:(?:base_model|language_model|model|module|text_model|transformer)\.)*")
-_LFM_EXPERT = re.compile(r"(.*\.feed_forward\.experts\.[0-9]+\.)w([123])")
+_PARENT_NAMES = {"base_model", "model", "module", "transformer", *(w.decoder_name for w in WRAPPERS.values())}
+_PARENTS = re.compile(rf"(?:(?:{'|'.join(_PARENT_NAMES)})\.)*")
+_STORED_NAMES = {
+    re.compile(rf"\b{re.escape(stored)}$".replace(r"\*", "([0-9]+)")): name.replace("*", r"\1")
+    for family in FAMILIES.values()
+    for name, stored in family.stored_names.items()
+}
 _LAYER = re.compile(r"(?:^|\.)([0-9]{1,9})(?:\.|$)")
 
 
 def bare(path: str) -> str:
     """`path` without the wrappers and parents on which producers disagree: `layers.3.self_attn.q_proj`."""
-    path = current_name(path).replace(".self_attn.gate_proj", ".self_attn.g_proj")  # LFM3 has both spellings.
-    return _PARENTS.sub("", strip_wrappers(path), count=1)
+    return _PARENTS.sub("", strip_wrappers(current_name(path)), count=1)
 
 
 def parents(path: str) -> str:
@@ -29,10 +35,11 @@ def parents(path: str) -> str:
 
 
 def current_name(path: str) -> str:
-    """`path` without the `layer` that Granite's router once had, or the `w1` of LFM2's experts."""
-    if found := _LFM_EXPERT.fullmatch(path):
-        return found[1] + {"1": "gate_proj", "3": "up_proj", "2": "down_proj"}[found[2]]
-    return path.removesuffix(".layer") if path.endswith(".block_sparse_moe.router.layer") else path
+    """transformers' name for a module that checkpoints name otherwise, such as Granite's `router.layer`."""
+    weight = f"{path}.weight"
+    for stored, name in _STORED_NAMES.items():
+        weight = stored.sub(name, weight)
+    return weight.removesuffix(".weight")
 
 
 def is_router(path: str) -> bool:
@@ -48,13 +55,8 @@ def layer_of(path: str) -> int | None:
 
 def select(paths: Collection[str], include: Patterns, exclude: Patterns, layers: Layers) -> list[str]:
     """The `paths` that the filters keep. A filter that does nothing is taken for a mistake."""
-    kept = list(paths)
-    if include is not None:
-        included = _matching(paths, include, "include")
-        kept = [path for path in kept if path in included]
-    if exclude is not None:
-        excluded = _matching(paths, exclude, "exclude")
-        kept = [path for path in kept if path not in excluded]
+    wanted = None if include is None else _compiled(include, paths, "include")
+    kept = select_names(paths, wanted, _compiled(exclude, paths, "exclude"))
     if layers is not None:
         wanted = _layer_numbers(layers)
         kept = [path for path in kept if layer_of(path) in wanted]
@@ -73,15 +75,12 @@ def _layer_numbers(layers: int | Iterable[int]) -> set[int]:
     return numbers
 
 
-def _matching(paths: Collection[str], patterns: Patterns, argument: str) -> set[str]:
+def _compiled(patterns: Patterns, paths: Collection[str], argument: str) -> list[re.Pattern[str]]:
     try:
         regexes = compile_patterns(patterns)
     except ValueError as error:
         raise AdapterError(f"In {argument}=, {error}.") from None
-    matched: set[str] = set()
     for regex in regexes:
-        found = set(filter(regex.search, paths))
-        if not found:
+        if not any(map(regex.search, paths)):
             raise AdapterError(f"{argument}={regex.pattern!r} matches none of the modules {listing(paths)}.")
-        matched |= found
-    return matched
+    return regexes

@@ -58,6 +58,14 @@ def parse_config(fields: Mapping[str, Any], origin: str = "config.json") -> Deco
     return _read_decoder(config)
 
 
+def decoder_fields(fields: Mapping[str, Any], origin: str) -> dict[str, Any]:
+    """The decoder's fields with its family's defaults, for any config of a known `model_type`. Unchecked."""
+    config = _with_usual_tie(Fields(fields, origin))
+    if wrapper := WRAPPERS.get(config.choice("model_type", [*FAMILIES, *WRAPPERS])):
+        config = _unwrap(config, wrapper)
+    return {**_COMMON_DEFAULTS, **FAMILIES[config.values["model_type"]].defaults, **config.values}
+
+
 def _checked(config: Fields, by_mlx: bool) -> Fields:
     """`config` without mlx's quantisation, which describes only a file. Any other kind is refused."""
     if by_mlx:

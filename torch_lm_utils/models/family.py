@@ -64,6 +64,8 @@ class Wrapper:
     audio_placeholder_id: int | None = None
     caps_logits: bool = False
     """Whether its head has the decoder's soft cap."""
+    decoder_name: str = "language_model"
+    """The decoder's module in transformers, under `model`."""
 
 
 def with_attention(usual: Layer, **changes: Any) -> Layer:

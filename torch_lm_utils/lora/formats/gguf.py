@@ -12,7 +12,7 @@ from torch_lm_utils.errors import AdapterError, FormatError, UnsupportedError
 from torch_lm_utils.extras import import_extra
 from torch_lm_utils.lora.base_facts import BaseFacts
 from torch_lm_utils.lora.formats.conversions import with_one_alpha
-from torch_lm_utils.lora.formats.peft_config import VariantError, is_number
+from torch_lm_utils.lora.formats.peft_config import is_number
 from torch_lm_utils.lora.module_paths import bare
 from torch_lm_utils.lora.raw_adapter import RawAdapter, interleave_rows
 from torch_lm_utils.lora.saving import MARK, adapter_file
@@ -51,9 +51,9 @@ def read(path: Path, base: BaseFacts) -> RawAdapter:
         raise AdapterError(f"{path} is a model, not an adapter: its general.type is {kind!r}.")
     architecture, alpha = fields.get("general.architecture"), fields.get("adapter.lora.alpha", 0.0)
     if fields.get("adapter.type") != "lora":
-        raise VariantError(f"{path} has adapter.type={fields.get('adapter.type')!r}; only lora is supported.")
+        raise UnsupportedError(f"{path} has adapter.type={fields.get('adapter.type')!r}; expected lora.")
     if fields.get("adapter.alora.invocation_tokens"):
-        raise VariantError(f"{path} has adapter.alora.invocation_tokens, which is not supported.")
+        raise UnsupportedError(f"{path} has adapter.alora.invocation_tokens, which is not supported.")
     if architecture not in _ARCHITECTURES.values():
         raise UnsupportedError(
             f"{path} has general.architecture={architecture!r}, whose layout is not known."

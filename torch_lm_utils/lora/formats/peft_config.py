@@ -159,16 +159,12 @@ class PeftConfig:
 
     def _refusal(self, name: str, reason: str) -> Exception:
         value = reprlib.repr(self._fields[name])
-        return VariantError(f"{self.origin} has {name}={value}, which is not supported: {reason}.")
+        return UnsupportedError(f"{self.origin} has {name}={value}, which is not supported: {reason}.")
 
     def _invalid(self, name: str, expected: str) -> Exception:
         return FormatError(
             f"{self.origin} has {name}={reprlib.repr(self._fields[name])}; expected {expected}."
         )
-
-
-class VariantError(UnsupportedError, AdapterError):
-    """An adapter only looks like plain LoRA. It can be caught as either."""
 
 
 def _words(name: str) -> tuple[str, ...]:

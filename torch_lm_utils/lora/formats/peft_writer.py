@@ -34,7 +34,7 @@ def write(
     tokenizer_files: Mapping[str, bytes],
 ) -> None:
     """`carried` are the fields of the adapter's original config that say what it is for."""
-    updates = {current_name(path): update for path, update in updates.items()}
+    updates = {current_name(path) if is_router(path) else path: update for path, update in updates.items()}
     prefixes = {parents(path) for path in updates if bare(path).startswith(("embed_tokens", "layers."))}
     # An adapter that names its own task may be for another class than the base model's config does.
     if base.decoder_path and (len(prefixes) > 1 or not _names_its_task(carried)):

@@ -1,5 +1,7 @@
 """SmolLM3, in which some layers have no rope, and SmolVLM. SmolLM2 is a llama."""
 
+from dataclasses import replace
+
 from torch_lm_utils.models.family import Family, Wrapper
 from torch_lm_utils.models.fields import Fields
 
@@ -36,5 +38,5 @@ SMOLLM3 = Family(
     slides=lambda fields, index: not _rotates(fields, index),
     rotates=_rotates,
 )
-IDEFICS3 = Wrapper("idefics3", "llama", tied=False, placeholder_field="image_token_id", placeholder_id=128257)
-SMOLVLM = Wrapper("smolvlm", "llama", tied=False, placeholder_field="image_token_id", placeholder_id=128257)
+IDEFICS3 = Wrapper("idefics3", "llama", False, "image_token_id", 128257, decoder_name="text_model")
+SMOLVLM = replace(IDEFICS3, model_type="smolvlm")
