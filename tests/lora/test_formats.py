@@ -1,6 +1,7 @@
 """One adapter in each foreign layout, and the files that we write."""
 
 import random
+import re
 import resource
 import sys
 import warnings
@@ -17,6 +18,7 @@ from safetensors.torch import save_file
 import torch_lm_utils as tlu
 from support import adapters
 from support.adapters import ATTENTION, peft_adapter
+from support.gguf_files import GGUF_FAMILIES, gguf_fields, gguf_model, gguf_tensors
 from support.mlx_folders import mlx_model, write_mlx_adapter
 from support.tiny import reference_logits, save_tiny, tiny_model
 from torch_lm_utils.lora.litert_names import input_name, parse_input_name
@@ -292,6 +294,27 @@ def test_written_gguf_is_the_converter_s(family, tmp_path):
     }
     for name in theirs.fields.keys() - {"GGUF.kv_count"}:
         assert ours.fields[name].contents() == theirs.fields[name].contents()
+
+
+@pytest.mark.parametrize("family", GGUF_FAMILIES)
+def test_written_gguf_turns_the_base_model_s_file_into_the_tuned_one_s(family, tmp_path):
+    model, no_place = gguf_model(family), r"visual|experts|router|\.gate$|expert_gate|per_layer_model"
+    linears = [path for path, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    targets = [path for path in linears if ".layers." in path and not re.search(no_place, path)]
+    tuned = peft_adapter(model, tmp_path, target_modules=targets).merge_and_unload()
+    adapter = tlu.load_adapter(tmp_path)
+    adapter.save(tmp_path / "a.gguf", "gguf", model.config)
+
+    file, tensors = gguf.GGUFReader(tmp_path / "a.gguf"), gguf_tensors(model)
+    assert file.fields["general.architecture"].contents() == gguf_fields(model)["general.architecture"]
+    factors = {tensor.name: torch.tensor(tensor.data) for tensor in file.tensors}
+    for name in {name.rpartition(".")[0] for name in factors}:
+        a, b = factors[f"{name}.lora_a"], factors[f"{name}.lora_b"]
+        tensors[name] = tensors[name] + file.fields["adapter.lora.alpha"].contents() / len(a) * b @ a
+    torch.testing.assert_close(tensors, gguf_tensors(tuned))
+
+    again = tlu.load_adapter(tmp_path / "a.gguf", config=model.config)
+    torch.testing.assert_close(tlu.merge(model, again).state_dict(), tuned.state_dict())
 
 
 @pytest.mark.parametrize("format", ["gguf", "litert", "peft"])

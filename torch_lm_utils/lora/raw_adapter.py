@@ -26,8 +26,8 @@ class RawAdapter:
     """Gives a module's scale from its path and rank. It is None if the file has no scale."""
     scale_is_default: bool = False
     """The scale is not the file's own, so `lora_scaling=` may take its place."""
-    interleaved_heads: Callable[[str], int | None] = lambda path: None
-    """The head count of a module whose rows are in interleaved rotary order."""
+    reordered: Callable[[str, Update], Update] = lambda path, update: update
+    """Puts a module's factors in transformers' order of rows and columns."""
     modules: dict[str, dict[str, Tensor]] = field(default_factory=dict)
     """By module path, and then by `Update`'s field names."""
     embeddings: set[str] = field(default_factory=set)
@@ -53,35 +53,14 @@ class RawAdapter:
         where, parts = f"{self.origin}: {path}", self.modules[path]
         rank = _checked_rank(parts, where, stacked=is_stacked(path))
         owned = {part: _owned(tensor, part, where) for part, tensor in parts.items()}
-        if rank and reorder and (heads := self.interleaved_heads(path)):
-            owned |= {
-                part: halve_rows(owned[part], heads, where) for part in ("b", "magnitude") if part in owned
-            }
         scale = self.scale(path, rank) if rank and self.scale else math.nan
-        return Update(
+        update = Update(
             scale=scale if rank else 1.0,
             embedding=path in self.embeddings,
             token_ids=self.token_ids.get(path, ()),
             **owned,
         )
-
-
-def halve_rows(rows: Tensor, heads: int, where: str) -> Tensor:
-    """Each head's rows from interleaved rotary order (0, 1 form a pair) to halves (0, d/2 form a pair)."""
-    return _by_head(rows, heads, (-1, 2), where).transpose(1, 2).flatten(0, 2).contiguous()
-
-
-def interleave_rows(rows: Tensor, heads: int, where: str) -> Tensor:
-    """The inverse of `halve_rows`."""
-    return _by_head(rows, heads, (2, -1), where).transpose(1, 2).flatten(0, 2).contiguous()
-
-
-def _by_head(rows: Tensor, heads: int, inner: tuple[int, int], where: str) -> Tensor:
-    if len(rows) % (2 * heads):
-        raise AdapterError(
-            f"{where} has {len(rows)} rows, which are not {heads} heads. Is config= its base model's?"
-        )
-    return torch.unflatten(rows, 0, (heads, *inner))
+        return self.reordered(path, update) if rank and reorder else update
 
 
 def _checked_rank(parts: Mapping[str, Tensor], where: str, *, stacked: bool) -> int:

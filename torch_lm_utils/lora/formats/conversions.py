@@ -1,10 +1,31 @@
-"""Changes to an update's stored form that several formats need. None of them changes what it does."""
+"""Changes to an update's stored form that several formats need."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from statistics import mode
 
+from torch import Tensor
+
+from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.update import Update
+from torch_lm_utils.models.gguf.conversions import rotary_order
+
+HEAD_COUNTS = {"q_proj": "num_attention_heads", "k_proj": "num_key_value_heads"}
+"""The projections that rope turns, and the config's field for their heads."""
+
+
+def rotary_rows(path: str, update: Update, heads: int) -> Tensor:
+    """Where transformers' rows of a q or k projection are, when each rotary pair is side by side."""
+    rows = update.shape[0]
+    if rows % (2 * heads):
+        raise AdapterError(
+            f"{path} has {rows} rows, which are not {heads} heads. Is config= its base model's?"
+        )
+    return rotary_order(rows, rows // heads)
+
+
+def with_rows(update: Update, order: Tensor) -> Update:
+    return update.mapped(lambda part, tensor: tensor if part == "a" else tensor[order])
 
 
 def with_one_alpha(updates: Mapping[str, Update]) -> tuple[float, dict[str, Update]]:

@@ -1,8 +1,10 @@
-"""llama.cpp's adapters: a GGUF file with one alpha, and q and k rows in interleaved order for Llama."""
+"""llama.cpp's adapters: a GGUF file with one alpha, and rows in the order of llama.cpp's models."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,37 +13,33 @@ from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError, FormatError, UnsupportedError
 from torch_lm_utils.extras import import_extra
 from torch_lm_utils.lora.base_facts import BaseFacts
-from torch_lm_utils.lora.formats.conversions import with_one_alpha
+from torch_lm_utils.lora.formats.conversions import HEAD_COUNTS, rotary_rows, with_one_alpha, with_rows
 from torch_lm_utils.lora.formats.peft_config import is_number
 from torch_lm_utils.lora.module_paths import bare
-from torch_lm_utils.lora.raw_adapter import RawAdapter, interleave_rows
+from torch_lm_utils.lora.raw_adapter import RawAdapter
 from torch_lm_utils.lora.saving import MARK, adapter_file
 from torch_lm_utils.lora.update import Update, refuse_parts
-from torch_lm_utils.models.gguf.architectures import ARCHITECTURES
+from torch_lm_utils.models.gguf.architectures import ARCHITECTURES, Architecture
+from torch_lm_utils.models.gguf.conversions import value_head_order
 from torch_lm_utils.models.gguf.names import OUTER_NAMES, PROJECTION_NAMES
 from torch_lm_utils.storage.gguf_file import open_gguf
 from torch_lm_utils.storage.overwriting import Target
 
-# Those whose adapters can be read and written, by transformers' model_type.
-_ARCHITECTURES = {
-    **{name: name for name in ("llama", "smollm3", "qwen2", "qwen3", "gemma", "gemma2", "phi3")},
-    **{name: name for name in ("granite", "granitemoe", "olmo2")},
-    "mistral": "llama",
-    "ministral": "llama",
-    "ministral3": "mistral3",
-    "gemma3_text": "gemma3",
-    "olmo3": "olmo2",
-    "qwen3_moe": "qwen3moe",
+# The first Gemma's adapters can be converted, although its models are not run.
+_ARCHITECTURES = {**ARCHITECTURES, "gemma": Architecture("gemma")}
+_BY_MODEL_TYPE = {
+    model_type: name
+    for name, architecture in _ARCHITECTURES.items()
+    for model_type in (architecture.model_type, *architecture.other_types)
 }
-_INTERLEAVED = [name for name, architecture in ARCHITECTURES.items() if architecture.interleaved]
-_NAME = re.compile(r"(?:blk\.([0-9]+)\.)?(\w+)\.weight\.lora_([ab])")
+_NAME = re.compile(r"(?:blk\.([0-9]+)\.)?([\w.]+)\.weight\.lora_([ab])")
 _OUTER = {name: module for module, name in OUTER_NAMES.items()}
-_INNER = {name: module for module, name in PROJECTION_NAMES.items()} | {"attn_qkv": "self_attn.qkv_proj"}
-# By projection: the head count's name in a config, and in a GGUF header. llama.cpp's converter omits it.
-_HEADS = {
-    "q_proj": ("num_attention_heads", "attention.head_count"),
-    "k_proj": ("num_key_value_heads", "attention.head_count_kv"),
+# llama.cpp's converter omits these.
+_HEADER_KEYS = {
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
 }
+_DELTA_RULE_SIZES = ("linear_num_key_heads", "linear_num_value_heads", "linear_value_head_dim")
 
 
 def read(path: Path, base: BaseFacts) -> RawAdapter:
@@ -49,31 +47,29 @@ def read(path: Path, base: BaseFacts) -> RawAdapter:
     fields = file.fields
     if (kind := fields.get("general.type")) != "adapter":
         raise AdapterError(f"{path} is a model, not an adapter: its general.type is {kind!r}.")
-    architecture, alpha = fields.get("general.architecture"), fields.get("adapter.lora.alpha", 0.0)
+    architecture, alpha = str(fields.get("general.architecture")), fields.get("adapter.lora.alpha", 0.0)
     if fields.get("adapter.type") != "lora":
         raise UnsupportedError(f"{path} has adapter.type={fields.get('adapter.type')!r}; expected lora.")
     if fields.get("adapter.alora.invocation_tokens"):
         raise UnsupportedError(f"{path} has adapter.alora.invocation_tokens, which is not supported.")
-    if architecture not in _ARCHITECTURES.values():
+    if architecture not in _ARCHITECTURES:
         raise UnsupportedError(
             f"{path} has general.architecture={architecture!r}, whose layout is not known."
         )
     if not is_number(alpha):
         raise FormatError(f"{path} has adapter.lora.alpha={alpha!r}; expected a number.")
 
-    def interleaved_heads(module: str) -> int | None:
-        names = _HEADS.get(module.rpartition(".")[2])
-        if names is None or architecture not in _INTERLEAVED:
-            return None
-        stored = fields.get(f"{architecture}.{names[1]}")
+    def size(field: str) -> int:
+        stored = fields.get(f"{architecture}.{_HEADER_KEYS.get(field)}")
         if type(stored) is int and stored > 0:
             return stored
-        return base.size(names[0], f"Ordering the q and k rows of {path}")
+        return base.size(field, f"Ordering the rows of {path}")
 
-    raw = RawAdapter("gguf", str(path), interleaved_heads=interleaved_heads)
     # llama.cpp takes an alpha of 0 for an absent one.
-    raw.scale, raw.scale_is_default = lambda _, rank: alpha / rank if alpha else 1.0, not alpha
-    inner = _inner_names(str(architecture))
+    raw = RawAdapter("gguf", str(path), scale_is_default=not alpha)
+    raw.reordered = lambda module, update: _reordered(module, update, architecture, size, to_file=False)
+    raw.scale = lambda _, rank: alpha / rank if alpha else 1.0
+    inner = _layer_modules(architecture)
     for name, stored in file.tensors.items():
         found = _NAME.fullmatch(name)
         if not found or found[2] not in (inner if found[1] else _OUTER) or len(stored.shape) != 2:
@@ -91,19 +87,16 @@ def write(updates: Mapping[str, Update], target: Target, base: BaseFacts) -> Non
     refuse_parts(
         updates, "be written as GGUF", "magnitude", "b_bias", "weight", "base_weight", "bias", "token_rows"
     )
-    model_type = base.need("model_type", "Writing GGUF")
-    if model_type not in list(_ARCHITECTURES):
+    model_type = str(base.need("model_type", "Writing GGUF"))
+    if model_type not in _BY_MODEL_TYPE:
         raise UnsupportedError(f"GGUF's layout is not known for model_type {model_type!r}.")
-    architecture = _ARCHITECTURES[model_type]
+    architecture, size = _BY_MODEL_TYPE[model_type], partial(base.size, purpose="Writing GGUF")
     names = _gguf_names(updates, architecture, base)
-    heads = {name: base.size(field, "Writing GGUF") for name, (field, _) in _HEADS.items()}
     alpha, updates = with_one_alpha(updates)
 
     arrays = {}
     for module, update in updates.items():
-        a, b = update.factors
-        if architecture in _INTERLEAVED and (count := heads.get(module.rpartition(".")[2])):
-            b = interleave_rows(b, count, module)
+        a, b = _reordered(module, update, architecture, size, to_file=True).factors
         arrays[f"{names[module]}.weight.lora_a"] = (a.T if update.embedding else a).numpy()
         arrays[f"{names[module]}.weight.lora_b"] = b.numpy()
 
@@ -113,8 +106,8 @@ def write(updates: Mapping[str, Update], target: Target, base: BaseFacts) -> Non
             writer.add_bool(MARK, True)
             writer.add_string("adapter.type", "lora")
             writer.add_float32("adapter.lora.alpha", alpha)
-            for projection, (_, key) in _HEADS.items():
-                writer.add_uint32(f"{architecture}.{key}", heads[projection])
+            for field, key in _HEADER_KEYS.items():
+                writer.add_uint32(f"{architecture}.{key}", size(field))
             for name, array in arrays.items():
                 writer.add_tensor_info(name, array.shape, array.dtype, array.nbytes)
             writer.write_header_to_file()
@@ -128,20 +121,41 @@ def write(updates: Mapping[str, Update], target: Target, base: BaseFacts) -> Non
                 writer.write_padding(file, file.tell())
 
 
-def _inner_names(architecture: str) -> dict[str, str]:
-    return _INNER | {"ffn_up": "mlp.gate_up_proj"} if architecture == "phi3" else _INNER
+def _layer_modules(architecture: str) -> dict[str, str]:
+    """transformers' modules in a layer, by llama.cpp's names."""
+    names = {**PROJECTION_NAMES, **_ARCHITECTURES[architecture].names}
+    return {name: module for module, name in names.items()}
+
+
+def _reordered(
+    module: str, update: Update, architecture: str, size: Callable[[str], int], *, to_file: bool
+) -> Update:
+    """`update` from the file's order of rows and columns to transformers', or the reverse."""
+    name, (rows, columns) = module.rpartition(".")[2], update.shape
+    by_columns = name == "out_proj"
+    if name in HEAD_COUNTS and _ARCHITECTURES[architecture].interleaved:
+        order = rotary_rows(module, update, size(HEAD_COUNTS[name]))
+    elif ".linear_attn." in module:
+        try:
+            order = value_head_order(columns if by_columns else rows, *map(size, _DELTA_RULE_SIZES))
+        except RuntimeError:
+            raise AdapterError(f"{module} does not have the heads that config= gives it.") from None
+    else:
+        return update
+    order = order.argsort() if to_file else order
+    return replace(update, a=update.factors[0][:, order]) if by_columns else with_rows(update, order)
 
 
 def _gguf_names(updates: Mapping[str, Update], architecture: str, base: BaseFacts) -> dict[str, str]:
     layers = range(base.size("num_hidden_layers", "Writing GGUF"))
-    inner = _inner_names(architecture).items()
+    inner = _layer_modules(architecture).items()
     known = {f"layers.{index}.{module}": f"blk.{index}.{name}" for index in layers for name, module in inner}
     # llama.cpp keeps a tied pair under one name, so it cannot give each its own update.
     if base.get("tie_word_embeddings") is False:
         known |= {bare(module): name for name, module in _OUTER.items()}
     if unknown := [module for module in updates if bare(module) not in known]:
         raise AdapterError(
-            f"GGUF cannot express {listing(unknown)}: it takes the attention and dense MLP projections, "
-            "and the embedding and head if tie_word_embeddings is false. Filter the rest out."
+            f"GGUF cannot express {listing(unknown)}: it takes the layers' projections other than experts "
+            "and routers, and the embedding and head if tie_word_embeddings is false. Filter the rest out."
         )
     return {module: known[bare(module)] for module in updates}

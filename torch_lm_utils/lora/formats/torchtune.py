@@ -12,8 +12,10 @@ from torch import Tensor
 
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.lora.base_facts import BaseFacts
+from torch_lm_utils.lora.formats.conversions import HEAD_COUNTS, rotary_rows, with_rows
 from torch_lm_utils.lora.formats.peft_config import PeftConfig
 from torch_lm_utils.lora.raw_adapter import RawAdapter
+from torch_lm_utils.lora.update import Update
 
 _NAME = re.compile(r"(?:layers\.([0-9]+)\.([a-z]+\.\w+)|output)\.(lora_a\.weight|lora_b\.weight|magnitude)")
 _PARTS = {"lora_a.weight": "a", "lora_b.weight": "b", "magnitude": "magnitude"}
@@ -26,7 +28,6 @@ _MODULES = {
     "mlp.w2": "mlp.down_proj",
     "mlp.w3": "mlp.up_proj",
 }
-_HEADS = {"q_proj": "num_attention_heads", "k_proj": "num_key_value_heads"}
 _INTERLEAVED = ("llama", "mistral", "gemma", "gemma2")
 _HALVED = ("qwen2", "qwen3", "phi3")
 
@@ -38,26 +39,26 @@ def is_name(name: str) -> bool:
 def refuse_wrong_rows_of_copy(copy: RawAdapter, base: BaseFacts) -> None:
     """For a folder that has torchtune's PEFT copy and has lost the original."""
     if base.get("model_type") in _HALVED:
-        for path in [path for path in copy.modules if path.endswith(tuple(_HEADS))]:
+        for path in [path for path in copy.modules if path.endswith(tuple(HEAD_COUNTS))]:
             copy.stray(path, "torchtune's PEFT copy has its rows out of order; load its adapter_model.pt")
 
 
 def read(tensors: Mapping[str, Tensor], origin: str, config: PeftConfig, base: BaseFacts) -> RawAdapter:
     """`config` is that of the PEFT copy, or empty."""
 
-    def interleaved_heads(path: str) -> int | None:
-        field = _HEADS.get(path.rpartition(".")[2])
+    def reordered(path: str, update: Update) -> Update:
+        field = HEAD_COUNTS.get(path.rpartition(".")[2])
         purpose = f"Ordering the q and k rows of {origin}"
         if field is None or base.need("model_type", purpose) in _HALVED:
-            return None
+            return update
         if base.get("model_type") not in _INTERLEAVED:
             raise UnsupportedError(
                 f"torchtune's order of q and k rows is not known for model_type {base.get('model_type')!r}. "
                 "Leave them out with exclude='[qk]_proj'."
             )
-        return base.size(field, purpose)
+        return with_rows(update, rotary_rows(path, update, base.size(field, purpose)))
 
-    raw = RawAdapter("torchtune", origin, interleaved_heads=interleaved_heads, peft_fields=config.carried)
+    raw = RawAdapter("torchtune", origin, reordered=reordered, peft_fields=config.carried)
     raw.scale, raw.scale_is_default = config.scale if config.has_scale else None, True
     for name, tensor in tensors.items():
         found = _NAME.fullmatch(name)

@@ -27,23 +27,30 @@ def undo_conversion(
         return _undo_delta_rule(inner.removeprefix(mixer.prefix), stored, mixer, where)
     is_rotated = inner.startswith(("self_attn.q_proj.", "self_attn.k_proj."))
     if isinstance(mixer, Attention) and is_rotated and architecture.interleaved:
-        pairs = torch.arange(stored.shape[0], device="cpu").view(-1, mixer.head_dim // 2, 2)
-        return _with_rows(stored, pairs.transpose(1, 2).flatten())
+        return _with_rows(stored, rotary_order(stored.shape[0], mixer.head_dim))
     if isinstance(stored, Tensor) and config.norm_offset and name.endswith("norm.weight"):
         return stored.float() - config.norm_offset
     return stored
 
 
+def rotary_order(count: int, head_dim: int) -> Tensor:
+    """Where transformers' `count` rows of q or k are, in a file that has each rotary pair side by side."""
+    return torch.arange(count, device="cpu").view(-1, head_dim // 2, 2).transpose(1, 2).flatten()
+
+
+def value_head_order(count: int, key_heads: int, value_heads: int, value_dim: int) -> Tensor:
+    """Where transformers' `count` rows or columns of a delta rule are. The value heads' come last.
+
+    transformers groups the value heads by key head, and a GGUF file interleaves them.
+    """
+    start = max(0, count - value_heads * value_dim)
+    indices = torch.arange(count, device="cpu")
+    dealt = indices[start:].view(value_heads // key_heads, key_heads, -1)
+    return torch.cat([indices[:start], dealt.transpose(0, 1).flatten()])
+
+
 def _undo_delta_rule(name: str, stored: Tensor | Encoded, rule: DeltaRule, where: str) -> Tensor | Encoded:
-    """Reorder the value heads: transformers groups them by key head, and a GGUF file interleaves them."""
-
-    def order(count: int) -> Tensor:
-        """For `count` rows or columns, of which the value heads' come last."""
-        start = max(0, count - rule.widths[2])
-        indices = torch.arange(count, device="cpu")
-        dealt = indices[start:].view(rule.value_heads // rule.key_heads, rule.key_heads, -1)
-        return torch.cat([indices[:start], dealt.transpose(0, 1).flatten()])
-
+    heads = rule.key_heads, rule.value_heads, rule.value_dim
     if isinstance(stored, Tensor) and name == "A_log":
         if not (stored <= 0).all():
             raise FormatError(f"{where} should hold negative numbers.")
@@ -51,8 +58,8 @@ def _undo_delta_rule(name: str, stored: Tensor | Encoded, rule: DeltaRule, where
     if name == "norm.weight" or rule.value_heads == rule.key_heads:
         return stored
     if name != "out_proj.weight":
-        return _with_rows(stored, order(stored.shape[0]))
-    columns = order(rule.widths[2])
+        return _with_rows(stored, value_head_order(stored.shape[0], *heads))
+    columns = value_head_order(rule.widths[2], *heads)
     return stored[:, columns] if isinstance(stored, Tensor) else replace(stored, column_order=columns)
 
 

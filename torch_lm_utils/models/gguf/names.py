@@ -12,6 +12,23 @@ PROJECTION_NAMES = {
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
 }
+# The projections that only some architectures have. Their names mean other modules in the rest.
+GEMMA4_NAMES = {"per_layer_input_gate": "inp_gate", "per_layer_projection": "proj"}
+LFM_NAMES = {
+    "conv.in_proj": "shortconv.in_proj",
+    "conv.out_proj": "shortconv.out_proj",
+    "feed_forward.w1": "ffn_gate",
+    "feed_forward.w3": "ffn_up",
+    "feed_forward.w2": "ffn_down",
+}
+QWEN3_5_NAMES = {
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.out_proj": "ssm_out",
+    **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
+}
 _MODULE_NAMES = {
     **OUTER_NAMES,
     **PROJECTION_NAMES,
@@ -31,14 +48,11 @@ _MODULE_NAMES = {
     **dict.fromkeys(
         ("router.proj", "mlp.gate", "block_sparse_moe.router", "feed_forward.gate"), "ffn_gate_inp"
     ),
-    **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
     "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
     # Gemma 4
     "model.embed_tokens_per_layer": "per_layer_token_embd",
     "model.per_layer_model_projection": "per_layer_model_proj",
     "model.per_layer_projection_norm": "per_layer_proj_norm",
-    "per_layer_input_gate": "inp_gate",
-    "per_layer_projection": "proj",
     "post_per_layer_input_norm": "post_norm",
     "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
     "post_feedforward_layernorm_1": "post_ffw_norm_1",
@@ -49,22 +63,12 @@ _MODULE_NAMES = {
     "post_operator_norm": "post_attention_norm",
     "ffn_norm": "ffn_norm",
     "post_ffn_norm": "post_ffw_norm",
-    "self_attn.out_proj": "attn_output",
-    "self_attn.g_proj": "attn_gate",
     "self_attn.q_layernorm": "attn_q_norm",
     "self_attn.k_layernorm": "attn_k_norm",
-    **{f"conv.{part}": f"shortconv.{part}" for part in ("conv", "in_proj", "out_proj")},
-    "feed_forward.w1": "ffn_gate",
-    "feed_forward.w3": "ffn_up",
-    "feed_forward.w2": "ffn_down",
+    "conv.conv": "shortconv.conv",
     # Qwen3.5
-    "linear_attn.in_proj_qkv": "attn_qkv",
-    "linear_attn.in_proj_z": "attn_gate",
-    "linear_attn.in_proj_b": "ssm_beta",
-    "linear_attn.in_proj_a": "ssm_alpha",
     "linear_attn.conv1d": "ssm_conv1d",
     "linear_attn.norm": "ssm_norm",
-    "linear_attn.out_proj": "ssm_out",
 }
 """A module's `.weight` and `.bias` keep those endings."""
 _TENSOR_NAMES = {
