@@ -100,13 +100,19 @@ def test_check_names_its_extra(run, saved, monkeypatch):
     assert 'pip install "torch_lm_utils[check]"' in run("check", saved.model, status=2).err
 
 
-@pytest.mark.parametrize(("bias", "fault"), [(5e3, "loses precision in"), (1e5, "overflows")])
-def test_check_tells_when_the_default_cache_is_the_fault(run, tmp_path, bias, fault):
-    """A bias on a key's slowest channel shifts all scores nearly alike, and drowns the rest in float16."""
+@pytest.mark.parametrize(("size", "fault"), [(5e3, "loses precision in"), (1e5, "overflows")])
+def test_check_tells_when_the_default_cache_is_the_fault(run, tmp_path, size, fault):
+    """A constant in a key's slowest channel shifts all scores nearly alike, and drowns the rest in float16.
+
+    It comes from the embedding, since the default cache allows for a bias.
+    """
     model = tiny_model(
         "qwen2", rope_theta=1e18, num_hidden_layers=1, use_sliding_window=False, vocab_size=280
     )
-    model.model.layers[0].self_attn.k_proj.bias.data[[9, 19, 29, 39]] = bias
+    embedding, layer = model.model.embed_tokens.weight.data, model.model.layers[0]
+    embedding[:, 1:] = F.normalize(embedding[:, 1:]) * 53**0.5
+    embedding[:, 0] = layer.input_layernorm.weight.data[0] = 1
+    layer.self_attn.k_proj.weight.data[[9, 19, 29, 39], 0] = size
     out = run("check", add_tokenizer(save_tiny(model, tmp_path)), "--max-kl", 5e-4, status=1).out
     assert out.startswith("DIFFERS")
     assert f"{fault} the default float16 cache; run it with --cache-dtype float32" in out

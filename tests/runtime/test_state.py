@@ -71,6 +71,32 @@ def test_forks_and_files_carry_a_window_that_has_slid(gemma, target, tmp_path):
         assert_close(twin.feed([9]), reference_logits(oracle, [*ids[:50], 9])[-1])
 
 
+@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize(("family", "part"), [("qwen2", "{}_proj.bias"), ("qwen3", "{}_norm.weight")])
+def test_the_default_cache_holds_keys_that_a_bias_or_a_gain_makes_large(family, part, backend, tmp_path):
+    oracle, ids = tiny_model(family, num_hidden_layers=2, rope_theta=1e18), random_ids(40)
+    for kind, size in (("q", 10), ("k", 200)):  # On a channel that hardly rotates.
+        oracle.model.layers[1].self_attn.get_parameter(part.format(kind)).data[9::20] = size
+    model, expected = (
+        tlu.load_model(save_tiny(oracle, tmp_path), backend=backend),
+        reference_logits(oracle, ids),
+    )
+    chunk = model.chunk(range(2), token_batch=40, cache_length=40)
+    assert_close(model.session().feed(ids, all_logits=True), expected, 2e-3)
+    assert_close(model.head(chunk.run(model.embed(ids))), expected, 2e-3)
+    assert (model.session(cache_dtype=torch.float16).feed(ids, all_logits=True) - expected).abs().max() > 1e-2
+
+
+def test_a_large_key_gain_that_the_queries_undo_keeps_float16(tmp_path):
+    oracle, ids = tiny_model("qwen3", num_hidden_layers=1), random_ids(9)
+    oracle.model.layers[0].self_attn.k_norm.weight.data *= 256
+    oracle.model.layers[0].self_attn.q_norm.weight.data /= 256
+    model = tlu.load_model(save_tiny(oracle, tmp_path))
+    chunk = model.chunk(range(1), token_batch=9, cache_length=9)
+    assert_close(model.head(chunk.run(model.embed(ids))), reference_logits(oracle, ids), 1e-2)
+    assert chunk.cache()[0].dtype == torch.float16
+
+
 @pytest.fixture(scope="module", params=["k_proj", "v_proj"])
 def enormous(request, tmp_path_factory):
     """A model that computes as usual, but with keys or values far past float16's range."""

@@ -10,11 +10,43 @@ from torch import Tensor
 
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.models.blocks import Attention
+from torch_lm_utils.models.weights import Weights, layer_prefix
 from torch_lm_utils.ops import expand_buffer
 from torch_lm_utils.ops.join import join_rows
 
 _SLOT_STEP = 128
 _MAPPED_BYTES = 2**18
+_MAX_FLOAT16_TERM = 8
+"""float16 rounds a term of an attention score of this size by up to 0.004."""
+
+
+def default_cache_dtype(weights: Weights) -> torch.dtype:
+    """float16, or float32 if biases or norm gains make one channel's share of a score too large for it.
+
+    Qwen2.5 is such a model. Its keys are small differences on top of biases in the hundreds.
+    """
+    for index, block in weights.config.attention_layers.items():
+        if block.lender is None:
+            queries = _channel_sizes(weights, index, "q_proj", block.norm_names[0])
+            keys = _channel_sizes(weights, index, "k_proj", block.norm_names[1])
+            largest = block.scale * (queries * keys).max()
+            # A fake tensor, which has no values to read, has its storage on the meta device.
+            if largest.untyped_storage().device.type != "meta" and largest > _MAX_FLOAT16_TERM:
+                return torch.float32
+    return torch.float16
+
+
+def _channel_sizes(weights: Weights, layer: int, projection: str, norm: str) -> Tensor:
+    """Roughly how large each channel of a layer's queries or keys is, in its largest head: `[head_dim]`."""
+    block = weights.config.attention_layers[layer]
+    prefix = layer_prefix(layer) + block.prefix
+    if block.qk_norm:
+        sizes = weights.parameters[f"{prefix}{norm}.weight"].float() + weights.config.norm_offset
+    elif (bias := weights.linears[prefix + projection].bias) is not None:
+        sizes = bias.float().abs() + 1
+    else:
+        sizes = torch.ones(block.head_dim, dtype=torch.float32, device=weights.device)
+    return sizes.abs().view(-1, block.head_dim).amax(0)
 
 
 class KVCache:

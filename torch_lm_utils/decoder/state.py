@@ -28,7 +28,7 @@ class State:
         config: DecoderConfig,
         layers: range,
         length: int,
-        dtype: torch.dtype | None,
+        dtype: torch.dtype,
         device: torch.device,
         *,
         fixed_shape: bool = False,
@@ -42,11 +42,11 @@ class State:
         `keep_first` of those `length` tokens are the sequence's first, except in layers with a shorter
         window.
         """
-        if dtype is not None and dtype not in CACHE_DTYPES:
+        if dtype not in CACHE_DTYPES:
             raise ValueError(
                 f"cache_dtype must be one of {', '.join(map(str, CACHE_DTYPES))}, not {dtype!r}."
             )
-        self.layers, self.length, self.dtype = layers, length, dtype or torch.float16
+        self.layers, self.length, self.dtype = layers, length, dtype
         self.position, self.keep_first = 0, keep_first
         self.bookmarks: tuple[int, ...] = ()
         """Up to two positions to keep within reach of `rewind`, such as the start of a chat's reply."""

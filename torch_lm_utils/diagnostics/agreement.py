@@ -36,7 +36,7 @@ from torch_lm_utils.storage.source import Source, StrPath
 
 Files = TypeVar("Files", bound=Source)
 
-# A float16 cache usually costs under 1e-5. Large keys, such as Qwen2.5's, lose more in it.
+# A float16 cache usually costs under 1e-5.
 _MAX_CACHE_KL = 1e-3
 # For weights that came quantised, on kernels that round their activations to 8 bits.
 _MAX_ROUNDING_KL = 0.02
@@ -51,7 +51,7 @@ class Agreement(Summarized):
     differences: list[Difference]
     """With the weights as they are stored, and then quantised if that was asked for, on a float32 cache."""
     default_cache: Difference | None
-    """The stored weights on the default float16 cache, or None if their keys or values overflow it."""
+    """The stored weights on the model's default cache, or None if their keys or values overflow it."""
 
     @property
     def agrees(self) -> bool:
@@ -145,10 +145,9 @@ def check(
         limits[quantize] = max_kl
     differences = [Difference.of(stored, found, expected, limits[None])]
     try:
-        found = _outputs(model, ours, ids, torch.float16)
-        default_cache = Difference.of(
-            f"{stored}, float16 cache", found, expected, max(_MAX_CACHE_KL, limits[None])
-        )
+        found = _outputs(model, ours, ids, model._base.cache_dtype)
+        row = f"{stored}, {str(model._base.cache_dtype).removeprefix('torch.')} cache"
+        default_cache = Difference.of(row, found, expected, max(_MAX_CACHE_KL, limits[None]))
     except CacheOverflowError:
         default_cache = None
     if quantize:

@@ -9,6 +9,7 @@ import torch
 
 from torch_lm_utils.decoder.backends.base import Backend
 from torch_lm_utils.decoder.binding import bind
+from torch_lm_utils.decoder.kv_cache import default_cache_dtype
 from torch_lm_utils.decoder.state import State
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.models.fingerprint import fingerprint
@@ -47,6 +48,11 @@ class BaseModel:
     def fingerprint(self) -> str:
         return fingerprint(self.weights)
 
+    @cached_property
+    def cache_dtype(self) -> torch.dtype:
+        """The default for sessions and chunks."""
+        return default_cache_dtype(self.weights)
+
     def __reduce__(self) -> NoReturn:
         raise TypeError(
             "A Model, its sessions and its chunks cannot be pickled. Call load_model in each process, which "
@@ -59,6 +65,7 @@ class BaseModel:
         """For a session with these arguments."""
         config = self.weights.config
         layers = range(config.num_hidden_layers)
+        dtype = self.cache_dtype if dtype is None else dtype
         return State(config, layers, max_length - 1, dtype, self.weights.device, keep_first=keep_first)
 
     def bind(self, adapter: Adapter | None) -> Binding:
