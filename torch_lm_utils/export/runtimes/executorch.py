@@ -33,15 +33,23 @@ class _DynamicallyQuantized(Packed):
 
     int4 = POSITIVE_INT4
 
+    _offsets: Tensor | None = None
+    """What each group's zero point adds to its weights, times 32: `[rows, groups]`, if any is not 0."""
+
     def _pack(self, levels: Tensor, scales: Tensor) -> dict[str, Tensor]:
         if self.bits == 8:
             weights = (levels * scales).flatten(1)
             scales = weights.abs().amax(1, keepdim=True).clamp_(min=_SMALLEST_SCALE) / 127
             levels = weights.div_(scales).round_()
-        else:  # XNNPACK needs positive scales. Flipping a negative one turns -8 into 8, which is cut to 7.
-            levels = levels.mul_(scales.sign()).clamp_(max=7)
-        scales = scales.abs().clamp_(min=_SMALLEST_SCALE).flatten(1)
-        zeros = torch.zeros_like(scales, dtype=torch.int8)
+            zeros = torch.zeros_like(scales)
+        else:
+            # XNNPACK needs positive scales. Flipped, a group runs from -7 to 8, and fits a zero point of -1.
+            zeros = scales.sign().clamp_(max=0)
+            levels = levels.mul_(scales.sign()).add_(zeros)
+        scales, zeros = scales.abs().clamp_(min=_SMALLEST_SCALE).flatten(1), zeros.flatten(1).to(torch.int8)
+        if zeros.any():
+            self._offsets = -zeros * scales * GROUP_COLUMNS
+        self._no_zeros = torch.zeros_like(zeros)
         return {"codes": levels.flatten(1).to(torch.int8), "scales": scales, "zeros": zeros}
 
     def multiply(self, x: Tensor, named: Mapping[str, Tensor]) -> Tensor:
@@ -49,10 +57,15 @@ class _DynamicallyQuantized(Packed):
         ao, row, int8 = torch.ops.torchao, [1, x.shape[1]], torch.int8
         rounding = ao.choose_qparams_affine(x, "ASYMMETRIC", row, int8, -128, 127, zero_point_dtype=int8)
         codes = ao.quantize_affine(x, row, *rounding, int8, -128, 127)
-        x = ao.dequantize_affine(codes, row, *rounding, int8, -128, 127)
-        codes, *factors = (self.part(part, named) for part in ("codes", "scales", "zeros"))
+        rounded = ao.dequantize_affine(codes, row, *rounding, int8, -128, 127)
+        codes, scales = self.part("codes", named), self.part("scales", named)
         half, group = 2 ** (self.bits - 1), row if self.bits == 8 else [1, GROUP_COLUMNS]
-        return F.linear(x, ao.dequantize_affine(codes, group, *factors, int8, -half, half - 1))
+        weight = ao.dequantize_affine(codes, group, scales, self._no_zeros, int8, -half, half - 1)
+        y = F.linear(rounded, weight)
+        if self._offsets is None:
+            return y
+        # XNNPACK ignores zero points. They become a small float product with each group's mean input.
+        return y + F.linear(_mean(x.reshape(-1, GROUP_COLUMNS)).view(len(x), -1), self._offsets)
 
     def look_up(self, ids: Tensor, named: Mapping[str, Tensor]) -> Tensor:
         codes, scales = (self.part(part, named).index_select(0, ids) for part in ("codes", "scales"))
@@ -134,10 +147,13 @@ def _slot(info: Any) -> Slot:
     return Slot("", tuple(info.sizes()), _DTYPES.get(info.dtype(), torch.uint8))
 
 
+def _mean(x: Tensor) -> Tensor:
+    """The mean over the last axis, written as image pooling. Any other would split the XNNPACK delegate."""
+    return x.reshape(1, -1, x.shape[-1], 1).mean([-1, -2], keepdim=True).view(*x.shape[:-1], 1)
+
+
 def _rms_norm(x: Tensor, shape: Sequence[int], gain: Tensor | None, epsilon: float) -> Tensor:
-    """RMS norm with its mean written as image pooling. Any other mean would split the XNNPACK delegate."""
-    mean = (x * x).reshape(1, -1, x.shape[-1], 1).mean([-1, -2], keepdim=True)
-    normed = x * (mean.view(*x.shape[:-1], 1) + epsilon).rsqrt()
+    normed = x * (_mean(x * x) + epsilon).rsqrt()
     return normed if gain is None else normed * gain
 
 
