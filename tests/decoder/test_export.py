@@ -113,6 +113,20 @@ def test_autocast_reaches_neither_an_export_nor_its_run(saved):
     assert_close(output, one_shot(oracle, layers, rows, 6))
 
 
+def test_the_default_mask_survives_static_quantisation(saved):
+    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    (oracle, folder), rows = saved(), random_rows(8)
+    chunk = tlu.load_model(folder).chunk(range(1), token_batch=8, cache_length=8, cache_dtype=torch.float32)
+    program, inputs = chunk.export().module(), chunk.export_inputs(rows)
+    config = xnnpack.get_symmetric_quantization_config(is_per_channel=True)
+    observed = prepare_pt2e(program, xnnpack.XNNPACKQuantizer().set_global(config))
+    observed(*inputs)
+    output, expected = convert_pt2e(observed)(*inputs)[0][0], one_shot(oracle, range(1), rows, 8)
+    assert (output - expected).norm() < 0.1 * expected.norm()
+
+
 def test_export_needs_a_token_batch_within_the_cache(saved):
     chunk = tlu.load_model(saved()[1]).chunk(LAYERS, token_batch=4, cache_length=3)
     with refused(chunk, tlu.UnsupportedError, "token_batch <= cache_length, but they are 4 and 3"):

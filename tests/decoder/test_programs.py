@@ -1,5 +1,6 @@
 """Chunks that run exported programs."""
 
+import copy
 import random
 from itertools import cycle
 from pathlib import Path
@@ -181,6 +182,40 @@ def test_a_program_with_other_outputs_is_refused(model, outputs, message):
     program = torch.export.export(Foreign(), model.chunk(LAYERS, **SHAPE).export_inputs(random_rows(4)))
     with pytest.raises(tlu.FormatError, match=message):
         model.chunk(LAYERS, **SHAPE, programs={4: program})
+
+
+@pytest.mark.parametrize("lora_rank", [None, 2])
+def test_a_program_is_refused_once_one_weight_has_changed(saved, adapted, model, lora_rank, tmp_path):
+    trained, adapter = copy.deepcopy(saved()[0]), adapted(target_modules=["q_proj"], r=2)[1]
+    trained.model.layers[2].mlp.up_proj.weight.data[7, 7] += 0.01
+    newer, file = tlu.load_model(save_tiny(trained, tmp_path / "model")), tmp_path / "4.pt2"
+    shape = {**SHAPE, "adapter": adapter, "cache_dtype": torch.float32}
+    program = model.chunk(range(2, 3), **shape).export(lora_rank=lora_rank)
+    external.externalize(program, file)
+    for source in (program, file, (program, program.module())):
+        with pytest.raises(tlu.FormatError, match=r"another model's: .* model_layers_2_mlp_up_proj_weight\."):
+            newer.chunk(range(2, 3), **shape, programs={4: source})
+
+
+def test_a_program_needs_only_its_own_layers_to_be_the_same(saved, programs, tmp_path):
+    trained, rows = copy.deepcopy(saved()[0]), random_rows(4)
+    trained.model.layers[0].mlp.up_proj.weight.data += 1
+    chunk = tlu.load_model(save_tiny(trained, tmp_path)).chunk(LAYERS, **SHAPE, programs=programs)
+    assert_close(chunk.run(rows), one_shot(trained, LAYERS, rows, 10))
+
+
+def test_what_cannot_be_checked_against_a_program_is_refused(saved, adapted, model, programs):
+    with pytest.raises(tlu.UnsupportedError, match="needs float weights"):
+        tlu.load_model(saved()[1], quantize="int8").chunk(LAYERS, **SHAPE, programs=programs)
+    with pytest.raises(tlu.AdapterError, match="callable, which cannot be given an adapter"):
+        model.chunk(LAYERS, **SHAPE, adapter=adapted()[1], programs={4: programs[4].module()})
+
+
+def test_a_saved_program_holds_no_local_path(programs, tmp_path):
+    torch.export.save(programs[1], tmp_path / "1.pt2")
+    content = (tmp_path / "1.pt2").read_bytes()
+    for package in (tlu, torch):
+        assert Path(package.__file__).parent.as_posix().encode() not in content
 
 
 def test_programs_must_agree_on_the_cache_dtype(model, programs):

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 from torch import Tensor
 
+from torch_lm_utils.arguments import count_of
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError, FormatError, UnsupportedError
 from torch_lm_utils.export.constants import adapter_constants, flatten, is_layer_constant, layer_paths
 from torch_lm_utils.export.lora_inputs import LoraInput, lora_inputs, lora_values
 from torch_lm_utils.export.program import Program
 from torch_lm_utils.export.signature import Signature, Slot
-from torch_lm_utils.export.stages import Stage, head_stage, layers_stage
+from torch_lm_utils.export.stages import head_stage, layers_stage
 from torch_lm_utils.export.tracing import trace
 from torch_lm_utils.external import internalize
 from torch_lm_utils.lora import is_lora_input_name
@@ -40,11 +41,15 @@ def export_layers(weights: Weights, signature: Signature, lora_rank: int | None)
     signature.check()
     lora, _ = attention_lora(weights, signature.layers, lora_rank)
     source = weights.unadapted if lora and weights.unadapted else weights
-    return _trace_floats(layers_stage("chunk", source, signature), source, lora)
+    stage = layers_stage("chunk", source, signature)
+    _check_floats(source, stage.paths)
+    return trace(stage, source, lora)
 
 
 def export_head(weights: Weights, token_batch: int) -> "ExportedProgram":
-    return _trace_floats(head_stage(weights, token_batch), weights, [])
+    stage = head_stage(weights, token_batch)
+    _check_floats(weights, stage.paths)
+    return trace(stage, weights, [])
 
 
 def attention_lora(weights: Weights, layers: range, rank: int | None) -> tuple[list[LoraInput], list[Tensor]]:
@@ -56,73 +61,81 @@ def attention_lora(weights: Weights, layers: range, rank: int | None) -> tuple[l
     return inputs, lora_values(weights, paths, inputs, _ONLY_ATTENTION)
 
 
-def checked_program(
-    source: ProgramSource, weights: Weights, usual: Signature, cache_dtype: torch.dtype | None
+def load_programs(
+    sources: Mapping[int, ProgramSource], weights: Weights, plain: Signature, cache_dtype: torch.dtype | None
+) -> dict[int, Program]:
+    """Load and check `programs=`. `plain` is the signature of the chunk's `export()` with no options."""
+    if not isinstance(sources, Mapping):
+        raise TypeError("programs must map each token batch to its exported program or file.")
+    if not sources:
+        raise ValueError("programs is empty. Give one for each token batch, or None for the backend.")
+    programs = {}
+    for batch, source in sources.items():
+        signature = replace(plain, token_batch=count_of("token_batch", batch, 1))
+        programs[batch] = _load_program(source, weights, signature, cache_dtype)
+    dtypes = {program.signature.cache_dtype for program in programs.values()}
+    if len(dtypes) > 1:
+        raise ValueError(f"The programs must share one cache, but their cache dtypes are {dtypes}.")
+    return programs
+
+
+def _load_program(
+    source: ProgramSource, weights: Weights, plain: Signature, cache_dtype: torch.dtype | None
 ) -> Program:
-    """Load and check one value of `programs=`. `usual` is the signature of the chunk's plain `export()`."""
-    name = f"The program for token batch {usual.token_batch}"
-    function: Callable[..., Any] | None = None
+    name, function = f"The program for token batch {plain.token_batch}", None
+    plain.check()
     if isinstance(source, tuple) and len(source) == 2 and callable(source[1]):
         source, function = source
     elif callable(source) and not isinstance(source, torch.export.ExportedProgram):
-        usual.check()
-        return _program(name, usual, source, [])
+        if adapter_constants(weights, layer_paths(weights, plain.layers)):
+            raise AdapterError(
+                f"{name} is a callable, which cannot be given an adapter. Pass (program, callable), or leave "
+                "adapter= out if the callable has it built in."
+            )
+        return _program(name, plain, source, [])
     program = _loaded(source)
     name = name if program is source else str(source)
     inputs, outputs = _slots(program)
     step = [slot for slot in inputs if not is_lora_input_name(slot.name)]
-    signature = _signature(step, usual, cache_dtype)
-    signature.check()
+    lora = inputs[len(step) :]
+    signature = _exported_with(step, plain, cache_dtype)
     _check_slots(name, "input", step, signature.inputs())
     _check_slots(name, "output", outputs, signature.outputs())
-    _check_weights(name, program.state_dict, weights.unadapted or weights, usual.layers)
-    lora = [slot for slot in inputs if slot not in step]
-    values = _lora_values(name, lora, weights, usual.layers) if lora else []
-    if weights.unadapted and not lora:
-        _check_built_in_adapter(name, program.state_dict, weights, usual.layers)
-    return _program(
-        name, signature, function or program.module(), values, [*map([*step, *lora].index, inputs)]
-    )
+    built_in = weights.unadapted if lora and weights.unadapted else weights
+    _check_weights(name, program.state_dict, built_in, plain.layers)
+    values = _lora_values(name, lora, weights, plain.layers)
+    return _program(name, signature, function or program.module(), values)
 
 
-def _trace_floats(stage: Stage, weights: Weights, lora: Sequence[LoraInput]) -> "ExportedProgram":
-    if not all(isinstance(own.weight, Tensor) for own in map(weights.linears.get, stage.paths) if own):
+def _check_floats(weights: Weights, paths: Sequence[str]) -> None:
+    if not all(isinstance(linear.weight, Tensor) for linear in map(weights.linears.get, paths) if linear):
         raise UnsupportedError(
-            "Export needs float weights, and these are quantised. Load a float checkpoint, without "
-            "quantize=, or use model.export, which quantises for a runtime."
+            "A chunk's program needs float weights, and these are quantised. Load a float checkpoint, "
+            "without quantize=, or use model.export, which quantises for a runtime."
         )
-    return trace(stage, weights, lora)
 
 
-def _program(
-    name: str,
-    signature: Signature,
-    function: Callable[..., Any],
-    lora: list[Tensor],
-    order: Sequence[int] = (),
-) -> Program:
+def _program(name: str, signature: Signature, function: Callable[..., Any], lora: list[Tensor]) -> Program:
     """Wrap `function` so that its outputs are checked on every call, as it may be the user's own."""
 
     def call(inputs: Sequence[Tensor]) -> list[Tensor]:
-        found = function(*inputs)
-        if not isinstance(found, Sequence):
-            raise FormatError(f"{name} gave {type(found).__name__}, not a list or a tuple of its outputs.")
-        outputs = [torch.as_tensor(value, device=inputs[0].device) for value in found]
+        results = function(*inputs)
+        if not isinstance(results, Sequence):
+            raise FormatError(f"{name} gave {type(results).__name__}, not a list or a tuple of outputs.")
+        outputs = [torch.as_tensor(value, device=inputs[0].device) for value in results]
         slots = [Slot("", tuple(value.shape), value.dtype) for value in outputs]
         _check_slots(name, "output", slots, signature.outputs())
         return outputs
 
-    return Program(signature, call, lora, order)
+    return Program(signature, call, lora)
 
 
-def _signature(step: Sequence[Slot], usual: Signature, cache_dtype: torch.dtype | None) -> Signature:
-    """Work out from a program's inputs which mask dtype, rotary form and cache dtype it was exported with."""
-    split = replace(usual, split_rotary=True)
-    is_split = len(step) == len(split.inputs()) != len(usual.inputs())
-    signature = split if is_split and step[len(usual.masks) + 1].shape[1:2] == (1,) else usual
-    dtypes = {wanted.name: slot.dtype for wanted, slot in zip(signature.inputs(), step, strict=False)}
-    found = next((dtype for name, dtype in dtypes.items() if "_cache_" in name), usual.cache_dtype)
-    return replace(signature, cache_dtype=cache_dtype or found, mask_dtype=dtypes.get("mask", torch.float32))
+def _exported_with(inputs: Sequence[Slot], plain: Signature, cache_dtype: torch.dtype | None) -> Signature:
+    """`plain`, with the options of `export` that the names and dtypes of a program's inputs record."""
+    dtypes = {slot.name: slot.dtype for slot in inputs}
+    stored = next((dtypes[name] for name in dtypes if name.startswith("k_cache_")), plain.cache_dtype)
+    mask_dtype, is_split = dtypes.get("mask", plain.mask_dtype), "cos" in dtypes
+    return replace(plain, cache_dtype=cache_dtype or stored, mask_dtype=mask_dtype, split_rotary=is_split)
 
 
 def _check_slots(name: str, kind: str, found: Sequence[Slot], expected: Sequence[Slot]) -> None:
@@ -137,40 +150,48 @@ def _check_slots(name: str, kind: str, found: Sequence[Slot], expected: Sequence
             )
 
 
-def _check_weights(name: str, held: Mapping[str, Tensor], base: Weights, layers: range) -> None:
-    """Check by name that it holds these layers. Comparing values would read the model's weights too."""
-    is_ours = any(map(is_layer_constant, held))
-    if is_ours and not flatten(base, layer_paths(base, layers)).keys() <= held.keys():
-        raise FormatError(f"{name} holds other layers than {layers}.")
+def _check_weights(name: str, held: Mapping[str, Tensor], weights: Weights, layers: range) -> None:
+    """Compare a program's constants with these layers. One that names its weights otherwise is trusted."""
+    paths = layer_paths(weights, layers)
+    wanted, base = flatten(weights, paths), flatten(weights.unadapted or weights, paths)
     for constant, tensor in held.items():
         if is_layer_constant(constant) and not tensor.numel():
             raise FormatError(f"{name} has no values for {constant}. Internalize all its weights.")
-        if tensor.device != base.device:
-            raise FormatError(f"{name} was exported on {tensor.device}, but the model is on {base.device}.")
+        if tensor.device != weights.device:
+            raise FormatError(f"{name} was exported on {tensor.device}, not on {weights.device}.")
 
+    def differs(constant: str) -> bool:
+        is_in_both = constant in held and constant in wanted
+        return not is_in_both or not held[constant].float().equal(wanted[constant].float())
 
-def _lora_values(name: str, slots: Sequence[Slot], weights: Weights, layers: range) -> list[Tensor]:
-    rank = next((slot.shape[-1] for slot in slots if "_a_" in slot.name and slot.shape), 1)
-    paths = layer_paths(weights, layers)
-    known = {own.slot.name: own for own in lora_inputs(weights, paths, rank, attention_only=True)}
-    if unknown := [slot.name for slot in slots if slot.name not in known]:
-        raise FormatError(f"{name} has LoRA inputs that {layers} cannot fill: {listing(unknown)}.")
-    inputs = [known[slot.name] for slot in slots]
-    _check_slots(name, "LoRA input", slots, [own.slot for own in inputs])
-    return lora_values(weights, paths, inputs, _ONLY_ATTENTION)
-
-
-def _check_built_in_adapter(name: str, held: Mapping[str, Tensor], weights: Weights, layers: range) -> None:
-    paths = layer_paths(weights, layers)
-    wanted = adapter_constants(weights, paths)
-    known = wanted.keys() | flatten(weights.unadapted or weights, paths).keys()
-    different = [own for own in wanted if own not in held or not wanted[own].float().equal(held[own].float())]
-    different += [own for own in held if is_layer_constant(own) and own not in known]
-    if different:
+    if constants := set(filter(is_layer_constant, held)):
+        if not base.keys() <= constants:
+            raise FormatError(
+                f"{name} holds other layers than {layers}. If you have quantised it, pass program.module()."
+            )
+        _check_floats(weights, paths)
+        if different := [key for key in base if wanted[key] is base[key] and differs(key)]:
+            raise FormatError(
+                f"{name} is another model's: it differs in {listing(different)}. Export it from this model."
+            )
+    adapted = adapter_constants(weights, paths).keys() | constants - base.keys()
+    if weights.unadapted and (different := sorted(filter(differs, adapted))):
         raise AdapterError(
             f"{name} has no LoRA inputs, and differs from this adapter in {listing(different)}. "
             "Export it with lora_rank=, or from a chunk with this adapter."
         )
+
+
+def _lora_values(name: str, slots: Sequence[Slot], weights: Weights, layers: range) -> list[Tensor]:
+    """The adapter's values for a program's LoRA inputs, which are matched by name."""
+    rank = next((slot.shape[-1] for slot in slots if "_a_" in slot.name and slot.shape), 1)
+    paths = layer_paths(weights, layers)
+    known = {factor.slot.name: factor for factor in lora_inputs(weights, paths, rank, attention_only=True)}
+    if unknown := [slot.name for slot in slots if slot.name not in known]:
+        raise FormatError(f"{name} ends in inputs that are no LoRA factors of {layers}: {listing(unknown)}.")
+    inputs = [known[slot.name] for slot in slots]
+    _check_slots(name, "LoRA input", slots, [factor.slot for factor in inputs])
+    return lora_values(weights, paths, inputs, _ONLY_ATTENTION)
 
 
 def _loaded(source: object) -> "ExportedProgram":

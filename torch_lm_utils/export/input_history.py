@@ -25,6 +25,9 @@ class InputHistory(History):
     ) -> None:
         self._signature, self._inputs, self._attention = signature, inputs, attention
         self._masks = {window: inputs[name].flatten(0, 2) for window, name in signature.masks.items()}
+        if signature.capacity is None and signature.mask_dtype != torch.bool:
+            # Were the mask added to the scores, a static quantiser would take its range for theirs.
+            self._masks = {window: mask >= 0 for window, mask in self._masks.items()}
         self._rotary = {
             rope: tuple(half.flatten(0, 2) for name in names for half in inputs[name].split(1, dim=1))
             for rope, names in signature.rotaries.items()

@@ -26,12 +26,9 @@ class Program:
     signature: Signature
     function: Function
     lora: Sequence[Tensor]
-    order: Sequence[int] = ()
-    """If it takes its inputs in another order, the index of each among the signature's and `lora`."""
 
     def inputs(self, run: Run) -> list[Tensor]:
-        values = [*self.signature.values(run), *self.lora]
-        return [values[index] for index in self.order] or values
+        return [*self.signature.values(run), *self.lora]
 
 
 def in_batches(count: int, token_batches: Collection[int]) -> Iterator[tuple[slice, int]]:
@@ -39,7 +36,8 @@ def in_batches(count: int, token_batches: Collection[int]) -> Iterator[tuple[sli
     done = 0
     while done < count:
         size = min(token_batches, key=lambda size: -(-(count - done) // size) * (size + _READING_TOKENS))
-        yield slice(done, done := done + size), size
+        yield slice(done, done + size), size
+        done += size
 
 
 @no_autocast()

@@ -130,4 +130,6 @@ def _export(
     examples = tuple(torch.empty(slot.shape, dtype=slot.dtype, device=device) for slot in slots)
     program = torch.export.export(module, examples, strict=False)
     program.example_inputs = None  # They would put a whole cache into the saved file.
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # It has paths on this computer, and programs are for shipping.
     return program

@@ -12,8 +12,8 @@ from torch_lm_utils.decoder.backends.base import Segment
 from torch_lm_utils.decoder.state import State
 from torch_lm_utils.display import Summarized, Summary, format_bytes
 from torch_lm_utils.errors import AdapterError, ContextOverflowError, UnsupportedError
-from torch_lm_utils.export.chunk_programs import ProgramSource, attention_lora, checked_program, export_layers
-from torch_lm_utils.export.program import ProgramBackend
+from torch_lm_utils.export.chunk_programs import ProgramSource, attention_lora, export_layers, load_programs
+from torch_lm_utils.export.program import Program, ProgramBackend
 from torch_lm_utils.export.signature import Run, Signature
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.models.config import DecoderConfig
@@ -61,21 +61,13 @@ class DecoderChunk(Summarized, ReadOnly):
         if layers.step != 1 or not 0 <= layers.start < layers.stop <= count:
             raise ValueError(f"layers must be consecutive and within range({count}), not {layers}.")
         _check_lenders(weights.config, layers)
-        if programs is not None and not isinstance(programs, Mapping):
-            raise TypeError("programs must map each token batch to its exported program or file.")
-        if programs is not None and not programs:
-            raise ValueError("programs is empty. Give one for each token batch, or None for the backend.")
         length = count_of("cache_length", cache_length, 1, MAX_LENGTH)
-        self._programs = {}
-        for batch, source in (programs or {}).items():
-            shape = (layers, count_of("token_batch", batch, 1), length, cache_dtype or torch.float16)
-            self._programs[batch] = checked_program(
-                source, weights, Signature(weights.config, *shape), cache_dtype
-            )
-        dtypes = {program.signature.cache_dtype for program in self._programs.values()}
-        if len(dtypes) > 1:
-            raise ValueError(f"The programs must share one cache, but their cache dtypes are {dtypes}.")
-        dtype = dtypes.pop() if dtypes else cache_dtype
+        dtype = base.cache_dtype if cache_dtype is None else cache_dtype
+        self._programs: dict[int, Program] = {}
+        if programs is not None:
+            plain = Signature(weights.config, layers, token_batch, length, dtype)
+            self._programs = load_programs(programs, weights, plain, cache_dtype)
+            dtype = next(iter(self._programs.values())).signature.cache_dtype
         self._state = State(weights.config, layers, length, dtype, weights.device, fixed_shape=True)
         self._left = self._right = 0
         self._recent = RecentRows(length)
@@ -251,7 +243,8 @@ class DecoderChunk(Summarized, ReadOnly):
         Args:
             lora_rank: Adds inputs for a LoRA of up to this rank on attention's q, k, v and o projections.
                 Without it, the chunk's adapter is built into the program.
-            mask_dtype: The dtype of the mask inputs: float32, float16, bfloat16, int16 or bool.
+            mask_dtype: The dtype of the mask inputs: float32, float16, bfloat16, int16 or bool. A negative
+                number or False hides a key.
             split_rotary: Takes the rotary cosines and sines as two inputs instead of one.
 
         Returns:
