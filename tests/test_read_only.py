@@ -16,6 +16,7 @@ def objects(tmp_path_factory):
     factors = {f"{prefix}.lora_A.weight": torch.ones(2, 3), f"{prefix}.lora_B.weight": torch.ones(3, 2)}
     adapter = tlu.load_adapter(factors, lora_scaling=1)
     return {
+        "model": model,
         "chunk": model.chunk(range(1), token_batch=2, cache_length=4),
         "mask": tlu.MaskBuilder(4),
         "rotary": tlu.RotaryTable(8, 16),
@@ -30,6 +31,7 @@ def objects(tmp_path_factory):
 @pytest.mark.parametrize(
     "attribute",
     [
+        "model.adapter",
         "chunk.adapter",
         "chunk.token_batch",
         "mask.dtype",

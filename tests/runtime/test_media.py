@@ -24,12 +24,13 @@ def test_no_items_one_item_and_wrong_items(kind, combine):
 
 
 @pytest.mark.parametrize(("kind", "combine"), KINDS)
-def test_per_layer_embeddings_need_every_item(kind, combine):
+def test_per_layer_embeddings_are_kept_if_any_item_has_them(kind, combine):
     a, b = numbered(0, 2, 2, 3), numbered(100, 2, 1, 3)
     both = combine([kind(a, -a), kind(b, -b)])
     assert torch.equal(both.per_layer_embeddings, -both.embeddings)
-    with pytest.warns(UserWarning, match="only 1 of 2 items"):
-        assert combine([kind(a, -a), kind(b)]).per_layer_embeddings is None
+    given, missing = combine([kind(a, -a), kind(b)]).per_layer_embeddings.view(2, 3, 3).split([2, 1], dim=1)
+    assert torch.equal(given, -a) and missing.isnan().all()
+    assert combine([kind(a), kind(b)]).per_layer_embeddings is None
 
 
 @pytest.mark.parametrize(("kind", "combine"), KINDS)

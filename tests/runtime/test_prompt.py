@@ -103,7 +103,7 @@ def test_wrong_media_changes_nothing(model, options, error, message):
 
 
 def test_per_layer_embeddings_are_not_dropped_in_silence(model):
-    with pytest.warns(UserWarning, match="no use for per_layer_embeddings"):
+    with pytest.raises(tlu.UnsupportedError, match="no use for per_layer_embeddings"):
         model.generate(PROMPT, media=tlu.VisionData(ROWS[None], ROWS[None]), placeholder_id=PLACEHOLDER)
 
 

@@ -1,7 +1,7 @@
 """What a vision or audio encoder gives for a prompt, and how several such items are joined."""
 
+import math
 import operator
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,8 +58,8 @@ class AudioData(_MediaData):
         self._check((3,), "[batch, tokens, hidden]")
         tokens = self.embeddings.shape[1]
         if self.per_layer_embeddings is not None and self.per_layer_embeddings.shape[1] != tokens:
-            found = self.per_layer_embeddings.shape[1]
-            raise ValueError(f"per_layer_embeddings has {found} tokens, but embeddings has {tokens}")
+            count = self.per_layer_embeddings.shape[1]
+            raise ValueError(f"per_layer_embeddings has {count} tokens, but embeddings has {tokens}")
         if self.valid_tokens is not None and not 0 <= operator.index(self.valid_tokens) <= tokens:
             raise ValueError(f"valid_tokens must be None or from 0 to {tokens}, but is {self.valid_tokens!r}")
 
@@ -132,12 +132,13 @@ def _check_items(items: Sequence[Any], kind: type) -> None:
 
 
 def _per_layer_embeddings(items: Sequence[_MediaData]) -> list[Tensor]:
-    """Every item's per-layer embeddings, or none at all."""
-    found = [item.per_layer_embeddings for item in items if item.per_layer_embeddings is not None]
-    if 0 < len(found) < len(items):
-        warnings.warn(
-            f"only {len(found)} of {len(items)} items have per-layer embeddings, so the result has none",
-            stacklevel=3,
-        )
+    """Each item's, if any has them. An item with none gets NaN, which stands for the model's default."""
+    given = [item.per_layer_embeddings for item in items if item.per_layer_embeddings is not None]
+    if not given:
         return []
-    return found
+    return [
+        given[0].new_full((*item.embeddings.shape[:-1], given[0].shape[-1]), math.nan)
+        if item.per_layer_embeddings is None
+        else item.per_layer_embeddings
+        for item in items
+    ]

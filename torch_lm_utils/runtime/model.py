@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 import torch
 from torch import Tensor
 
-from torch_lm_utils.arguments import count_of, hidden_rows, token_ids
+from torch_lm_utils.arguments import count_of, hidden_rows, id_list, token_ids
 from torch_lm_utils.decoder.binding import fold
 from torch_lm_utils.display import Summarized, Summary, format_bytes
 from torch_lm_utils.errors import UnsupportedError
@@ -16,6 +16,7 @@ from torch_lm_utils.lora import Adapter
 from torch_lm_utils.models.checkpoint import named_weights
 from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.models.weight_map import WeightMap
+from torch_lm_utils.read_only import ReadOnly
 from torch_lm_utils.runtime.base_model import BaseModel
 from torch_lm_utils.runtime.batch import Batch
 from torch_lm_utils.runtime.calibration import Calibration, calibrated, check_calibration
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
 
-class Model(Summarized):
+class Model(Summarized, ReadOnly):
     """A language model's weights, which never change. Get one from `load_model`.
 
     It holds no cache and no active adapter, so threads can share it. Wherever a method takes an `adapter`,
@@ -105,7 +106,8 @@ class Model(Summarized):
             token_batch: The tokens in each step of a prompt; 512 by default.
             chunks: How many ranges of layers a step runs, one after another.
             max_length: The most tokens that it holds; the model's own limit by default.
-            cache_dtype: `torch.float16` (the default), `torch.bfloat16` or `torch.float32`.
+            cache_dtype: `torch.float16`, `torch.bfloat16` or `torch.float32`. The default is float16, or
+                float32 for a model whose keys are too large for that.
             slide: Go on past `max_length`, with each token seeing only the last `max_length`.
             keep_first: With `slide`, this many of those are always the sequence's first tokens. Models lean
                 on them, so keep at least 4, or the whole system prompt.
@@ -254,7 +256,8 @@ class Model(Summarized):
 
         Args:
             ids: Token ids `[n]`.
-            embeddings: `[n, hidden]`, in place of `embed(ids)` if media has replaced some of its rows.
+            embeddings: `[n, hidden]`, in place of `embed(ids)` if media has replaced some of its rows. The
+                config's placeholder tokens then count as the padding token, as in transformers.
             adapter: The one that the chunks have.
 
         Returns:
@@ -263,21 +266,20 @@ class Model(Summarized):
         Raises:
             UnsupportedError: The model has no per-layer inputs.
         """
-        weights, backend, own = (
-            self._base.bind(adapter).weights,
-            self._base.backend,
-            self.config.per_layer_inputs,
-        )
-        if not own:
-            raise UnsupportedError(f"This {self.config.model_type} model has no per-layer inputs.")
-        rows = backend.input_rows(weights, token_ids(ids, weights.vocab_size))
+        config, weights, backend = self.config, self._base.bind(adapter).weights, self._base.backend
+        if not config.per_layer_inputs:
+            raise UnsupportedError(f"This {config.model_type} model has no per-layer inputs.")
+        size, padding = config.per_layer_inputs.size, config.per_layer_inputs.padding_id
+        placeholders = () if embeddings is None else (config.placeholder_id, config.audio_placeholder_id)
+        tokens = [padding if token in placeholders else token for token in id_list(ids)]
+        rows = backend.input_rows(weights, token_ids(tokens, weights.vocab_size))
         if embeddings is not None:
             given = hidden_rows(embeddings, self.config.hidden_size, self.device)
             if len(given) != len(rows):
                 raise ValueError(f"There are {len(given)} embeddings for {len(rows)} ids.")
             rows[:, : self.config.hidden_size] = given
         if not len(rows):
-            return rows.new_empty(0, self.config.num_hidden_layers, own.size)
+            return rows.new_empty(0, config.num_hidden_layers, size)
         return backend.per_layer_inputs(weights, rows)
 
     def chunk(

@@ -1,6 +1,5 @@
 """Rows that stand for tokens: embeddings that are fed as such, and media in the place of placeholders."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeAlias
@@ -11,7 +10,6 @@ from torch import Tensor
 from torch_lm_utils.arguments import count_of, hidden_rows
 from torch_lm_utils.decoder.backends.base import Backend
 from torch_lm_utils.errors import UnsupportedError
-from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.models.weights import Weights
 from torch_lm_utils.runtime.log import NO_TOKEN, Inputs, TokenLog
 from torch_lm_utils.runtime.media import AudioData, VisionData
@@ -36,7 +34,7 @@ def media_rows(media: Media, backend: Backend, weights: Weights) -> list[Tensor]
     """Copies of the items' rows `[input_size]`, in order."""
     items = [] if media is None else list(media) if isinstance(media, Sequence) else [media]
     config = weights.config
-    found: list[Tensor] = []
+    all_rows: list[Tensor] = []
     for item in items:
         if not isinstance(item, VisionData | AudioData):
             raise TypeError(
@@ -45,33 +43,40 @@ def media_rows(media: Media, backend: Backend, weights: Weights) -> list[Tensor]
         if isinstance(item, VisionData) and config.why_no_images:
             raise UnsupportedError(f"{config.why_no_images}.")
         rows = hidden_rows(item.rows(), config.hidden_size, weights.device)
-        if config.per_layer_inputs and item.per_layer_embeddings is not None:
-            rows = torch.cat([rows, _per_layer_rows(item, item.per_layer_embeddings, config).to(rows)], dim=1)
-        elif config.per_layer_inputs:
-            rows = _with_per_layer(rows, [config.per_layer_inputs.padding_id] * len(rows), backend, weights)
+        if config.per_layer_inputs:
+            default = backend.per_layer_embeddings(weights, [config.per_layer_inputs.padding_id])
+            rows = torch.cat([rows, _per_layer_rows(item, default)], dim=1)
         elif item.per_layer_embeddings is not None:
-            warnings.warn(f"{config.model_type} has no use for per_layer_embeddings.", stacklevel=7)
-        found += rows.unbind()
-    return found
+            raise UnsupportedError(
+                f"This {config.model_type} model has no use for per_layer_embeddings. Leave them out."
+            )
+        all_rows += rows.unbind()
+    return all_rows
 
 
 def embedding_rows(embeddings: Tensor, backend: Backend, weights: Weights) -> Tensor:
     """A copy of embeddings that are fed as such, `[n, input_size]`.
 
-    Per-layer embeddings go by token. A row that is a token's embedding gets that token's, as in transformers,
-    and any other row is taken for media.
+    Per-layer embeddings go by token. So in a model that has them, as in transformers, each row must be
+    exactly one token's embedding.
     """
     config = weights.config
     rows = hidden_rows(embeddings, config.hidden_size, weights.device)
     if not config.per_layer_inputs:
         return rows
-    ids, keys = [config.per_layer_inputs.padding_id] * len(rows), _checksums(rows)
+    checksums, matches = _checksums(rows), [list[int]() for _ in rows]
     for first in range(0, weights.vocab_size, _SEARCHED_ROWS):
         table = backend.embed(weights, list(range(first, min(first + _SEARCHED_ROWS, weights.vocab_size))))
-        for row, token in (keys[:, None] == _checksums(table)).nonzero().tolist():
+        for row, token in (checksums[:, None] == _checksums(table)).nonzero().tolist():
             if rows[row].equal(table[token]):
-                ids[row] = first + token
-    return _with_per_layer(rows, ids, backend, weights)
+                matches[row].append(first + token)
+    for row, tokens in enumerate(matches):
+        if len(tokens) != 1:
+            raise UnsupportedError(
+                f"This {config.model_type} model needs each row's token, and row {row} is not exactly one "
+                "token's embedding. Feed ids, or pass other rows to generate or chat as media=."
+            )
+    return torch.cat([rows, backend.per_layer_embeddings(weights, [token for (token,) in matches])], dim=1)
 
 
 def place_rows(
@@ -91,19 +96,18 @@ def place_rows(
     return Inputs(ids, dict(zip(places, [*earlier, *rows], strict=True)))
 
 
-def _per_layer_rows(item: VisionData | AudioData, given: Tensor, config: DecoderConfig) -> Tensor:
-    wanted = (*item.embeddings.shape[:-1], config.input_size - config.hidden_size)
-    if given.shape != wanted:
+def _per_layer_rows(item: VisionData | AudioData, default: Tensor) -> Tensor:
+    """An item's per-layer embeddings `[n, width]`, with `default` `[1, width]` where it has none."""
+    given, shape = item.per_layer_embeddings, (*item.embeddings.shape[:-1], default.shape[1])
+    if given is None:
+        return default.expand(len(item.rows()), -1)
+    if given.shape != shape:
         raise ValueError(
-            f"per_layer_embeddings must be {list(wanted)}, with all layers side by side in the last axis, "
+            f"per_layer_embeddings must be {list(shape)}, with all layers side by side in the last axis, "
             f"not {list(given.shape)}."
         )
-    return replace(item, embeddings=given, per_layer_embeddings=None).rows().detach()
-
-
-def _with_per_layer(rows: Tensor, ids: list[int], backend: Backend, weights: Weights) -> Tensor:
-    """`rows`, followed by the per-layer embeddings of `ids`."""
-    return torch.cat([rows, backend.per_layer_embeddings(weights, ids)], dim=1)
+    rows = replace(item, embeddings=given, per_layer_embeddings=None).rows().detach().to(default)
+    return torch.where(rows.isnan().all(1, keepdim=True), default, rows)
 
 
 def _checksums(rows: Tensor) -> Tensor:
