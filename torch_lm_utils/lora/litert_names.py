@@ -32,16 +32,14 @@ def is_lora_input_name(name: str) -> bool:
 
 def parse_input_name(name: str) -> tuple[str, Side] | None:
     """The module path and the factor that a LiteRT name of any family stands for, or None."""
-    found = next(
-        filter(None, (rule.fullmatch(name) for rule in (_TORCH, _MEDIAPIPE, _DOTTED, _CONVERTER))), None
-    )
-    if not found:
-        return None
-    output = found["part"] in ("o", "post", "attn_vec_einsum")
-    # MediaPipe stores the output projection transposed, which swaps its left and right.
-    side: Side = "a" if found["side"] in ("a", "right" if output else "left") else "b"
-    layer = found["layer"].lstrip("0") or "0"
-    return f"model.layers.{layer}.self_attn.{'o' if output else found['part'][0]}_proj", side
+    for rule in (_TORCH, _MEDIAPIPE, _DOTTED, _CONVERTER):
+        if match := rule.fullmatch(name):
+            output = match["part"] in ("o", "post", "attn_vec_einsum")
+            # MediaPipe stores the output projection transposed, which swaps its left and right.
+            side: Side = "a" if match["side"] in ("a", "right" if output else "left") else "b"
+            layer = match["layer"].lstrip("0") or "0"
+            return f"model.layers.{layer}.self_attn.{'o' if output else match['part'][0]}_proj", side
+    return None
 
 
 def input_name(layer: int, projection: str, side: Side) -> str:

@@ -49,8 +49,8 @@ def is_router(path: str) -> bool:
 
 def layer_of(path: str) -> int | None:
     """The first number in `path`, or None for a module outside the layers."""
-    found = _LAYER.search(path)
-    return int(found[1]) if found else None
+    match = _LAYER.search(path)
+    return int(match[1]) if match else None
 
 
 def select(paths: Collection[str], include: Patterns, exclude: Patterns, layers: Layers) -> list[str]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -52,15 +52,12 @@ class RawAdapter:
         """One module, checked and copied. Its scale is NaN if the file has none."""
         where, parts = f"{self.origin}: {path}", self.modules[path]
         rank = _checked_rank(parts, where, stacked=is_stacked(path))
-        owned = {part: _owned(tensor, part, where) for part, tensor in parts.items()}
-        scale = self.scale(path, rank) if rank and self.scale else math.nan
-        update = Update(
-            scale=scale if rank else 1.0,
-            embedding=path in self.embeddings,
-            token_ids=self.token_ids.get(path, ()),
-            **owned,
-        )
-        return self.reordered(path, update) if rank and reorder else update
+        tensors = {part: _copied(tensor, part, where) for part, tensor in parts.items()}
+        update = Update(embedding=path in self.embeddings, token_ids=self.token_ids.get(path, ()), **tensors)
+        if not rank:
+            return update
+        update = replace(update, scale=self.scale(path, rank) if self.scale else math.nan)
+        return self.reordered(path, update) if reorder else update
 
 
 def _checked_rank(parts: Mapping[str, Tensor], where: str, *, stacked: bool) -> int:
@@ -85,7 +82,7 @@ def _checked_rank(parts: Mapping[str, Tensor], where: str, *, stacked: bool) -> 
     return a.shape[0]
 
 
-def _owned(tensor: Tensor, part: str, where: str) -> Tensor:
+def _copied(tensor: Tensor, part: str, where: str) -> Tensor:
     """A copy that no later write to the file, or step of training, can change."""
     if tensor.dtype not in _DTYPES or tensor.layout != torch.strided or tensor.is_meta or not tensor.numel():
         raise AdapterError(

@@ -18,7 +18,7 @@ from torch_lm_utils.lora.formats.peft_config import is_number
 from torch_lm_utils.lora.module_paths import bare
 from torch_lm_utils.lora.raw_adapter import RawAdapter
 from torch_lm_utils.lora.saving import MARK, adapter_file
-from torch_lm_utils.lora.update import Update, refuse_parts
+from torch_lm_utils.lora.update import PART_NAMES, Update, refuse_parts
 from torch_lm_utils.models.gguf.architectures import ARCHITECTURES, Architecture
 from torch_lm_utils.models.gguf.conversions import value_head_order
 from torch_lm_utils.models.gguf.names import OUTER_NAMES, PROJECTION_NAMES
@@ -71,22 +71,20 @@ def read(path: Path, base: BaseFacts) -> RawAdapter:
     raw.scale = lambda _, rank: alpha / rank if alpha else 1.0
     inner = _layer_modules(architecture)
     for name, stored in file.tensors.items():
-        found = _NAME.fullmatch(name)
-        if not found or found[2] not in (inner if found[1] else _OUTER) or len(stored.shape) != 2:
+        match = _NAME.fullmatch(name)
+        if not match or match[2] not in (inner if match[1] else _OUTER) or len(stored.shape) != 2:
             raw.stray(name)
             continue
-        module = f"model.layers.{found[1]}.{inner[found[2]]}" if found[1] else _OUTER[found[2]]
-        if found[2] == "token_embd":
+        module = f"model.layers.{match[1]}.{inner[match[2]]}" if match[1] else _OUTER[match[2]]
+        if match[2] == "token_embd":
             raw.embeddings.add(module)
         tensor = stored.floats().to(torch.float32, copy=True)
-        raw.put(module, found[3], tensor.T if module in raw.embeddings and found[3] == "a" else tensor)
+        raw.put(module, match[3], tensor.T if module in raw.embeddings and match[3] == "a" else tensor)
     return raw
 
 
 def write(updates: Mapping[str, Update], target: Target, base: BaseFacts) -> None:
-    refuse_parts(
-        updates, "be written as GGUF", "magnitude", "b_bias", "weight", "base_weight", "bias", "token_rows"
-    )
+    refuse_parts(updates, "be written as GGUF", *PART_NAMES)
     model_type = str(base.need("model_type", "Writing GGUF"))
     if model_type not in _BY_MODEL_TYPE:
         raise UnsupportedError(f"GGUF's layout is not known for model_type {model_type!r}.")

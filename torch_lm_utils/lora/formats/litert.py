@@ -13,7 +13,7 @@ from torch_lm_utils.lora.formats import tflite
 from torch_lm_utils.lora.litert_names import input_name, parse_input_name
 from torch_lm_utils.lora.module_paths import bare
 from torch_lm_utils.lora.raw_adapter import RawAdapter
-from torch_lm_utils.lora.update import Update, refuse_parts
+from torch_lm_utils.lora.update import PART_NAMES, Update, refuse_parts
 from torch_lm_utils.storage.overwriting import Target
 
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")
@@ -29,11 +29,11 @@ def is_name(name: str) -> bool:
 def read(tensors: Mapping[str, Tensor], origin: str) -> RawAdapter:
     raw = RawAdapter("litert", origin, lambda path, rank: 1.0, scale_is_default=True)
     for name, tensor in tensors.items():
-        found = parse_input_name(name)
-        if found is None or tensor.ndim not in (2, 3):
+        match = parse_input_name(name)
+        if match is None or tensor.ndim not in (2, 3):
             raw.stray(name)
             continue
-        path, side = found
+        path, side = match
         if name.startswith("lora_atten_"):
             raw.scale_is_default = False
             raw.put(path, side, tensor.flatten(1).T)
@@ -48,9 +48,7 @@ def read(tensors: Mapping[str, Tensor], origin: str) -> RawAdapter:
 
 def write(adapter: Mapping[str, Update], target: Target, base: BaseFacts) -> None:
     """litert-torch's names and layout. It wants every projection of every layer, all of one rank."""
-    refuse_parts(
-        adapter, "be written for LiteRT", "magnitude", "b_bias", "weight", "base_weight", "bias", "token_rows"
-    )
+    refuse_parts(adapter, "be written for LiteRT", *PART_NAMES)
     updates = {bare(module): update for module, update in adapter.items()}
     layers = base.size("num_hidden_layers", _PURPOSE) if base.given else len(updates) // len(_PROJECTIONS)
     slots = {f"layers.{i}.self_attn.{name}": (i, name) for i in range(layers) for name in _PROJECTIONS}
@@ -64,14 +62,11 @@ def write(adapter: Mapping[str, Update], target: Target, base: BaseFacts) -> Non
     tensors = {}
     for module, (layer, projection) in slots.items():
         update = updates.get(module) or _zeros(projection, base)
-        assert update.a is not None and update.b is not None
-        if base.given and (len(update.b), update.a.shape[1]) != _shape(projection, base):
-            raise AdapterError(
-                f"{module} is not {list(_shape(projection, base))}. Is config= its base model's?"
-            )
-        missing = rank - update.rank
-        tensors[input_name(layer, projection, "a")] = pad(update.scale * update.a.T, (0, missing))
-        tensors[input_name(layer, projection, "b")] = pad(update.b, (0, missing)).T
+        if base.given and update.shape != (shape := _shape(projection, base)):
+            raise AdapterError(f"{module} is not {list(shape)}. Is config= its base model's?")
+        (a, b), padding = update.factors, (0, rank - update.rank)
+        tensors[input_name(layer, projection, "a")] = pad(update.scale * a.T, padding)
+        tensors[input_name(layer, projection, "b")] = pad(b, padding).T
     tflite.write(tensors, target, rank)
 
 
@@ -88,10 +83,8 @@ def _file_rank(rank: int, base: BaseFacts) -> int:
 
 def _shape(projection: str, base: BaseFacts) -> tuple[int, int]:
     heads = "num_key_value_heads" if projection in ("k_proj", "v_proj") else "num_attention_heads"
-    hidden, inner = (
-        base.size("hidden_size", _PURPOSE),
-        base.size(heads, _PURPOSE) * base.size("head_dim", _PURPOSE),
-    )
+    hidden = base.size("hidden_size", _PURPOSE)
+    inner = base.size(heads, _PURPOSE) * base.size("head_dim", _PURPOSE)
     return (hidden, inner) if projection == "o_proj" else (inner, hidden)
 
 

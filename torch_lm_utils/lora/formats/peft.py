@@ -39,7 +39,7 @@ _PARTS = {
 def read(tensors: Mapping[str, Tensor], origin: str, config: PeftConfig, base: BaseFacts) -> RawAdapter:
     """`config` is empty where there is no config file."""
     raw = RawAdapter("peft", origin, peft_fields=config.carried)
-    names = {found[2] for key in tensors if (found := _NAMED.search(key))}
+    names = {match[2] for key in tensors if (match := _NAMED.search(key))}
     if len(names) > 1:
         raise AdapterError(f"{origin} holds several adapters, {listing(sorted(names))}; keep one's tensors.")
     frozen = _frozen(tensors) if names else {}
@@ -98,7 +98,7 @@ def _frozen(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     }
     adapted = {strip_wrappers(key).partition(".lora_")[0] for key in tensors if ".lora_" in key}
     # PEFT's own files have the base weight of an embedding or head, but not that of every adapted module.
-    wrapped = {name[: found.start()] for name in frozen for found in re.finditer(r"\.base_layer\b", name)}
+    wrapped = {name[: match.start()] for name in frozen for match in re.finditer(r"\.base_layer\b", name)}
     return frozen if adapted <= wrapped else {}
 
 

@@ -8,9 +8,6 @@ is `down_proj`'s.
 import re
 from collections import defaultdict
 from collections.abc import Container, Mapping
-from typing import NamedTuple
-
-from torch import Tensor
 
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.base_facts import BaseFacts
@@ -29,47 +26,36 @@ _OLD_MODULES = {"input_linear": _GATE_UP, "output_linear": _DOWN}
 _WRAPPER = re.compile(r"(.+)\.(experts|experts\.base_layer)|(.+\.block_sparse_moe)\.((?:in|out)put_linear)")
 
 
-class _Flat(NamedTuple):
-    """One weight's factors as PEFT stores them."""
-
-    parameter: str
-    """The weight's name when it was trained, which the config's patterns are matched against."""
-    a: Tensor
-    b: Tensor
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.b.shape[0], self.a.shape[1]
-
-
 def unflatten(raw: RawAdapter, config: PeftConfig, base: BaseFacts) -> dict[str, str]:
     """Replace the experts' wrappers in `raw` by an entry for each weight, with factors stacked by expert.
 
-    Returns PEFT's name for each new entry.
+    Returns each new entry's name when it was trained, which the config's patterns are matched against.
     """
     if config.has_scale and not config.parameters:
         return {}
-    blocks: dict[str, dict[str, dict[str, Tensor]]] = defaultdict(dict)
-    for path in list(raw.modules):
-        found = _WRAPPER.fullmatch(path)
-        if found and {part: t.ndim for part, t in raw.modules[path].items()} == {"a": 2, "b": 2}:
-            block, wrapper = filter(None, found.groups())
-            blocks[block][wrapper] = raw.modules.pop(path)
+    blocks: dict[str, dict[str, Update]] = defaultdict(dict)
+    for path, parts in list(raw.modules.items()):
+        match = _WRAPPER.fullmatch(path)
+        if match and {part: tensor.ndim for part, tensor in parts.items()} == {"a": 2, "b": 2}:
+            block, wrapper = filter(None, match.groups())
+            blocks[block][wrapper] = Update(parts["a"], parts["b"])
+            del raw.modules[path]
 
     parameters = {}
     for block, wrappers in blocks.items():
         where = f"{raw.origin}: {block}"
-        flats = _by_weight(block, wrappers, config, where)
-        for name, flat in flats.items():
-            count = _expert_count(raw, block, flat, config, base)
-            a = flat.a.unflatten(0, (count, -1))
-            b = flat.b.unflatten(1, (-1, count)).permute(2, 0, 1)
+        weights = {wrapper: _weight_of(wrapper, wrappers, block, config, where) for wrapper in wrappers}
+        flats = {weights[wrapper]: flat for wrapper, flat in wrappers.items()}
+        for wrapper, flat in wrappers.items():
+            path = f"{block}.experts.{weights[wrapper]}"
+            parameters[path] = f"{block}.{wrapper}.weight" if wrapper in _OLD_MODULES else path
+            count = _expert_count(raw, block, parameters[path], flat, config, base)
+            a, b = flat.factors
+            a, b = a.unflatten(0, (count, -1)), b.unflatten(1, (-1, count)).permute(2, 0, 1)
             if _is_transposed(flats, config, where):
                 a, b = b.mT, a.mT
-            path = f"{block}.experts.{name}"
             raw.put(path, "a", a)
             raw.put(path, "b", b)
-            parameters[path] = flat.parameter
     return parameters
 
 
@@ -81,49 +67,44 @@ def flatten(path: str, update: Update, paths: Container[str]) -> tuple[str, Upda
     return module + ".base_layer" * inner, Update(a.flatten(0, 1), b.permute(1, 2, 0).flatten(1))
 
 
-def _by_weight(
-    block: str, wrappers: Mapping[str, Mapping[str, Tensor]], config: PeftConfig, where: str
-) -> dict[str, _Flat]:
-    """Which weight each wrapper's factors belong to. A lone `experts` could be either's."""
-    flats = {}
-    for wrapper, parts in wrappers.items():
-        if wrapper in _OLD_MODULES:
-            flats[_OLD_MODULES[wrapper]] = _Flat(f"{block}.{wrapper}.weight", parts["a"], parts["b"])
-            continue
-        if "experts.base_layer" in wrappers:
-            names = [_DOWN if wrapper == "experts" else _GATE_UP]
-        else:
-            names = [name for name in EXPERT_WEIGHTS if config.targets(f"{block}.experts.{name}")]
-        if len(names) != 1:
-            raise AdapterError(
-                f"{where}.experts has LoRA on one weight, and target_parameters in {CONFIG_FILE} has to say "
-                f"whether on {_GATE_UP} or {_DOWN}. Load the folder that save_pretrained wrote."
-            )
-        flats[names[0]] = _Flat(f"{block}.experts.{names[0]}", parts["a"], parts["b"])
-    return flats
+def _weight_of(wrapper: str, wrappers: Container[str], block: str, config: PeftConfig, where: str) -> str:
+    """Which weight a wrapper's factors belong to. A lone `experts` could be either's."""
+    if wrapper in _OLD_MODULES:
+        return _OLD_MODULES[wrapper]
+    if "experts.base_layer" in wrappers:
+        return _DOWN if wrapper == "experts" else _GATE_UP
+    names = [name for name in EXPERT_WEIGHTS if config.targets(f"{block}.experts.{name}")]
+    if len(names) != 1:
+        raise AdapterError(
+            f"{where}.experts has LoRA on one weight, and target_parameters in {CONFIG_FILE} has to say "
+            f"whether on {_GATE_UP} or {_DOWN}. Load the folder that save_pretrained wrote."
+        )
+    return names[0]
 
 
-def _expert_count(raw: RawAdapter, block: str, flat: _Flat, config: PeftConfig, base: BaseFacts) -> int:
-    rows, where = len(flat.a), f"{raw.origin}: {flat.parameter}"
+def _expert_count(
+    raw: RawAdapter, block: str, parameter: str, flat: Update, config: PeftConfig, base: BaseFacts
+) -> int:
+    (a, b), rows, where = flat.factors, flat.rank, f"{raw.origin}: {parameter}"
     routers = (
         parts for path, parts in raw.modules.items() if path.startswith(f"{block}.") and is_router(path)
     )
     count: float
-    if rank := config.rank(flat.parameter):
+    if rank := config.rank(parameter):
         count = rows / rank
     elif router := next((parts for parts in routers if "b" in parts and parts["b"].ndim == 2), None):
         count = len(router["b"])
     else:
         count = base.size("num_experts", f"{where} has no {CONFIG_FILE}, so telling its experts apart")
-    if not 1 <= count <= rows or count % 1 or rows % count or rows != flat.b.shape[1]:
+    if not 1 <= count <= rows or count % 1 or rows % count or rows != b.shape[1]:
         raise AdapterError(
-            f"{where} has A {list(flat.a.shape)} and B {list(flat.b.shape)}, which are not {count:g} "
+            f"{where} has A {list(a.shape)} and B {list(b.shape)}, which are not {count:g} "
             "experts' factors. Is the config from another adapter or model?"
         )
     return int(count)
 
 
-def _is_transposed(flats: Mapping[str, _Flat], config: PeftConfig, where: str) -> bool:
+def _is_transposed(flats: Mapping[str, Update], config: PeftConfig, where: str) -> bool:
     """Whether an older PEFT wrote the factors. The shapes decide if they can, else `peft_version`."""
     if len(flats) == 2:
         # As stored by an older PEFT, gate_up_proj's output and down_proj's input are both the hidden size.

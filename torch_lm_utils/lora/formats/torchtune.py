@@ -61,10 +61,10 @@ def read(tensors: Mapping[str, Tensor], origin: str, config: PeftConfig, base: B
     raw = RawAdapter("torchtune", origin, reordered=reordered, peft_fields=config.carried)
     raw.scale, raw.scale_is_default = config.scale if config.has_scale else None, True
     for name, tensor in tensors.items():
-        found = _NAME.fullmatch(name)
-        if not found or (found[2] and found[2] not in _MODULES):
+        match = _NAME.fullmatch(name)
+        if not match or (match[2] and match[2] not in _MODULES):
             raw.stray(name)
         else:
-            path = f"model.layers.{found[1]}.{_MODULES[found[2]]}" if found[2] else "lm_head"
-            raw.put(path, _PARTS[found[3]], tensor)
+            path = f"model.layers.{match[1]}.{_MODULES[match[2]]}" if match[2] else "lm_head"
+            raw.put(path, _PARTS[match[3]], tensor)
     return raw
