@@ -13,6 +13,7 @@ ORDER = [
     "models",
     "lora",
     "decoder",
+    "nn",
     "export",
     "text",
     "runtime",

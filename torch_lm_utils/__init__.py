@@ -5,7 +5,8 @@ from torch_lm_utils.decoder.mask import MaskBuilder
 from torch_lm_utils.decoder.rotary import RotaryTable
 from torch_lm_utils.errors import AdapterError, ContextOverflowError, Error, FormatError, UnsupportedError
 from torch_lm_utils.forking import close_openmp_pool_before_forks as _close_openmp_pool_before_forks
-from torch_lm_utils.lora import Adapter, attach, is_lora_input_name, load_adapter, merge
+from torch_lm_utils.lora import Adapter, is_lora_input_name, load_adapter
+from torch_lm_utils.nn import attach, merge
 from torch_lm_utils.runtime.batch import Batch
 from torch_lm_utils.runtime.chunk import DecoderChunk
 from torch_lm_utils.runtime.generation import Generation

@@ -1,9 +1,11 @@
 """Filters, composition and reports."""
 
+import json
 import pickle
 import re
 import weakref
 from copy import deepcopy
+from dataclasses import replace
 
 import numpy as np
 import peft
@@ -146,6 +148,69 @@ def test_arithmetic_refuses_what_is_no_change_to_a_weight(settings, part, adapte
     for formula in (lambda: 0.5 * other, lambda: -other):
         with pytest.raises(tlu.AdapterError, match=f"multiplied by a number, because it has {part}"):
             formula()
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda a: 0.5 * a,
+        lambda a: -a,
+        lambda a: a.scaled(1),
+        lambda a: sum([a]),
+        lambda a: a.filter("mlp") + a.filter("q_proj"),
+        lambda a: a - a.filter("mlp"),
+        lambda a: a.to("cpu"),
+    ],
+)
+def test_arithmetic_gives_new_tensors(formula, adapter):
+    adapter["model.layers.0.self_attn.q_proj"].b.requires_grad_()
+    fingerprint = adapter.fingerprint
+    for update in formula(adapter).values():
+        for tensor in update.tensors().values():
+            assert not tensor.requires_grad
+            tensor.zero_()
+    assert adapter.fingerprint == fingerprint
+
+
+def with_files(adapter, files):
+    contents = {name: text if isinstance(text, str) else json.dumps(text) for name, text in files.items()}
+    return replace(adapter, tokenizer_files={name: text.encode() for name, text in contents.items()})
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "conflict"),
+    [
+        ({"chat_template.jinja": "A"}, {"chat_template.jinja": "B"}, "the chat template"),
+        (
+            {"chat_template.jinja": "A"},
+            {"tokenizer_config.json": {"chat_template": "B"}},
+            "the chat template",
+        ),
+        ({"added_tokens.json": {"<a>": 7}}, {"added_tokens.json": {"<b>": 7}}, "added_tokens.json"),
+        (
+            {"tokenizer.json": {"added_tokens": [1]}},
+            {"tokenizer.json": {"added_tokens": []}},
+            "added_tokens of",
+        ),
+        ({"tokenizer.model": "A"}, {"tokenizer.model": "B"}, "tokenizer.model"),
+    ],
+)
+def test_a_sum_refuses_tokenizers_that_disagree(first, second, conflict, adapter):
+    first, second = with_files(adapter, first), with_files(adapter, second)
+    for formula in (lambda: first + second, lambda: second - first):
+        with pytest.raises(tlu.AdapterError, match=f"tokenizers differ in {conflict}"):
+            formula()
+    assert (replace(first, tokenizer_files={}) + second).tokenizer_files == second.tokenizer_files
+
+
+def test_a_sum_keeps_all_that_agreeing_tokenizers_say(adapter):
+    first = with_files(adapter, {"tokenizer_config.json": {"eos_token": "E", "padding_side": "left"}})
+    config = {"bos_token": "B", "padding_side": "right"}
+    second = with_files(adapter, {"tokenizer_config.json": config, "chat_template.jinja": "T"})
+    for total in (first + second, second + first):
+        assert total.tokenizer_files["chat_template.jinja"] == b"T"
+        fields = json.loads(total.tokenizer_files["tokenizer_config.json"])
+        assert (fields["bos_token"], fields["eos_token"]) == ("B", "E")
 
 
 def test_arithmetic_refuses_other_operands(adapter):

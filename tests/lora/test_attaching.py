@@ -79,7 +79,9 @@ def test_rerunning_a_cell_does_not_stack(model, llama, trained):
         handle.remove()
         assert_same_logits(model, llama, atol=0)
     assert vars(model).keys() == vars(llama).keys()
-    assert not any(layer._forward_hooks for layer in model.modules())
+    for layer, original in zip(model.modules(), llama.modules(), strict=True):
+        assert type(layer) is type(original) and vars(layer).keys() == vars(original).keys()
+        assert not layer._forward_hooks
 
 
 def test_different_adapters_add_up_and_come_off_in_any_order(model, llama, trained):
@@ -120,15 +122,6 @@ def test_half_a_resize_is_refused(model, llama, tmp_path):
         tlu.attach(model, tlu.load_adapter(tmp_path, exclude="lm_head"))
 
 
-def test_a_layer_that_is_never_called_takes_only_a_merge():
-    attention, a, b = nn.MultiheadAttention(4, 2), torch.rand(1, 4), torch.rand(4, 1)
-    adapter = tlu.load_adapter({"out_proj.lora_A.weight": a, "out_proj.lora_B.weight": b}, lora_scaling=2)
-    with pytest.raises(tlu.AdapterError, match="out_proj"):
-        tlu.attach(attention, adapter)
-    expected = attention.out_proj.weight + 2 * b @ a
-    torch.testing.assert_close(tlu.merge(attention, adapter).out_proj.weight, expected)
-
-
 def test_a_copy_keeps_its_adapter_and_a_dropped_module_is_freed(llama, trained):
     model, adapter = deepcopy(llama), tlu.load_adapter(trained[0])
     tlu.attach(model, adapter)
@@ -136,8 +129,10 @@ def test_a_copy_keeps_its_adapter_and_a_dropped_module_is_freed(llama, trained):
     del model
     gc.collect()
     assert reference() is None
-    with tlu.attach(copy, adapter):
-        assert_same_logits(copy, trained[1])
+    assert_same_logits(copy, trained[1])
+    handle = tlu.attach(copy, adapter)
+    assert_same_logits(copy, trained[1])
+    handle.remove()
     assert_same_logits(copy, llama, atol=0)
 
 

@@ -93,7 +93,7 @@ def test_stacked_experts_are_split_into_views():
     assert updates.keys() == targets.keys()
     for expert in range(3):
         gate, up = updates[f"{block}.{expert}.gate_proj"], updates[f"{block}.{expert}.up_proj"]
-        assert gate.a is up.a and gate.a.data_ptr() == a[expert].data_ptr()
+        assert up.a.data_ptr() == gate.a.data_ptr() == a[expert].data_ptr()
         assert up.b.data_ptr() == b[expert, 4:].data_ptr()
         torch.testing.assert_close(up.scale * up.b @ up.a, 1.5 * (b @ a)[expert, 4:])
     with pytest.raises(tlu.AdapterError, match="3 experts of 5 -> 8 features in the adapter and 2 experts"):

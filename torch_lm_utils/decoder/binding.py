@@ -1,11 +1,11 @@
 """Binding an adapter to a decoder's weights, and folding a bound adapter into them."""
 
 from dataclasses import replace
-from functools import cache
 
 import torch
 from torch import Tensor
 
+from torch_lm_utils.decoder.linear import folded, with_update
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.adapter import Adapter
@@ -24,18 +24,30 @@ from torch_lm_utils.models.weights import (
 from torch_lm_utils.progress import progress
 from torch_lm_utils.quant.matrix import to_float32
 
+_FLOAT16_ERROR = 0.25
+"""A merged matrix stays in float32 if float16's rounding would be more than this share of its update."""
+
 
 def bind(weights: Weights, adapter: Adapter) -> Weights:
     """`weights`, which have no adapter yet, with this one. Neither's tensors are copied on the CPU."""
     linears, parameters = dict(weights.linears), dict(weights.parameters)
-    # Once for each tensor, so that what is tied or fused stays shared on another device.
-    place = cache(lambda tensor: tensor.to(weights.device))
+    placed: dict[object, Tensor] = {}
+
+    def place(_: str, tensor: Tensor) -> Tensor:
+        """Once for each piece of memory, so that what is tied or fused stays shared on another device."""
+        key = tensor.data_ptr(), tensor.shape
+        if key not in placed:
+            placed[key] = (tensor.detach() if tensor.requires_grad else tensor).to(weights.device)
+        return placed[key]
+
     for path, update in match(adapter, _targets(weights)).items():
-        if weights.device.type != "cpu" and path != PER_LAYER_TABLE:
-            update = update.mapped(lambda _, tensor: place(tensor))
+        if path == PER_LAYER_TABLE:
+            update = update.mapped(lambda _, tensor: tensor.detach().cpu())
+        else:
+            update = update.mapped(place)
         if path in linears:
             linears[path] = _bound(linears[path], update)
-        for name, tensor in {f"{path}.weight": update.weight, f"{path}.bias": update.bias}.items():
+        for name, tensor in {f"{path}.weight": update.replacement, f"{path}.bias": update.bias}.items():
             if name in parameters and tensor is not None:
                 parameters[name] = tensor
     return Weights(weights.config, linears, parameters, unadapted=weights)
@@ -45,7 +57,7 @@ def fold(weights: Weights) -> Weights:
     """Bound weights as plain ones, with a config that says so if they are resized, untied or biased.
 
     Matrices without LoRA or token rows stay the same objects. The others become float32, or float16 where
-    they had 16 bits: that is no larger than bfloat16, which would round away eight times more of the update.
+    they had 16 bits and that keeps the update. bfloat16 would round away eight times more of it.
     """
     paths = progress(weights.linears, "Merging")
     linears = {path: _folded(weights.linears[path], transposed=path in TABLES) for path in paths}
@@ -62,6 +74,26 @@ def fold(weights: Weights) -> Weights:
     return _with_declared_biases(Weights(config, linears, weights.parameters))
 
 
+def check_requantized(bound: Weights, merged: Weights) -> None:
+    """Refuse `merged`, a fold of `bound`, if quantising it again has rounded weights back to their old codes.
+
+    Quantising a float weight adds noise, but keeps the update on average.
+    """
+    kept = size = 0.0
+    for path, linear in bound.linears.items():
+        result = merged.linears[path].weight
+        if linear.a is not None and not isinstance(linear.weight, Tensor) and not isinstance(result, Tensor):
+            before = to_float32(linear.weight)
+            change = folded(linear, transposed=path in TABLES) - before
+            kept += float(((to_float32(result) - before) * change).sum())
+            size += float(change.square().sum())
+    if kept < size / 2:
+        raise AdapterError(
+            f"Quantising these weights again would keep only {max(kept / size, 0):.0%} of the update. Merge "
+            "into the float checkpoint, leave out quantize=, or use the adapter unmerged, with adapter=."
+        )
+
+
 def _targets(weights: Weights) -> dict[str, Target]:
     targets = {
         path: Target("linear" if len(shape) == 2 else "other", shape)
@@ -69,41 +101,31 @@ def _targets(weights: Weights) -> dict[str, Target]:
     }
     for name, tensor in weights.parameters.items():
         if (path := name.removesuffix(".weight")) != name:
-            own_bias = weights.parameters.get(f"{path}.bias")
-            targets[path] = Target("other", tensor.shape, None if own_bias is None else own_bias.shape)
+            bias = weights.parameters.get(f"{path}.bias")
+            targets[path] = Target("other", tensor.shape, None if bias is None else bias.shape)
     for path, linear in weights.linears.items():
-        shape, bias = linear.weight.shape, None if linear.bias is None else linear.bias.shape
+        shape, bias_shape = linear.weight.shape, None if linear.bias is None else linear.bias.shape
         kind: Kind = "embedding" if path in TABLES else "linear"
-        targets[path] = Target(kind, shape, bias, id(linear.weight), path in (*TABLES, HEAD))
+        targets[path] = Target(kind, shape, bias_shape, id(linear.weight), path in (*TABLES, HEAD))
     return targets
 
 
 def _bound(base: Linear, update: Update) -> Linear:
-    weight = base.weight
+    weight, replacement = base.weight, update.replacement
     # PEFT saves a float32 copy of an embedding that it has not changed; the model's own is faster to read.
-    if update.weight is not None and not (isinstance(weight, Tensor) and same_values(weight, update.weight)):
-        weight = update.weight
-    gain = token_rows = None
-    if update.magnitude is not None:
-        gain = update.gain(to_float32(weight).T if update.embedding else to_float32(weight))
-    if update.token_rows is not None:
-        token_rows = torch.tensor(update.token_ids, device=update.token_rows.device), update.token_rows
-    return Linear(weight, update.folded_bias(base.bias), update.a, update.b, update.scale, gain, token_rows)
+    if replacement is not None and not (isinstance(weight, Tensor) and same_values(weight, replacement)):
+        weight = replacement
+    return with_update(weight, base.bias, update, transposed=update.embedding)
 
 
 def _folded(linear: Linear, *, transposed: bool) -> Linear:
     if linear.a is None and linear.token_rows is None:
         return linear
-    matrix = to_float32(linear.weight)
-    if linear.token_rows is not None:
-        matrix = matrix.index_copy(0, *linear.token_rows)
-    if linear.a is not None:
-        matrix = Update(linear.a, linear.b, linear.scale).fold(matrix.T if transposed else matrix)
-        matrix = matrix if linear.gain is None else matrix.mul_(linear.gain[:, None])
-        matrix = matrix.T.contiguous() if transposed else matrix
-    narrow = isinstance(linear.weight, Tensor) and linear.weight.element_size() == 2
-    if narrow and matrix.abs().max() < torch.finfo(torch.float16).max:
-        matrix = matrix.half()
+    matrix = folded(linear, transposed=transposed)
+    if isinstance(linear.weight, Tensor) and linear.weight.element_size() == 2:
+        narrow = matrix.half()
+        if torch.dist(narrow.float(), matrix) <= _FLOAT16_ERROR * torch.dist(matrix, linear.weight.float()):
+            matrix = narrow
     return Linear(matrix, linear.bias)
 
 

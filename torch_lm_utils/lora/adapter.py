@@ -2,11 +2,13 @@
 
 import hashlib
 import math
-from collections.abc import Hashable, Iterator, Mapping
+import zlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, SupportsFloat
 
+import torch
 from torch import Tensor
 
 from torch_lm_utils.display import Summarized, Summary, format_bytes, listing
@@ -14,6 +16,7 @@ from torch_lm_utils.lora.base_facts import BaseFacts
 from torch_lm_utils.lora.formats import gguf, litert, peft_writer
 from torch_lm_utils.lora.fusion import fused_for
 from torch_lm_utils.lora.module_paths import Layers, bare, select
+from torch_lm_utils.lora.tokenizer_sum import joined_tokenizer
 from torch_lm_utils.lora.update import PART_NAMES, UNADDABLE, Update, add_update, refuse_parts
 from torch_lm_utils.storage.overwriting import FileStamp, Target
 from torch_lm_utils.storage.patterns import Patterns
@@ -32,11 +35,11 @@ class Adapter(Summarized, Mapping[str, Update]):
 
     `a + b`, `a - b`, `0.5 * a`, `-a` and `sum(adapters)` give new adapters, whose change to each weight is
     exactly that sum, difference or multiple. The terms may have different ranks and modules. The operators
-    raise `AdapterError` for DoRA, and for replaced weights, biases or token rows, which are not such changes.
+    raise `AdapterError` for DoRA, and for replaced weights, biases or token rows, which are not such changes,
+    and for terms whose tokenizers or chat templates disagree.
 
-    The tensors can be edited in place, as in `adapter[path].b.zero_()`. An edit applies the next time that
-    the adapter is used, and also reaches the adapters that were derived from it and share that tensor. Use
-    torch's own operations: a write through `.data` or NumPy is not noticed where the adapter is in use.
+    The tensors can be edited in place, as in `adapter[path].b.zero_()` or by an optimiser. An edit applies
+    the next time that the adapter is used. Only `filter` gives an adapter that shares them.
 
     Attributes:
         format: The format that it was read from, such as `"peft"` or `"gguf"`.
@@ -71,16 +74,34 @@ class Adapter(Summarized, Mapping[str, Update]):
         return len(self._updates)
 
     @property
-    def _revision(self) -> Hashable:
-        """A value that changes when torch edits one of the tensors in place. It is cheap to ask for."""
+    def _revision(self) -> object:
+        """Cheap enough to ask for at each token. It changes when torch counts an edit, or all factors change.
+
+        torch does not count a fused optimiser's step or a write through `.data`, which the samples show.
+        """
         try:
-            return tuple([tensor._version for tensor in self._tensors])
+            versions = tuple([tensor._version for tensor in self._tensors])
         except RuntimeError:  # A copy that was made under inference_mode has no version counters.
-            return self.fingerprint
+            return self._checksum
+        return versions, [repr(factor.flatten()[:8].tolist()) for factor in self._samples]
+
+    @property
+    def _checksum(self) -> int:
+        """Changes with any edit, however it was made. It reads every value."""
+        checksum = 0
+        for tensor in self._tensors:
+            checksum = zlib.crc32(_bytes_of(tensor), checksum)
+        return checksum
 
     @cached_property
     def _tensors(self) -> list[Tensor]:
         return [tensor for update in self.values() for tensor in update.tensors().values()]
+
+    @cached_property
+    def _samples(self) -> list[Tensor]:
+        """The first and the last `b`, which is the factor that training always moves."""
+        factors = [update.b for update in self.values() if update.b is not None]
+        return factors[:1] + factors[-1:]
 
     @property
     def fingerprint(self) -> str:
@@ -90,7 +111,7 @@ class Adapter(Summarized, Mapping[str, Update]):
             digest.update(repr((path, update.scale, update.embedding, update.token_ids)).encode())
             for name, tensor in update.tensors().items():
                 digest.update(repr((name, tensor.dtype, list(tensor.shape))).encode())
-                digest.update(flat_bytes(tensor).numpy().data)
+                digest.update(_bytes_of(tensor))
         return digest.hexdigest()
 
     def filter(
@@ -124,7 +145,7 @@ class Adapter(Summarized, Mapping[str, Update]):
             strength: A finite number. It may be 0 or negative.
 
         Returns:
-            A new adapter that shares its tensors with this one.
+            A new adapter, with tensors of its own.
 
         Raises:
             AdapterError: The adapter replaces a weight, a bias or token rows.
@@ -134,7 +155,11 @@ class Adapter(Summarized, Mapping[str, Update]):
             raise ValueError(f"strength must be a finite number, not {strength}.")
         refuse_parts(self, "be scaled", "weight", "bias", "token_rows")
         updates = {path: replace(u, scale=u.scale * float(strength)) for path, u in self.items()}
-        return replace(self, _updates=updates)
+        return replace(self, _updates=_copied(updates))
+
+    def to(self, device: torch.device | str) -> "Adapter":
+        """A copy of the adapter on `device`, to attach to a module that is there."""
+        return replace(self, _updates=_copied(self, device))
 
     def __add__(self, other: "Adapter") -> "Adapter":
         """`a + b` applies both. In a module that both have, its rank is the sum of theirs."""
@@ -143,14 +168,14 @@ class Adapter(Summarized, Mapping[str, Update]):
         for term in (self, other):
             refuse_parts(term, "be added to another", *UNADDABLE)
         updates = dict(self)
-        own_paths = {bare(path): path for path in self}
+        paths = {bare(path): path for path in self}
         for path, update in other.items():
-            add_update(updates, path if path in self else own_paths.get(bare(path), path), update)
+            add_update(updates, path if path in self else paths.get(bare(path), path), update)
         return Adapter(
-            updates,
+            _copied(updates),
             format=" + ".join(dict.fromkeys(f"{self.format} + {other.format}".split(" + "))),
             filtered_out=tuple(dict.fromkeys(self.filtered_out + other.filtered_out)),
-            tokenizer_files=self.tokenizer_files or other.tokenizer_files,
+            tokenizer_files=joined_tokenizer(self.tokenizer_files, other.tokenizer_files),
             _base=self._base if self._base.given else other._base,
             _peft_fields=self._peft_fields or other._peft_fields,
             _sources=self._sources | other._sources,
@@ -158,7 +183,9 @@ class Adapter(Summarized, Mapping[str, Update]):
 
     def __radd__(self, other: Literal[0]) -> "Adapter":
         """`sum` starts from 0."""
-        return self if isinstance(other, int) and other == 0 else NotImplemented
+        if not isinstance(other, int) or other != 0:
+            return NotImplemented
+        return replace(self, _updates=_copied(self))
 
     def __sub__(self, other: "Adapter") -> "Adapter":
         """`a - b` is `a + -1 * b`."""
@@ -206,14 +233,15 @@ class Adapter(Summarized, Mapping[str, Update]):
         if format not in _WRITTEN_FORMATS:
             raise ValueError(f"format must be one of {', '.join(_WRITTEN_FORMATS)}, not {format!r}.")
         base = self._base if config is None else BaseFacts.read(config)
+        updates = _copied(self, "cpu")
         target = Target(path, overwrite, self._sources)
         if format == "peft":
-            updates = fused_for(base, self, self.filtered_out)
-            peft_writer.write(updates, target, base, self._peft_fields, self.tokenizer_files)
+            fused = fused_for(base, updates, self.filtered_out)
+            peft_writer.write(fused, target, base, self._peft_fields, self.tokenizer_files)
         elif format == "gguf":
-            gguf.write(fused_for(base, self, self.filtered_out), target, base)
+            gguf.write(fused_for(base, updates, self.filtered_out), target, base)
         else:
-            litert.write(self, target, base)
+            litert.write(updates, target, base)
 
     def _summary(self) -> Summary:
         low_rank = {path: update for path, update in self.items() if update.b is not None}
@@ -232,6 +260,19 @@ class Adapter(Summarized, Mapping[str, Update]):
         rows = [_row(path, update, path in zero) for path, update in self.items()]
         columns = ("module", "in", "out", "rank", "scale", "notes")
         return Summary("Adapter", {name: fact for name, fact in facts.items() if fact}, columns, rows)
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return flat_bytes(tensor.detach().cpu().contiguous()).numpy().data
+
+
+@torch.inference_mode(False)  # Inference tensors have no version counter to show edits.
+def _copied(updates: Mapping[str, Update], device: torch.device | str | None = None) -> dict[str, Update]:
+    """Updates with tensors of their own, which require no gradient."""
+    return {
+        path: update.mapped(lambda _, tensor: tensor.detach().to(device, copy=True))
+        for path, update in updates.items()
+    }
 
 
 def _scale(update: Update) -> str:

@@ -7,11 +7,11 @@ layer's experts, as `experts.gate_up_proj` and `experts.down_proj`, which are `[
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
@@ -68,17 +68,16 @@ def member_paths(fused: str, experts: int | None) -> list[list[str]]:
     return [[f"{each}.{projection}" for projection in _PROJECTIONS[name]] for each in parents]
 
 
-def split(fused: str, update: Update, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Update]:
-    """The update of each projection in `fused`, whose `shapes` are given by path.
+def split(fused: str, update: Update, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, partial[Update]]:
+    """What cuts out the update of each projection in `fused`, whose `shapes` are given by path.
 
-    They are views. The projections of one expert share the same `a`, and take their own rows of all else.
+    It cuts views. The projections of one expert share the same `a`, and take their own rows of all else.
     """
     pieces = {}
     for expert, paths in enumerate(member_paths(fused, update.experts)):
-        whole = update if update.experts is None else _of_expert(update, expert)
         stops = list(accumulate(shapes[path][0] for path in paths))
         for path, start, stop in zip(paths, [0, *stops], stops, strict=False):
-            pieces[path] = _of_rows(whole, slice(start, stop))
+            pieces[path] = partial(_piece, update, expert, slice(start, stop))
     return pieces
 
 
@@ -164,12 +163,7 @@ def _heights(member: Member, height: int, total: int) -> list[int]:
     return [total - 2 * keys, keys, keys]
 
 
-def _of_expert(update: Update, expert: int) -> Update:
-    return update.mapped(lambda _, tensor: tensor[expert])
-
-
-def _of_rows(update: Update, rows: slice) -> Update:
-    def own_rows(part: str, tensor: Tensor) -> Tensor:
-        return tensor if part == "a" else tensor[rows]
-
-    return update.mapped(own_rows)
+def _piece(update: Update, expert: int, rows: slice) -> Update:
+    if update.experts:
+        update = update.mapped(lambda _, tensor: tensor[expert])
+    return update.mapped(lambda part, tensor: tensor if part == "a" else tensor[rows])

@@ -1,8 +1,9 @@
 """Deciding where each of an adapter's updates goes in a model, and whether it fits there."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
@@ -13,10 +14,13 @@ from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.adapter import Adapter
 from torch_lm_utils.lora.fusion import as_member, fuse, member_paths, split
 from torch_lm_utils.lora.module_paths import bare
-from torch_lm_utils.lora.update import Update, add_update
+from torch_lm_utils.lora.update import Update, check_addable, total
 
 Kind = Literal["linear", "conv1d", "embedding", "parameter", "other"]
 """A `"parameter"` is a router's or stacked experts' weight in transformers: a linear map with no bias."""
+
+Term = Update | partial[Update]
+"""An update, or what makes one from the adapter's current tensors where they have to be fused or split."""
 
 _ENCODERS = "vision|visual|audio|projector|connector"
 
@@ -35,19 +39,35 @@ class Target(NamedTuple):
 
 
 def match(adapter: Adapter, targets: Mapping[str, Target]) -> dict[str, Update]:
-    """The adapter's updates by the model's own paths, or one `AdapterError` that lists all that is wrong.
+    """The adapter's updates by the model's own paths: the sums of `match_terms`."""
+    return {path: total(evaluate(terms)) for path, terms in match_terms(adapter, targets).items()}
+
+
+def evaluate(terms: Iterable[Term]) -> list[Update]:
+    return [term if isinstance(term, Update) else term() for term in terms]
+
+
+def match_terms(adapter: Adapter, targets: Mapping[str, Target]) -> dict[str, list[Term]]:
+    """What the adapter adds to each of the model's modules, or one `AdapterError` with all that is wrong.
 
     An update to a fused weight is split where the model has the projections apart, and the reverse.
-    A module that changes because it is tied to another gets its own entry. `base_weight` becomes `weight`.
-    Modules that stay tied have the same `weight` object.
+    A module that changes because it is tied to another gets its own entry, and modules that stay tied have
+    the same `replacement` object.
     """
     if not isinstance(adapter, Adapter):
         raise TypeError(f"Expected an Adapter, not {type(adapter).__name__}. Call load_adapter first.")
-    wholes = _fused_targets(targets)
-    places = {**wholes, **targets}
-    updates, problems = _located(adapter, places)
+    places = {**_fused_targets(targets), **targets}
+    updates, fusions, problems = _located(adapter, places)
     updates = _follow_ties(updates, places)
-    problems += [f"{path}: {why}" for path in updates for why in _misfits(updates[path], places[path])]
+    terms: dict[str, list[Term]] = defaultdict(list, {path: [update] for path, update in updates.items()})
+    for path, fusion in fusions.items():
+        terms[path].append(fusion)
+    for path in terms:
+        try:
+            for update in evaluate(terms[path]):
+                problems += [f"{path}: {why}" for why in _misfits(update, places[path])]
+        except AdapterError as error:
+            problems.append(f"{path}: {error}")
     rows = {path: _shape(updates.get(path), t)[0] for path, t in targets.items() if t.vocabulary}
     if len(set(rows.values())) > len({targets[path].shape[0] for path in rows}):
         problems.append(f"the vocabulary is resized in only some of its matrices, whose rows would be {rows}")
@@ -59,10 +79,13 @@ def match(adapter: Adapter, targets: Mapping[str, Target]) -> dict[str, Update]:
             f"audio encoders, that is exclude={_ENCODERS!r}."
         )
     shapes = {path: target.shape for path, target in targets.items()}
-    for fused in [path for path in updates if path not in targets]:
-        for path, piece in split(fused, updates.pop(fused), shapes).items():
-            add_update(updates, path, piece)
-    return updates
+    for fused in [path for path in terms if path not in targets]:
+        for path, piece in split(fused, total(evaluate(terms.pop(fused))), shapes).items():
+            terms[path].append(piece)
+    for path in terms:
+        if len(terms[path]) > 1:
+            check_addable(path, evaluate(terms[path]))
+    return dict(terms)
 
 
 def same_values(first: Tensor, second: Tensor) -> bool:
@@ -86,8 +109,10 @@ def _fused_targets(targets: Mapping[str, Target]) -> dict[str, Target]:
     return wholes
 
 
-def _located(adapter: Adapter, places: Mapping[str, Target]) -> tuple[dict[str, Update], list[str]]:
-    """The updates by the paths in `places`, fused where they have to be, and why the rest have no place."""
+def _located(
+    adapter: Adapter, places: Mapping[str, Target]
+) -> tuple[dict[str, Update], dict[str, Term], list[str]]:
+    """By the paths in `places`, the updates and those that have to be fused; and why the rest fit nowhere."""
     by_bare = defaultdict(list)
     for path in places:
         by_bare[bare(path)].append(path)
@@ -100,23 +125,18 @@ def _located(adapter: Adapter, places: Mapping[str, Target]) -> tuple[dict[str, 
     problems = []
     for path, update in adapter.items():
         member = None if candidates(path) else as_member(path)
-        found = candidates(member.fused if member else path)
-        if not found:
+        paths = candidates(member.fused if member else path)
+        if not paths:
             problems.append(f"{path}: the model has no such module")
-        elif len(found) > 1:
-            problems.append(f"{path}: could mean any of {listing(found)}")
+        elif len(paths) > 1:
+            problems.append(f"{path}: could mean any of {listing(paths)}")
         elif member:
-            members[found[0]][path] = update
-        elif found[0] in updates:
-            problems.append(f"{path}: the adapter names {found[0]} twice")
+            members[paths[0]][path] = update
+        elif paths[0] in updates:
+            problems.append(f"{path}: the adapter names {paths[0]} twice")
         else:
-            updates[found[0]] = update
-    for fused, pieces in members.items():
-        try:
-            add_update(updates, fused, fuse(pieces, places[fused].shape))
-        except AdapterError as error:
-            problems.append(f"{fused}: {error}")
-    return updates, problems
+            updates[paths[0]] = update
+    return updates, {path: partial(fuse, members[path], places[path].shape) for path in members}, problems
 
 
 def _follow_ties(updates: dict[str, Update], targets: Mapping[str, Target]) -> dict[str, Update]:
@@ -137,27 +157,27 @@ def _follow_ties(updates: dict[str, Update], targets: Mapping[str, Target]) -> d
 
     first_weights: dict[int, Tensor] = {}
     for path, update in spread.items():
-        weight = update.base_weight if update.weight is None else update.weight
-        if weight is not None:
-            tie = targets[path].tie
-            first = weight if tie is None else first_weights.setdefault(tie, weight)
-            weight = first if first is weight or same_values(first, weight) else weight
-            spread[path] = replace(update, weight=weight, base_weight=None)
+        weight, tie = update.replacement, targets[path].tie
+        if weight is not None and tie is not None:
+            first = first_weights.setdefault(tie, weight)
+            if first is not weight and same_values(first, weight):
+                replaced = None if update.weight is None else first
+                spread[path] = replace(update, weight=replaced, base_weight=first)
     return spread
 
 
 def _shape(update: Update | None, target: Target) -> tuple[int, ...]:
     """The shape that the module's weight has to have under the adapter."""
-    if target.vocabulary and update and update.weight is not None and update.weight.ndim == 2:
-        return update.weight.shape[0], target.shape[1]
+    if target.vocabulary and update and update.replacement is not None and update.replacement.ndim == 2:
+        return update.replacement.shape[0], target.shape[1]
     return target.shape
 
 
 def _misfits(update: Update, target: Target) -> Iterator[str]:
     shape = _shape(update, target)
     bias = shape[:1] if target.vocabulary and target.bias else target.bias
-    if update.weight is not None and update.weight.shape != shape:
-        yield _difference("the weight is", list(update.weight.shape), list(target.shape))
+    if update.replacement is not None and update.replacement.shape != shape:
+        yield _difference("the weight is", list(update.replacement.shape), list(target.shape))
     if update.bias is not None and update.bias.shape != bias:
         yield _difference("the bias is", list(update.bias.shape), list(bias) if bias else "absent")
     if update.bias is None and bias != target.bias:

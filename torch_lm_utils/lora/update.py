@@ -1,7 +1,7 @@
-"""What an adapter does to one module, and the arithmetic of adding and folding such updates."""
+"""What an adapter does to one module, and the sum of such updates."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,7 +9,6 @@ from torch import Tensor
 
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
-from torch_lm_utils.precision import no_autocast
 
 MAX_RANK = 4096
 
@@ -24,6 +23,7 @@ PART_NAMES = {
 """What users call each field of `Update` that goes beyond plain LoRA."""
 UNADDABLE = ("magnitude", "weight", "bias", "token_rows")
 """The fields that have no meaning in a sum or a multiple of updates."""
+_TENSOR_FIELDS = ("a", "b", "b_bias", "magnitude", "weight", "base_weight", "bias", "token_rows")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -84,40 +84,23 @@ class Update:
 
     def tensors(self) -> dict[str, Tensor]:
         """The tensors that are present, by field name."""
-        values = ((field.name, getattr(self, field.name)) for field in fields(self))
-        return {name: value for name, value in values if isinstance(value, Tensor)}
+        return {name: value for name in _TENSOR_FIELDS if (value := getattr(self, name)) is not None}
 
     def mapped(self, function: Callable[[str, Tensor], Tensor]) -> "Update":
         """The same update with `function(field name, tensor)` in place of each tensor."""
         changes: dict[str, Any] = {name: function(name, tensor) for name, tensor in self.tensors().items()}
         return replace(self, **changes)
 
-    def gain(self, matrix: Tensor) -> Tensor | None:
-        """DoRA's float32 factor `[out]` on top of `matrix` `[out, in]`, or None without DoRA."""
-        if self.magnitude is None:
-            return None
-        lengths: Tensor = self._added_to(matrix).norm(dim=-1)
-        magnitude = self.magnitude.to(matrix.device)
-        return torch.where(magnitude.isnan(), 1.0, magnitude / lengths)
+    def to(self, device: torch.device | str) -> "Update":
+        """The same update on `device`. Gradients flow back to this one."""
+        if all(tensor.device == device for tensor in self.tensors().values()):
+            return self
+        return self.mapped(lambda _, tensor: tensor.to(device))
 
-    def fold(self, matrix: Tensor) -> Tensor:
-        """A copy of `matrix` `[out, in]`, in float32 or wider, with LoRA and DoRA merged in."""
-        gain, folded = self.gain(matrix), self._added_to(matrix)
-        return folded if gain is None else folded.mul_(gain[..., None])
-
-    def folded_bias(self, bias: Tensor | None) -> Tensor | None:
-        """The module's `bias`, or its replacement, with `b_bias` merged in."""
-        bias = bias if self.bias is None else self.bias
-        if self.b_bias is None:
-            return bias
-        return self.scale * self.b_bias if bias is None else bias + self.scale * self.b_bias.to(bias.device)
-
-    @no_autocast()
-    def _added_to(self, matrix: Tensor) -> Tensor:
-        a, b = self.factors
-        wide = matrix.to(torch.promote_types(matrix.dtype, torch.float32))
-        add_product = torch.addmm if self.experts is None else torch.baddbmm
-        return add_product(wide, b.to(wide), a.to(wide), alpha=self.scale)
+    @property
+    def replacement(self) -> Tensor | None:
+        """The weight to use in place of the module's own, if any."""
+        return self.base_weight if self.weight is None else self.weight
 
     def __repr__(self) -> str:
         shapes = (f"{name}={list(tensor.shape)}" for name, tensor in self.tensors().items())
@@ -134,39 +117,45 @@ def refuse_parts(updates: Mapping[str, Update], purpose: str, *parts: str) -> No
             )
 
 
-@torch.inference_mode(False)  # Inference tensors have no version counter to show edits.
 def add_update(updates: dict[str, Update], path: str, update: Update) -> None:
-    """Put `update` at `path`, or the sum of both if `updates` has one there. A sum's rank is that of both."""
-    if path not in updates:
-        updates[path] = update
-        return
-    terms = updates[path], update
+    """Put `update` at `path`, or the sum of both if `updates` has one there."""
+    if path in updates:
+        check_addable(path, [updates[path], update])
+        update = total([updates[path], update])
+    updates[path] = update
+
+
+def check_addable(path: str, terms: Sequence[Update]) -> None:
+    """Raise unless these updates to one module have a sum."""
     for term in terms:
         refuse_parts({path: term}, "be added to another", *UNADDABLE)
     bases = [term.base_weight for term in terms if term.base_weight is not None]
-    if len(bases) == 2 and not torch.equal(*bases):
+    if not all(torch.equal(bases[0], base) for base in bases[1:]):
         raise AdapterError(f"The adapters cannot be added: they were trained on different weights of {path}.")
-    total = (
-        _low_rank_sum(path, *terms)
-        if all(term.rank for term in terms)
-        else max(terms, key=lambda term: term.rank)
-    )
-    updates[path] = replace(total, base_weight=bases[0] if bases else None)
-
-
-def _low_rank_sum(path: str, first: Update, second: Update) -> Update:
-    if first.shape != second.shape or first.embedding != second.embedding:
+    shapes = {(term.shape, term.embedding) for term in terms if term.rank}
+    if len(shapes) > 1:
+        (first, _), (second, _), *_ = sorted(shapes)
         raise AdapterError(
-            f"The adapters cannot be added: {path} is {list(first.shape)} in one and {list(second.shape)} in "
+            f"The adapters cannot be added: {path} is {list(first)} in one and {list(second)} in "
             "the other, so they are for different base models."
         )
-    if first.rank + second.rank > MAX_RANK:
+    if sum(term.rank for term in terms) > MAX_RANK:
         raise AdapterError(f"The sum's rank in {path} would be past the limit of {MAX_RANK:,}.")
-    (first_a, first_b), (second_a, second_b) = first.factors, second.factors
-    biases = [term.scale * term.b_bias for term in (first, second) if term.b_bias is not None]
+
+
+def total(terms: Sequence[Update]) -> Update:
+    """The sum of updates that pass `check_addable`. Its rank is the sum of theirs."""
+    if len(terms) == 1:
+        return terms[0]
+    base_weight = next((term.base_weight for term in terms if term.base_weight is not None), None)
+    low_rank = [term for term in terms if term.rank]
+    if len(low_rank) < 2:
+        return replace((low_rank or terms)[0], base_weight=base_weight)
+    biases = [term.scale * term.b_bias for term in low_rank if term.b_bias is not None]
     return Update(
-        a=torch.cat([first_a, second_a], dim=-2),
-        b=torch.cat([first.scale * first_b, second.scale * second_b], dim=-1),
-        embedding=first.embedding,
+        a=torch.cat([term.factors[0] for term in low_rank], dim=-2),
+        b=torch.cat([term.scale * term.factors[1] for term in low_rank], dim=-1),
+        embedding=low_rank[0].embedding,
         b_bias=torch.stack(biases).sum(0) if biases else None,
+        base_weight=base_weight,
     )

@@ -1,0 +1,6 @@
+"""What acts on someone else's `nn.Module`."""
+
+from torch_lm_utils.nn.attaching import attach
+from torch_lm_utils.nn.merging import merge
+
+__all__ = ["attach", "merge"]
