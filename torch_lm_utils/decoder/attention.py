@@ -14,7 +14,7 @@ from torch_lm_utils.models.blocks import Attention
 def attend(block: Attention, modules: Modules, layer: int, histories: Sequence[History], x: Tensor) -> Tensor:
     """The block's output `[tokens, hidden]`. The projections run on the whole batch, the rest by sequence."""
     queries, gate = _project_queries(block, modules, x)
-    if block.lender is None:
+    if block.kv_source is None:
         key = modules.linear("k_proj", x)
         value = _heads(block, modules, key if block.keys_as_values else modules.linear("v_proj", x))
         if block.value_norm:

@@ -32,31 +32,31 @@ def run_per_layer_gate(block: PerLayerGate, modules: Modules, inputs: Tensor, x:
 
 def run_experts(block: Experts, modules: Modules, x: Tensor) -> Tensor:
     """The block's output `[tokens, hidden]`. Each expert runs once, on the tokens that chose it."""
-    shares, choices = _route(block, modules, x)
+    router_weights, choices = _route(block, modules, x)
     x = modules.norm(block.input_norm, x)
     picks: dict[int, list[int]] = defaultdict(list)
     for pick, index in enumerate(choices.flatten().tolist()):
         picks[index].append(pick)
     out = torch.zeros_like(x)
-    for index, own in sorted(picks.items()):
-        expert, tokens = block.expert(index), [pick // block.chosen for pick in own]
+    for index, chosen in sorted(picks.items()):
+        expert, tokens = block.expert(index), [pick // block.chosen for pick in chosen]
         outputs = run_dense(expert, modules.under(expert.prefix).for_rows(tokens), x[tokens])
-        out[tokens] += outputs * shares.view(-1, 1)[own]
+        out[tokens] += outputs * router_weights.view(-1, 1)[chosen]
     return out
 
 
 def _route(block: Experts, modules: Modules, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The shares and the numbers of each token's experts, both `[tokens, chosen]`."""
+    """The router weights and the numbers of each token's experts, both `[tokens, chosen]`."""
     if block.router_gain:
         gain = modules.parameter(block.router_gain) * x.shape[1] ** -0.5
         x = F.rms_norm(x, x.shape[1:], gain, modules.config.rms_norm_eps)
-    scores = modules.linear(block.router, x)
-    shares = scores.softmax(-1) if block.scoring == "softmax" else scores.sigmoid()
-    merits = shares + modules.parameter(block.choice_bias) if block.choice_bias else shares
-    choices = merits.topk(block.chosen).indices
-    shares = shares.gather(1, choices)
+    logits = modules.linear(block.router, x)
+    weights = logits.softmax(-1) if block.scoring == "softmax" else logits.sigmoid()
+    scores = weights + modules.parameter(block.choice_bias) if block.choice_bias else weights
+    choices = scores.topk(block.chosen).indices
+    weights = weights.gather(1, choices)
     if block.renormalize:
-        shares = shares / (shares.sum(-1, keepdim=True) + (1e-6 if block.scoring == "sigmoid" else 0))
+        weights = weights / (weights.sum(-1, keepdim=True) + (1e-6 if block.scoring == "sigmoid" else 0))
     if block.expert_scales:
-        shares = shares * modules.parameter(block.expert_scales)[choices]
-    return shares * block.scale, choices
+        weights = weights * modules.parameter(block.expert_scales)[choices]
+    return weights * block.scale, choices

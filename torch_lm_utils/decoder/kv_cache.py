@@ -26,7 +26,7 @@ def default_cache_dtype(weights: Weights) -> torch.dtype:
     Qwen2.5 is such a model. Its keys are small differences on top of biases in the hundreds.
     """
     for index, block in weights.config.attention_layers.items():
-        if block.lender is None:
+        if block.kv_source is None:
             queries = _channel_sizes(weights, index, "q_proj", block.norm_names[0])
             keys = _channel_sizes(weights, index, "k_proj", block.norm_names[1])
             largest = block.scale * (queries * keys).max()

@@ -36,7 +36,7 @@ class Passage(History):
         """Take it through the next layer."""
         modules = _Observed([self._weights], [len(self._hidden)], observer=observer)
         self._hidden = forward.run_layers(modules, range(index, index + 1), [self], self._hidden)
-        if all(block.lender != index for block in self._config.attention_layers.values()):
+        if all(block.kv_source != index for block in self._config.attention_layers.values()):
             self._caches.pop(index, None)
 
     def rotary(self, rope: Rope) -> tuple[Tensor, ...]:

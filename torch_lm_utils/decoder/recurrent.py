@@ -22,12 +22,12 @@ def run_convolution(
     """The block's output `[tokens, hidden]`: a convolution with a gate before it and a gate after it."""
     before, after, values = modules.linear("in_proj", x).chunk(3, dim=1)
     outputs = []
-    for own, history, rows in zip(
+    for sequence, history, rows in zip(
         modules.sequences(), histories, modules.split(before * values), strict=True
     ):
-        convolved, recent = _convolve(own.parameter("conv.weight"), history.recall(layer), rows, history)
+        convolved, recent = _convolve(sequence.parameter("conv.weight"), history.recall(layer), rows, history)
         history.remember(layer, recent)
-        outputs.append(convolved + own.parameter("conv.bias") if block.has_bias else convolved)
+        outputs.append(convolved + sequence.parameter("conv.bias") if block.has_bias else convolved)
     return modules.linear("out_proj", after * modules.join(outputs))
 
 
@@ -37,7 +37,7 @@ def run_delta_rule(
     """The block's output `[tokens, hidden]`. The projections run on the whole batch, the rest by sequence."""
     projected = [modules.split(modules.linear(f"in_proj_{name}", x)) for name in ("qkv", "b", "a")]
     sequences = zip(modules.sequences(), histories, *projected, strict=True)
-    recalled = modules.join([_run_sequence(block, layer, *own) for own in sequences])
+    recalled = modules.join([_run_sequence(block, layer, *sequence) for sequence in sequences])
     return modules.linear("out_proj", recalled * F.silu(modules.linear("in_proj_z", x)))
 
 
@@ -45,7 +45,7 @@ def _run_sequence(
     block: DeltaRule, layer: int, modules: Modules, history: History, qkv: Tensor, b: Tensor, a: Tensor
 ) -> Tensor:
     """From one sequence's projections to its normalised `[tokens, value_heads * value_dim]`."""
-    recent, memory = history.recall(layer).tensor_split([(block.taps - 1) * qkv.shape[1]])
+    recent, memory = history.recall(layer).tensor_split([(block.kernel_size - 1) * qkv.shape[1]])
     qkv, recent = _convolve(modules.parameter("conv1d.weight"), recent, qkv, history)
     query, key, value = F.silu(qkv).split(block.widths, dim=1)
 
@@ -73,14 +73,14 @@ def _convolve(weight: Tensor, recent: Tensor, x: Tensor, history: History) -> tu
 
     Gives the result, and the rows that are recent afterwards.
     """
-    real, taps = history.token_mask(), weight.shape[2]
+    real, size = history.token_mask(), weight.shape[2]
     # Padding on the left comes only before the first token, where zeros are right.
     rows = torch.cat([recent.view(-1, x.shape[1]), x if real is None else x * real])
-    convolved = reduce(add, (rows[tap : tap + len(x)] * weight[:, 0, tap] for tap in range(taps)))
+    convolved = reduce(add, (rows[i : i + len(x)] * weight[:, 0, i] for i in range(size)))
     if real is None:
         return convolved, rows[len(x) :].flatten()
     end = (real[:, 0] * torch.arange(1, len(x) + 1, device=x.device).float()).amax(0, keepdim=True).long()
-    return convolved, rows.index_select(0, end + torch.arange(taps - 1, device=x.device)).flatten()
+    return convolved, rows.index_select(0, end + torch.arange(size - 1, device=x.device)).flatten()
 
 
 def _delta_tile(

@@ -55,7 +55,7 @@ class State:
         self.caches: dict[int, KVCache] = {}
         """Of the attention layers that do not borrow one."""
         for index, block in config.attention_layers.items():
-            if index in layers and block.lender is None:
+            if index in layers and block.kv_source is None:
                 window = min(block.window or length + 1, length + 1)
                 kept = keep_first if window > length else 0
                 reach = length if fixed_shape else window - kept - 1

@@ -64,8 +64,8 @@ def step_cost(model: Model, tokens: int, context: int) -> StepCost:
     costs = [_product_cost(weights.linears[HEAD].weight, 1)]
     if config.per_layer_inputs:
         costs.append(_product_cost(weights.linears[PER_LAYER_PROJECTION].weight, tokens))
-    borrowers = [index for index, block in config.attention_layers.items() if block.lender is not None]
-    last = min(borrowers, default=config.num_hidden_layers) - 1
+    sharing = [index for index, block in config.attention_layers.items() if block.kv_source is not None]
+    last = min(sharing, default=config.num_hidden_layers) - 1
     for index, layer in enumerate(config.layers):
         wanted = tokens if index < last else 1
         for block in (branch.block for branch in layer.walk()):

@@ -54,8 +54,8 @@ class Plan:
 def cut(config: DecoderConfig, count: int) -> tuple[range, ...]:
     """Cut the layers into `count` nearly equal chunks, keeping layers that share a KV cache together."""
     layers = config.num_hidden_layers
-    lenders = [block.lender for block in config.attention_layers.values() if block.lender is not None]
-    last = min(lenders, default=layers - 1)  # No chunk can start later.
+    sources = [block.kv_source for block in config.attention_layers.values() if block.kv_source is not None]
+    last = min(sources, default=layers - 1)  # No chunk can start later.
     if count > last + 1:
         raise UnsupportedError(
             f"This {config.model_type} model can be exported in at most {last + 1} chunks, not {count}: "

@@ -158,7 +158,7 @@ class Signature:
     def owners(self) -> dict[int, Attention]:
         """The layers that have a KV cache of their own."""
         blocks = self.config.attention_layers.items()
-        return {index: block for index, block in blocks if index in self.layers and block.lender is None}
+        return {index: block for index, block in blocks if index in self.layers and block.kv_source is None}
 
     @property
     def _by_window(self) -> list[Attention]:

@@ -60,7 +60,7 @@ class DecoderChunk(Summarized, ReadOnly):
             raise TypeError(f"layers must be a range, not {type(layers).__name__}.")
         if layers.step != 1 or not 0 <= layers.start < layers.stop <= count:
             raise ValueError(f"layers must be consecutive and within range({count}), not {layers}.")
-        _check_lenders(weights.config, layers)
+        _check_kv_sources(weights.config, layers)
         length = count_of("cache_length", cache_length, 1, MAX_LENGTH)
         dtype = base.cache_dtype if cache_dtype is None else cache_dtype
         self._programs: dict[int, Program] = {}
@@ -370,13 +370,14 @@ class DecoderChunk(Summarized, ReadOnly):
         return Summary("DecoderChunk", facts)
 
 
-def _check_lenders(config: DecoderConfig, layers: range) -> None:
-    lenders = {index: own.lender for index, own in config.attention_layers.items() if own.lender is not None}
-    for index, lender in lenders.items():
-        if index in layers and lender not in layers:
+def _check_kv_sources(config: DecoderConfig, layers: range) -> None:
+    blocks = config.attention_layers.items()
+    sources = {index: block.kv_source for index, block in blocks if block.kv_source is not None}
+    for index, source in sources.items():
+        if index in layers and source not in layers:
             raise UnsupportedError(
-                f"Layer {index} borrows the cache of layer {lender}, which is not in {layers}. Keep "
-                f"{range(min(lenders.values()), max(lenders) + 1)} in one chunk, and cut anywhere before it, "
+                f"Layer {index} borrows the cache of layer {source}, which is not in {layers}. Keep "
+                f"{range(min(sources.values()), max(sources) + 1)} in one chunk, and cut anywhere before it, "
                 "or use model.session(chunks=n)."
             )
 

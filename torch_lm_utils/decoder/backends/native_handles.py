@@ -95,10 +95,12 @@ class _Handles:
                 return own.attention(block)
             case blocks.ShortConvolution():
                 bias = own.floats("conv.bias") if block.has_bias else None
-                return make.convolution(own.linears(block), own.taps("conv.weight"), bias)
+                return make.convolution(own.linears(block), own.kernel("conv.weight"), bias)
             case blocks.DeltaRule():
                 vectors = -own.floats("A_log").exp(), own.floats("dt_bias"), own.floats("norm.weight")
-                return make.delta_rule(own.linears(block), own.taps("conv1d.weight"), block.key_dim, *vectors)
+                return make.delta_rule(
+                    own.linears(block), own.kernel("conv1d.weight"), block.key_dim, *vectors
+                )
             case blocks.Dense():
                 gate = own.linear(block.output_gate) if block.output_gate else None
                 return make.dense(list(map(own.linear, block.names)), gate, make.Activation[block.activation])
@@ -122,7 +124,7 @@ class _Handles:
             scale=block.scale,
             softcap=block.softcap or 0.0,
             query_norm=self.norm(query_norm),
-            key_norm=self.norm(key_norm if block.lender is None else None),
+            key_norm=self.norm(key_norm if block.kv_source is None else None),
             value_norm=torch.ones(block.head_dim, dtype=torch.float32, device="cpu")
             if block.value_norm
             else None,
@@ -150,8 +152,8 @@ class _Handles:
     def floats(self, name: str) -> Tensor:
         return self.weights.parameters[self.prefix + name].float().contiguous()
 
-    def taps(self, name: str) -> Tensor:
-        """A convolution's weight as `[taps, channels]`, so that channels are neighbours."""
+    def kernel(self, name: str) -> Tensor:
+        """A convolution's weight as `[kernel_size, channels]`, so that channels are neighbours."""
         return self.floats(name)[:, 0].T.contiguous()
 
     def norm(self, name: str | None) -> Tensor | None:

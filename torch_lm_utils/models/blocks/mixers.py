@@ -45,18 +45,20 @@ class Attention(Block):
     """Each value head is normalised, with no gain."""
     keys_as_values: bool = False
     """There is no `v_proj`: the values come from `k_proj` too."""
-    lender: int | None = None
+    kv_source: int | None = None
     """The earlier layer whose keys and values it attends over, if it makes none of its own."""
     output_name: str = "o_proj"
     norm_names: tuple[str, str] = ("q_norm", "k_norm")
 
     def cache_owner(self, layer: int) -> int:
         """The layer whose KV cache this block attends over, when it is in `layer`."""
-        return layer if self.lender is None else self.lender
+        return layer if self.kv_source is None else self.kv_source
 
     def projections(self, hidden: int) -> Shapes:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        own = () if self.lender is not None else ("k_proj",) if self.keys_as_values else ("k_proj", "v_proj")
+        own = (
+            () if self.kv_source is not None else ("k_proj",) if self.keys_as_values else ("k_proj", "v_proj")
+        )
         return {
             "q_proj": (2 * queries if self.gate == "channel" else queries, hidden),
             **dict.fromkeys(own, (keys, hidden)),
@@ -65,18 +67,18 @@ class Attention(Block):
         }
 
     def parameters(self, hidden: int) -> Shapes:
-        names = self.norm_names[: 2 if self.lender is None else 1] if self.qk_norm else ()
+        names = self.norm_names[: 2 if self.kv_source is None else 1] if self.qk_norm else ()
         heads = (self.heads, self.kv_heads) if self.qk_norm == "projection" else (1, 1)
         return {f"{name}.weight": (n * self.head_dim,) for name, n in zip(names, heads, strict=False)}
 
     def unused(self, hidden: int) -> Shapes:
-        if self.lender is None:
+        if self.kv_source is None:
             return {}
         keys = (self.kv_heads * self.head_dim, hidden)
         return {"k_proj": keys, "v_proj": keys, "k_norm": (self.head_dim,)}
 
     def fusions(self) -> dict[str, Fusion]:
-        has_all = self.lender is None and not self.keys_as_values
+        has_all = self.kv_source is None and not self.keys_as_values
         return {"qkv_proj.weight": Fusion(["q_proj", "k_proj", "v_proj"])} if has_all else {}
 
     def kept_in_float(self) -> tuple[str, ...]:
@@ -85,34 +87,36 @@ class Attention(Block):
 
 @dataclass(frozen=True)
 class ShortConvolution(Block):
-    """A gated causal convolution of each channel over the last `taps` tokens."""
+    """A gated causal convolution of each channel over the last `kernel_size` tokens."""
 
-    taps: int
+    kernel_size: int
     has_bias: bool
 
     def projections(self, hidden: int) -> Shapes:
         return {"in_proj": (3 * hidden, hidden), "out_proj": (hidden, hidden)}
 
     def parameters(self, hidden: int) -> Shapes:
-        return {"conv.weight": (hidden, 1, self.taps)} | ({"conv.bias": (hidden,)} if self.has_bias else {})
+        return {"conv.weight": (hidden, 1, self.kernel_size)} | (
+            {"conv.bias": (hidden,)} if self.has_bias else {}
+        )
 
     def state_size(self, hidden: int) -> int:
-        """The convolution's last inputs, `[taps - 1, hidden]`."""
-        return (self.taps - 1) * hidden
+        """The convolution's last inputs, `[kernel_size - 1, hidden]`."""
+        return (self.kernel_size - 1) * hidden
 
 
 @dataclass(frozen=True)
 class DeltaRule(Block):
     """Linear attention: each value head has a matrix from keys to values, which each token corrects.
 
-    Queries, keys and values first go through a causal convolution over the last `taps` tokens.
+    Queries, keys and values first go through a causal convolution over the last `kernel_size` tokens.
     """
 
     key_heads: int
     key_dim: int
     value_heads: int
     value_dim: int
-    taps: int
+    kernel_size: int
 
     @property
     def widths(self) -> list[int]:
@@ -130,7 +134,7 @@ class DeltaRule(Block):
 
     def parameters(self, hidden: int) -> Shapes:
         return {
-            "conv1d.weight": (sum(self.widths), 1, self.taps),
+            "conv1d.weight": (sum(self.widths), 1, self.kernel_size),
             "A_log": (self.value_heads,),
             "dt_bias": (self.value_heads,),
             "norm.weight": (self.value_dim,),
@@ -141,7 +145,7 @@ class DeltaRule(Block):
 
     def state_size(self, hidden: int) -> int:
         """The convolution's last inputs, and then the matrices, `[value_heads, value_dim, key_dim]`."""
-        return (self.taps - 1) * sum(self.widths) + self.widths[2] * self.key_dim
+        return (self.kernel_size - 1) * sum(self.widths) + self.widths[2] * self.key_dim
 
 
 Recurrent: TypeAlias = ShortConvolution | DeltaRule

@@ -96,7 +96,7 @@ def _layer_fields(fields: Fields, index: int) -> dict[str, Any]:
     return found
 
 
-def _lender(fields: Fields, index: int) -> int | None:
+def _kv_source(fields: Fields, index: int) -> int | None:
     """A borrowing layer takes the keys and values of the last layer of its type that has its own."""
     count = fields.integer("num_hidden_layers")
     owners = range(count - fields.integer("num_kv_shared_layers", low=0, high=count - 1))
@@ -111,11 +111,11 @@ def _lender(fields: Fields, index: int) -> int | None:
 
 
 def _layer(usual: Layer, fields: Fields, index: int) -> Layer:
-    lender, activation = _lender(fields, index), read_activation(fields)
+    kv_source, activation = _kv_source(fields, index), read_activation(fields)
     keys_as_values = fields.flag("attention_k_eq_v") and layer_type(fields, index) == FULL
     layer = with_attention(with_gemma_norms(usual), scale=1.0, qk_norm="head", value_norm=True)
-    layer = with_attention(layer, keys_as_values=keys_as_values, lender=lender)
-    is_wide = fields.flag("use_double_wide_mlp") and lender is not None
+    layer = with_attention(layer, keys_as_values=keys_as_values, kv_source=kv_source)
+    is_wide = fields.flag("use_double_wide_mlp") and kv_source is not None
     dense = Dense("mlp", fields.integer("intermediate_size") * (2 if is_wide else 1), activation)
     layer = replace(layer.with_feed_forward(dense), output_scale="layer_scalar")
     if fields.flag("enable_moe_block"):

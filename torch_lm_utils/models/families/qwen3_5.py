@@ -52,7 +52,7 @@ def _layer(usual: Layer, fields: Fields, index: int) -> Layer:
         key_dim=fields.integer("linear_key_head_dim", high=MAX_HEAD_DIM),
         value_heads=fields.integer("linear_num_value_heads", high=MAX_HEADS),
         value_dim=fields.integer("linear_value_head_dim", high=MAX_HEAD_DIM),
-        taps=fields.integer("linear_conv_kernel_dim", low=2, high=MAX_TAPS),
+        kernel_size=fields.integer("linear_conv_kernel_dim", low=2, high=MAX_TAPS),
     )
     if rule.value_heads % rule.key_heads:
         raise fields.invalid(
