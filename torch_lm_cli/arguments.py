@@ -143,6 +143,9 @@ def _weights_commands(commands: Any) -> None:
     )
     inline.add_argument("out", help="the file to write")
 
+    prune = _command(actions, "prune", "Delete the weights that no manifest uses.")
+    prune.add_argument("weight_dir", help="the weight folder")
+
     _command(actions, "verify", "Check that every weight is there and matches its hash.", _manifest)
 
 

@@ -14,8 +14,9 @@ import torch
 
 from torch_lm_cli.messages import MISTAKE, complain
 from torch_lm_utils import diagnostics, external
+from torch_lm_utils.display import format_bytes
 from torch_lm_utils.errors import ContextOverflowError
-from torch_lm_utils.external.checkpoints import save_checkpoint
+from torch_lm_utils.external.saving import save_checkpoint
 from torch_lm_utils.lora import Adapter, load_adapter
 from torch_lm_utils.lora.saving import PEFT_FOLDER
 from torch_lm_utils.runtime.calibration import Calibration
@@ -157,12 +158,13 @@ def weights(args: Namespace) -> None:
             source = Source(args.source, **_given(args, *_SOURCE))
             print(save_checkpoint(source, args.path, overwrite=args.force, **options))
         case "move":
-            _check_out(args.new_path, args.force)
             print(external.move(args.path, args.new_path, overwrite=args.force, **options))
         case "inline":
             _check_out(args.out, args.force)
             external.inline(args.path, args.out, overwrite=args.force, **options)
             print(f"Wrote {args.out}.")
+        case "prune":
+            print(f"Freed {format_bytes(external.prune(args.weight_dir))}.")
         case "verify":
             print(f"Every weight is there, and {external.verify(args.path, **options):,} hashes match.")
 

@@ -8,6 +8,7 @@ import torch
 
 import torch_lm_utils as tlu
 from support import adapters
+from support.parity import edit_json
 from support.tiny import reference_logits
 
 IDS = list(range(5, 40))
@@ -108,8 +109,8 @@ def test_quantize_calibrates_on_a_file_and_otherwise_says_that_it_could(run, sav
     expected = tlu.load_model(saved.model, quantize="int4", calibration=[text])
     assert logits(tlu.load_model(tmp_path / "small")).equal(logits(expected))
 
-    refusal = run("weights", "save", tmp_path / "small", tmp_path / "store/small.json", status=2).err
-    assert "a manifest cannot record" in refusal and not (tmp_path / "store").exists()
+    run("weights", "save", tmp_path / "small", tmp_path / "store/small.json")
+    assert logits(tlu.load_model(tmp_path / "store/small.json")).equal(logits(expected))
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
@@ -157,6 +158,8 @@ def test_weights_are_saved_moved_and_inlined_unchanged(run, saved, tmp_path, mod
     assert f"{len(expected)} tensors" in run("weights", "save", saved.model, old, "--mode", mode).out
     run("weights", "move", old, new)
     assert not old.exists()
+    assert logits(tlu.load_model(new)).equal(logits(tlu.load_model(saved.model)))
+    assert "Freed 0" not in run("weights", "prune", old.parent / ("" if mode == "embedded" else "weight")).out
     assert f"{len(expected)} hashes match" in run("weights", "verify", new).out
     assert "model.norm.weight" in run("inspect", new).out
     run("weights", "inline", new, tmp_path / "whole.safetensors")
@@ -174,14 +177,41 @@ def test_verify_finds_a_changed_weight_in_another_folder(run, saved, tmp_path):
     assert "sha256" in run("weights", "verify", manifest, *shared, status=2).err
 
 
-def test_saved_weights_run_as_a_model_and_leave_another_models_config(run, saved, tmp_path):
+def test_saved_weights_run_as_a_model(run, saved, tmp_path):
     options = ("hello", "--temperature", 0, "--max-new-tokens", 5)
     for name in ("a.json", "b.json"):
         assert not run("weights", "save", saved.model, tmp_path / name).err
         assert run("generate", tmp_path / name, *options).out == run("generate", saved.model, *options).out
-    (tmp_path / "config.json").write_text("{}")
-    assert "config.json" in run("weights", "save", saved.model, tmp_path / "c.json").err
-    assert (tmp_path / "config.json").read_text() == "{}"
+
+
+@pytest.mark.parametrize("action", ["save", "move"])
+def test_a_manifest_is_never_put_beside_another_models_config(run, saved, tmp_path, action):
+    other = shutil.copytree(saved.model, tmp_path / "other")
+    edit_json(other / "config.json", rms_norm_eps=0.5)
+    (other / "generation_config.json").unlink()
+    run("weights", "save", other, tmp_path / "own/b.json")
+    run("weights", "save", saved.model, tmp_path / "store/a.json")
+    command = ("weights", action, other if action == "save" else tmp_path / "own/b.json")
+    assert "a.json needs it" in run(*command, tmp_path / "store/b.json", "--force", status=2).err
+    assert "--force" in run(*command, tmp_path / "store/a.json", status=2).err
+    assert logits(tlu.load_model(tmp_path / "store/a.json")).equal(logits(tlu.load_model(saved.model)))
+    run(*command, tmp_path / "store/a.json", "--force")
+    assert logits(tlu.load_model(tmp_path / "store/a.json")).equal(logits(tlu.load_model(other)))
+    assert not (tmp_path / "store/generation_config.json").exists()
+
+
+def test_a_command_replaces_its_own_output_only_with_force(run, saved, tmp_path):
+    run("weights", "save", saved.model, tmp_path / "store/m.json")
+    for command in (
+        ("quantize", saved.model, tmp_path / "small"),
+        ("convert", saved.adapter, tmp_path / "peft"),
+        ("convert", saved.adapter, tmp_path / "a.gguf", "--config", saved.model),
+        ("weights", "save", saved.model, tmp_path / "store/again.json"),
+        ("weights", "inline", tmp_path / "store/m.json", tmp_path / "whole.safetensors"),
+    ):
+        run(*command)
+        assert "pass --force" in run(*command, status=2).err
+        run(*command, "--force")
 
 
 def test_verify_says_that_an_ordinary_checkpoint_has_no_manifest(run, saved):

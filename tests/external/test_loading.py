@@ -78,8 +78,8 @@ def test_a_bad_reference_names_the_tensor(folder, fields, cause):
 
 
 def test_a_newer_manifest_is_refused(folder):
-    with pytest.raises(tlu.FormatError, match=r"version 2.*upgrade"):
-        external.load(manifest(folder, version=2, location="a.bin"))
+    with pytest.raises(tlu.FormatError, match=r"version 3.*upgrade"):
+        external.load(manifest(folder, version=3, location="a.bin"))
 
 
 @pytest.mark.parametrize("location", ["../outside.bin", "{}/outside.bin", "link", "linked/outside.bin"])

@@ -143,6 +143,17 @@ def test_a_program_is_verified_and_moved_like_a_model(tmp_path, layer, program, 
     assert torch.equal(external.internalize(tmp_path / "new/q.pt2").module()(x), layer(x))
 
 
+def test_an_archive_holds_no_local_path_and_the_program_keeps_its_traces(tmp_path):
+    class Branches(nn.Module):
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,)) + 1
+
+    program = torch.export.export(Branches(), (torch.ones(2),))
+    external.externalize(program, tmp_path / "p.pt2")
+    assert __file__.encode() not in (tmp_path / "p.pt2").read_bytes()
+    assert any(__file__ in (node.stack_trace or "") for node in program.graph.nodes)
+
+
 def test_mistakes_are_named(tmp_path, layer, program):
     with pytest.raises(TypeError, match="got a Layer"):
         external.externalize(layer, tmp_path / "p.pt2")

@@ -66,9 +66,10 @@ def test_a_module_is_saved_as_its_state_dict(tmp_path):
     assert_same(external.load(tmp_path / "m.json"), module.state_dict())
 
 
-def test_embedded_keeps_one_complete_safetensors_file(tmp_path):
+def test_embedded_writes_a_complete_safetensors_file(tmp_path):
     external.save(BASE, tmp_path / "m.json", mode="embedded")
     external.save(awkward_tensors(), tmp_path / "m.json", mode="embedded")
+    external.prune(tmp_path)
     (file,) = tmp_path.glob("*.safetensors")
     assert_same(load_file(file), awkward_tensors())
 
@@ -166,7 +167,22 @@ def test_a_new_folders_name_is_not_taken_for_a_manifests(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_quantised_checkpoint_that_needs_its_metadata_is_refused(tmp_path):
-    with pytest.raises(tlu.UnsupportedError, match="a manifest cannot record"):
-        external.save(tlu.open_tensors(FIXTURE.with_name("quantized_v2")), tmp_path / "m.json")
-    assert not list(tmp_path.iterdir())
+@every_mode
+def test_a_quantised_checkpoint_keeps_the_metadata_that_it_needs(tmp_path, mode):
+    source = FIXTURE.with_name("quantized_v2")
+    for name in ("old", "new", "inlined", "copied"):
+        (tmp_path / name).mkdir()
+        shutil.copy(source / "config.json", tmp_path / name)
+    external.save(tlu.open_tensors(source), tmp_path / "old/m.json", mode=mode)
+    external.move(tmp_path / "old/m.json", tmp_path / "new/model.weights.json")
+    external.inline(tmp_path / "new", tmp_path / "inlined/model.safetensors")
+    tlu.save_tensors(external.load(tmp_path / "new"), tmp_path / "copied/model.safetensors")
+    expected = tlu.load_model(source).session().feed([1, 16, 5])
+    for name in ("new", "inlined", "copied"):
+        assert tlu.load_model(tmp_path / name).session().feed([1, 16, 5]).equal(expected)
+
+
+def test_version_2_loads_with_its_metadata():
+    tensors = external.load(FIXTURE.with_name("external_weights_v2"))
+    assert_same(tensors, {"norm": torch.ones(3)})
+    assert tensors.metadata == {"format": "mlx"}

@@ -11,7 +11,7 @@ import torch_lm_utils as tlu
 from support.saving_process import weights
 from support.tiny import save_tiny, tiny_model
 from torch_lm_utils import external
-from torch_lm_utils.external.checkpoints import save_checkpoint
+from torch_lm_utils.external.saving import save_checkpoint
 from torch_lm_utils.storage.source import Source
 
 

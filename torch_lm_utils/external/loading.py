@@ -50,9 +50,9 @@ def load(
     """
     manifest = find_manifest(path)
     with folder_lock(manifest.parent, shared=True):
-        references = read_manifest(manifest)
+        references, metadata = read_manifest(manifest)
         locator = Locator(manifest.parent, weight_dir, file_ids, allow_outside)
-        tensors = TensorMap(str(manifest), locator.map(references, manifest), {})
+        tensors = TensorMap(str(manifest), locator.map(references, manifest), metadata)
     if torch.device(device).type == "cpu":
         return tensors
     copies: dict[tuple[str, Reference], torch.Tensor] = {}

@@ -17,7 +17,7 @@ import torch
 
 from torch_lm_utils.errors import FormatError
 from torch_lm_utils.external.mutation import written_constants
-from torch_lm_utils.external.saving import Mode, SaveReport, save_with_program
+from torch_lm_utils.external.saving import Destination, Mode, SaveReport, save_to
 from torch_lm_utils.storage.locator import Locator
 from torch_lm_utils.storage.locks import folder_lock
 from torch_lm_utils.storage.manifest import Reference, is_program, read_manifest
@@ -47,7 +47,8 @@ def externalize(
     """Save a `torch.export` program, with its weights in a shared weight folder instead of in its archive.
 
     The archive is built in memory, with any constants that stay in it. A buffer that the graph writes to
-    always stays if it shares memory with another constant, and so does that constant.
+    always stays if it shares memory with another constant, and so does that constant. Stack traces, which
+    hold local paths, are left out.
 
     Args:
         program: The result of `torch.export.export`. It is not changed.
@@ -75,7 +76,7 @@ def externalize(
     archive = BytesIO()  # torch's own writer reports a full disk as a RuntimeError that does not name it.
     torch.export.save(hollow, archive)
     tensors = {name: constants[name] for name in chosen}
-    return save_with_program(tensors, Target(path, overwrite), mode, weight_dir, archive)
+    return save_to(Destination(Target(path, overwrite), archive), tensors, mode, weight_dir)
 
 
 def internalize(
@@ -109,7 +110,7 @@ def internalize(
     """
     path = local_path(path)
     with folder_lock(path.parent, shared=True):  # The graph and its weights must come from one save.
-        references = read_manifest(path)
+        references = read_manifest(path).references
         if not is_program(path):
             raise FormatError(f"{path} is a manifest of weights with no program; read it with external.load")
         chosen = _choose(names, references, str(path))

@@ -1,35 +1,36 @@
 """Saving tensors as weight files and a manifest. The manifest is replaced last, in one step."""
 
+import glob
 import hashlib
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Literal, get_args
 
 import torch
 
 from torch_lm_utils.display import Summarized, Summary, format_bytes
-from torch_lm_utils.errors import Error, FormatError, UnsupportedError
+from torch_lm_utils.errors import Error
+from torch_lm_utils.external.side_files import model_side_files, replaced_side_files
 from torch_lm_utils.external.store import INDEX_NAME, Index, Place, relative_path, staging
 from torch_lm_utils.progress import progress
-from torch_lm_utils.storage.atomic import atomic_file, copy_permissions, flush
+from torch_lm_utils.storage.atomic import atomic_folder, copy_permissions, flush
+from torch_lm_utils.storage.checkpoint import open_tensors
 from torch_lm_utils.storage.hashing import in_threads, tensor_digest
 from torch_lm_utils.storage.manifest import (
     USUAL_NAME,
+    Manifest,
     Reference,
-    encode_manifest,
     is_program,
     read_manifest,
     write_manifest,
 )
 from torch_lm_utils.storage.overwriting import Target
-from torch_lm_utils.storage.safetensors_file import write_safetensors
-from torch_lm_utils.storage.source import StrPath, local_path
+from torch_lm_utils.storage.safetensors_file import metadata_of, target_for, write_safetensors
+from torch_lm_utils.storage.source import Source, StrPath, local_path
 from torch_lm_utils.storage.spec import TensorSpec
-from torch_lm_utils.storage.tensor_map import TensorMap
+from torch_lm_utils.storage.tokenizer_files import write_files
 from torch_lm_utils.storage.transfer import byte_blocks
 
 Mode = Literal["embedded", "separate", "combined"]
@@ -76,64 +77,114 @@ def save(
 
     A stored weight is hashed before it is reused, and is written again if it is missing or has changed. The
     manifest is replaced last, so a kill or a full disk leaves every earlier model intact. Several processes
-    may save to one folder at once.
+    may save to one folder at once. No weight is ever deleted: `prune` does that.
 
     Args:
-        weights: Names and tensors, or a module, whose state dict is saved.
+        weights: Names and tensors, or a module, whose state dict is saved. A `TensorMap` keeps its metadata.
         path: The manifest to write, such as `model.weights.json`. An older manifest there is replaced.
         mode: How the weights are stored.
             `"separate"`: one file, `weight_<sha256>`, for each weight that the folder does not have yet.
             `"combined"`: one file with all of those weights, each aligned to 512 bytes.
-            `"embedded"`: a complete safetensors file beside the manifest, which replaces that of an earlier
-            embedded save. Nothing is shared, and `weight_dir` is ignored.
+            `"embedded"`: a complete safetensors file beside the manifest. Nothing is shared, and
+            `weight_dir` is ignored.
         weight_dir: The weight folder. The default is `weight/` beside the manifest.
-        overwrite: Also replace a file that is not a manifest.
+        overwrite: Also replace a file that is not a manifest, or the one that `weights` were loaded from.
 
     Returns:
         A report of which tensors were written and which were reused.
 
     Raises:
-        FileExistsError: Another kind of file is at `path`.
+        FileExistsError: Such a file is at `path`.
         ValueError: `mode` is unknown, `path` ends in `.safetensors`, or the manifest would exceed 64 MB.
         TypeError: `weights` holds something other than named tensors.
-        UnsupportedError: A tensor is sparse, or has a dtype that safetensors lacks. Or `weights` is a
-            quantised checkpoint other than plain int8 or int4.
+        UnsupportedError: A tensor is sparse, or has a dtype that safetensors lacks.
         FormatError: The weight folder's `meta.json` is damaged or of a newer version.
     """
     tensors = weights.state_dict() if isinstance(weights, torch.nn.Module) else weights
     if not isinstance(tensors, Mapping):
         raise TypeError(f"weights must be a mapping or a module, got a {type(weights).__name__}")
-    # A manifest has no metadata, and without its layouts a quantised file could be read as plain int4.
-    if isinstance(tensors, TensorMap) and "torch_lm_utils.layouts" in tensors.metadata:
-        raise UnsupportedError(
-            "These weights are calibrated, or quantised as a GGUF or mlx file was, which a manifest cannot "
-            "record. Use their folder as it is."
-        )
-    return save_with_program(tensors, Target(path, overwrite), mode, weight_dir, program=None)
+    return save_to(Destination(target_for(tensors, path, overwrite)), tensors, mode, weight_dir)
 
 
-def save_with_program(
-    tensors: Mapping[str, torch.Tensor],
-    target: Target,
-    mode: Mode,
-    weight_dir: StrPath | None,
-    program: Path | IO[bytes] | None,
+def save_checkpoint(
+    source: Source,
+    path: StrPath,
+    *,
+    mode: Mode = "separate",
+    weight_dir: StrPath | None = None,
+    overwrite: bool = False,
 ) -> SaveReport:
-    """`save`, with the manifest put inside a copy of the archive `program` if there is one."""
+    """`save` a source's tensors, with the config and the tokenizer beside them if it is a model."""
+    with source.reading():
+        tensors, side_files = open_tensors(source), model_side_files(source)
+    return save_to(Destination(Target(path, overwrite), side_files=side_files), tensors, mode, weight_dir)
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where a manifest goes, and what goes with it.
+
+    Attributes:
+        target: The manifest's file.
+        program: An archive, of which a copy is to hold the manifest.
+        side_files: The contents, by name, of the files that a model needs beside the manifest.
+    """
+
+    target: Target
+    program: Path | IO[bytes] | None = None
+    side_files: Mapping[str, bytes] = field(default_factory=dict)
+
+    @property
+    def manifest(self) -> Path:
+        return manifest_path(self.target.path)
+
+    def check(self) -> list[str]:
+        """Raise unless the manifest may be written, and list the side files that would be replaced."""
+        self.target.check_file(self.may_replace)
+        return replaced_side_files(self.manifest, self.side_files, self.target.overwrite)
+
+    def may_replace(self, path: Path) -> bool:
+        """Whether it is a save of this kind. A manifest that was written by hand has no hashes."""
+        try:
+            references = read_manifest(path).references.values()
+        except Error:
+            return False
+        is_same_kind = is_program(path) == (self.program is not None)
+        return is_same_kind and all(entry.sha256 and entry.location for entry in references)
+
+    def write(self, encoded: bytes) -> None:
+        """Publish the manifest and its side files in one step."""
+        if not self.side_files:
+            with self.target.file(self.may_replace) as staged:
+                write_manifest(staged, encoded, self.program)
+            return
+        folder, replaced = self.manifest.parent, self.check()
+        missing = {
+            name: data for name, data in self.side_files.items() if replaced or not (folder / name).exists()
+        }
+        with atomic_folder(folder, lambda _: self.check()) as staged:
+            write_files(missing, staged)
+            write_manifest(staged / self.manifest.name, encoded, self.program)
+
+
+def save_to(
+    destination: Destination, tensors: Mapping[str, torch.Tensor], mode: Mode, weight_dir: StrPath | None
+) -> SaveReport:
+    """`save`, for any destination."""
     if mode not in get_args(Mode):
         raise ValueError(f"mode must be one of {get_args(Mode)}, got {mode!r}")
-    manifest = manifest_path(target.path)
-    folder = weight_folder(manifest, weight_dir)
-    if manifest == folder / INDEX_NAME:
-        raise ValueError(f"{manifest} is where the weights' index goes; give the manifest another name")
+    manifest = destination.manifest
+    store = (manifest.parent / "weight" if weight_dir is None else local_path(weight_dir)).resolve()
+    if manifest == store / INDEX_NAME or manifest.name in destination.side_files:
+        raise ValueError(f"{manifest} is where the index or a model's own file goes; give another name")
     if manifest.suffix == ".safetensors":
         raise ValueError(f"{manifest} would be a JSON manifest, so give it a name such as {USUAL_NAME}")
-    target.check_file(partial(_is_saved_manifest, in_program=program is not None))
+    destination.check()
     weights = _Weights(tensors)
     if mode == "embedded":
-        written = _save_embedded(weights, manifest, program)
+        written = _save_embedded(weights, destination)
     else:
-        written = _save_shared(weights, manifest, program, folder, combined=mode == "combined")
+        written = _save_shared(weights, destination, store, combined=mode == "combined")
     reused = weights.specs.keys() - written
     sizes = [sum(weights.specs[name].nbytes for name in names) for names in (written, reused)]
     return SaveReport(manifest, tuple(sorted(written)), tuple(sorted(reused)), *sizes)
@@ -147,38 +198,11 @@ def manifest_path(path: StrPath) -> Path:
     return manifest.parent.resolve() / manifest.name
 
 
-def weight_folder(manifest: Path, weight_dir: StrPath | None) -> Path:
-    return (manifest.parent / "weight" if weight_dir is None else local_path(weight_dir)).resolve()
-
-
-def embedded_files(manifest: Path) -> set[Path]:
-    """The safetensors file that an embedded save wrote for the manifest now at this path, if any."""
-    try:
-        locations = {reference.location or "" for reference in read_manifest(manifest).values()}
-    except (FileNotFoundError, FormatError):
-        return set()
-    return _embedded_among(locations, manifest)
-
-
-def _embedded_among(locations: Iterable[str], manifest: Path) -> set[Path]:
-    own = re.compile(re.escape(manifest.name) + r"\.[0-9a-f]{16}\.safetensors")
-    return {manifest.with_name(location) for location in locations if own.fullmatch(location)}
-
-
-def _is_saved_manifest(path: Path, in_program: bool) -> bool:
-    """A manifest that was written by hand has no hashes, or has file ids."""
-    try:
-        references = read_manifest(path).values()
-    except Error:
-        return False
-    return is_program(path) == in_program and all(entry.sha256 and entry.location for entry in references)
-
-
 class _Weights:
     """Tensors by name, checked and hashed."""
 
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        self.tensors = dict(tensors)
+        self.tensors, self.metadata = dict(tensors), metadata_of(tensors)
         self.specs = {name: TensorSpec.of(name, tensor) for name, tensor in self.tensors.items()}
         first_names: dict[object, str] = {}
         self._owners = {
@@ -196,7 +220,7 @@ class _Weights:
             location = file if prefix == "." else f"{prefix}/{file}"
             tied_to = None if owner == name else owner
             references[name] = Reference(self.specs[name], location, offset, self.digests[name], tied_to)
-        return encode_manifest(references)
+        return Manifest(references, self.metadata).encoded()
 
 
 def _memory(tensor: torch.Tensor) -> object:
@@ -205,55 +229,33 @@ def _memory(tensor: torch.Tensor) -> object:
     return (tensor.device, tensor.data_ptr(), view) if tensor.numel() else None
 
 
-def _save_embedded(weights: _Weights, manifest: Path, program: Path | IO[bytes] | None) -> set[str]:
-    # The name depends on the contents, so the old manifest's file stays intact until the manifest changes.
+def _save_embedded(weights: _Weights, destination: Destination) -> set[str]:
+    # The name depends on the contents, so the file of an older manifest, or of a copy of it, stays intact.
+    manifest = destination.manifest
     contents = [(name, weights.specs[name].fields(), digest) for name, digest in weights.digests.items()]
-    path = manifest.with_name(f"{manifest.name}.{_short_digest(contents)}.safetensors")
+    name = f"{manifest.name}.{_short_digest([contents, sorted(weights.metadata.items())])}.safetensors"
     with staging(manifest.parent) as folder:
-        offsets = write_safetensors(weights.tensors, folder / path.name)
-        encoded = weights.manifest({name: Place(path.name, offset) for name, offset in offsets.items()}, ".")
-        flush(folder / path.name)
-        for replaced in embedded_files(manifest):
-            copy_permissions(replaced, folder / path.name)
-        with _removing_the_loser(manifest, path):
-            (folder / path.name).replace(path)
-            write_manifest(manifest, encoded, program)
+        offsets = write_safetensors(weights.tensors, folder / name, weights.metadata)
+        encoded = weights.manifest({tensor: Place(name, offset) for tensor, offset in offsets.items()}, ".")
+        flush(folder / name)
+        for older in manifest.parent.glob(f"{glob.escape(manifest.name)}.*.safetensors"):
+            copy_permissions(older, folder / name)
+        (folder / name).replace(manifest.with_name(name))
+        destination.write(encoded)
     return set(offsets)
 
 
-@contextmanager
-def _removing_the_loser(manifest: Path, new: Path) -> Iterator[None]:
-    """After the block, delete whichever embedded file the manifest does not refer to: its old one, or `new`.
-
-    A hidden note lists both meanwhile, so that the next save can finish this if we are killed. No other file
-    is touched, because one with a similar name may belong to a manifest that was renamed.
-    """
-    note = manifest.with_name(f".{manifest.name}.saving")
-    rivals = embedded_files(manifest) | (set() if new.exists() else {new})
-    if note.exists() and manifest.exists():
-        rivals |= _embedded_among(note.read_text().splitlines(), manifest)
-    with atomic_file(note) as staged:
-        staged.write_text("\n".join(file.name for file in rivals))
-    try:
-        yield
-    finally:
-        for file in rivals - embedded_files(manifest):
-            file.unlink(missing_ok=True)
-        note.unlink()
-
-
-def _save_shared(
-    weights: _Weights, manifest: Path, program: Path | IO[bytes] | None, store: Path, combined: bool
-) -> set[str]:
+def _save_shared(weights: _Weights, destination: Destination, store: Path, combined: bool) -> set[str]:
+    manifest = destination.manifest
     names: dict[str, str] = {}
     for name, digest in weights.digests.items():
         names.setdefault(digest, name)
     with staging(store) as folder:
         index = Index(store)
-        found = in_threads(
+        stored = in_threads(
             lambda digest: index.find(digest, weights.specs[names[digest]].nbytes), names, "Checking"
         )
-        places = {digest: place for digest, place in found.items() if place}
+        places = {digest: place for digest, place in stored.items() if place}
         new = {digest: weights.tensors[name] for digest, name in names.items() if digest not in places}
         places |= _write_combined(new, folder, manifest) if combined and new else _write_separate(new, folder)
         by_name = {name: places[digest] for name, digest in weights.digests.items()}
@@ -262,7 +264,7 @@ def _save_shared(
         for file in list(folder.iterdir()):
             copy_permissions(store / file.name, file)
             file.replace(store / file.name)
-        write_manifest(manifest, encoded, program)
+        destination.write(encoded)
     return {names[digest] for digest in new}
 
 

@@ -2,7 +2,7 @@
 
 Weight files are named after their contents and never changed in place, so a later save cannot spoil one.
 
-The index, `meta.json`, is used to save and move, and not to load. A newer version is refused. It has:
+The index, `meta.json`, is used to save and prune, and not to load. A newer version is refused. It has:
 
     version                 1
     hash_to_weight_file     for each weight's SHA-256, its file
@@ -22,13 +22,15 @@ from torch_lm_utils.errors import FormatError
 from torch_lm_utils.storage.atomic import atomic_file
 from torch_lm_utils.storage.hashing import file_digest
 from torch_lm_utils.storage.json_file import MAX_JSON_BYTES, check_version, read_json
+from torch_lm_utils.storage.safetensors_file import is_ours
 from torch_lm_utils.storage.staging import staging_in
 
 VERSION = 1
 INDEX_NAME = "meta.json"
 
 _FILE_NAME = re.compile(r"\w[\w.-]{0,200}", re.ASCII)
-_UNKNOWN_MODEL = "?"
+WEIGHT_ID = re.compile(r"weight_[0-9a-f]{64}|_[0-9a-f]{16}_weight_combined|\.[0-9a-f]{16}\.safetensors")
+"""The end of the name of a separate, combined or embedded file, which depends on its contents."""
 
 
 class Place(NamedTuple):
@@ -55,6 +57,12 @@ def staging(folder: Path) -> Iterator[Path]:
         yield staged
 
 
+def is_stored_weight(path: Path) -> bool:
+    """Whether `save` wrote this file to hold weights."""
+    is_named_so = any(path.name.endswith(weight_id) for weight_id in WEIGHT_ID.findall(path.name))
+    return is_named_so and path.is_file() and (path.suffix != ".safetensors" or is_ours(path))
+
+
 class Index:
     """The contents of a folder's `meta.json`. Use it only while the folder is locked."""
 
@@ -75,34 +83,23 @@ class Index:
 
     def add(self, manifest: Path, places: dict[str, Place]) -> None:
         """Record a model and the places of its weights, by digest, before their files are published."""
-        files = {place.file for place in places.values()}
-        # A recorded manifest that is gone may have been renamed, and then it still needs its files.
-        if not manifest.exists() and (earlier := self._models.pop(self._key(manifest), None)):
-            self._models.setdefault(_UNKNOWN_MODEL, set()).update(earlier)
-        # A file that is there with no record outlived an earlier index, so some other model may need it.
-        if strays := {file for file in files - self._owned() if (self._folder / file).exists()}:
-            self._models.setdefault(_UNKNOWN_MODEL, set()).update(strays)
-        # The manifest being replaced still needs its files until the new one is in place.
-        self._models.setdefault(self._key(manifest), set()).update(files)
+        files = self._models.setdefault(relative_path(manifest, self._folder), set())
+        files.update(place.file for place in places.values())
         self._places |= places
         self._write()
 
-    def remove(self, manifest: Path, files: set[str]) -> None:
-        """Forget a model, and delete those of `files` that no other model was saved with."""
-        recorded = self._models.pop(self._key(manifest), None)
-        if recorded is None:
-            return
-        unused = (recorded & files) - self._owned()
-        self._places = {digest: place for digest, place in self._places.items() if place.file not in unused}
-        self._write()
-        for file in unused:
-            (self._folder / file).unlink(missing_ok=True)
+    def manifests(self) -> list[Path]:
+        """The paths that models were saved to. They may be gone."""
+        return [self._folder / model for model in self._models]
 
-    def _key(self, manifest: Path) -> str:
-        return relative_path(manifest, self._folder)
-
-    def _owned(self) -> set[str]:
-        return set().union(*self._models.values())
+    def forget(self, files: set[str]) -> None:
+        """Drop these files, and the models that are gone."""
+        self._places = {digest: place for digest, place in self._places.items() if place.file not in files}
+        self._models = {
+            model: used - files for model, used in self._models.items() if (self._folder / model).exists()
+        }
+        if self._path.exists():
+            self._write()
 
     def _read(self) -> None:
         advice = "delete it and save again: models load without it"

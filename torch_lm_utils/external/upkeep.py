@@ -1,17 +1,24 @@
-"""Checking, flattening and relocating a saved model."""
+"""Checking, flattening and relocating a saved model, and freeing the weights that none uses."""
 
-from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
-from torch_lm_utils.errors import FormatError
+from torch_lm_utils.errors import Error, FormatError
 from torch_lm_utils.external import saving
-from torch_lm_utils.external.store import INDEX_NAME, Index, locked
+from torch_lm_utils.external.side_files import model_side_files
+from torch_lm_utils.external.store import INDEX_NAME, WEIGHT_ID, Index, is_stored_weight, staging
 from torch_lm_utils.storage.hashing import file_digest, in_threads
 from torch_lm_utils.storage.locator import FileIds, Locator
-from torch_lm_utils.storage.manifest import Reference, find_manifest, is_program, read_manifest
+from torch_lm_utils.storage.manifest import (
+    find_manifest,
+    graph_checksums,
+    is_program,
+    manifest_text,
+    read_manifest,
+)
 from torch_lm_utils.storage.overwriting import Target
-from torch_lm_utils.storage.safetensors_file import save_tensors
-from torch_lm_utils.storage.source import StrPath, local_path
+from torch_lm_utils.storage.safetensors_file import tensors_file, write_safetensors
+from torch_lm_utils.storage.source import Source, StrPath, local_path
 from torch_lm_utils.storage.tensor_map import TensorMap
 
 _NAMED_TENSORS = 20
@@ -55,16 +62,20 @@ def inline(
         weight_dir: A folder to look for the weights in first, as in `load`.
         file_ids: The files of entries that have only a `file_id`, as in `load`.
         allow_outside: Whether the manifest may read files anywhere, as in `load`.
+        overwrite: Replace any file at `out`, as in `save_tensors`.
 
     Raises:
+        FileExistsError: Another kind of file is at `out`.
         FileNotFoundError, FormatError: As in `verify`. Nothing is written.
         ValueError: `out` is the manifest or one of its weight files.
     """
     model = _SavedModel(path, weight_dir, file_ids, allow_outside)
     if local_path(out).resolve() in {model.manifest.resolve(), *model.files.values()}:
         raise ValueError(f"{out} is a file of the model being read; give another name")
-    model.verify()
-    save_tensors(model.tensors(), out, overwrite=overwrite)
+    tensors = model.tensors()
+    with tensors_file(tensors, out, tensors.metadata, overwrite) as staged:
+        model.verify()
+        write_safetensors(tensors, staged, tensors.metadata)
 
 
 def move(
@@ -79,9 +90,9 @@ def move(
 ) -> saving.SaveReport:
     """Move a manifest and its weights, even to another file system.
 
-    The model is verified and saved again in the same mode. Only then is the old manifest removed, with those
-    of its weight files that no other model was saved with. A manifest that was copied by hand does not count
-    as another model, so it can lose its weights.
+    The model is verified and saved again in the same mode, with a copy of any config and tokenizer beside
+    it. Only then is the old manifest removed. The old weights stay until `prune`, as a copy of the manifest
+    may need them.
 
     Args:
         path: A manifest, a folder with `model.weights.json`, or a program from `externalize`.
@@ -90,34 +101,91 @@ def move(
         new_weight_dir: The new weight folder. The default is `weight/` beside `new_path`.
         file_ids: The files of entries that have only a `file_id`, as in `load`.
         allow_outside: Whether the manifest may read files anywhere, as in `load`.
+        overwrite: Replace another file at `new_path`, and a config that nothing else there uses.
 
     Returns:
         The report of the new save.
 
     Raises:
-        FileExistsError: `new_path` exists, and is not a manifest of the same tensors.
+        FileExistsError: `new_path` holds something else, or its folder has another model's config.
         FileNotFoundError, FormatError: As in `verify`. Nothing has changed.
     """
     model = _SavedModel(path, weight_dir, file_ids, allow_outside)
-    old, new, files = model.manifest, saving.manifest_path(new_path), set(model.files.values())
-    Target(new, overwrite).check_file(lambda file: _holds(file, model.references))
+    old, program = model.manifest, model.manifest if is_program(model.manifest) else None
+    with Source(old.parent).reading():
+        side_files = {} if program else model_side_files(Source(old.parent))
+    destination = _MoveDestination(Target(new_path, overwrite), program, side_files, original=old)
+    destination.check()
     model.verify()
-    embedded, program = saving.embedded_files(old), old if is_program(old) else None
-    report = saving.save_with_program(
-        model.tensors(), Target(new, overwrite=True), _mode(files), new_weight_dir, program
-    )
-
-    stores = {file.parent for file in files if (file.parent / INDEX_NAME).is_file()}
+    report = saving.save_to(destination, model.tensors(), _mode(set(model.files.values())), new_weight_dir)
     # Not ==: where a file system ignores case, two spellings are one file.
-    if old.samefile(new) and not old.is_symlink():
-        stores.discard(saving.weight_folder(new, new_weight_dir))
-    else:
-        for file in (old, *embedded):
-            file.unlink(missing_ok=True)
-    for store in stores:
-        with locked(store):
-            Index(store).remove(old, {file.name for file in files if file.parent == store})
+    if old.is_symlink() or not old.samefile(report.manifest):
+        old.unlink()
     return report
+
+
+def prune(weight_dir: StrPath) -> int:
+    """Delete the weights that no manifest uses any more.
+
+    A weight stays if it is used by a manifest or a program that was saved with this folder and is still
+    there, or that lies beside one of those, beside this folder or in it. Manifests that were copied or moved
+    anywhere else are not seen, so put a copy of them beside the folder first.
+
+    Args:
+        weight_dir: The weight folder. For embedded weights, it is the folder of their manifests.
+
+    Returns:
+        The number of bytes that were freed.
+
+    Raises:
+        FileNotFoundError: There is no such folder.
+        FormatError: The folder's `meta.json` is damaged or of a newer version. Nothing is deleted.
+    """
+    store = local_path(weight_dir).resolve()
+    if not store.is_dir():
+        raise FileNotFoundError(f"{store} is not a folder of weights")
+    weights = list(filter(is_stored_weight, store.iterdir()))
+    if not weights:
+        return 0
+    with staging(store):
+        index = Index(store)
+        folders = {store, store.parent, *(manifest.parent.resolve() for manifest in index.manifests())}
+        used = {weight_id for folder in folders for weight_id in _weights_used_in(folder)}
+        unused = [path for path in weights if path.exists() and used.isdisjoint(WEIGHT_ID.findall(path.name))]
+        freed = sum(path.stat().st_size for path in unused)
+        index.forget({path.name for path in unused})
+        for path in unused:
+            path.unlink()
+    return freed
+
+
+def _weights_used_in(folder: Path) -> set[str]:
+    """By searching the text, so that a damaged or newer manifest keeps its weights too."""
+    used: set[str] = set()
+    for path in folder.iterdir() if folder.is_dir() else ():
+        text = manifest_text(path).decode(errors="replace") if path.is_file() else ""
+        if path.name != INDEX_NAME or "hash_to_weight_file" not in text:
+            used.update(WEIGHT_ID.findall(text))
+    return used
+
+
+@dataclass(frozen=True, kw_only=True)
+class _MoveDestination(saving.Destination):
+    original: Path
+
+    def may_replace(self, path: Path) -> bool:
+        """Whether it is the model that is being moved, as after a move that was interrupted."""
+        try:
+            return path.samefile(self.original) or _contents(path) == _contents(self.original)
+        except Error:
+            return False
+
+
+def _contents(path: Path) -> object:
+    """Equal for manifests of the same tensors and graph. A tensor with no hash equals no other."""
+    references, metadata = read_manifest(path)
+    tensors = {name: (entry.spec, entry.sha256 or path) for name, entry in references.items()}
+    return tensors, metadata, graph_checksums(path)
 
 
 class _SavedModel:
@@ -127,7 +195,7 @@ class _SavedModel:
         self, path: StrPath, weight_dir: StrPath | None, file_ids: FileIds, allow_outside: bool
     ) -> None:
         self.manifest = saving.manifest_path(find_manifest(path))
-        self.references = read_manifest(self.manifest)
+        self.references, self._metadata = read_manifest(self.manifest)
         self._locator = Locator(self.manifest.parent, weight_dir, file_ids, allow_outside)
         self.files = {
             name: self._locator.locate(reference, f"{self.manifest}: tensor {name!r}")
@@ -135,7 +203,9 @@ class _SavedModel:
         }
 
     def tensors(self) -> TensorMap:
-        return TensorMap(str(self.manifest), self._locator.map(self.references, self.manifest), {})
+        return TensorMap(
+            str(self.manifest), self._locator.map(self.references, self.manifest), self._metadata
+        )
 
     def verify(self) -> int:
         spans = {
@@ -151,18 +221,6 @@ class _SavedModel:
                 f"hash: {listed}. Restore the files, or save the model again"
             )
         return len(spans)
-
-
-def _holds(manifest: Path, references: Mapping[str, Reference]) -> bool:
-    """Whether a file is a manifest of the same tensors, as after a move that was interrupted."""
-    try:
-        found = read_manifest(manifest)
-    except FormatError:
-        return False
-    return found.keys() == references.keys() and all(
-        each.sha256 and (each.spec, each.sha256) == (references[name].spec, references[name].sha256)
-        for name, each in found.items()
-    )
 
 
 def _mode(files: set[Path]) -> saving.Mode:

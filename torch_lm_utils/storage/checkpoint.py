@@ -73,12 +73,12 @@ def _open(source: Source, weight_dir: StrPath | None, allow_outside: bool) -> Te
         return TensorMap(str(source), *_map_file(path))
     if path.suffix != ".pt2" and "weight_map" in (index := read_json(path)):
         return _open_shards(source, path, index["weight_map"])
-    references = read_manifest(path)
+    references, metadata = read_manifest(path)
     if source.file is None and weight_dir is None:
         for location in progress(sorted({each.location or "" for each in references.values()}), "Finding"):
             source.find(location)  # From the hub, this downloads it.
     locator = Locator(path.parent, weight_dir, allow_outside=allow_outside)
-    return TensorMap(str(source), locator.map(references, path), {})
+    return TensorMap(str(source), locator.map(references, path), metadata)
 
 
 def _map_file(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:

@@ -1,7 +1,8 @@
 """The manifest of external weights: for each tensor, which bytes of which file hold it.
 
 A manifest is a JSON file, or the member `extra/external_weights.json` of an exported program's archive. It is
-`{"version": 1, "tensors": {name: entry}}`, sorted by name. A newer version is refused. An entry has:
+`{"version": 2, "metadata": {key: text}, "tensors": {name: entry}}`, sorted by name. The metadata is that of a
+safetensors file, and version 1 has none. A newer version is refused. An entry has:
 
     dtype, shape   as in safetensors
     location       the file's path, relative to the manifest; `file_path` is read as the same
@@ -19,20 +20,22 @@ import shutil
 import zipfile
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
 
 from torch_lm_utils.errors import FormatError
-from torch_lm_utils.storage.atomic import atomic_file
 from torch_lm_utils.storage.json_file import MAX_JSON_BYTES, check_version, read_json, read_json_stream
 from torch_lm_utils.storage.source import StrPath, local_path
 from torch_lm_utils.storage.spec import TensorSpec
 
-VERSION = 1
+VERSION = 2
 USUAL_NAME = "model.weights.json"
 
 _MEMBER = "extra/external_weights.json"
+_GRAPH = re.compile(r"[^/]*/models/[^/]*\.json")
 _SHA256 = re.compile(r"[0-9a-fA-F]{64}")
+_JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s*\{")
 _DIGITS = re.compile(r"[0-9]{1,19}")
 
 
@@ -72,6 +75,21 @@ class Reference(NamedTuple):
         return {**self.spec.fields(), **place, "sha256": self.sha256, **tie}
 
 
+class Manifest(NamedTuple):
+    references: dict[str, Reference]
+    metadata: dict[str, str]
+
+    def encoded(self) -> bytes:
+        """The JSON, sorted by name and with one tensor a line, so that two manifests diff well."""
+        entries = sorted(self.references.items())
+        lines = ",\n".join(f"  {json.dumps(name)}: {json.dumps(entry.fields())}" for name, entry in entries)
+        metadata = json.dumps(self.metadata, sort_keys=True)
+        text = f'{{"version": {VERSION}, "metadata": {metadata}, "tensors": {{\n{lines}\n}}}}\n'
+        if len(text) > MAX_JSON_BYTES:
+            raise ValueError(f"the manifest would take {len(text):,} bytes; the limit is {MAX_JSON_BYTES:,}")
+        return text.encode()
+
+
 def _text(entry: Mapping[str, object], field: str, where: str) -> str | None:
     value = entry.get(field)
     if value is not None and not isinstance(value, str):
@@ -104,14 +122,40 @@ def is_program(path: Path) -> bool:
         return file.read(4) == b"PK\x03\x04"
 
 
-def read_manifest(path: Path) -> dict[str, Reference]:
+def read_manifest(path: Path) -> Manifest:
     document = _read_member(path) if is_program(path) else read_json(path)
     if "version" in document or "tensors" in document:
         check_version(document.get("version"), VERSION, str(path))
     entries = document.get("tensors")
     if not isinstance(entries, dict):
         raise FormatError(f'{path} is not a manifest of weights: expected an object under "tensors"')
-    return {name: Reference.parse(entry, f"{path}: tensor {name!r}") for name, entry in entries.items()}
+    metadata = document.get("metadata", {})
+    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+        raise FormatError(f"{path} has metadata {reprlib.repr(metadata)}; expected an object of strings")
+    references = {name: Reference.parse(entry, f"{path}: tensor {name!r}") for name, entry in entries.items()}
+    return Manifest(references, metadata)
+
+
+def manifest_text(path: Path) -> bytes:
+    """The unparsed JSON of a file that may be a manifest, even a damaged or newer one. Otherwise nothing."""
+    if is_program(path):
+        with (
+            suppress(LookupError, zipfile.BadZipFile),
+            zipfile.ZipFile(path) as archive,
+            archive.open(_member_name(archive)) as member,
+        ):
+            return member.read(MAX_JSON_BYTES)
+    with path.open("rb") as file:
+        start = file.read(256)
+        return start + file.read(MAX_JSON_BYTES) if _JSON_START.match(start) else b""
+
+
+def graph_checksums(path: Path) -> dict[str, int] | None:
+    """For the members of a program's archive other than its manifest, or None for a manifest alone."""
+    if not is_program(path):
+        return None
+    with zipfile.ZipFile(path) as archive:
+        return {info.filename: info.CRC for info in archive.infolist() if not info.filename.endswith(_MEMBER)}
 
 
 def _read_member(path: Path) -> dict[str, Any]:
@@ -126,29 +170,27 @@ def _read_member(path: Path) -> dict[str, Any]:
         raise FormatError(f"{path} is an incomplete or damaged archive: {error}") from None
 
 
-def encode_manifest(references: Mapping[str, Reference]) -> bytes:
-    """The JSON, sorted by name and with one tensor a line, so that two manifests diff well."""
-    lines = (f"  {json.dumps(name)}: {json.dumps(references[name].fields())}" for name in sorted(references))
-    text = f'{{"version": {VERSION}, "tensors": {{\n' + ",\n".join(lines) + "\n}}\n"
-    if len(text) > MAX_JSON_BYTES:
-        raise ValueError(f"the manifest would take {len(text):,} bytes; the limit is {MAX_JSON_BYTES:,}")
-    return text.encode()
-
-
 def write_manifest(path: Path, encoded: bytes, program: Path | IO[bytes] | None) -> None:
-    """Replace `path` with the manifest alone, or with a copy of the archive `program` that holds it."""
-    with atomic_file(path) as staged:
-        if program is None:
-            staged.write_bytes(encoded)
-            return
-        with zipfile.ZipFile(program) as old, zipfile.ZipFile(staged, "w") as new:
-            manifest = _member_name(old)
-            for member in old.infolist():
-                if member.filename != manifest:
-                    large = member.file_size > zipfile.ZIP64_LIMIT // 2
-                    with old.open(member) as source, new.open(member.filename, "w", force_zip64=large) as out:
-                        shutil.copyfileobj(source, out)
-            new.writestr(zipfile.ZipInfo(manifest), encoded)
+    """Write the manifest alone, or a copy of the archive `program` that holds it."""
+    if program is None:
+        path.write_bytes(encoded)
+        return
+    with zipfile.ZipFile(program) as old, zipfile.ZipFile(path, "w") as new:
+        manifest = _member_name(old)
+        for member in old.infolist():
+            if _GRAPH.fullmatch(member.filename):
+                graph = json.loads(old.read(member), object_hook=_without_stack_trace)
+                new.writestr(zipfile.ZipInfo(member.filename), json.dumps(graph))
+            elif member.filename != manifest:
+                large = member.file_size > zipfile.ZIP64_LIMIT // 2
+                with old.open(member) as source, new.open(member.filename, "w", force_zip64=large) as out:
+                    shutil.copyfileobj(source, out)
+        new.writestr(zipfile.ZipInfo(manifest), encoded)
+
+
+def _without_stack_trace(fields: dict[str, Any]) -> dict[str, Any]:
+    """A node's trace holds the paths of source files on the machine that exported it."""
+    return {name: value for name, value in fields.items() if name != "stack_trace"}
 
 
 def _member_name(archive: zipfile.ZipFile) -> str:

@@ -7,7 +7,7 @@ so the padding also tells our files from others, without a mark in the user's me
 import json
 import mmap
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -18,12 +18,12 @@ from torch_lm_utils.errors import Error, FormatError
 from torch_lm_utils.progress import progress
 from torch_lm_utils.storage.hashing import tensor_digest
 from torch_lm_utils.storage.json_file import check_not_lfs_pointer
-from torch_lm_utils.storage.overwriting import Target
+from torch_lm_utils.storage.overwriting import Target, stamps
 from torch_lm_utils.storage.region import Region, map_bytes
 from torch_lm_utils.storage.source import StrPath
 from torch_lm_utils.storage.spec import TensorSpec
 from torch_lm_utils.storage.staging import file_names
-from torch_lm_utils.storage.tensor_map import StoredTensor
+from torch_lm_utils.storage.tensor_map import StoredTensor, TensorMap
 from torch_lm_utils.storage.transfer import byte_blocks
 
 MAX_HEADER_BYTES = 100_000_000
@@ -93,7 +93,7 @@ def save_tensors(
         tensors: Names and tensors, which may be non-contiguous or on any device. They are copied 10 MiB at a
             time. Tied tensors are written once for each name, because the format cannot share bytes.
         path: The file to write. Replacing one is safe even while it is mapped.
-        metadata: Strings to store in the header.
+        metadata: Strings to store in the header. By default those of `tensors`, if that is a `TensorMap`.
         overwrite: Replace any file. By default only one from `save_tensors` is replaced, or a safetensors
             file whose tensors are all saved again unchanged.
 
@@ -104,8 +104,27 @@ def save_tensors(
         ValueError: A tensor is on the meta device, or the header would exceed 100 MB.
         OSError: The file cannot be written. An existing one is left as it was.
     """
-    with Target(path, overwrite).file(partial(_may_replace, tensors, metadata or {})) as staged:
+    metadata = metadata_of(tensors) if metadata is None else metadata
+    with tensors_file(tensors, path, metadata, overwrite) as staged:
         write_safetensors(tensors, staged, metadata)
+
+
+def tensors_file(
+    tensors: Mapping[str, torch.Tensor], path: StrPath, metadata: Mapping[str, str], overwrite: bool
+) -> AbstractContextManager[Path]:
+    """Check `path` as `save_tensors` does, and give the place at which to write the file."""
+    return target_for(tensors, path, overwrite).file(partial(_may_replace, tensors, metadata))
+
+
+def metadata_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """What a copy of an opened file has to keep. Quantised and mlx weights are misread without it."""
+    metadata = tensors.metadata if isinstance(tensors, TensorMap) else {}
+    return {key: value for key, value in metadata.items() if key != _FILES}
+
+
+def target_for(tensors: Mapping[str, torch.Tensor], path: StrPath, overwrite: bool) -> Target:
+    """Where to save tensors. The file that a `TensorMap` was opened from is not replaced unasked."""
+    return Target(path, overwrite, stamps(tensors._origin) if isinstance(tensors, TensorMap) else frozenset())
 
 
 def _may_replace(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str], path: Path) -> bool:
@@ -116,7 +135,7 @@ def _may_replace(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str
         return False
     if _kind(old_metadata) != _kind(metadata):
         return False
-    return _is_padded(path) or all(
+    return is_ours(path) or all(
         name in tensors and tensor_digest(tensors[name]) == tensor_digest(old.tensor())
         for name, old in stored.items()
     )
@@ -127,7 +146,8 @@ def _kind(metadata: Mapping[str, str]) -> set[str]:
     return {key for key in metadata if key.startswith(_OUR_KEYS)}
 
 
-def _is_padded(path: Path) -> bool:
+def is_ours(path: Path) -> bool:
+    """Whether a safetensors file has our padding."""
     region = map_bytes(path)
     data_start = 8 + int.from_bytes(region[:8].tobytes(), "little")
     return data_start % 4096 == 0 and region[data_start - len(_PADDING) : data_start].tobytes() == _PADDING
@@ -142,7 +162,7 @@ def saved_files(weights_name: str, folder: Path) -> list[str]:
     """The files that `folder_metadata` listed, or none if the folder's weights are not ours."""
     with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
         _, metadata = map_safetensors(folder / weights_name)
-        if _is_padded(folder / weights_name):
+        if is_ours(folder / weights_name):
             return list(map(str, json.loads(metadata[_FILES])))
     return []
 
