@@ -117,6 +117,8 @@ def test_a_parent_reads_the_adapted_weight_and_gradients_reach_both(read):
     with tlu.attach(module, adapter):
         result = module(X)
         result.square().mean().backward()
+        with torch.inference_mode():
+            assert_close(module(X), result)
     assert_close(result, expected, atol=1e-4, rtol=1e-4)
     assert_close([tensor.grad for tensor in tensors], list(gradients), atol=1e-3, rtol=1e-4)
 
@@ -179,6 +181,29 @@ def test_swaps_reach_a_compiled_model_and_compile_once(build):
     assert len(graphs) == 3 or type(module[0]) is Doubling
 
 
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        (
+            "llama",
+            {"target_modules": ["embed_tokens", "v_proj"], "use_dora": True, "modules_to_save": ["norm"]},
+        ),
+        (
+            "qwen3_moe",
+            {"target_modules": [], "target_parameters": ["mlp.experts.down_proj", "mlp.gate.weight"]},
+        ),
+    ],
+)
+def test_a_compiled_transformers_model_has_one_graph(family, settings, tmp_path):
+    torch.compiler.reset()
+    model, ids = tiny_model(family, num_hidden_layers=1), torch.tensor([IDS])
+    expected = peft_adapter(model, tmp_path, **settings)
+    model.set_experts_implementation("batched_mm" if family == "qwen3_moe" else "eager")
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    with torch.no_grad(), tlu.attach(model, tlu.load_adapter(tmp_path)):
+        assert_close(compiled(ids, use_cache=False).logits, expected(ids).logits, atol=1e-4, rtol=0)
+
+
 def test_a_compiled_parent_reads_the_adapted_weight():
     module, adapter = Reader(READS["matmul"]), lora("layer")
     compiled, expected = torch.compile(module, backend="eager", fullgraph=True), with_delta(module, adapter)
@@ -201,6 +226,7 @@ CHANGES = {
     "data": lambda module: module[0].weight.data[3].neg_(),
     "in place": lambda module: module[0].weight.detach().mul_(3),
     "item": lambda module: module[0].weight.detach().__setitem__(2, 1.0),
+    "out": lambda module: torch.full((WIDTH, WIDTH), 0.5, out=module[0].weight.detach()),
     "init": lambda module: module[0].reset_parameters(),
     "move": lambda module: accelerate.utils.set_module_tensor_to_device(module, "0.weight", "cpu"),
     "rewrap": lambda module: setattr(module[0], "weight", nn.Parameter(module[0].weight.detach())),
@@ -434,7 +460,9 @@ def test_factors_that_are_fused_or_split_train(is_model_fused):
         run().square().mean().backward()
         optimizer.step()
     assert all(update.b.grad.any() for update in adapter.values())
-    assert_close(run(), base + X @ torch.cat([delta(adapter, path) for path in adapter]).T)
+    expected = base + X @ torch.cat([delta(adapter, path) for path in adapter]).T
+    assert_close(run(), expected)
+    assert_close(torch.compile(run, backend="eager", fullgraph=True)(), expected)
 
 
 def test_each_adapter_costs_the_same_to_attach(monkeypatch):

@@ -1,11 +1,13 @@
 """Binding an adapter to a decoder's weights, and folding a bound adapter into them."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from torch_lm_utils.decoder.linear import folded, with_update
+from torch_lm_utils.decoder.linear import MAX_ROUNDING, folded, with_update
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.adapter import Adapter
@@ -23,9 +25,6 @@ from torch_lm_utils.models.weights import (
 )
 from torch_lm_utils.progress import progress
 from torch_lm_utils.quant.matrix import to_float32
-
-_FLOAT16_ERROR = 0.25
-"""A merged matrix stays in float32 if float16's rounding would be more than this share of its update."""
 
 
 def bind(weights: Weights, adapter: Adapter) -> Weights:
@@ -67,6 +66,8 @@ def fold(weights: Weights) -> Weights:
     tied = linears[HEAD].weight is table
     config = weights.config
     fields = {**config.fields, "vocab_size": weights.vocab_size, "tie_word_embeddings": tied}
+    if _needs_float32(weights, linears):
+        fields |= {"dtype": "float32", "torch_dtype": "float32"}
     if config.per_layer_inputs:
         fields["vocab_size_per_layer_input"] = rows = linears[PER_LAYER_TABLE].weight.shape[0]
         config = replace(config, per_layer_inputs=config.per_layer_inputs._replace(vocab_size=rows))
@@ -85,12 +86,12 @@ def check_requantized(bound: Weights, merged: Weights) -> None:
         if linear.a is not None and not isinstance(linear.weight, Tensor) and not isinstance(result, Tensor):
             before = to_float32(linear.weight)
             change = folded(linear, transposed=path in TABLES) - before
-            kept += float(((to_float32(result) - before) * change).sum())
+            kept += float(((to_float32(result).to(before.device) - before) * change).sum())
             size += float(change.square().sum())
     if kept < size / 2:
         raise AdapterError(
             f"Quantising these weights again would keep only {max(kept / size, 0):.0%} of the update. Merge "
-            "into the float checkpoint, leave out quantize=, or use the adapter unmerged, with adapter=."
+            "into the float checkpoint, leave out quantize=, or use the adapter unmerged."
         )
 
 
@@ -124,9 +125,20 @@ def _folded(linear: Linear, *, transposed: bool) -> Linear:
     matrix = folded(linear, transposed=transposed)
     if isinstance(linear.weight, Tensor) and linear.weight.element_size() == 2:
         narrow = matrix.half()
-        if torch.dist(narrow.float(), matrix) <= _FLOAT16_ERROR * torch.dist(matrix, linear.weight.float()):
+        if torch.dist(narrow.float(), matrix) <= MAX_ROUNDING / 2 * torch.dist(matrix, linear.weight.float()):
             matrix = narrow
     return Linear(matrix, linear.bias)
+
+
+def _needs_float32(bound: Weights, merged: Mapping[str, Linear]) -> bool:
+    """Whether transformers would lose most of the update by loading `merged` in the base's own dtype."""
+    errors, sizes = [], []
+    for path, linear in bound.linears.items():
+        base, matrix = linear.weight, merged[path].weight
+        if linear.a is not None and isinstance(base, Tensor) and isinstance(matrix, Tensor):
+            errors.append(float(torch.dist(matrix.to(base.dtype).float(), matrix.float())))
+            sizes.append(float(torch.dist(matrix.float(), base.float())))
+    return math.hypot(*errors) > MAX_ROUNDING * math.hypot(*sizes)
 
 
 def _with_declared_biases(weights: Weights) -> Weights:

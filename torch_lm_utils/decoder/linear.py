@@ -20,6 +20,9 @@ from torch_lm_utils.quant.turning import turn_input
 _CPU_BLOCK = 2**20
 _GPU_BLOCK = 2**26
 
+MAX_ROUNDING = 0.5
+"""A merge has lost most of an update if its rounding error has more than this share of the update's norm."""
+
 
 def multiply(x: Tensor, weight: Matrix) -> Tensor:
     """`x @ weight.T`, with no float32 copy of more than a block of the weight."""

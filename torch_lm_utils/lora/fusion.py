@@ -87,7 +87,7 @@ def fuse(updates: Mapping[str, Update], shape: tuple[int, ...]) -> Update:
     Their A are stacked and their B lie on a block diagonal, so the rank is the sum of the projections' ranks.
     """
     refuse_parts(updates, "go on a fused weight", *_REPLACEMENTS)
-    members = {path: member for path in updates if (member := as_member(path))}
+    members = dict(zip(updates, filter(None, map(as_member, updates)), strict=True))
     experts, outputs, inputs = (1, *shape)[-3:]
     first = next(iter(members))
     heights = _heights(members[first], len(updates[first].factors[1]), outputs)

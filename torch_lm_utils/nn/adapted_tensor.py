@@ -20,7 +20,7 @@ from torch_lm_utils.models.weights import Linear
 
 _SIZES = ("shape", "size", "__len__", "numel")
 _OF_THE_PARAMETER = ("dim", "element_size", "is_floating_point", "is_complex", "register_hook")
-"""Methods. So are all properties, such as `dtype`, `data` and `grad`, but for sizes and views."""
+"""Methods that the parameter answers. It also gives `dtype`, `data` and all other properties but views."""
 _CASTS = ("to", "float", "double", "half", "bfloat16", "cpu", "cuda")
 _TRANSPOSES = ("T", "mT", "H", "mH", "t", "transpose")
 _VIEWS = (*_TRANSPOSES, "__getitem__", "view", "narrow", "select", "diagonal", "flatten", "reshape", "real")
@@ -59,7 +59,7 @@ class Adapted:
         return Adapted(self.parameter.transpose(-2, -1), update, not self.transposed)
 
     def tensor(self) -> Tensor:
-        """`values()`, but computed only when an operation needs them. A compiler drops unused ones itself."""
+        """`values()`, computed only when an operation needs them. A compiler drops unused ones itself."""
         return self.values() if torch.compiler.is_compiling() else AdaptedTensor(self)
 
     def times(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -70,16 +70,14 @@ class Adapted:
             if update.magnitude is not None:
                 return F.linear(x, self.values(), bias)
             return Adapted(self.parameter, replace(update, a=b.mT, b=a.mT)).times(x, bias)
-        if update.replacement is not None:
+        if update.replacement is not None:  # It keeps its own dtype, and a cast would copy all of it.
             wide = torch.promote_types(x.dtype, self.base.dtype)
-            y, dtype = F.linear(x.to(wide), self.base.to(wide)), self.parameter.dtype
-        elif update.magnitude is None and update.token_rows is None:
-            y, bias = F.linear(x, self.base, bias), None
-            dtype = y.dtype
-        else:
-            y = F.linear(x, self.base)
-            dtype = y.dtype
-        return adapt(self.linear(bias), widened(x), widened(y)).to(dtype)
+            y = F.linear(x.to(wide), self.base.to(wide))
+            return adapt(self.linear(bias), widened(x), widened(y)).to(self.parameter.dtype)
+        # Where the bias can go into the product, it is rounded exactly as with no adapter.
+        is_plain = update.magnitude is None and update.token_rows is None
+        y = F.linear(x, self.base, bias if is_plain else None)
+        return adapt(self.linear(None if is_plain else bias), widened(x), widened(y)).to(y.dtype)
 
     def rows(self, ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """`F.embedding(ids, self.values(), ...)` of a table."""
@@ -109,6 +107,7 @@ class AdaptedTensor(Tensor):
     def __new__(cls, adapted: Adapted) -> Self:
         parameter, shape = adapted.parameter, adapted.base.shape
         is_trained = any(part.requires_grad for part in (parameter, *adapted.update.tensors().values()))
+        is_trained = is_trained and torch.is_grad_enabled()
         self = Tensor._make_wrapper_subclass(
             cls, shape, dtype=parameter.dtype, device=parameter.device, requires_grad=is_trained
         )
@@ -126,8 +125,10 @@ class AdaptedTensor(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = _name_of(func), kwargs or {}
-        if name == "__set__":
-            return func(*map(stored, args))
+        if name in ("__set__", "grad"):  # The latter is also `torch.autograd.grad`.
+            return func(*tree_map_only(cls, stored, args), **kwargs)
+        if "out" in kwargs:
+            kwargs = kwargs | {"out": stored(kwargs["out"])}
         if _writes(name):
             # The first argument is written to. `nn.init` passes it as `tensor=`, and optimisers as a list.
             target = args[0] if args else kwargs.pop("tensor")

@@ -6,7 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from torch_lm_utils.decoder.linear import folded, updated_bias, widened, with_update
+from torch_lm_utils.decoder.linear import MAX_ROUNDING, folded, updated_bias, widened, with_update
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.adapter import Adapter
 from torch_lm_utils.lora.matching import match, same_values
@@ -14,9 +14,6 @@ from torch_lm_utils.nn import layers
 from torch_lm_utils.nn.adapted_layer import AdaptedLayer
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
-
-_MAX_ERROR = 0.5
-"""The norm of the rounding error that a merge may make, as a share of the update's."""
 
 
 @torch.no_grad()
@@ -42,7 +39,7 @@ def merge(module: AnyModule, adapter: Adapter) -> AnyModule:
     if any(isinstance(layer, AdaptedLayer) for layer in root.modules()):
         raise AdapterError("The module has an adapter attached. Call its handle's remove() before merging.")
     parameters, error = _merged_parameters(root, adapter)
-    if error > _MAX_ERROR:
+    if error > MAX_ROUNDING:
         raise AdapterError(
             "The update is too small for the weights' dtype, which would round most of it away (an error of "
             f"{error:.0%}). Merge into module.float() and keep that dtype, or use attach."
