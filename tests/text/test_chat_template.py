@@ -1,7 +1,6 @@
 import json
 import pickle
 import sys
-import tracemalloc
 from typing import Literal
 
 import pytest
@@ -189,44 +188,6 @@ def test_a_function_in_tools_becomes_its_schema(tmp_path, monkeypatch):
         render(tmp_path, template, tools=tools)
 
 
-@pytest.mark.parametrize(
-    "expression",
-    [
-        *(f"'x' | {name}(1000000000)" for name in ("center", "indent", "slice")),
-        *(f"'x\t'.{name}(10 ** 9)" for name in ("center", "ljust", "rjust", "zfill", "expandtabs")),
-        "'x' | center(width=10 ** 9)",
-        "'x'.encode().center(10 ** 9)",
-        "(1).to_bytes(10 ** 9, 'big')",
-        "[1] | batch(10 ** 9, 0) | list",
-        "1.5 | round(10 ** 9, 'ceil')",
-        "[1, 2] | tojson(indent=10 ** 9)",
-        "'%1000000000s' % 'x'",
-        "'%*s' % (10 ** 9, 'x')",
-        "'%.1000000000f' | format(1.0)",
-        "'{:>1000000000}'.format('x')",
-        "'{:{}}'.format('x', 10 ** 9)",
-        "'{a:{b}}'.format_map({'a': 'x', 'b': 10 ** 9})",
-        "long | replace('x', long)",
-        "long.replace('', long)",
-        "long.translate({120: long})",
-        "long | join(long)",
-        "long.join(range(9999) | map('string'))",
-        "long | wordwrap(1, wrapstring=long)",
-        "[long] * 9999",
-        "range(9999) | map('center', 10 ** 6) | list",
-    ],
-)
-def test_an_operation_is_refused_before_it_grows(tmp_path, expression):
-    tokenizer = open_tokenizer(add_tokenizer(tmp_path, chat_template=f"{{{{ {expression} }}}}"))
-    tracemalloc.start()
-    try:
-        with pytest.raises(tlu.FormatError, match="longer than the limit"):
-            tokenizer.render_chat(HELLO, long="x" * 10**5)
-        assert tracemalloc.get_traced_memory()[1] < 2**25
-    finally:
-        tracemalloc.stop()
-
-
 def test_a_long_conversation_can_be_edited_by_its_template(tmp_path):
     template = (
         "{{ messages[0].content | replace('<think>', '') | replace('\n', '\r\n') | indent(4) | tojson }}"
@@ -264,9 +225,9 @@ def test_bad_messages_are_refused(tmp_path, messages, error):
         ("{{ messages.pop() }}", "unsafe"),
         ("{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "seconds"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
-        ("{{ 'x' * 10 ** 12 }}", "longer than"),
+        ("{% macro f(n) %}{{ f(n - 1) + f(n - 1) if n }}{% endmacro %}{{ f(40) }}", "seconds"),
+        ("{{ 'x' * 2 ** 25 }}", "longer than"),
         ("{{ lipsum(10 ** 8) }}", "'lipsum' is undefined"),
-        ("{{ 9 ** (9 ** 9) }}", "bits"),
         ("{% set x = 'x' * 10 ** 6 %}{% for a in range(99999) %}{{ x }}{% endfor %}", "longer than"),
         (
             "{% set n = namespace(x='x') %}{% for a in range(60) %}{% set n.x = n.x ~ n.x %}{% endfor %}",

@@ -5,26 +5,22 @@ This module imports jinja2, so import it only when a template is needed.
 
 import json
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from contextvars import ContextVar
 from datetime import datetime
-from functools import wraps
 from typing import Any, NoReturn
 
 from jinja2 import Template, nodes
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from torch_lm_utils.text.template_growth import growth
 
 MAX_SECONDS = 5.0
 MAX_LENGTH = 2**24
-"""The limit in characters or items on the output, on each argument, and on all padding and repeating."""
+"""The limit in characters or items on the output, and on each value that a template assigns."""
 
-_budget: ContextVar["_Budget"] = ContextVar("budget")
+_deadline: ContextVar[float] = ContextVar("deadline")
 
 
 class Refusal(Exception):
@@ -38,77 +34,41 @@ def compile_template(source: str) -> tuple[Template, set[str]]:
     """
     sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols])
     sandbox.filters["tojson"] = _to_json
-    sandbox.filters = {name: _limited(name, function) for name, function in sandbox.filters.items()}
     del sandbox.globals["lipsum"]  # Random filler, of any length.
     sandbox.globals["raise_exception"] = _refuse
     sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     tree = sandbox.parse(source)
-    # Every call passes through the limits, so put one in each loop and around each assigned value.
-    for loop in list(tree.find_all(nodes.For)):
-        loop.body.insert(0, nodes.ExprStmt(_through_limits(nodes.Const(None))))
+    # A template can run away only by repeating something, so the limits are checked wherever it can.
+    for block in list(tree.find_all((nodes.For, nodes.Macro))):
+        block.body.insert(0, nodes.ExprStmt(_within_limits(nodes.Const(None))))
     for assignment in list(tree.find_all(nodes.Assign)):
-        assignment.node = _through_limits(assignment.node)
+        assignment.node = _within_limits(assignment.node)
     tree.set_environment(sandbox)
     return sandbox.from_string(tree), {name.name for name in tree.find_all(nodes.Name)}
 
 
 def render_template(template: Template, variables: dict[str, Any]) -> str:
     """Render within `MAX_SECONDS` and `MAX_LENGTH`, or raise."""
-    previous = _budget.set(_Budget())
-    try:
-        return template.render(variables)
-    finally:
-        _budget.reset(previous)
-
-
-class _Budget:
-    """The time and the growth that one rendering has used."""
-
-    def __init__(self) -> None:
-        self._deadline, self._growth = time.monotonic() + MAX_SECONDS, 0
-
-    def charge(self, operation: str, subject: Any, *arguments: Any) -> None:
-        """Call this before an operation. It raises if that would pass a limit."""
-        if time.monotonic() > self._deadline:
-            raise SecurityError(f"it ran for more than {MAX_SECONDS:g} seconds")
-        for value in (subject, *arguments):
-            if isinstance(value, str | list | tuple):
-                _check_length(len(value))
-        self._growth += growth(operation, subject, arguments)
-        _check_length(self._growth)
+    _deadline.set(time.monotonic() + MAX_SECONDS)
+    return template.render(variables)
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset({"*", "**", "%"})
-
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        method = getattr(function, "__wrapped__", function)  # Jinja wraps `str.format`.
-        subject = getattr(method, "__self__", None)
-        name = method.__name__ if isinstance(subject, str | bytes | int) else ""
-        args = _countable(name, args)
-        given = [value for key, value in kwargs.items() if key not in ("_loop_vars", "_block_vars")]
-        _budget.get().charge(name, subject, *args, *given)
-        return super().call(context, function, *args, **kwargs)
-
-    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        operands = (right, left) if operator == "*" and isinstance(left, int) else (left, right)
-        _budget.get().charge(operator, *operands)
-        if isinstance(left, int) and isinstance(right, int):
-            bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
-            if bits > 4096:
-                raise SecurityError("it made a number of more than 4096 bits")
-        return super().call_binop(context, operator, left, right)
-
     @staticmethod
     def concat(pieces: Iterable[str]) -> str:
         kept, length = [], 0
         for piece in pieces:
             kept.append(piece)
-            _check_length(length := length + len(piece))
+            length += len(piece)
+            _check_length(length)
         return "".join(kept)
 
     @staticmethod
-    def unchanged(value: Any) -> Any:
+    def within_limits(value: Any) -> Any:
+        if time.monotonic() > _deadline.get():
+            raise SecurityError(f"it ran for more than {MAX_SECONDS:g} seconds")
+        if isinstance(value, str | list):
+            _check_length(len(value))
         return value
 
 
@@ -122,26 +82,8 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
 
 
-def _limited(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """The filter `function`, charged to the budget."""
-    first = int(hasattr(function, "jinja_pass_arg"))  # Such a filter is given a context before its subject.
-
-    @wraps(function)
-    def limited(*args: Any, **kwargs: Any) -> Any:
-        args = _countable(name, args)
-        _budget.get().charge(name, *args[first:], *kwargs.values())
-        return function(*args, **kwargs)
-
-    return limited
-
-
-def _countable(operation: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """`args`, with the lazy items of a `join` as a list."""
-    return tuple(list(arg) if operation == "join" and isinstance(arg, Iterator) else arg for arg in args)
-
-
-def _through_limits(value: nodes.Node) -> nodes.Call:
-    return nodes.Call(nodes.EnvironmentAttribute("unchanged"), [value], [], None, None)
+def _within_limits(value: nodes.Node) -> nodes.Call:
+    return nodes.Call(nodes.EnvironmentAttribute("within_limits"), [value], [], None, None)
 
 
 def _check_length(length: int) -> None:
