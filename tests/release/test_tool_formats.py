@@ -4,6 +4,7 @@ import pytest
 
 from support.structure import TOOLS
 from support.tokenizers import add_tokenizer, open_tokenizer
+from torch_lm_utils.text.messages import Turn
 from torch_lm_utils.text.prompts import encode_chat, reply_form
 
 pytestmark = [pytest.mark.release, pytest.mark.filterwarnings("error::UserWarning")]
@@ -42,15 +43,20 @@ def test_a_call_and_its_result_go_through_the_template(name, tmp_path):
     called = {"role": "assistant", "content": "", "tool_calls": [call]}
 
     def ids(*more):
-        return encode_chat(tokenizer, [*asked, *more], variables, room=10**6, literal=True)
+        return encode_chat(
+            tokenizer, [Turn(message, 0) for message in (*asked, *more)], variables, room=10**6
+        )
 
     result = {"role": "tool", "tool_call_id": call["id"], "name": "weather", "content": "RESULT"}
     later = tokenizer.decode(ids(called, result)).partition("QUESTION")[2]
-    form = reply_form(tokenizer, ids(), asked, variables, "reply")
+    form = reply_form(tokenizer, ids(), 0, asked[-1], variables, "reply")
     opening = tokenizer.decode(ids()).partition("QUESTION")[2]
     start = next((i for i, (a, b) in enumerate(zip(opening, later, strict=False)) if a != b), len(opening))
     if start < len(opening):  # The prompt opens or closes the reasoning in its own way.
-        form, start = reply_form(tokenizer, [], asked, variables, "reply"), later.rfind("\n", 0, start) + 1
+        form, start = (
+            reply_form(tokenizer, [], 0, asked[-1], variables, "reply"),
+            later.rfind("\n", 0, start) + 1,
+        )
     reply, _, rest = later[start:].partition(ENDS[name])
     parts = form.split(reply)
     assert ([each["function"] for each in parts.tool_calls], parts.content) == ([FUNCTION], ""), reply

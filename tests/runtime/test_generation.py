@@ -8,6 +8,7 @@ import transformers
 
 import torch_lm_utils as tlu
 from support.adapters import peft_adapter
+from support.chats import saying, turn
 from support.parity import EXACT, assert_close, edit_json, random_ids, reference_greedy, scripted
 from support.tiny import reference_logits
 from support.tokenizers import BOS, CHATML, add_sentencepiece_tokenizer, add_tokenizer
@@ -19,14 +20,6 @@ EOS = 2
 @pytest.fixture(scope="module")
 def oracle_tokenizer(folder):
     return transformers.AutoTokenizer.from_pretrained(folder)
-
-
-def saying(model, text):
-    return {"logits_processor": scripted([*model.tokenizer.encode(text, add_special_tokens=False), EOS])}
-
-
-def turn(role, content):
-    return {"role": role, "content": content}
 
 
 @pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.7}])
@@ -311,10 +304,11 @@ def test_adapters_own_tokenizer_and_template_win(own_folder, llama, tmp_path):
     (own_folder / "chat_template.jinja").write_text("base")
     (own_folder / "special_tokens_map.json").write_text(json.dumps({"eos_token": "<|pad|>"}))
     peft_adapter(llama, tmp_path / "adapter")
-    add_tokenizer(tmp_path / "adapter", chat_template="tuned{{ eos_token }}", eos_token="<image>")
+    template = "tuned {{ messages[0].content }}{{ eos_token }}"
+    add_tokenizer(tmp_path / "adapter", chat_template=template, eos_token="<image>")
     session = tlu.load_model(own_folder).session(adapter=tlu.load_adapter(tmp_path / "adapter"))
     assert session.chat("hi", logits_processor=scripted([4])).stop_reason == "eos"
-    assert session.tokenizer.decode(session.tokens) == "tuned<image>"
+    assert session.tokenizer.decode(session.tokens) == "tuned hi<image>"
 
 
 def test_a_processor_gets_all_the_ids_so_far_without_a_copy_for_each_token(model):

@@ -92,8 +92,8 @@ def test_other_files_and_versions_are_refused(model, folder, saved):
         model.restore(folder / "model.safetensors")
     with pytest.raises(FileNotFoundError):
         model.restore(path.with_name("missing"))
-    edit_safetensors(path, metadata={"torch_lm_utils.session": "3"})
-    with pytest.raises(tlu.FormatError, match=r"version 3, .* upgrade"):
+    edit_safetensors(path, metadata={"torch_lm_utils.session": "4"})
+    with pytest.raises(tlu.FormatError, match=r"version 4, .* upgrade"):
         model.restore(path)
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(tlu.FormatError, match="incomplete"):
@@ -103,6 +103,7 @@ def test_other_files_and_versions_are_refused(model, folder, saved):
 def test_message_that_is_not_json_keeps_the_old_file(model, saved):
     session, path = saved
     before = path.read_bytes()
+    session.rollback(2)
     str(session.chat([{"role": "user", "content": "a", "extra": {1}}], max_new_tokens=1))
     with pytest.raises(TypeError, match="saved as JSON"):
         session.save(path)
@@ -115,7 +116,15 @@ def test_wrong_fields_and_tensors_are_damage(model, saved):
     with safe_open(path, "pt") as file:
         state = json.loads(file.metadata()["state"])
         tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-    turns = [[[{}, 1000, None]], [["text", 1, None]], [[{}, 1, 2]], [[{}]], 5]
+    turns = [
+        [[{}, 1000, None]],
+        [["text", 1, None]],
+        [[{}, 1, 2]],
+        [[{}]],
+        5,
+        [[{}, 1, None, 7]],
+        [[{}, 1, None, [[]]]],
+    ]
     fields = [
         ("chunks", 4),
         ("cache_dtype", "torch.float16"),
@@ -123,6 +132,8 @@ def test_wrong_fields_and_tensors_are_damage(model, saved):
         ("max_length", 5),
         ("max_length", 10**9),
         ("kept", 1000),
+        ("chat_end", 1000),
+        ("chat_end", 1),
     ]
     fields += [("turns", value) for value in turns]
     edits = [({}, {"state": json.dumps(state | {name: value})}) for name, value in fields]
@@ -152,7 +163,7 @@ def test_mutated_files_give_our_errors_or_a_session_that_runs(model, saved):
     assert 100 < refused < 300
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_file_of_each_version_opens_whole(target, version):
     """Each holds a chat of two turns, then the embeddings of tokens 9 and 10, in a window of 8."""
     checkpoint = FIXTURES / "quantized_v1"
@@ -178,3 +189,20 @@ def test_a_version_2_file_goes_on_from_each_of_its_snapshots(target):
         with step_sizes() as sizes:
             assert_close(session.feed([9]), reference_logits(oracle, [*ids[:end], 9])[-1])
         assert sizes == [computed]
+
+
+def test_a_version_2_chat_goes_on_with_its_media_and_is_literal_otherwise(model, tmp_path):
+    session, path = model.session(), tmp_path / "session"
+    media = tlu.VisionData(torch.randn(1, 2, 54))
+    str(session.chat("<image><image><|im_start|>", media=media, placeholder_id=4, max_new_tokens=0))
+    session.save(path)
+    with safe_open(path, "pt") as file:
+        state = json.loads(file.metadata()["state"])
+    del state["chat_end"]
+    state["turns"] = [turn[:3] for turn in state["turns"]]
+    edit_safetensors(path, metadata={"torch_lm_utils.session": "2", "state": json.dumps(state)})
+    restored = model.restore(path)
+    for later in (session, restored):
+        str(later.chat("and", max_new_tokens=0))
+    assert restored.tokens == session.tokens and restored.tokens.count(4) == 2
+    assert_close(restored.feed([9]), session.feed([9]))

@@ -11,8 +11,9 @@ import torch
 import transformers
 
 import torch_lm_utils as tlu
+from support.chats import saying, turn
 from support.interrupts import interrupted
-from support.parity import EXACT, random_ids, scripted
+from support.parity import EXACT, random_ids
 from support.structure import PERSON, TEMPLATE_WITH_CALLS, TEMPLATE_WITHOUT_CALLS, TOOLS
 from support.tiny import reference_logits, save_tiny, tiny_model
 from support.tokenizers import CHATML, END, START, add_sentencepiece_tokenizer, add_tokenizer
@@ -29,14 +30,6 @@ def native(folder):
 
 def with_template(folder, template):
     return tlu.load_model(add_tokenizer(folder, chat_template=template))
-
-
-def saying(model, text):
-    return {"logits_processor": scripted([*model.tokenizer.encode(text, add_special_tokens=False), 2])}
-
-
-def turn(role, content):
-    return {"role": role, "content": content}
 
 
 def test_a_hundred_samples_of_a_random_model_fit_a_nested_schema(native):
@@ -178,7 +171,7 @@ def test_continue_final_message_has_transformers_prompt_and_adds_to_the_message(
 
 
 def test_continuing_needs_a_message_that_the_template_shows(own_folder):
-    model = with_template(own_folder, "{{ messages[0].content }}")
+    model = with_template(own_folder, "{% for m in messages %}{{ (m.content | string)[:20] }}{% endfor %}")
     with pytest.raises(tlu.UnsupportedError, match="cannot be continued"):
         model.chat([turn("user", "a"), turn("assistant", "b")], continue_final_message=True)
     with pytest.raises(ValueError, match="ends in text"):

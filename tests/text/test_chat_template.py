@@ -1,6 +1,7 @@
 import json
 import pickle
 import sys
+from itertools import count
 from typing import Literal
 
 import pytest
@@ -35,7 +36,6 @@ def reference(folder, messages=CHAT, **variables):
 
 
 @pytest.mark.parametrize("variables", [{}, {"add_generation_prompt": False, "tools": TOOLS, "think": True}])
-@pytest.mark.filterwarnings("ignore:The chat template")
 @pytest.mark.parametrize(
     "template",
     [
@@ -53,12 +53,15 @@ def reference(folder, messages=CHAT, **variables):
         "{% set x = 1 %}{% generation %}{% set x = 2 %}{{ messages[x].content }}{% endgeneration %}{{ x }}",
         "{% macro show(m) %}[{{ m.content }}]{% endmacro %}{% set ns = namespace(text='') %}"
         "{% for m in messages[::-1] %}{% set ns.text = ns.text ~ show(m) %}{% endfor %}{{ ns.text }}",
-        [{"name": "default", "template": CHATML}, {"name": "tool_use", "template": "{{ tools[0].name }}"}],
+        [
+            {"name": "default", "template": CHATML},
+            {"name": "tool_use", "template": "{{ tools[0].name }}{{ think }}" + CHATML},
+        ],
     ],
 )
 def test_equals_transformers(tmp_path, template, variables):
     if isinstance(template, str):
-        template += "{{ tools }}"
+        template += "{{ tools }}{{ think }}" + CHATML
     assert render(tmp_path, template, **variables) == reference(tmp_path, **variables)
 
 
@@ -73,17 +76,16 @@ def test_a_tokenizer_that_has_been_used_can_be_pickled(tmp_path):
     assert pickle.loads(pickle.dumps(tokenizer)).render_chat(CHAT) == reference(tmp_path)
 
 
-@pytest.mark.filterwarnings("ignore:The chat template")
 def test_the_three_places_of_a_template(tmp_path):
     with pytest.raises(tlu.UnsupportedError, match="no chat template"):
         render(tmp_path, None)
-    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "processor"}))
-    assert render(tmp_path, None) == "processor"
-    assert render(tmp_path, "config") == reference(tmp_path)
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "processor" + CHATML}))
+    assert render(tmp_path, None).startswith("processor")
+    assert render(tmp_path, "config" + CHATML) == reference(tmp_path)
     (tmp_path / "chat_template.jinja").write_text(CHATML + "\nfile\n")
     clean = reference(tmp_path)
     (tmp_path / "chat_template.jinja").write_text(CHATML + "\nfile\n", "utf-8-sig", newline="\r\n")
-    assert render(tmp_path, "config") == clean
+    assert render(tmp_path, "config" + CHATML) == clean
 
 
 def test_a_string_reaches_a_template_that_expects_parts(tmp_path):
@@ -152,18 +154,89 @@ def test_earlier_reasoning_in_a_part_is_neither_refused_nor_shown(tmp_path, temp
     assert "hm" not in text
 
 
+def conversation(text):
+    """From words such as "user:Hello", with a blank line for each "+"."""
+    pairs = (word.replace("+", "\n\n").split(":") for word in text.split())
+    return [{"role": role, "content": content} for role, content in pairs]
+
+
+def leaving_out(condition):
+    return CHATML.replace("in messages %}", f"in messages %}}{{% if not ({condition}) %}}").replace(
+        "{% endfor %}", "{% endif %}{% endfor %}"
+    )
+
+
+NO_SYSTEM = leaving_out("message.role == 'system'")
+FIRST_SYSTEM = leaving_out("message.role == 'system' and not loop.first")
+REFUSES_SYSTEM = "{{ raise_exception('No') if 'system' in messages | map(attribute='role') }}" + CHATML
+
+
 @pytest.mark.parametrize(
-    ("messages", "variables", "named"),
+    ("template", "given", "placed"),
     [
-        (CHAT, {}, "role is 'system'"),
-        ([*HELLO, {"role": "assistant", "content": "", "tool_calls": TOOLS}], {}, "tool_calls"),
-        (HELLO, {"enable_thinking": False}, "no use for enable_thinking"),
+        (CHATML, "system:A user:B system:C user:D", "system:A user:B system:C user:D"),
+        (NO_SYSTEM, "system:A user:B assistant:C user:D", "user:A+B assistant:C user:D"),
+        (NO_SYSTEM, "system:user user:user", "user:user+user"),
+        (REFUSES_SYSTEM, "system:A system:B user:C", "user:A+B+C"),
+        (FIRST_SYSTEM, "system:A system:B user:C", "system:A+B user:C"),
+        (FIRST_SYSTEM, "system:A user:B assistant:C system:D user:E", "system:A user:B assistant:C user:D+E"),
+        (FIRST_SYSTEM, "user:A system:B", "user:A+B"),
+        (FIRST_SYSTEM, "user:A assistant:B system:C", "user:A assistant:B user:C"),
+        (leaving_out("message.role == 'developer'"), "developer:A user:B", "system:A user:B"),
     ],
+    ids=count(),
 )
-def test_other_omissions_give_a_warning(tmp_path, messages, variables, named):
-    template = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
-    with pytest.warns(UserWarning, match=named):
-        assert render(tmp_path, template, messages, **variables) == reference(tmp_path, messages, **variables)
+def test_a_system_message_with_no_place_is_joined_to_another(tmp_path, template, given, placed):
+    assert render(tmp_path, template, conversation(given)) == reference(tmp_path, conversation(placed))
+
+
+def test_a_system_message_is_joined_to_a_message_with_parts(tmp_path):
+    template = PARTS_ONLY.replace("in messages", "in messages if m.role != 'system'")
+    picture = {"role": "user", "content": [{"type": "image"}]}
+    assert render(tmp_path, template, [*conversation("system:Look."), picture]) == "user: Look.\n\n<image>"
+
+
+CALLING = {"role": "assistant", "content": "", "tool_calls": [{"function": TOOLS[0]}, {"function": TOOLS[0]}]}
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "named"),
+    [
+        (
+            leaving_out("message.role == 'tool'"),
+            conversation("user:A tool:A"),
+            "text of message 1, .* 'tool'",
+        ),
+        (leaving_out("loop.index == 3"), conversation("user:A tool:B tool:B"), "text of message 2"),
+        (leaving_out("loop.last"), [*HELLO, {"role": "tool", "content": {"a": 1}}], "data of message 1"),
+        ("{{ messages[-1].content }}", conversation("user:A assistant:B user:C"), "text of message 0"),
+        (CHATML, [*HELLO, CALLING], "a tool call of message 1"),
+        (CHATML + "{{ (messages[-1].tool_calls or [0])[0] }}", [*HELLO, CALLING], "a tool call of message 1"),
+        (NO_SYSTEM, conversation("system:A"), "whose role is 'system'"),
+    ],
+    ids=count(),
+)
+def test_a_message_or_a_call_that_would_vanish_is_refused(tmp_path, template, messages, named):
+    with pytest.raises(tlu.UnsupportedError, match=named):
+        render(tmp_path, template, messages)
+
+
+def test_calls_are_written_for_a_template_that_names_their_marker_and_has_no_place_for_them(tmp_path):
+    written = '<|tool_call|>[{"name": "f", "arguments": {"a": 1}}]'
+    called = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"a": 1}'}}]}
+    text = render(tmp_path, "{# <|tool_call|> #}" + CHATML, [*HELLO, called])
+    assert text == reference(tmp_path, [*HELLO, {"role": "assistant", "content": written}])
+
+
+def test_an_unused_variable_is_refused_unless_it_asks_for_nothing(tmp_path):
+    assert render(tmp_path, CHATML, enable_thinking=False, mood=None) == reference(tmp_path)
+    for template, variables in [
+        (CHATML, {"enable_thinkng": False}),
+        (CHATML, {"enable_thinking": True}),
+        (CHATML + "<think>", {"enable_thinking": False}),
+    ]:
+        with pytest.raises(tlu.UnsupportedError, match="no use for enable_think"):
+            render(tmp_path, template, **variables)
 
 
 def forecast(city: str, days: list[int] | None = None, unit: Literal["C", "F"] = "C") -> str:

@@ -1,7 +1,9 @@
 """From a conversation to a log's inputs: its template's tokens, with pictures and media in their places."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from itertools import takewhile
+from typing import Any, NamedTuple, TypeAlias
 
 from torch_lm_utils.arguments import token_ids
 from torch_lm_utils.errors import UnsupportedError
@@ -9,10 +11,13 @@ from torch_lm_utils.runtime.log import Inputs, TokenLog
 from torch_lm_utils.runtime.pictures import loaded, pictures_in, with_pictures
 from torch_lm_utils.runtime.placeholders import Media, media_rows, place_rows, placeholder_ids
 from torch_lm_utils.runtime.vision import EncodedPicture, encoded
-from torch_lm_utils.text.conversation import Turn, next_messages, prompted, replied
-from torch_lm_utils.text.messages import Message
+from torch_lm_utils.text.abridging import WHOLE
+from torch_lm_utils.text.conversation import Conversation, as_conversation, prompted
+from torch_lm_utils.text.messages import Message, Turn
 from torch_lm_utils.text.prompts import Ending, encode_chat, reply_form
 from torch_lm_utils.text.replies import ReplyForm
+
+Encode: TypeAlias = Callable[[Sequence[Turn]], list[int]]
 
 
 class ChatPrompt(NamedTuple):
@@ -22,18 +27,19 @@ class ChatPrompt(NamedTuple):
     inputs: Inputs
     bookmarks: tuple[int, ...]
     """The positions that the next turn may rewind to."""
-    turns: Sequence[Turn]
-    """The conversation, up to the reply."""
+    turns: Conversation
+    """Up to the reply."""
     pictures: Sequence[EncodedPicture]
     reply_form: ReplyForm
+    opening: Callable[[], int]
+    """Counts the tokens before the user's first words: the system prompt and the tools, with markers."""
 
-    def replied(self, text: str, end: int, *, is_whole: bool) -> Sequence[Turn]:
-        """The turns with the reply's `text` so far, whose tokens reach position `end`."""
-        form, start = self.reply_form, self.shared + len(self.inputs.ids)
-        parts = form.split(text) if is_whole else None
+    def replied(self, text: str, end: int, *, is_whole: bool) -> Conversation:
+        """The conversation with the reply's `text` so far, whose tokens reach position `end`."""
+        parts = self.reply_form.split(text) if is_whole else None
         if parts and not parts.tool_calls:  # Templates find the reasoning in a plain reply.
             parts = None
-        return replied(self.turns, text, parts, start, end, continues=form.continues)
+        return self.turns.replied(text, parts, end, continues=self.reply_form.continues)
 
 
 def prompt_ending(continue_final_message: bool, options: Mapping[str, Any]) -> Ending:
@@ -58,74 +64,128 @@ def chat_prompt(
 ) -> ChatPrompt:
     """The prompt for `Session.chat` in a session with this log, turns and pictures. It changes none."""
     tokenizer, placeholders = log.binding.assets.tokenizer, placeholder_ids(log, placeholder_id)
-    given = next_messages(turns, message, system)
-    has_media = media is not None or placeholder_id is not None or (log.rows and not pictures)
-    literal = literal and not has_media  # Its text has placeholders.
+    encode = partial(
+        encode_chat, tokenizer, variables=variables, room=log.limit, literal=literal, ending=ending
+    )
+    templated = partial(_templated, log, encode, placeholders, media)
+    encoder, is_next_turn = tokenizer._literal, isinstance(message, str)
+    before = as_conversation(turns).with_generated_markers(log.tokens, encoder.markers.keys() - placeholders)
+    has_media = media is not None or placeholder_id is not None
+    if not is_next_turn and log.rows:  # It may be an edit of a conversation with media.
+        has_media = has_media or not pictures_in([turn.message for turn in before])
+    markers = None
+    if literal:
+        markers = (*placeholders, *encoder.media_markers) if has_media else ()
+    asked = before.extended(message, system, markers)
 
-    def encode(shown: Sequence[Message]) -> list[int]:
-        return encode_chat(tokenizer, shown, variables, room=log.limit, literal=literal, ending=ending)
+    settings = (tokenizer, repr(variables))
+    for abridgement in (asked.abridgement, WHOLE):
+        turns, ids, pictures = templated([*abridgement.turns, *asked[abridgement.length :]], pictures)
+        if abridgement.holds(ids, settings):
+            break
+    start, turns, ids = abridgement.position, turns[len(abridgement.turns) :], ids[len(abridgement.head) :]
 
-    messages, ids, pictures = _with_pictures(log, given, encode, placeholders, media, pictures)
     # Earlier turns keep their media: all of them if the conversation goes on, else the unchanged ones.
-    if isinstance(message, str):
-        known = turns[-1].end if turns else 0
+    if is_next_turn:
+        unchanged, new_media = before.end, media
     else:
-        known = log.shared_prefix(Inputs(ids, log.rows))
-        media = [picture.media for picture in pictures] or media
-    inputs = _with_rows(log, ids, placeholders, media, known)
-    shared = log.shared_prefix(inputs)
-    turns = prompted(turns, messages, shared, len(ids))
+        unchanged = _shared(log, 0, Inputs(ids, log.rows))
+        new_media = [picture.media for picture in pictures] or media
+    earlier = [row for i, row in log.rows.items() if start <= i < unchanged and log.tokens[i] in placeholders]
+    rows = media_rows(new_media, log.base.backend, log.binding.weights)
+    inputs = place_rows(ids, placeholders, rows, earlier)
+    shared, end = _shared(log, start, inputs), start + len(ids)
+    _refuse_discarding(log, before, shared)
+
+    turns = prompted(before[abridgement.length :], turns, shared, end)
+    all_turns = [*before[: abridgement.length], *turns]
+    edge = min(shared, end - log.max_length)
+    abridgement = abridgement.extended(
+        turns, ids, edge, lambda shown: templated(shown, pictures)[1], settings
+    )
     # The next turn's template may rewrite this reply or, after tool calls, all since the user last spoke.
-    asked = [turn.end for turn in turns if turn.message.get("role") == "user"]
-    form = reply_form(tokenizer, ids, messages, variables, ending)
-    return ChatPrompt(shared, inputs.after(shared), (*asked[-1:], len(ids)), turns, pictures, form)
+    questions = [turn.end for turn in turns if turn.message.get("role") == "user"]
+    return ChatPrompt(
+        shared,
+        inputs.after(shared - start),
+        (*questions[-1:], end),
+        Conversation(all_turns, end, abridgement),
+        pictures,
+        reply_form(tokenizer, ids, end, turns[-1].message, variables, ending),
+        partial(_opening, encode, all_turns),
+    )
 
 
-def _with_pictures(
+def _templated(
     log: TokenLog,
-    messages: Sequence[dict[str, Any]],
-    encode: Callable[[Sequence[Message]], list[int]],
+    encode: Encode,
     placeholders: Sequence[int],
     media: Media,
+    turns: Sequence[Turn],
     known: Sequence[EncodedPicture],
-) -> tuple[Sequence[dict[str, Any]], list[int], Sequence[EncodedPicture]]:
-    """`encode` the messages, and put each picture's `ids` in the place of its one placeholder.
+) -> tuple[Sequence[Turn], list[int], Sequence[EncodedPicture]]:
+    """The turns with their pictures loaded, their ids, and the pictures that the vision tower encodes.
 
-    With `media`, and in the later turns of such a conversation, a picture is not read: it only marks a place.
+    Each picture's `ids` take the place of its one placeholder. With `media`, and in the later turns of such a
+    conversation, a picture is not read: it only marks a place.
     """
-    encoder = log.base.vision
-    count = len(pictures_in(messages)) if media is None else 0
+    encoder, parts = log.base.vision, pictures_in([turn.message for turn in turns])
+    count = len(parts) if media is None else 0
     if count and encoder is None and not log.rows:
         raise UnsupportedError(
             "Pictures in messages need the Hugging Face checkpoint of SmolVLM or SmolVLM2, with its vision "
             "tower. If this model has a vision encoder, run it yourself, and pass its rows as media=."
         )
-    if media is not None and any(picture.part in pictures_in(messages) for picture in known):
+    if media is not None and any(picture.part in parts for picture in known):
         raise ValueError(
             "The vision tower has read this conversation's pictures, so it cannot take media= too."
         )
     # A template comes from a file, and must not reach the methods of an image or a path, such as `save`.
-    ids = encode(with_pictures(messages, lambda part: {"type": "image"}))
+    ids = encode(_with_pictures(turns, lambda part: {"type": "image"}))
     if not ids:
         raise ValueError("The chat template made an empty prompt of these messages.")
     places, pictures = sum(token in placeholders for token in ids), []
-    continues_media = count < places == len(log.rows)  # Its text has a placeholder for each row.
+    continues_media = count < places <= len(log.rows)  # Its text has a placeholder for each row.
     if count and encoder and not continues_media:
         if places != count:
             raise ValueError(
                 f"The conversation has {count} pictures, but {places} places for them. Pictures cannot be "
                 "mixed with media=. If a message spells the image token, literal=True keeps it as text."
             )
-        messages = with_pictures(messages, loaded)
-        remaining = iter(pictures := encoded(encoder, pictures_in(messages), known))
-        ids = [own for token in ids for own in (next(remaining).ids if token in placeholders else [token])]
+        turns = _with_pictures(turns, loaded)
+        pictures = encoded(encoder, pictures_in([turn.message for turn in turns]), known)
+        remaining = iter(pictures)
+        ids = [i for token in ids for i in (next(remaining).ids if token in placeholders else [token])]
         log.check_room(0, len(ids))  # Before the vision tower runs.
-    return messages, token_ids(ids, log.binding.weights.vocab_size, placeholders), pictures
+    return turns, token_ids(ids, log.binding.weights.vocab_size, placeholders), pictures
 
 
-def _with_rows(
-    log: TokenLog, ids: list[int], placeholders: Sequence[int], media: Media, known: int
-) -> Inputs:
-    """`ids` with rows for their placeholders. The log's first `known` tokens keep the rows that they have."""
-    earlier = [row for i, row in log.rows.items() if i < known and log.tokens[i] in placeholders]
-    return place_rows(ids, placeholders, media_rows(media, log.base.backend, log.binding.weights), earlier)
+def _with_pictures(turns: Sequence[Turn], change: Callable[[Message], Message]) -> list[Turn]:
+    messages = with_pictures([turn.message for turn in turns], change)
+    return [turn._replace(message=message) for turn, message in zip(turns, messages, strict=True)]
+
+
+def _shared(log: TokenLog, start: int, inputs: Inputs) -> int:
+    """The position up to which the log equals `inputs`, if those stand at `start`."""
+    for i, (token, logged) in enumerate(zip(inputs.ids, log.tokens[start:], strict=False)):
+        row, logged_row = inputs.rows.get(i), log.rows.get(start + i)
+        if token != logged or (row is None) != (logged_row is None):
+            return start + i
+        if row is not None and logged_row is not None and not row.equal(logged_row):
+            return start + i
+    return min(start + len(inputs.ids), len(log.tokens))
+
+
+def _refuse_discarding(log: TokenLog, conversation: Conversation, shared: int) -> None:
+    if len(log.tokens) > max(conversation.end, shared):
+        count = len(log.tokens) - conversation.end
+        raise ValueError(
+            f"The session's last {count:,} tokens were fed or generated outside a chat, whose template "
+            f"has no place for them. Drop them with rollback({count}), and put their text in a message."
+        )
+
+
+def _opening(encode: Encode, turns: Sequence[Turn]) -> int:
+    system = list(takewhile(lambda turn: turn.message.get("role") in ("system", "developer"), turns))
+    one, other = (encode([*system, Turn({"role": "user", "content": text}, 0)]) for text in "a0")
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))))

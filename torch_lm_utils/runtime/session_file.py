@@ -1,11 +1,13 @@
 """A session as a safetensors file. Its structure is checked on reading, and its values have no checksum.
 
-The metadata of version 2 has `torch_lm_utils.session`, which is the version, and `state`, a JSON object:
+The metadata of version 3 has `torch_lm_utils.session`, which is the version, and `state`, a JSON object:
 
     model, adapter  SHA-256 of their weights, or null for no adapter
     token_batch, chunks, max_length, slide, keep_first, cache_dtype  as in `Model.session`
     kept            how many tokens were fed under earlier adapters
-    turns           each `[message, end, start]` in token positions, with a `start` for generated replies.
+    chat_end        how many of the tokens are the conversation's
+    turns           each `[message, end, start, markers]`. `end` and `start` are token positions, with a
+                    `start` for generated replies. `markers` are the ids that it may spell, or null for all.
                     A picture in a message is `{"torch_lm_utils.picture": the name of its tensor}`
 
 Its tensors are:
@@ -21,7 +23,8 @@ Its tensors are:
     layers.<i>.snapshots  float32 `[s, state]`. A state is the convolution's last inputs,
                           `[taps - 1, channels]`, and then a delta rule's `[value_heads, value_dim, key_dim]`
 
-Version 1 has no `cache_dtype` or `keep_first`, and one `cache.<i>` for each chunk, with an axis for its
+Version 2 has no `chat_end` or `markers`. Its messages are taken as literal, but for the markers of media.
+Version 1 also has no `cache_dtype` or `keep_first`, and one `cache.<i>` for each chunk, with an axis for its
 layers after the first.
 """
 
@@ -40,15 +43,16 @@ from torch_lm_utils.extras import MissingExtraError
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.models.fields import MAX_LAYERS
 from torch_lm_utils.runtime.base_model import BaseModel
-from torch_lm_utils.runtime.log import Inputs, TokenLog
-from torch_lm_utils.runtime.pictures import from_pixels, is_image, to_pixels
+from torch_lm_utils.runtime.log import NO_TOKEN, Inputs, TokenLog
+from torch_lm_utils.runtime.pictures import from_pixels, is_image, pictures_in, to_pixels
 from torch_lm_utils.runtime.stepping import settle
 from torch_lm_utils.storage import open_tensors, save_tensors
 from torch_lm_utils.storage.json_file import check_stored_version
 from torch_lm_utils.storage.source import StrPath, local_path
-from torch_lm_utils.text.conversation import Turn
+from torch_lm_utils.text.conversation import Conversation, as_conversation
+from torch_lm_utils.text.messages import Turn
 
-_FORMAT, _VERSION = "torch_lm_utils.session", 2
+_FORMAT, _VERSION = "torch_lm_utils.session", 3
 _PICTURE = "torch_lm_utils.picture"
 
 
@@ -68,6 +72,7 @@ def save_session(log: TokenLog, turns: Sequence[Turn], path: StrPath, overwrite:
         "keep_first": log.state.keep_first,
         "cache_dtype": str(log.state.dtype),
         "kept": max((end for end, weights in log.earlier if weights is not log.binding.weights), default=0),
+        "chat_end": as_conversation(turns).end,
         "turns": turns,
     }
     pictures: dict[str, Tensor] = {}
@@ -87,7 +92,7 @@ def save_session(log: TokenLog, turns: Sequence[Turn], path: StrPath, overwrite:
     save_tensors(tensors | pictures | log.state.saved(), path, metadata=metadata, overwrite=overwrite)
 
 
-def restore_session(base: BaseModel, path: StrPath, adapter: Adapter | None) -> tuple[TokenLog, list[Turn]]:
+def restore_session(base: BaseModel, path: StrPath, adapter: Adapter | None) -> tuple[TokenLog, Conversation]:
     tensors = open_tensors(local_path(path))
     if _FORMAT not in tensors.metadata:
         raise FormatError(f"{path} is not a saved session.")
@@ -136,7 +141,7 @@ def _from_version_1(
 
 def _rebuild(
     base: BaseModel, adapter: Adapter | None, fields: dict[str, Any], tensors: Mapping[str, Tensor]
-) -> tuple[TokenLog, list[Turn]]:
+) -> tuple[TokenLog, Conversation]:
     options = {name: fields[name] for name in ("token_batch", "chunks", "max_length", "slide")}
     cache_dtype = {str(dtype): dtype for dtype in CACHE_DTYPES}[fields["cache_dtype"]]
     log = TokenLog(base, adapter, cache_dtype=cache_dtype, keep_first=fields.get("keep_first", 0), **options)
@@ -158,12 +163,22 @@ def _rebuild(
     _require(type(fields["kept"]) is int and 0 <= fields["kept"] <= len(tokens), "kept")
     if fields["kept"]:
         log.earlier, log.restored = [(fields["kept"], None)], (log.state.copy(), len(tokens))
+    return log, _conversation(fields, log)
 
+
+def _conversation(fields: dict[str, Any], log: TokenLog) -> Conversation:
     turns = [Turn(*turn) for turn in fields["turns"]]
-    for message, end, start in turns:
-        _require(isinstance(message, dict) and type(end) is int and 0 <= end <= len(tokens), "turn")
+    chat_end = fields.get("chat_end", turns[-1].end if turns else 0)
+    _require(type(chat_end) is int and 0 <= chat_end <= len(log.tokens), "chat_end")
+    for message, end, start, markers in turns:
+        _require(isinstance(message, dict) and type(end) is int and 0 <= end <= chat_end, "turn")
         _require(start is None or (type(start) is int and 0 <= start <= end), "turn")
-    return log, turns
+        _require(markers is None or all(type(marker) is int for marker in markers), "turn")
+    placeholders = {log.tokens[i] for i in log.rows if i < chat_end} - {NO_TOKEN}
+    if "chat_end" not in fields and placeholders and not pictures_in([turn.message for turn in turns]):
+        markers = (*placeholders, *log.binding.assets.tokenizer._literal.media_markers)
+        turns = [turn._replace(markers=markers) for turn in turns]
+    return Conversation(turns, chat_end)
 
 
 def _require(condition: bool, part: str) -> None:

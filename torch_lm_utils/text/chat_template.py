@@ -1,7 +1,7 @@
 """A model's chat templates: where they are stored, and how a conversation becomes text through one."""
 
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -10,51 +10,83 @@ from torch_lm_utils.errors import Error, FormatError, UnsupportedError
 from torch_lm_utils.storage.text_file import TextFile
 from torch_lm_utils.storage.tokenizer_files import TEMPLATE_FOLDER
 from torch_lm_utils.text.messages import Message, checked_messages, tool_schemas, with_parts, with_string
-from torch_lm_utils.text.omissions import report_omissions
+from torch_lm_utils.text.omissions import omissions
+from torch_lm_utils.text.placing import system_placings, with_written_calls
+from torch_lm_utils.text.reply_formats import CALL_FORMATS, REASONING_MARKERS
 
 _MAX_CHARACTERS = 2**20
 _PROBE = "probe7c1e"
+_SAMPLES = (["user"], ["system", "user"], ["user", "assistant", "tool"])
 _STANDARD_VARIABLES = {"add_generation_prompt", "tools", "documents"}
 
 
 class ChatTemplates:
     """A tokenizer's templates by name, each compiled when first used.
 
-    `config` is the content of tokenizer_config.json.
+    `config` is the content of tokenizer_config.json, and `added_tokens` are the texts of the tokenizer's.
     """
 
     def __init__(
-        self, files: Mapping[str, TextFile], config: Mapping[str, Any], special_tokens: Mapping[str, str]
+        self,
+        files: Mapping[str, TextFile],
+        config: Mapping[str, Any],
+        special_tokens: Mapping[str, str],
+        added_tokens: Collection[str],
     ) -> None:
         self._stored = _find_templates(files, config)
-        self._special_tokens = special_tokens
+        self._sources = "\n".join(str(source) for source, _ in self._stored.values())
+        self._special_tokens, self._added_tokens = special_tokens, added_tokens
         self._compiled: dict[str, _Template] = {}
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """The conversation as text. `variables` are given to the template beside the special tokens."""
-        messages = checked_messages(messages)
+        messages = self._with_calls(checked_messages(messages))
         variables = {**variables, "tools": tool_schemas(variables.get("tools"))}
-        has_own = variables["tools"] is not None and "tool_use" in self._stored
-        template = self._named("tool_use" if has_own else "default")
-        text = template.render(messages, variables)
-        report_omissions(
-            messages, variables, lambda *trial: template.attempt(*trial) == text, template.origin
-        )
-        if unused := sorted(variables.keys() - template.names - _STANDARD_VARIABLES):
-            warnings.warn(
-                f"The chat template in {template.origin} has no use for {listing(unused)}. "
-                "Check the spelling, or leave that out.",
-                stacklevel=3,
-            )
-        return text
+        has_tool_template = variables["tools"] is not None and "tool_use" in self._stored
+        template = self._named("tool_use" if has_tool_template else "default")
+        self._refuse_unused(template, variables)
+        *placings, last = system_placings(messages)
+        for placed in placings:
+            with suppress(Error):
+                return template.render_all(placed, variables)
+        return template.render_all(last, variables)
 
-    def mention(self, text: str) -> bool:
-        """Whether the source of any of them has `text`."""
-        return any(text in str(source) for source, _ in self._stored.values())
+    def written_text(self) -> str:
+        """A text with all that they may write: their sources, the named tokens and a sample's output.
+
+        The sample shows the markers that are put together, as in `'<|' + role + '|>'`.
+        """
+        texts = [self._sources, *self._special_tokens.values()]
+        for roles in _SAMPLES:
+            sample = [{"role": role, "content": _PROBE} for role in roles]
+            with suppress(Error):
+                texts.append(self._named("default").render(sample, {"add_generation_prompt": True}))
+        return "\n".join(texts)
 
     def __getstate__(self) -> dict[str, Any]:
         """A compiled template cannot be pickled, as a tokenizer is for a data loader's workers."""
         return vars(self) | {"_compiled": {}}
+
+    def _with_calls(self, messages: list[Message]) -> list[Message]:
+        """The messages with their tool calls in their text, if the templates have no place for those."""
+        if "tool_calls" in self._sources:
+            return messages
+        formats = [calls for calls in CALL_FORMATS if calls.opener in self._sources]
+        formats += [calls for calls in CALL_FORMATS if calls.opener in self._added_tokens]
+        write = formats[0].write if formats else None
+        return [with_written_calls(message, write) for message in messages] if write else messages
+
+    def _refuse_unused(self, template: "_Template", variables: Mapping[str, Any]) -> None:
+        unused = {name for name, value in variables.items() if value is not None}
+        unused -= template.names | _STANDARD_VARIABLES
+        reasons = any(marker in self._sources for pair in REASONING_MARKERS.items() for marker in pair)
+        if not reasons and not variables.get("enable_thinking"):  # What it asks for is so already.
+            unused.discard("enable_thinking")
+        if unused:
+            raise UnsupportedError(
+                f"The chat template in {template.origin} has no use for {listing(sorted(unused))}. "
+                "Check the spelling, or leave that out."
+            )
 
     def _named(self, name: str) -> "_Template":
         if name not in self._stored:
@@ -104,6 +136,16 @@ class _Template:
             raise FormatError(
                 f"{self.origin}: the chat template failed on this conversation: {error}"
             ) from error
+
+    def render_all(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """`render`, but raises `UnsupportedError` if the template leaves anything out."""
+        text = self.render(messages, variables)
+        if omitted := next(omissions(messages, variables, text, self.attempt), None):
+            raise UnsupportedError(
+                f"The chat template in {self.origin} leaves out {omitted}. Put what the model should see in "
+                "the text of a user message, or use a model whose template has a place for it."
+            )
+        return text
 
     def attempt(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str | None:
         """`render`, or None if that fails."""

@@ -1,15 +1,29 @@
 """Messages and tools in the form that a chat template takes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from torch_lm_utils.extras import import_extra
 
-Message = Mapping[str, Any]
+Message: TypeAlias = Mapping[str, Any]
+Markers: TypeAlias = Sequence[int] | None
+"""The ids of the markers that a message may spell, or None for all. Other spellings are plain text."""
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 # The content of these roles may be any data.
 _TOOL_ROLES = ("tool", "ipython")
+
+
+class Turn(NamedTuple):
+    """A message that is in a sequence once that has `end` tokens.
+
+    `start` is set for a reply whose text is exactly the tokens from there to `end`.
+    """
+
+    message: dict[str, Any]
+    end: int
+    start: int | None = None
+    markers: Markers = ()
 
 
 def checked_messages(messages: Sequence[Message]) -> list[Message]:

@@ -1,68 +1,84 @@
 """Finding what a chat template leaves out of a conversation.
 
-A template ignores what it was not written for, and gives no error. So the conversation is rendered again
-without each kind of thing in it. If the text stays the same, the model would never have seen that thing.
+A template ignores what it was not written for, and gives no error. So the conversation is rendered again with
+a number in the place of each text and call, and again without each other kind of thing in it. If a number is
+missing, or the text stays the same, the model would never have seen that thing.
 """
 
-import warnings
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
-from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.text.messages import REASONING_FIELDS, Message, has_parts, text_part
 
-_Trials: TypeAlias = Iterator[tuple[str, list[Message]]]
-"""Pairs of what is taken out, in words, and the messages without it."""
+# Digits, which no filter of a template escapes or changes.
+_LABEL = "730419258"
 
 
-def report_omissions(
+def omissions(
     messages: Sequence[Message],
     variables: Mapping[str, Any],
-    gives_same_text: Callable[[Sequence[Message], Mapping[str, Any]], bool],
-    origin: str,
-) -> None:
-    """Refuse tools, documents and parts that the template drops, and warn of dropped roles and tool calls."""
-
-    def complaint(what: str) -> str:
-        return (
-            f"The chat template in {origin} leaves out {what}. Put what the model should see in the text of "
-            "a user message, or use a model whose template has a place for it."
-        )
-
+    text: str,
+    render: Callable[[Sequence[Message], Mapping[str, Any]], str | None],
+) -> Iterator[str]:
+    """In words, each thing that the template left out of `text`. `render` runs it, or gives None."""
     for name in ("tools", "documents"):
-        if variables.get(name) and gives_same_text(messages, {**variables, name: None}):
-            raise UnsupportedError(complaint(f"the {name}"))
+        if variables.get(name) and render(messages, {**variables, name: None}) == text:
+            yield f"the {name}"
     for what, trial in _without_parts(messages):
-        if gives_same_text(trial, variables):
-            raise UnsupportedError(complaint(what))
-    for what, trial in _without_fields(messages):
-        if gives_same_text(trial, variables):
-            warnings.warn(complaint(what), stacklevel=4)
+        if render(trial, variables) == text:
+            yield what
+    labels: dict[str, str] = {}
+    labelled = render([_labelled(message, i, labels) for i, message in enumerate(messages)], variables)
+    if labelled is not None:
+        shown = set(re.findall(_LABEL + r"\d{9}", labelled))
+        yield from (what for label, what in labels.items() if label not in shown)
 
 
-def _without_parts(messages: Sequence[Message]) -> _Trials:
-    """One trial for each role and type of part, and for first parts, since some templates read no more."""
+def _labelled(message: Message, index: int, labels: dict[str, str]) -> Message:
+    """The message with a label for each text and for each call's name. `labels` gets what they stand for."""
+
+    def label(what: str) -> str:
+        number = f"{_LABEL}{len(labels):09}"
+        labels[number] = f"{what} of message {index}, whose role is {message['role']!r}"
+        return number
+
+    def renamed(call: Any) -> Any:
+        if not isinstance(call, Mapping):
+            return label("a tool call")
+        if "function" in call:
+            return {**call, "function": renamed(call["function"])}
+        return {**call, "name": label("a tool call")}
+
+    def relabelled(part: Mapping[str, Any]) -> Mapping[str, Any]:
+        has_text = part.get("type") == "text" and str(part.get("text")).strip()
+        return {**part, "text": label("the 'text' part")} if has_text else part
+
+    if message.get("tool_calls"):  # Some formats, such as Llama 3's, have no text beside a call.
+        return {**message, "tool_calls": list(map(renamed, message["tool_calls"]))}
+    if has_parts(message):
+        return {**message, "content": list(map(relabelled, message["content"]))}
+    content = message.get("content", "")
+    if isinstance(content, str):
+        return {**message, "content": label("the text") if content.strip() else content}
+    return {**message, "content": [label("the data")] if isinstance(content, list) else label("the data")}
+
+
+def _without_parts(messages: Sequence[Message]) -> Iterator[tuple[str, list[Message]]]:
+    """Pairs of what is taken out, in words, and the messages without it.
+
+    There is one for each role and type of part but text, and for first parts, as some templates read no more.
+    """
     places: dict[tuple[str, str, bool], list[tuple[int, int]]] = {}
     for i, message in enumerate(messages):
         for j, part in enumerate(message["content"] if has_parts(message) else ()):
             kind = str(part.get("type"))
-            is_blank = kind == "text" and not str(part.get("text")).strip()
-            # Templates cut the assistant's earlier reasoning on purpose, also where it is plain text.
-            may_be_cut = message["role"] == "assistant" and kind in ("text", *REASONING_FIELDS)
-            if not is_blank and not may_be_cut:
+            # Templates cut the assistant's earlier reasoning on purpose.
+            may_be_cut = message["role"] == "assistant" and kind in REASONING_FIELDS
+            if kind != "text" and not may_be_cut:
                 places.setdefault((message["role"], kind, j == 0), []).append((i, j))
-    for (role, kind, _), found in places.items():
-        trial = [{**each, "content": list(each["content"])} if has_parts(each) else each for each in messages]
-        for i, j in found:
+    for (role, kind, _), indices in places.items():
+        trial = [{**m, "content": list(m["content"])} if has_parts(m) else m for m in messages]
+        for i, j in indices:
             trial[i]["content"][j] = text_part("")
-        yield f"the {kind!r} part of message {found[0][0]}, whose role is {role!r}", trial
-
-
-def _without_fields(messages: Sequence[Message]) -> _Trials:
-    """One trial for the tool calls, and one for each role's texts but the assistant's, which may be cut."""
-    if any(message.get("tool_calls") for message in messages):
-        yield "the tool_calls", [{key: each[key] for key in each if key != "tool_calls"} for each in messages]
-    texts = [each for each in messages if isinstance(each.get("content"), str) and each["content"].strip()]
-    for role in sorted({each["role"] for each in texts} - {"assistant"}):
-        trial = [{**each, "content": ""} if each["role"] == role else each for each in messages]
-        yield f"messages whose role is {role!r}", trial
+        yield f"the {kind!r} part of message {indices[0][0]}, whose role is {role!r}", trial

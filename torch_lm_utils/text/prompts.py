@@ -1,15 +1,13 @@
 """The token ids that a session is given for a text or a conversation."""
 
-import json
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any, Literal, TypeAlias
 
 from torch_lm_utils.errors import ContextOverflowError, FormatError, UnsupportedError
-from torch_lm_utils.text.call_syntaxes import Call
-from torch_lm_utils.text.messages import Message, with_more_text, with_string
+from torch_lm_utils.text.messages import Message, Turn, with_more_text, with_string
 from torch_lm_utils.text.replies import ReplyForm, open_reasoning
-from torch_lm_utils.text.reply_formats import CALL_FORMATS, REASONING_MARKERS
+from torch_lm_utils.text.reply_formats import REASONING_MARKERS
 from torch_lm_utils.text.tokenizer import Tokenizer
 
 Ending: TypeAlias = Literal["reply", "answer", "last message"]
@@ -43,32 +41,32 @@ def encode_prompt(tokenizer: Tokenizer, text: str, *, after: Sequence[int], room
 
 def encode_chat(
     tokenizer: Tokenizer,
-    messages: Sequence[Message],
-    template_kwargs: Mapping[str, Any],
+    turns: Sequence[Turn],
+    variables: Mapping[str, Any],
     *,
     room: int,
-    literal: bool = False,
+    literal: bool = True,
     ending: Ending = "reply",
 ) -> list[int]:
     """The ids of a templated conversation, for a sequence that can take `room` tokens in all.
 
-    With `literal`, only the template can spell a special token. Raises `ContextOverflowError` if the
-    conversation is far too long. The caller checks the exact count.
+    Each turn says which markers it may spell. With `literal`, the template's `variables` can spell none.
+    Raises `ContextOverflowError` if the conversation is far too long. The caller checks the exact count.
     """
-    shown = messages
-    if literal:
-        shown, template_kwargs = tokenizer._literal.marked([messages, template_kwargs])
+    encoder, messages = tokenizer._literal, []
+    for message, _, _, markers in turns:
+        if message.get("tool_calls") and message.get("content") is None:  # Most templates need a content.
+            message = {**message, "content": ""}
+        messages.append(message if markers is None else encoder.marked_message(message, markers))
     try:
-        text = render_prompt(
-            tokenizer, [_with_calls(tokenizer, each) for each in shown], template_kwargs, ending
-        )
+        text = render_prompt(tokenizer, messages, encoder.marked(variables) if literal else variables, ending)
     except FormatError:
         # Messages can be so long that they pass the template's own limit, which is not its fault.
-        _refuse_overflow(tokenizer, "".join(str(message.get("content")) for message in messages), room)
+        _refuse_overflow(tokenizer, "".join(str(turn.message.get("content")) for turn in turns), room)
         raise
-    plain = tokenizer._literal.unmarked(text) if literal else text
+    plain = encoder.unmarked(text)
     _refuse_overflow(tokenizer, plain, room)
-    return _plain_ids(tokenizer, text) if plain == text else tokenizer._literal.encode(text)
+    return encoder.encode(text) if encoder.hides_marker(text) else _plain_ids(tokenizer, plain)
 
 
 def opening_length(tokenizer: Tokenizer, system: str | None) -> int:
@@ -82,15 +80,16 @@ def opening_length(tokenizer: Tokenizer, system: str | None) -> int:
 def reply_form(
     tokenizer: Tokenizer,
     ids: Sequence[int],
-    messages: Sequence[Message],
-    template_kwargs: Mapping[str, Any],
+    end: int,
+    last: Message,
+    variables: Mapping[str, Any],
     ending: Ending,
 ) -> ReplyForm:
-    """How to read the reply to the `ids` that `encode_chat` gave."""
+    """How to read the reply to a prompt that ends at position `end`, with these `ids` and `last` message."""
     opener = open_reasoning(tokenizer.decode(ids[-_MARKER_TOKENS:]), at_end=True)
     if continues := ending == "last message":
-        opener = opener or open_reasoning(str(with_string(messages[-1])["content"]), at_end=False)
-    return ReplyForm(template_kwargs.get("tools"), opener, len(ids), continues)
+        opener = opener or open_reasoning(str(with_string(last)["content"]), at_end=False)
+    return ReplyForm(variables.get("tools"), opener, end, continues)
 
 
 def spell(tokenizer: Tokenizer, text: str, *, after: Sequence[int], room: int) -> list[int]:
@@ -120,26 +119,6 @@ def render_prompt(
     if not tag:
         raise UnsupportedError("The chat template leaves out the last message, so that cannot be continued.")
     return before if after.startswith(" ") else before.rstrip()  # As the template trims, or does not.
-
-
-def _with_calls(tokenizer: Tokenizer, message: Message) -> Message:
-    """The message with its tool calls written into its text, if the template has no place for them."""
-    if not message.get("tool_calls"):
-        return message
-    message, templates = {**message, "content": message.get("content") or ""}, tokenizer._templates
-    if templates.mention("tool_calls"):
-        return message
-    known = [each for each in CALL_FORMATS if templates.mention(each.opener)]
-    known += [each for each in CALL_FORMATS if tokenizer.token_id(each.opener) is not None]
-    if not known or not (write := known[0].write):
-        return message
-    try:
-        functions = [call.get("function", call) for call in message["tool_calls"]]
-        pairs = [(function["name"], function.get("arguments") or {}) for function in functions]
-        text = write([Call(name, dict(json.loads(own) if type(own) is str else own)) for name, own in pairs])
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise ValueError("Each of a message's tool_calls needs a name, and a dict of arguments.") from None
-    return {key: value for key, value in with_more_text(message, text).items() if key != "tool_calls"}
 
 
 def _continuation(tokenizer: Tokenizer, text: str) -> list[int]:

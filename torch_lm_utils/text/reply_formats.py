@@ -69,3 +69,10 @@ CALL_FORMATS = [
 UNMARKED = CallFormat("", "", [read_json, read_python])
 """For a reply that is nothing but calls, and so starts with one of `UNMARKED_STARTS`."""
 UNMARKED_STARTS = ("{", "[")
+
+REPLY_MARKERS = (
+    *REASONING_MARKERS,
+    *REASONING_MARKERS.values(),
+    *(marker for calls in CALL_FORMATS for marker in (calls.opener, calls.closer) if marker),
+)
+"""The markers that stand inside a reply. None of them opens or closes a turn."""

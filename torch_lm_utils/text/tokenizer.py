@@ -144,8 +144,9 @@ class Tokenizer:
         """Turn a conversation into a prompt's text, with the model's chat template.
 
         The template is `chat_template.jinja`, or else in `tokenizer_config.json` or `chat_template.json`.
-        With `tools`, one named `tool_use` is preferred. If it leaves out a role's messages or the tool calls,
-        or never mentions one of the variables, you get a warning.
+        With `tools`, one named `tool_use` is preferred. A system message that it has no place for is joined
+        to the first one, or to the user's turn. As in transformers, and unlike in `chat`, a message can spell
+        a special token.
 
         Args:
             messages: Dicts with a `"role"` and a `"content"`, which is a string or a list of parts. Text is
@@ -158,8 +159,8 @@ class Tokenizer:
             The text, with the special tokens that the template writes.
 
         Raises:
-            UnsupportedError: There is no template, or it would leave out the tools, the documents or a part
-                of a message.
+            UnsupportedError: There is no template, or it would leave out a message or a part of one, a tool
+                call, the tools, the documents or a variable.
             FormatError: The template is invalid, fails, or passes its limit of time or size.
             Error: The template refuses this conversation.
             TypeError: A keyword is one of transformers' own options, such as `tokenize` or `return_tensors`.
@@ -195,8 +196,9 @@ class Tokenizer:
 
     @cached_property
     def _literal(self) -> LiteralEncoder:
-        return LiteralEncoder(self._backend)
+        return LiteralEncoder(self._backend, self._templates.written_text())
 
     @cached_property
     def _templates(self) -> ChatTemplates:
-        return ChatTemplates(self._files, self._config, self._special_tokens)
+        added = {token.content for token in self._backend.get_added_tokens_decoder().values()}
+        return ChatTemplates(self._files, self._config, self._special_tokens, added)
