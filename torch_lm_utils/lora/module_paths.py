@@ -55,8 +55,8 @@ def layer_of(path: str) -> int | None:
 
 def select(paths: Collection[str], include: Patterns, exclude: Patterns, layers: Layers) -> list[str]:
     """The `paths` that the filters keep. A filter that does nothing is taken for a mistake."""
-    wanted = None if include is None else _compiled(include, paths, "include")
-    kept = select_names(paths, wanted, _compiled(exclude, paths, "exclude"))
+    included = None if include is None else _compiled(include, paths, "include")
+    kept = select_names(paths, included, _compiled(exclude, paths, "exclude"))
     if layers is not None:
         wanted = _layer_numbers(layers)
         kept = [path for path in kept if layer_of(path) in wanted]

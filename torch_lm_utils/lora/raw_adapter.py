@@ -52,7 +52,7 @@ class RawAdapter:
         """One module, checked and copied. Its scale is NaN if the file has none."""
         where, parts = f"{self.origin}: {path}", self.modules[path]
         rank = _checked_rank(parts, where, stacked=is_stacked(path))
-        tensors = {part: _copied(tensor, part, where) for part, tensor in parts.items()}
+        tensors: dict[str, Any] = {part: _copied(tensor, part, where) for part, tensor in parts.items()}
         update = Update(embedding=path in self.embeddings, token_ids=self.token_ids.get(path, ()), **tensors)
         if not rank:
             return update
