@@ -336,6 +336,16 @@ def test_a_full_disk_is_an_error_and_keeps_the_old_save(format, llama, attention
         assert contents() == old
 
 
+@pytest.mark.parametrize("format", ["gguf", "litert", "peft"])
+def test_factors_that_require_gradients_are_saved(format, llama, attention, tmp_path, assert_acts_like):
+    adapter = tlu.load_adapter(attention[0])
+    for update in adapter.values():
+        update.a.requires_grad_()
+        update.b.requires_grad_()
+    adapter.save(tmp_path / "saved", format, llama.config)
+    assert_acts_like(tlu.load_adapter(tmp_path / "saved"), llama, attention[1])
+
+
 def test_written_litert_serves_both_runtimes(attention, tmp_path):
     tlu.load_adapter(attention[0]).save(tmp_path / "a.tflite", "litert")
     data, expected = (tmp_path / "a.tflite").read_bytes(), adapters.litert_tensors(attention[1], "torch")

@@ -95,8 +95,8 @@ def write(updates: Mapping[str, Update], target: Target, base: BaseFacts) -> Non
     arrays = {}
     for module, update in updates.items():
         a, b = _reordered(module, update, architecture, size, to_file=True).factors
-        arrays[f"{names[module]}.weight.lora_a"] = (a.T if update.embedding else a).numpy()
-        arrays[f"{names[module]}.weight.lora_b"] = b.numpy()
+        arrays[f"{names[module]}.weight.lora_a"] = (a.T if update.embedding else a).numpy(force=True)
+        arrays[f"{names[module]}.weight.lora_b"] = b.numpy(force=True)
 
     with adapter_file(target) as staged:
         with closing(import_extra("gguf").GGUFWriter(staged, architecture)) as writer:

@@ -79,7 +79,7 @@ def write(tensors: Mapping[str, Tensor], target: Target, rank: int) -> None:
     buffers, entries, starts = [table("Buffer")], [], []
     for name, tensor in tensors.items():
         builder.Prep(64, tensor.nbytes)
-        starts.append(builder.CreateByteVector(tensor.contiguous().numpy().tobytes()))
+        starts.append(builder.CreateByteVector(tensor.numpy(force=True).tobytes()))
         buffers.append(table("Buffer", Data=starts[-1], Offset=1, Size=tensor.nbytes))
         shape = builder.CreateNumpyVector(np.array(tensor.shape, np.int32))
         entries.append(table("Tensor", Name=builder.CreateString(name), Shape=shape, Buffer=len(starts)))
