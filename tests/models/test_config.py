@@ -302,7 +302,7 @@ def test_the_result_shares_nothing_with_the_fields():
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config.quant_method is 'gptq'"),
         ({"model_type": "gemma3", "quantization_config": {"quant_method": "awq"}}, "quantization.*'awq'"),
         ({"quantization_config": {"load_in_4bit": True}}, "quantization_config .*load_in_4bit.*quantize="),
-        ({"quantization": {"bits": 4, "mode": "mxfp4"}}, "quantization.mode is .mxfp4"),
+        ({"quantization": {"bits": 4, "mode": "mxfp8"}}, "quantization.mode is .mxfp8"),
     ],
 )
 def test_an_unsupported_field_is_named(fields, message):

@@ -63,6 +63,21 @@ def test_bits_groups_and_dtypes(tmp_path, target, bits, group, dtype):
     assert mean_kl(found, reference_logits(reference, IDS)) < (2e-3 if "native" in target.values() else 1e-8)
 
 
+def test_mxfp4_keeps_its_values(folder):
+    fp4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    codes, exponents = torch.randint(16, (128, 4, 32)), torch.randint(118, 124, (128, 4))
+    packed = (codes[..., ::2] | codes[..., 1::2] << 4).byte().flatten(1).view(torch.uint32)
+    tensors = {f"{UP}.weight": packed, f"{UP}.scales": exponents.byte(), f"{UP}.biases": None}
+    edit_safetensors(folder / "model.safetensors", tensors)
+    edit_json(folder / "config.json", quantization=FOUR_BITS | {UP: {"mode": "mxfp4"}})
+    model, expected = (
+        tlu.load_model(folder),
+        torch.cat([fp4, -fp4])[codes] * 2.0 ** (exponents[..., None] - 127),
+    )
+    assert torch.equal(model.weights[f"{UP}.weight"], expected.flatten(1))
+    assert "MXFP4" in str(model)
+
+
 def test_modules_have_settings_of_their_own(tmp_path):
     own = {UP: {"group_size": None, "bits": 6}, "lm_head": {"group_size": 128, "bits": 8}}
     reference = mlx_model()
@@ -107,7 +122,8 @@ def test_either_section_is_enough(llama, folder, fields):
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"mode": "mxfp4", "group_size": 32}, tlu.UnsupportedError, "quantization.mode is 'mxfp4'"),
+        ({"mode": "mxfp4", "group_size": 32}, tlu.FormatError, "scales .* in uint8"),
+        ({"mode": "mxfp4"}, tlu.UnsupportedError, "quantization.group_size is 64"),
         ({UP: {"mode": "nvfp4"}}, tlu.UnsupportedError, f"quantization.{UP}.mode is 'nvfp4'"),
         ({"bits": 1}, tlu.UnsupportedError, "quantization.bits is 1"),
         ({"group_size": 16}, tlu.UnsupportedError, "quantization.group_size is 16"),

@@ -152,8 +152,15 @@ def test_weights_keep_their_values(mx, tmp_path, options):
     assert mean_kl(logits(folder, "native"), expected) < 2e-3
 
 
+@pytest.mark.parametrize("family", ["llama", "granitemoe"])
+def test_mxfp4(mx, tmp_path, family):
+    original = published(mlx_model(family), tmp_path / "original", {})
+    folder = converted(original, "mlx", quantize=True, q_mode="mxfp4")
+    assert_close(logits(folder), mlx_logits(mx, folder))
+
+
 @pytest.mark.usefixtures("mx")
-@pytest.mark.parametrize("mode", ["mxfp4", "nvfp4", "mxfp8"])
+@pytest.mark.parametrize("mode", ["nvfp4", "mxfp8"])
 def test_other_modes_are_refused(tmp_path, mode):
     folder = converted(published(mlx_model(), tmp_path / "original", {}), "mlx", quantize=True, q_mode=mode)
     with pytest.raises(tlu.UnsupportedError, match=mode):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch_lm_utils.errors import FormatError
 from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.models.fields import MAX_EXPERTS, Fields
-from torch_lm_utils.quant.encodings import mlx_encoding
+from torch_lm_utils.quant.encodings import MLX_MXFP4, mlx_encoding
 from torch_lm_utils.quant.layout import SCALE_DTYPES
 from torch_lm_utils.quant.matrix import Matrix, format_name
 from torch_lm_utils.quant.repacking import Encoded
@@ -18,8 +18,11 @@ from torch_lm_utils.storage import TensorMap
 QUANTIZATION_FIELDS = ("quantization", "quantization_config")
 """mlx-lm reads the first, and writes both. Other quantisers have only the second."""
 
-_DEFAULTS = {"mode": "affine", "bits": 4, "group_size": 64}
-_SIZES = {"bits": (2, 3, 4, 5, 6, 8), "group_size": (32, 64, 128)}
+_SIZES = {
+    "affine": {"bits": (4, 2, 3, 5, 6, 8), "group_size": (64, 32, 128)},
+    "mxfp4": {"bits": (4,), "group_size": (32,)},
+}
+"""For each mode, the supported values, of which the first is mlx's default."""
 _PARTS = ("weight", "scales", "biases")
 _TOWER = re.compile(r"(model\.)?(vision_tower|vision_model|visual|audio_tower)\.")
 _STACKED = re.compile(r"(switch_mlp|experts\.switch_glu)(?=\.\w+_proj\b)")
@@ -36,10 +39,10 @@ def mlx_quantization(config: Fields) -> Fields | None:
     """
     section = config.section("quantization" if config.has("quantization") else "quantization_config")
     shared = {name for name, value in section.values.items() if not isinstance(value, Mapping | bool)}
-    if not {"bits"} <= shared <= _DEFAULTS.keys():
+    if not {"bits"} <= shared <= {"mode", "bits", "group_size"}:
         return None
     for path in ("", *section.values):  # So that the weights are not downloaded in vain.
-        _sizes(section, path)
+        _settings(section, path)
     return section
 
 
@@ -102,32 +105,30 @@ def _experts(name: str, stack: Tensor | Encoded, shape: tuple[int, ...], origin:
     return {expert_name(name, i): rows[i * height : (i + 1) * height] for i in range(count)}
 
 
-def _sizes(section: Fields, path: str) -> tuple[int, int]:
-    """A module's bits and group size. What its own settings leave out is mlx's default, not the model's."""
+def _settings(section: Fields, path: str) -> tuple[str, int, int]:
+    """A module's mode, bits and group size. What its settings leave out is mlx's default, not the model's."""
     given = section.section(path) if isinstance(section.values.get(path), Mapping) else section
-    given = given.updated({name: default for name, default in _DEFAULTS.items() if not given.has(name)})
-    given.choice("mode", ["affine"])
-    for name, supported in _SIZES.items():
+    mode = given.choice("mode", _SIZES) if given.has("mode") else "affine"
+    given = given.updated({name: values[0] for name, values in _SIZES[mode].items() if not given.has(name)})
+    for name, supported in _SIZES[mode].items():
         if given.integer(name) not in supported:
-            raise given.unsupported(name, f"The supported values are {', '.join(map(str, supported))}.")
-    return given.integer("bits"), given.integer("group_size")
+            raise given.unsupported(name, f"The supported values are {sorted(supported)}.")
+    return mode, given.integer("bits"), given.integer("group_size")
 
 
 def _encoded(tensors: TensorMap, path: str, section: Fields, origin: str) -> Encoded:
-    """A module's three tensors as one matrix, in which stacked experts lie one below the other."""
-    for part in _PARTS:
+    """A module's tensors as one matrix, in which stacked experts lie one below the other."""
+    mode, bits, group = _settings(section, path)
+    parts, dtypes = (_PARTS, list(SCALE_DTYPES)) if mode == "affine" else (_PARTS[:2], ["uint8"])
+    for part in parts:
         if f"{path}.{part}" not in tensors:
             raise FormatError(f"{origin} has {path}.scales, but no {path}.{part}.")
-    bits, group = _sizes(section, path)
-    codes, scales, biases = (
-        tensors.spec(f"{path}.weight"),
-        tensors[f"{path}.scales"],
-        tensors[f"{path}.biases"],
-    )
-    is_float = format_name(scales) in SCALE_DTYPES and scales.ndim > 1 and scales.numel()
-    if not is_float or (biases.dtype, biases.shape) != (scales.dtype, scales.shape):
+    codes, factors = tensors.spec(f"{path}.weight"), [tensors[f"{path}.{part}"] for part in parts[1:]]
+    scales, biases = factors[0], factors[-1]
+    is_matrix = format_name(scales) in dtypes and scales.ndim > 1 and scales.numel()
+    if not is_matrix or (biases.dtype, biases.shape) != (scales.dtype, scales.shape):
         raise FormatError(
-            f"{origin}: {path}.scales and .biases must be float matrices of one dtype and shape."
+            f"{origin}: {path}.scales and any .biases must be matrices of one shape in {' or '.join(dtypes)}."
         )
     shape = (*scales.shape[:-1], scales.shape[-1] * group * bits // 32)
     if (codes.dtype, codes.shape) != (torch.uint32, shape):
@@ -136,7 +137,7 @@ def _encoded(tensors: TensorMap, path: str, section: Fields, origin: str) -> Enc
             f"{path}.weight should be {torch.uint32} {list(shape)}, not {codes.dtype} {list(codes.shape)}."
         )
     return Encoded(
-        mlx_encoding(bits, group, format_name(scales)),
+        mlx_encoding(bits, group, format_name(scales)) if mode == "affine" else MLX_MXFP4,
         tensors._bytes(f"{path}.weight").view(-1, 4 * shape[-1]),
-        suffixes=(scales.flatten(0, -2), biases.flatten(0, -2)),
+        suffixes=tuple(factor.flatten(0, -2) for factor in factors),
     )

@@ -151,6 +151,9 @@ ENCODINGS["MXFP4"] = Encoding(
     _MXFP4, 17, lambda: Unit(_layered(1, 32, 4, 16), _packed(0, 1, 8)), exponent_bias=128
 )
 
+MLX_MXFP4 = Encoding(_MXFP4, 17, lambda: Unit(_packed(0, 32, 4), _packed(16, 1, 8)), exponent_bias=128)
+"""mlx's codes for a group, followed by its scale."""
+
 
 @cache
 def mlx_encoding(bits: int, columns: int, dtype: str) -> Encoding:
