@@ -127,6 +127,7 @@ def quantize(args: Namespace) -> None:
     _check_out(args.out, args.force, MODEL_FOLDER)
     calibration = _calibration(args)
     model, adapter = _load(args)
+    adapter = adapter or model._base.adapter
     kind, was_quantized = args.quantize or "int8", model._base.weights.is_quantized
     if adapter is not None:
         model = model.merged(adapter, quantize=kind, calibration=calibration)

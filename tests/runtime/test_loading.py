@@ -267,12 +267,6 @@ def test_install_with_no_kernels_says_so_once(folder, llama, monkeypatch):
         tlu.load_model(folder, backend="native")
 
 
-def test_an_adapter_in_a_models_folder_is_not_passed_over_in_silence(own_folder, llama):
-    peft_adapter(llama, own_folder)
-    with pytest.warns(UserWarning, match="also holds an adapter, which is not applied"):
-        assert_is(tlu.load_model(own_folder), llama)
-
-
 @pytest.mark.parametrize(
     "rename",
     [

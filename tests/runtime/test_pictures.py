@@ -148,11 +148,11 @@ def test_media_cannot_follow_a_picture(vlm):
         session.chat("<image>" * 4, media=ROWS)
 
 
-def test_saving_over_the_checkpoint_loses_the_tower(vlm, tmp_path):
+def test_the_tower_outlives_its_checkpoint(vlm, tmp_path):
     model = tlu.load_model(folder := shutil.copytree(vlm.folder, tmp_path / "model"))
-    model.save(folder)
-    with pytest.raises(tlu.FormatError, match="no vision tower"):
-        model.chat([asking("the", WIDE)])
+    (folder / "model.safetensors").unlink()
+    _, logits = prompted(model.session(), [asking("the", WIDE)])
+    assert logits.equal(prompted(vlm.model.session(), [asking("the", WIDE)])[1])
 
 
 @pytest.mark.parametrize("media", [None, ROWS], ids=["tower", "media"])

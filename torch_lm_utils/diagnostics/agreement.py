@@ -126,7 +126,7 @@ def check(
             save_gguf_as_floats(gguf_file, folder)
         elif weights.is_quantized or is_mlx_checkpoint(files, loading.get("weight_dir")):
             facts["compared with"] = _DEQUANTIZED_REFERENCE
-            save_as_floats(weights, folder)
+            save_as_floats(weights if ours else model._base.folded(), folder)
         elif config := files.find("config.json"):
             folder = config.parent
         peft_folder = None

@@ -39,6 +39,7 @@ _ONLY_ATTENTION = (
 def export_layers(weights: Weights, signature: Signature, lora_rank: int | None) -> "ExportedProgram":
     """Trace the layers. With `lora_rank`, LoRA factors are inputs; without it, the adapter is built in."""
     signature.check()
+    weights.check_files()
     lora, _ = attention_lora(weights, signature.layers, lora_rank)
     source = weights.unadapted if lora and weights.unadapted else weights
     stage = layers_stage("chunk", source, signature)

@@ -116,6 +116,7 @@ class FolderBackend(Backend):
 
     def _run_rows(self, name: str, weights: Weights, *inputs: Tensor) -> list[Tensor]:
         """The outputs of a stage that has no state, for any number of rows."""
+        weights.check_files()
         stages, count, found = self._stages[name], len(inputs[0]), []
         for rows, size in in_batches(count, stages):
             parts = [value[None, rows] for value in inputs]

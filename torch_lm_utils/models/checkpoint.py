@@ -39,19 +39,24 @@ from torch_lm_utils.quant.matrix import Matrix, to_float32
 from torch_lm_utils.quant.quantized import Quantized
 from torch_lm_utils.quant.repacking import Encoded
 from torch_lm_utils.storage import TensorMap
+from torch_lm_utils.storage.region import MappedFile
 from torch_lm_utils.storage.safetensors_file import folder_metadata, write_safetensors
 
 Value = TypeVar("Value")
 
+_MAX_DESCRIPTORS = 64
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _IN_LAYER = re.compile(r"(model\.layers\.[0-9]+\.)(.*)")
 _EXPERT = re.compile(r"(?<=experts\.)[0-9]+")
 
 
-def read_weights(config: DecoderConfig, tensors: Mapping[str, Matrix], origin: str) -> Weights:
+def read_weights(
+    config: DecoderConfig, tensors: Mapping[str, Matrix], origin: str, files: Collection[MappedFile] = ()
+) -> Weights:
     """The decoder's tensors, by transformers' names, checked against `config`.
 
-    What is `Encoded` gets repacked. Nothing else is read: the weights are views of these tensors.
+    What is `Encoded` gets repacked. Nothing else is read: the weights are views of these tensors, which are
+    views of `files`.
     """
     if isinstance(tensors, TensorMap):
         tensors = join_matrices(config, tensors, origin)
@@ -73,7 +78,10 @@ def read_weights(config: DecoderConfig, tensors: Mapping[str, Matrix], origin: s
     for prefix, block in blocks_of(config):
         linears |= _read_projections(config, block, prefix, reader)
     reader.refuse_leftovers(unused_modules(config))
-    weights = Weights(config, linears, parameters)
+    if len(files) <= _MAX_DESCRIPTORS:
+        for file in files:
+            file.hold()
+    weights = Weights(config, linears, parameters, files=tuple(files))
     check_turning(weights, origin)
     return weights.repacked()
 
@@ -131,12 +139,14 @@ def named_weights(weights: Weights) -> dict[str, Matrix]:
 
 def write_weights(weights: Weights, path: Path) -> None:
     """Write a quantised checkpoint, or a float one in the family's own layout."""
+    weights.check_files()
     named = named_weights(weights)
     tensors, metadata = split_matrices(named), describe_matrices(weights.config, named)
     if not metadata:
         _fuse(weights.config, tensors)
         tensors = _renamed(tensors, FAMILIES[weights.config.model_type].stored_names)
     write_safetensors(tensors, path, folder_metadata(path) | metadata)
+    weights.check_files()
 
 
 def _fuse(config: DecoderConfig, tensors: dict[str, Tensor]) -> None:

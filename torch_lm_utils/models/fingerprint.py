@@ -13,6 +13,7 @@ from torch_lm_utils.storage.hashing import in_threads, tensor_digest
 
 def fingerprint(weights: Weights) -> str:
     """A SHA-256 of all that decides a model's keys and values. It must not change: session files hold it."""
+    weights.check_files()
     config, tensors = weights.config, split_matrices(named_weights(weights))
     ropes = [rope and _rope_settings(rope) for rope in config.ropes]
     # Every family has one scale, soft cap and activation for all its layers.

@@ -18,6 +18,7 @@ class WeightMap(Summarized, ReadOnly, Mapping[str, Tensor]):
     """What `Model.weights` gives. A value is made when it is asked for, and is the caller's own copy."""
 
     def __init__(self, weights: Weights) -> None:
+        self._weights = weights
         named = named_weights(weights) | {f"{HEAD}.weight": weights.linears[HEAD].weight}
         self._parts = {name: [matrix] for name, matrix in named.items()}
         """The matrices that make up each parameter, one below the other."""
@@ -28,6 +29,7 @@ class WeightMap(Summarized, ReadOnly, Mapping[str, Tensor]):
                     self._fuse(prefix + name, [f"{prefix}{member}.weight" for member in members], leading)
 
     def __getitem__(self, name: str) -> Tensor:
+        self._weights.check_files()
         return torch.cat(list(map(_values, self._parts[name]))).view(self._shapes[name])
 
     def __contains__(self, name: object) -> bool:

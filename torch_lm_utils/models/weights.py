@@ -17,6 +17,7 @@ from torch_lm_utils.quant.quantized import Quantized
 from torch_lm_utils.quant.quantizer import Jobs, quantize
 from torch_lm_utils.quant.repacking import Encoded, repack
 from torch_lm_utils.quant.turning import turn_matrix
+from torch_lm_utils.storage.region import MappedFile
 from torch_lm_utils.storage.transfer import to_device
 
 EMBEDDING = "model.embed_tokens"
@@ -90,6 +91,8 @@ class Weights:
     parameters: Mapping[str, Tensor]
     unadapted: "Weights | None" = None
     """If an adapter is bound to these weights, the same without it."""
+    files: tuple[MappedFile, ...] = ()
+    """The files that its tensors are views of."""
 
     @property
     def device(self) -> torch.device:
@@ -113,6 +116,11 @@ class Weights:
     @property
     def is_calibrated(self) -> bool:
         return any(_input_scales(linear) is not None for linear in self.linears.values())
+
+    def check_files(self) -> None:
+        """Raise `FormatError` if one has been overwritten. Call this before the weights' values are read."""
+        for file in self.files:
+            file.check()
 
     def formats(self) -> list[str]:
         """How the matrices are stored, such as `["int4", "int8"]`, the commonest first."""
@@ -190,8 +198,13 @@ class Weights:
                     return value
             return done[id(value)]
 
-        linears = {path: own if path == PER_LAYER_TABLE else move(own) for path, own in self.linears.items()}
-        return Weights(self.config, linears, {name: move(own) for name, own in self.parameters.items()})
+        linears = {
+            path: linear if path == PER_LAYER_TABLE else move(linear) for path, linear in self.linears.items()
+        }
+        parameters = {name: move(tensor) for name, tensor in self.parameters.items()}
+        return Weights(
+            self.config, linears, parameters, files=self.files if PER_LAYER_TABLE in linears else ()
+        )
 
 
 def _input_scales(linear: Linear) -> Tensor | None:

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from torch_lm_utils.decoder.backends.base import Backend
-from torch_lm_utils.decoder.binding import bind
+from torch_lm_utils.decoder.binding import bind, fold
 from torch_lm_utils.decoder.kv_cache import default_cache_dtype
 from torch_lm_utils.decoder.state import State
 from torch_lm_utils.lora import Adapter
@@ -33,12 +33,19 @@ class Binding(NamedTuple):
 
 
 class BaseModel:
-    """A model with no adapter. Nothing in it belongs to a sequence, so threads can share it."""
+    """A model's `weights`, with no adapter. Nothing in it belongs to a sequence, so threads can share it."""
 
     def __init__(
-        self, weights: Weights, assets: TextAssets, backend: Backend, vision: VisionEncoder | None = None
+        self,
+        weights: Weights,
+        assets: TextAssets,
+        backend: Backend,
+        vision: VisionEncoder | None = None,
+        adapter: Adapter | None = None,
     ) -> None:
+        """`adapter` is the one from its own folder, which is bound when no other is given."""
         self.weights, self.assets, self.backend, self.vision = weights, assets, backend, vision
+        self.adapter = adapter
         exact = backend.exact_tokens
         self.step_costs = {sequences: StepCosts(sequences, exact) for sequences in range(1, exact // 2 + 1)}
         """For each size of batch that leaves room for guesses."""
@@ -70,6 +77,8 @@ class BaseModel:
 
     def bind(self, adapter: Adapter | None) -> Binding:
         """The adapter's binding. It is made once, and lives until the adapter is edited or freed."""
+        self.weights.check_files()
+        adapter = self.adapter if adapter is None else adapter
         if adapter is None:
             return Binding(self.weights, self.assets)
         if not isinstance(adapter, Adapter):
@@ -79,6 +88,11 @@ class BaseModel:
             weights, assets = self._adapted(adapter), self.assets.overlaid(adapter.tokenizer_files)
             binding = self._bindings[adapter] = Binding(weights, assets, adapter._revision)
         return binding
+
+    def folded(self, adapter: Adapter | None = None) -> Weights:
+        """The weights that `bind` gives, with any adapter merged into them."""
+        weights = self.bind(adapter).weights
+        return fold(weights) if weights.unadapted else weights
 
     def _adapted(self, adapter: Adapter) -> Weights:
         return bind(self.weights, adapter)

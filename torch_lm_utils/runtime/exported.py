@@ -40,7 +40,7 @@ from torch_lm_utils.storage.hashing import tensor_digest
 from torch_lm_utils.storage.hub import blob_folders
 from torch_lm_utils.storage.json_file import check_not_lfs_pointer, read_json
 from torch_lm_utils.storage.model_source import ModelSource
-from torch_lm_utils.storage.region import map_region
+from torch_lm_utils.storage.region import MappedFile, map_region
 from torch_lm_utils.storage.source import Source
 from torch_lm_utils.storage.tokenizer_files import TOKENIZER_FILES, read_tokenizer_files
 from torch_lm_utils.text.assets import TextAssets
@@ -66,7 +66,10 @@ def load_export(name: str, files: Source, backend: str, **unused: object) -> "Ex
     with files.reading():
         path, config_path = _find(files, DESCRIPTION), _find(files, "config.json")
         description = Fields(read_json(path), str(path))
-        config = parse_config(read_json(config_path), str(config_path))
+        fields = read_json(config_path)
+        config = replace(
+            parse_config(fields, str(config_path)), fields=fields
+        )  # The fingerprint hashes them.
         plan = read_plan(description, config)
         if backend not in ("auto", plan.runtime.name):
             raise UnsupportedError(f"{files} is an export for {plan.runtime.name}. Leave backend out.")
@@ -75,6 +78,7 @@ def load_export(name: str, files: Source, backend: str, **unused: object) -> "Ex
         locations = read_locations(description, plan, weights)
         names = sorted({name for own in locations.values() for name in (own.file, own.data) if name})
         paths = {name: _checked(_find(files, name), description.section("sizes")) for name in names}
+        weights = replace(weights, files=tuple(map(MappedFile, paths.values())))
         runner = FolderBackend(plan, weights, locations, paths)
         assets = TextAssets(config.fields, read_tokenizer_files(files))
         return ExportedModel(name, _ExportedBase(weights, assets, runner, description, paths.values()))

@@ -15,7 +15,7 @@ from torch_lm_utils.runtime.base_model import BaseModel
 from torch_lm_utils.runtime.calibration import Calibration, calibrated, check_calibration
 from torch_lm_utils.runtime.exported import is_export, load_export
 from torch_lm_utils.runtime.model import Model
-from torch_lm_utils.runtime.reading import read_model, vision_encoder
+from torch_lm_utils.runtime.reading import read_model
 from torch_lm_utils.runtime.saving import source_stamps
 from torch_lm_utils.storage.model_source import ModelSource
 from torch_lm_utils.storage.source import StrPath, local_path
@@ -38,6 +38,8 @@ def load_model(
     Float weights are memory-mapped, so loading is quick and they are read only when used. The quantised
     weights of GGUF and mlx are repacked into memory; `Model.save` writes a folder that needs no repacking.
     Of a multimodal checkpoint, only the text decoder is loaded. No code from the model's files is run.
+
+    A PEFT adapter that lies beside the weights is used wherever no `adapter=` is given.
 
     Args:
         source: Where the model is. One of:
@@ -67,6 +69,7 @@ def load_model(
             has several GGUF models and none is chosen.
         UnsupportedError: The model cannot be run exactly, is already quantised in another way, or needs a
             device, backend or extra that is not available.
+        AdapterError: The adapter beside the weights cannot be applied.
         ValueError: `quantize`, `calibration` or `backend` has a wrong value.
     """
     check_calibration(quantize, calibration)
@@ -76,7 +79,7 @@ def load_model(
         unused = {"quantize": quantize, "cuda_graphs": cuda_graphs, "weight_dir": weight_dir}
         return load_export(str(source), files, backend, **unused, device=device.type != "cpu")
     backend_type = _backend_type(backend, device, cuda_graphs)
-    weights, assets = read_model(files, weight_dir, quantize)
+    weights, assets, vision, adapter = read_model(files, weight_dir, quantize)
     sources = source_stamps(local_path(source) / (subfolder or ""))
     runner = backend_type(weights.config)
     weights = (
@@ -90,8 +93,7 @@ def load_model(
         "weight_dir": weight_dir and local_path(weight_dir).absolute(),
     }
     origin = {"source": files.absolute} | {name: str(value) for name, value in given.items() if value}
-    vision = vision_encoder(files, assets, given["weight_dir"])
-    return Model(str(source), BaseModel(weights.to(device), assets, runner, vision), origin, sources)
+    return Model(str(source), BaseModel(weights.to(device), assets, runner, vision, adapter), origin, sources)
 
 
 def _checked_device(name: str | torch.device) -> torch.device:

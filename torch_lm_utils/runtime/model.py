@@ -86,7 +86,7 @@ class Model(Summarized, ReadOnly):
 
     @cached_property
     def _weight_map(self) -> WeightMap:
-        return WeightMap(self._base.weights)
+        return WeightMap(self._base.folded())
 
     def session(
         self,
@@ -382,7 +382,7 @@ class Model(Summarized, ReadOnly):
             FileExistsError: The folder holds this model's source, or files of a model that we did not save.
             ValueError: `folder` is named like a file, as `model.gguf` is.
         """
-        save_model(self._base.weights, self._base.assets, Target(folder, overwrite, self._sources))
+        save_model(self._base.folded(), self._base.assets, Target(folder, overwrite, self._sources))
 
     def export(
         self,
@@ -420,7 +420,7 @@ class Model(Summarized, ReadOnly):
         check_calibration(quantize, calibration)
         binding = self._base.bind(adapter)
         plan = make_plan(binding.weights, runtime, token_batches, cache_length, chunks, lora_rank)
-        weights = binding.weights if adapter is None else fold(binding.weights)
+        weights = self._base.folded(adapter)
         origin = {**(self._origin or {}), "has_adapter": adapter is not None}
         export_model(plan, weights, binding.assets, Target(folder, overwrite), quantize, calibration, origin)
 
@@ -442,7 +442,7 @@ class Model(Summarized, ReadOnly):
 
     def _summary(self) -> Summary:
         facts = {
-            "source": self._name,
+            "source": self._name + (", with its adapter" if self._base.adapter else ""),
             **config_facts(self.config),
             **self._weight_facts(),
             "backend": f"{self.backend} on {self.device}",

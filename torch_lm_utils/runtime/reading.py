@@ -1,10 +1,12 @@
 """From a model's files to its weights, and to what it says about text."""
 
 import re
-import warnings
 from pathlib import Path
+from typing import NamedTuple
 
-from torch_lm_utils.errors import FormatError
+from torch_lm_utils.decoder.binding import bind
+from torch_lm_utils.errors import AdapterError, Error, FormatError
+from torch_lm_utils.lora import Adapter, load_adapter
 from torch_lm_utils.models.checkpoint import read_weights
 from torch_lm_utils.models.config_file import parse_config
 from torch_lm_utils.models.fields import Fields
@@ -28,12 +30,20 @@ from torch_lm_utils.text.gguf_vocabulary import gguf_text_assets
 
 # Any of these may be given in place of its folder. Any other file is taken to hold all the weights.
 _SIDE_FILES = ("config.json", *TOKENIZER_FILES, *SLOW_VOCABULARY_FILES)
+_ADAPTER_CONFIG = "adapter_config.json"
 _SHARD_OR_TEXT = re.compile(r".*(-\d+-of-\d+\.(safetensors|bin)|\.md|\.txt)")
 
 
-def read_model(
-    files: ModelSource, weight_dir: StrPath | None, quantize: str | None
-) -> tuple[Weights, TextAssets]:
+class Checkpoint(NamedTuple):
+    """All that a model's files hold."""
+
+    weights: Weights
+    assets: TextAssets
+    vision: VisionEncoder | None = None
+    adapter: Adapter | None = None
+
+
+def read_model(files: ModelSource, weight_dir: StrPath | None, quantize: str | None) -> Checkpoint:
     """The GGUF model that `files` mean, or else their Hugging Face checkpoint. It is not quantised yet."""
     with files.reading():
         file = files.gguf()
@@ -42,16 +52,11 @@ def read_model(
     return read_gguf_model(file, quantize)
 
 
-def read_gguf_model(file: GgufFile, quantize: str | None = None) -> tuple[Weights, TextAssets]:
+def read_gguf_model(file: GgufFile, quantize: str | None = None) -> Checkpoint:
     """Everything comes from the file. Its header is checked before any weight is repacked."""
     config, tensors = read_gguf(file, quantize)
     assets = gguf_text_assets(file, config.fields)
-    return read_weights(config, tensors, file.origin), assets
-
-
-def vision_encoder(files: Source, assets: TextAssets, weight_dir: StrPath | None) -> VisionEncoder | None:
-    """For the model that `read_model` gave with these `assets`, if it takes pictures."""
-    return VisionEncoder(_weight_files(files), weight_dir) if assets.model_type in MODEL_TYPES else None
+    return Checkpoint(read_weights(config, tensors, file.origin, file.parts), assets)
 
 
 def is_mlx_checkpoint(files: Source, weight_dir: StrPath | None) -> bool:
@@ -60,7 +65,7 @@ def is_mlx_checkpoint(files: Source, weight_dir: StrPath | None) -> bool:
     return is_mlx(Fields(read_json(path), str(path)), tensors)
 
 
-def _read_checkpoint(files: Source, weight_dir: StrPath | None) -> tuple[Weights, TextAssets]:
+def _read_checkpoint(files: Source, weight_dir: StrPath | None) -> Checkpoint:
     config_path = _find_config(files)
     fields = read_json(config_path)
     config = parse_config(fields, str(config_path))
@@ -68,19 +73,38 @@ def _read_checkpoint(files: Source, weight_dir: StrPath | None) -> tuple[Weights
     tensors = open_tensors(files, weight_dir=weight_dir)
     if any(".lora_" in name for name in tensors):
         raise _not_a_model(files)
-    if files.find("adapter_config.json"):
-        warnings.warn(
-            f"{files} also holds an adapter, which is not applied. Pass adapter=load_adapter(...) to use it.",
-            stacklevel=4,
-        )
     if config.tie_word_embeddings and PICKLED in tensors.metadata:
         tensors = _without_tied_head(tensors)
     given = Fields(fields, str(config_path))
     named = mlx_tensors(config, given, tensors, str(files)) if is_mlx(given, tensors) else tensors
-    weights = read_weights(config, named, str(files))
+    weights = read_weights(config, named, str(files), tensors._files())
     # A multimodal model's tokenizer goes by the wrapper's model_type, not by its text decoder's.
-    text_fields = {**config.fields, "model_type": fields["model_type"]}
-    return weights, TextAssets(text_fields, read_tokenizer_files(files))
+    assets = TextAssets({**config.fields, "model_type": fields["model_type"]}, read_tokenizer_files(files))
+    vision = VisionEncoder(files, fields, tensors) if assets.model_type in MODEL_TYPES else None
+    return Checkpoint(weights, assets, vision, _read_adapter(files, weights))
+
+
+def _read_adapter(files: Source, weights: Weights) -> Adapter | None:
+    """The adapter that lies beside the weights, which transformers applies too."""
+    settings = files.find(_ADAPTER_CONFIG)
+    if settings is None:
+        return None
+    names = [name for name in files.names() if name.startswith("adapter_model.")]
+    for name in names:
+        files.find(name)  # From the hub, this downloads it.
+    try:
+        if not names:
+            raise AdapterError("Its adapter_model.safetensors is missing.")
+        adapter = load_adapter(settings, config=weights.config.fields)
+        if adapter.format != "peft":  # torchtune, for one, saves merged weights beside its adapter.
+            raise AdapterError(f"It is {adapter.format}'s, so the weights may have it merged in already.")
+        bind(weights, adapter)
+    except Error as error:
+        raise AdapterError(
+            f"{files} holds an adapter that cannot be applied. To load the model without it, move "
+            f"{_ADAPTER_CONFIG} elsewhere. {error}"
+        ) from error
+    return adapter
 
 
 def _weight_files(files: Source) -> Source:
@@ -100,7 +124,7 @@ def _without_tied_head(tensors: TensorMap) -> TensorMap:
 def _find_config(files: Source) -> Path:
     given = files.file.name if files.file else ""
     path = files.find("config.json")
-    if given.startswith("adapter") or (path is None and files.find("adapter_config.json")):
+    if given.startswith("adapter") or (path is None and files.find(_ADAPTER_CONFIG)):
         raise _not_a_model(files)
     if path is None:
         raise FileNotFoundError(

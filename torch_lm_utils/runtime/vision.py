@@ -1,8 +1,8 @@
 """SmolVLM's pictures as prompt tokens and rows, from transformers' own processor and vision tower."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,9 +12,8 @@ from torch_lm_utils.extras import import_extra
 from torch_lm_utils.precision import no_autocast
 from torch_lm_utils.runtime.media import VisionData
 from torch_lm_utils.runtime.pictures import Part
-from torch_lm_utils.storage import open_tensors
-from torch_lm_utils.storage.json_file import read_json
-from torch_lm_utils.storage.source import Source, StrPath
+from torch_lm_utils.storage import TensorMap
+from torch_lm_utils.storage.source import Source
 
 MODEL_TYPES = ("idefics3", "smolvlm")
 
@@ -25,46 +24,40 @@ _NO_CODE = {"trust_remote_code": False, "local_files_only": True}
 class VisionEncoder:
     """A checkpoint's image processor and vision tower. Both are loaded at the first picture."""
 
-    def __init__(self, files: Source, weight_dir: StrPath | None) -> None:
-        self._files, self._weight_dir = files, weight_dir
+    def __init__(self, files: Source, fields: Mapping[str, Any], tensors: TensorMap) -> None:
+        """`fields` are those of its `config.json`, and `tensors` are all of the checkpoint's."""
+        self._files, self._fields, self._tensors = files, fields, tensors
 
     @cached_property
     def processor(self) -> Any:
         """SmolVLM's, also for SmolVLM2. That one's own gives the same tiles, but needs torchvision."""
         transformers = import_extra("transformers", extra="vision")
-        settings = [self._files.find(name) for name in ("preprocessor_config.json", "processor_config.json")]
-        if not any(settings):
+        settings = self._files.find("preprocessor_config.json") or self._files.find("processor_config.json")
+        if not settings:
             raise FileNotFoundError(f"{self._files} has no preprocessor_config.json, which pictures need.")
-        return transformers.Idefics3Processor.from_pretrained(self._config_path().parent, **_NO_CODE)
+        return transformers.Idefics3Processor.from_pretrained(settings.parent, **_NO_CODE)
 
     @cached_property
     def tower(self) -> Any:
         """transformers' model, in float32 on the CPU, with no values for its text decoder."""
         transformers = import_extra("transformers", extra="vision")
-        fields = read_json(self._config_path())
         kinds = {"idefics3": transformers.Idefics3Model, "smolvlm": transformers.SmolVLMModel}
-        if not (kind := kinds.get(fields["model_type"])):
-            raise FormatError(f"{self._files} has been replaced by a model with no vision tower.")
+        kind = kinds[self._fields["model_type"]]
         with torch.device("meta"):
-            model = kind(kind.config_class.from_dict(fields))
-        tensors = open_tensors(self._files, weight_dir=self._weight_dir)
+            model = kind(kind.config_class.from_dict(deepcopy(self._fields)))
         for name in _TOWER_MODULES:
             prefix = f"model.{name}."
-            own = {
-                key.removeprefix(prefix): tensors[key].float() for key in tensors if key.startswith(prefix)
+            keys = [key for key in self._tensors if key.startswith(prefix)]
+            state = {
+                key.removeprefix(prefix): self._tensors[key].to(torch.float32, copy=True) for key in keys
             }
             try:
-                getattr(model, name).load_state_dict(own, assign=True)
+                getattr(model, name).load_state_dict(state, assign=True)
             except RuntimeError as error:
                 raise FormatError(
                     f"{self._files} lacks the {name} that its config describes: {error!s:.300}"
                 ) from None
         return model.eval()
-
-    def _config_path(self) -> Path:
-        if path := self._files.find("config.json"):
-            return path
-        raise FileNotFoundError(f"{self._files} is gone, and pictures need the vision tower that was in it.")
 
 
 class EncodedPicture:

@@ -19,7 +19,7 @@ from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.extras import import_extra
 from torch_lm_utils.storage.gguf_header import MAGIC, OLDER_MAGICS, HeaderReader, TableEntry
 from torch_lm_utils.storage.json_file import check_not_lfs_pointer
-from torch_lm_utils.storage.region import Region, map_bytes
+from torch_lm_utils.storage.region import MappedFile, Region, map_bytes
 from torch_lm_utils.storage.source import StrPath, local_path
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -60,13 +60,14 @@ class GgufFile:
     origin: str
     fields: Mapping[str, Any] = field(repr=False)
     tensors: Mapping[str, GgufTensor] = field(repr=False)
+    parts: tuple[MappedFile, ...] = field(default=(), repr=False)
 
 
 def open_gguf(path: StrPath) -> GgufFile:
     """Read a file's header, and map its tensors without reading them."""
     path = local_path(path)
     check_not_lfs_pointer(path)
-    region = map_bytes(path)
+    file, region = MappedFile(path), map_bytes(path)
     header = HeaderReader(region, str(path))
     fields, table = header.read()
     alignment = fields.get("general.alignment", _DEFAULT_ALIGNMENT)
@@ -81,7 +82,7 @@ def open_gguf(path: StrPath) -> GgufFile:
     for first, second in pairwise(sorted(table, key=lambda name: table[name].offset)):
         if table[first].offset + tensors[first].data.numel() > table[second].offset:
             raise header.damaged(f"tensors {first!r} and {second!r} overlap")
-    return GgufFile(str(path), fields, tensors)
+    return GgufFile(str(path), fields, tensors, (file,))
 
 
 def is_gguf(path: Path) -> bool:

@@ -44,7 +44,7 @@ def join_parts(given: GgufFile, name: str, source: Source) -> GgufFile:
         raise FormatError(
             f"The parts of {given.origin} do not hold its {total:,} tensors once each; get them all again."
         )
-    return GgufFile(parts[0].origin, parts[0].fields, tensors)
+    return GgufFile(parts[0].origin, parts[0].fields, tensors, tuple(part.parts[0] for part in parts))
 
 
 def _numbered(index: int, count: int) -> str:

@@ -1,6 +1,7 @@
 """From a manifest's references to mapped bytes, without reading outside the folders allowed."""
 
 import os
+import re
 import reprlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,13 +11,15 @@ from torch_lm_utils.errors import FormatError
 from torch_lm_utils.storage.hub import blob_folders
 from torch_lm_utils.storage.json_file import check_not_lfs_pointer, read_json
 from torch_lm_utils.storage.manifest import Reference
-from torch_lm_utils.storage.region import Region, map_bytes
+from torch_lm_utils.storage.region import MappedFile, Region, map_bytes
 from torch_lm_utils.storage.source import StrPath, local_path
 from torch_lm_utils.storage.tensor_map import StoredTensor
 
 FileIds: TypeAlias = Mapping[str, Any] | StrPath | None
 """A mapping from ids to paths, a `value_bins` JSON file, or that file's parsed contents."""
 
+_NAMED_BY_CONTENTS = re.compile(r"weight_[0-9a-f]{64}")
+"""A store's files are not watched. There may be thousands, and a copy over one has the same bytes."""
 _MAX_PATH_LENGTH = 4096
 _MAX_LFS_POINTER_BYTES = 1024
 
@@ -62,23 +65,26 @@ class Locator:
 
     def map(self, references: Mapping[str, Reference], origin: object) -> dict[str, StoredTensor]:
         """Map each file once. Tensors that were tied share their memory again."""
-        files: dict[Path, Region] = {}
+        regions: dict[Path, Region] = {}
+        watched: dict[Path, MappedFile] = {}
         views: dict[tuple[Path, int, int], dict[str, Region]] = {}
         stored = {}
         for name, reference in references.items():
             path = self.locate(reference, f"{origin}: tensor {name!r}")
             offset, size, owner = reference.offset, reference.spec.nbytes, reference.tied_to or name
-            if path not in files:
-                files[path] = map_bytes(path)
+            if path not in regions:
+                if not _NAMED_BY_CONTENTS.fullmatch(path.name):
+                    watched[path] = MappedFile(path)
+                regions[path] = map_bytes(path)
             owners = views.setdefault((path, offset, size), {})
             if owner not in owners:
                 # Tensors that are only equal must not see each other's writes, so each gets a mapping of
                 # its own. Until one is written, they still use the same physical pages.
                 taken = bool(owners) and size > 0
                 owners[owner] = (
-                    map_bytes(path, offset, size) if taken else files[path][offset : offset + size]
+                    map_bytes(path, offset, size) if taken else regions[path][offset : offset + size]
                 )
-            stored[name] = StoredTensor(reference.spec, owners[owner])
+            stored[name] = StoredTensor(reference.spec, owners[owner], watched.get(path))
         return stored
 
     def _find(self, location: str, where: str) -> Path:

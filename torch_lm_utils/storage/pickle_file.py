@@ -10,6 +10,7 @@ import torch
 
 from torch_lm_utils.errors import FormatError
 from torch_lm_utils.storage.json_file import check_not_lfs_pointer
+from torch_lm_utils.storage.region import MappedFile
 from torch_lm_utils.storage.spec import TensorSpec
 from torch_lm_utils.storage.tensor_map import StoredTensor
 from torch_lm_utils.storage.transfer import flat_bytes
@@ -47,7 +48,9 @@ def unpickle(path: Path, *, mapped: bool = False) -> Mapping[Any, Any]:
 
 def map_pickle(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
     """A file's tensors, sorted by name, and metadata. Tensors that share bytes in the file still do."""
+    file = MappedFile(path)
     contents, metadata = _model_state(unpickle(path, mapped=True), path)
+    is_mapped = _can_map(path)
     for name, value in contents.items():
         if not isinstance(name, str) or not isinstance(value, torch.Tensor) or value.is_meta:
             raise FormatError(f"{path} is not a state dict: {reprlib.repr(name)} is no tensor with values.")
@@ -59,7 +62,7 @@ def map_pickle(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
     stored = {}
     for name, spec in specs.items():
         plain = contents[name].resolve_conj().resolve_neg().contiguous()
-        stored[name] = StoredTensor(spec, flat_bytes(plain).numpy())
+        stored[name] = StoredTensor(spec, flat_bytes(plain).numpy(), file if is_mapped else None)
     return stored, metadata | {PICKLED: "by torch.save"}
 
 

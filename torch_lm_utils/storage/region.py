@@ -4,6 +4,8 @@ import errno
 import operator
 import os
 import stat
+import weakref
+from contextlib import suppress
 from typing import IO, Any
 
 import numpy as np
@@ -18,6 +20,37 @@ Region = npt.NDArray[np.uint8]
 """Mapped bytes. Every slice or tensor made from them keeps the mapping alive."""
 
 _CANNOT_MAP = "this file system cannot map files into memory (ENODEV); copy the file to a local disk"
+
+
+class MappedFile:
+    """Notices when a file is written to in place. Make it before the file is mapped.
+
+    Such a write changes the mapped values, and reading past the file's new end kills the process.
+    """
+
+    def __init__(self, path: StrPath) -> None:
+        self._path, self._status = os.path.realpath(path), os.stat(path)  # noqa: PTH116
+        self._handle: str | int = self._path
+
+    def hold(self) -> None:
+        """Keep a descriptor, which is quicker to check than a path and follows the file if it is renamed."""
+        with suppress(OSError):
+            self._handle = descriptor = os.open(self._path, OPEN_FLAGS)
+            weakref.finalize(self, os.close, descriptor)
+
+    def check(self) -> None:
+        """Raise `FormatError` if it has been written to. Deleting or replacing it does no harm."""
+        try:
+            now, then = os.stat(self._handle), self._status  # noqa: PTH116
+        except OSError:
+            return
+        if (now.st_size != then.st_size or now.st_mtime_ns != then.st_mtime_ns) and os.path.samestat(
+            now, then
+        ):
+            raise FormatError(
+                f"{self._path} was overwritten after it was opened, so the weights mapped from it are gone. "
+                "Load it again. To replace a file that is in use, write another and rename it."
+            )
 
 
 def map_region(path: StrPath | int | IO[Any], offset: int = 0, size: int = 0) -> torch.Tensor:

@@ -19,7 +19,7 @@ from torch_lm_utils.progress import progress
 from torch_lm_utils.storage.hashing import tensor_digest
 from torch_lm_utils.storage.json_file import check_not_lfs_pointer
 from torch_lm_utils.storage.overwriting import Target, stamps
-from torch_lm_utils.storage.region import Region, map_bytes
+from torch_lm_utils.storage.region import MappedFile, Region, map_bytes
 from torch_lm_utils.storage.source import StrPath
 from torch_lm_utils.storage.spec import TensorSpec
 from torch_lm_utils.storage.staging import file_names
@@ -43,7 +43,7 @@ _OTHER_FORMATS = {
 
 def map_safetensors(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
     """A file's tensors, sorted by name, and its metadata."""
-    region = map_bytes(path)
+    file, region = MappedFile(path), map_bytes(path)
     data_start = 8 + int.from_bytes(region[:8].tobytes(), "little")
     try:
         with safe_open(path, "numpy"):  # The library validates the file, but gives no offsets.
@@ -58,7 +58,7 @@ def map_safetensors(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]
         if not isinstance(entry, dict):
             raise FormatError(f"{where} must be a JSON object")
         spec, (begin, end) = TensorSpec.parse(entry, where), entry["data_offsets"]
-        stored[name] = StoredTensor(spec, region[data_start + begin : data_start + end])
+        stored[name] = StoredTensor(spec, region[data_start + begin : data_start + end], file)
     return stored, metadata
 
 

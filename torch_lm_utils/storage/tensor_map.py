@@ -8,7 +8,7 @@ import torch
 from torch_lm_utils.display import Summarized, Summary, format_bytes
 from torch_lm_utils.read_only import ReadOnly
 from torch_lm_utils.storage.patterns import Patterns, select
-from torch_lm_utils.storage.region import Region
+from torch_lm_utils.storage.region import MappedFile, Region
 from torch_lm_utils.storage.spec import TensorSpec
 from torch_lm_utils.storage.system import prefetch_pages, release_pages
 
@@ -18,9 +18,12 @@ class StoredTensor(NamedTuple):
 
     spec: TensorSpec
     data: Region
+    file: MappedFile | None = None
 
     def tensor(self) -> torch.Tensor:
         """A view of the bytes, or a copy if they are misaligned for the dtype."""
+        if self.file:
+            self.file.check()
         dtype, shape = self.spec
         if not self.data.size:
             return torch.empty(shape, dtype=dtype, device="cpu")
@@ -37,7 +40,8 @@ class TensorMap(Summarized, ReadOnly, Mapping[str, torch.Tensor]):
     `tensors[name]` is a view of the file, and is read from disk when it is used. It is a copy only if the
     file misaligns it for its dtype. Writing to a view changes what this map gives, but never the file.
     Tensors stay valid after the map is gone. The file is unmapped with the last of them, and no file
-    descriptor is held meanwhile.
+    descriptor is held meanwhile. Once the file has been overwritten in place, `tensors[name]` raises
+    `FormatError`.
 
     Attributes:
         metadata: The file's metadata, a dict of strings.
@@ -112,8 +116,11 @@ class TensorMap(Summarized, ReadOnly, Mapping[str, torch.Tensor]):
         """A tensor's bytes, which are a view even if they are misaligned for its dtype."""
         return torch.from_numpy(self._stored[name].data)
 
+    def _files(self) -> set[MappedFile]:
+        return {stored.file for stored in self._stored.values() if stored.file}
+
     def _spans(self) -> list[tuple[int, int]]:
-        return sorted((data.ctypes.data, data.size) for _, data in self._stored.values() if data.size)
+        return sorted((data.ctypes.data, data.size) for _, data, _ in self._stored.values() if data.size)
 
     def _summary(self) -> Summary:
         specs = {name: stored.spec for name, stored in self._stored.items()}

@@ -62,6 +62,7 @@ class Backend(ABC):
 
         If the step fails, the states stay where they were.
         """
+        segments[0].weights.check_files()
         for _, state, tokens, _ in segments:
             state.reserve(tokens)
         last = wanted
@@ -75,6 +76,7 @@ class Backend(ABC):
         if wanted == "logits" != last:
             ends = zip(segments, accumulate(segment.tokens for segment in segments), strict=True)
             output = torch.cat([self.head(segment.weights, output[end - 1 : end]) for segment, end in ends])
+        segments[0].weights.check_files()  # A write during the step has changed its result.
         for _, state, tokens, _ in segments:
             state.advance(tokens)
         return output

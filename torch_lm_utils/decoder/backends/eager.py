@@ -25,9 +25,11 @@ class TorchBackend(Backend):
     name = "torch"
 
     def embed(self, weights: Weights, ids: Sequence[int]) -> Tensor:
+        weights.check_files()
         return forward.embed(Modules([weights], [len(ids)]), id_tensor(ids, weights.device))
 
     def head(self, weights: Weights, hidden: Tensor) -> Tensor:
+        weights.check_files()
         return forward.head(Modules([weights], [len(hidden)]), hidden)
 
     def _run(self, segments: Sequence[Segment], inputs: StepInputs, layers: range, wanted: Wanted) -> Tensor:

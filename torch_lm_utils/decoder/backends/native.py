@@ -49,6 +49,7 @@ class NativeBackend(Backend):
         self._decoders: WeakKeyDictionary[Weights, dict[range, Any]] = WeakKeyDictionary()
 
     def embed(self, weights: Weights, ids: Sequence[int]) -> Tensor:
+        weights.check_files()
         if not _is_plain(weights.linears[EMBEDDING]):
             parts = id_tensor(ids, weights.device).split(self._torch_rows(len(ids)))
             return torch.cat([forward.embed(Modules([weights], [len(part)]), part) for part in parts])
@@ -57,6 +58,7 @@ class NativeBackend(Backend):
         return rows
 
     def head(self, weights: Weights, hidden: Tensor) -> Tensor:
+        weights.check_files()
         decoder, logits = self._decoder(weights, _NO_LAYERS), _empty(len(hidden), weights.vocab_size)
         self._kernels.head(torch.get_num_threads(), decoder, to_dlpack(hidden), to_dlpack(logits))
         if weights.linears[HEAD].token_rows is not None:
