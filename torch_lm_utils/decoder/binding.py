@@ -49,7 +49,7 @@ def bind(weights: Weights, adapter: Adapter) -> Weights:
         for name, tensor in {f"{path}.weight": update.replacement, f"{path}.bias": update.bias}.items():
             if name in parameters and tensor is not None:
                 parameters[name] = tensor
-    return Weights(weights.config, linears, parameters, unadapted=weights)
+    return replace(weights, linears=linears, parameters=parameters, unadapted=weights)
 
 
 def fold(weights: Weights) -> Weights:
@@ -72,7 +72,7 @@ def fold(weights: Weights) -> Weights:
         fields["vocab_size_per_layer_input"] = rows = linears[PER_LAYER_TABLE].weight.shape[0]
         config = replace(config, per_layer_inputs=config.per_layer_inputs._replace(vocab_size=rows))
     config = replace(config, vocab_size=weights.vocab_size, tie_word_embeddings=tied, fields=fields)
-    return _with_declared_biases(Weights(config, linears, weights.parameters))
+    return _with_declared_biases(replace(weights, config=config, linears=linears, unadapted=None))
 
 
 def check_requantized(bound: Weights, merged: Weights) -> None:
@@ -159,4 +159,4 @@ def _with_declared_biases(weights: Weights) -> Weights:
     for path, linear in linears.items():
         if linear.bias is None and names[path] in config.biased:
             linears[path] = replace(linear, bias=torch.zeros(linear.weight.shape[0], device=weights.device))
-    return Weights(config, linears, weights.parameters)
+    return replace(weights, config=config, linears=linears)

@@ -64,7 +64,7 @@ def save_session(log: TokenLog, turns: Sequence[Turn], path: StrPath, overwrite:
         )
     fields = {
         "model": log.base.fingerprint,
-        "adapter": _fingerprint(log.adapter),
+        "adapter": _fingerprint(log.adapter or log.base.adapter),
         "token_batch": log.token_batch,
         "chunks": len(log.chunks),
         "max_length": log.max_length,
@@ -102,7 +102,7 @@ def restore_session(base: BaseModel, path: StrPath, adapter: Adapter | None) -> 
         fields = json.loads(tensors.metadata["state"], object_hook=partial(_take_picture, tensors))
         if fields["model"] != base.fingerprint:
             raise FormatError(f"{path} was saved with another model, or another quantisation of this one.")
-        if fields["adapter"] != _fingerprint(adapter):
+        if fields["adapter"] != _fingerprint(adapter or base.adapter):
             wanted = "an adapter" if adapter is None else "another adapter"
             saved_with = "no adapter" if fields["adapter"] is None else wanted
             raise AdapterError(f"{path} was saved with {saved_with}. Restore it with the same adapter=.")
