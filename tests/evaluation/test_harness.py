@@ -18,10 +18,10 @@ from lm_eval.tasks import TaskManager
 
 import torch_lm_utils as tlu
 from support.adapters import peft_adapter
-from support.parity import edit_json
+from support.parity import edit_json, scripted
 from support.tiny import save_tiny, tiny_model
 from support.tokenizers import BOS, CHATML, END, add_sentencepiece_tokenizer, add_tokenizer
-from torch_lm_utils.evaluation import TorchLM
+from torch_lm_utils.evaluation import TorchLM, generating
 
 ROWS = [
     {"text": "Bees make", "answers": ["honey", "hot tea", "the wax", "the web"], "label": 0},
@@ -199,19 +199,52 @@ def test_a_wrong_model_or_length_is_refused(llama, folder):
         TorchLM(tlu.load_model(folder), max_length=257)
 
 
-def test_a_template_gets_its_variables_loses_a_refused_system_message_and_names_the_cache(
-    llama, folder, tmp_path
-):
+def test_a_template_gets_its_variables_and_its_system_message_and_names_the_cache(llama, folder, tmp_path):
     own = shutil.copytree(folder, tmp_path / "model")
     strict = "{{ raise_exception('no') if messages[0].role == 'system' else mood }}"
     edit_json(own / "tokenizer_config.json", chat_template=strict + CHATML)
     ours = TorchLM(tlu.load_model(own), template_kwargs={"mood": "calm"})
     theirs = HFLM(llama, tokenizer=str(own), chat_template_args={"mood": "calm"})
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
-    with pytest.warns(UserWarning, match="system message"):
-        assert ours.apply_chat_template(messages) == theirs.apply_chat_template(messages)
+    joined = [{"role": "user", "content": "Be brief.\n\nHello"}]
+    assert ours.apply_chat_template(messages) == theirs.apply_chat_template(joined)
     plain = [TorchLM(tlu.load_model(each)).tokenizer_name for each in (own, folder, folder)]
     assert len({ours.tokenizer_name, *plain}) == 3
+
+
+@pytest.mark.parametrize(
+    ("context", "said", "answer"),
+    [
+        ("Q", "<think>a\n\nb</think>\n\n42\n\nmore", "42"),
+        ("Q<think>\n", f"a\n\nb</think>4{BOS}2\n\nmore", "42"),
+        ("Q", "[THINK]a\n\nb[/THINK]42\n\nmore", "42"),
+        ("Q", "<think>it is 42\n\nor", ""),
+        ("Q", "42</think>\n\nmore", "42</think>"),
+    ],
+)
+def test_only_what_follows_the_reasoning_is_the_answer(tmp_path, monkeypatch, context, said, answer):
+    folder = add_tokenizer(save_tiny(tiny_model(vocab_size=290, num_hidden_layers=1), tmp_path))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["[THINK]", "[/THINK]"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    ids, stopper, steps = tokenizer.encode(said, add_special_tokens=False), generating._stopper, []
+
+    def saying(*args):
+        say, stop = scripted(ids), stopper(*args)
+        return lambda so_far, logits: steps.append(1) or stop(so_far, say(so_far, logits))
+
+    monkeypatch.setattr(generating, "_stopper", saying)
+    lm = TorchLM(tlu.load_model(folder), template_kwargs={"enable_thinking": True})
+    assert ask(lm, "generate_until", (context, {"until": ["\n\n"], "max_gen_toks": len(ids)})) == [answer]
+    assert (len(steps) < len(ids)) == said.endswith("more")
+
+
+def test_no_answer_is_scored_as_reasoning(llama, folder):
+    model, theirs = tlu.load_model(folder), HFLM(llama, tokenizer=str(folder))
+    with pytest.raises(ValueError, match="enable_thinking=True"):
+        ask(TorchLM(model, template_kwargs={"enable_thinking": True}), "loglikelihood", ("a", " cat"))
+    expected = ask(theirs, "loglikelihood", ("a<think>\n\n</think>\n\n", "cat"))
+    assert_same(ask(TorchLM(model), "loglikelihood", ("a<think>\n", "cat")), expected)
 
 
 def test_results_reach_the_cache_that_resumes_a_run(lm, tmp_path):

@@ -15,6 +15,7 @@ from torch_lm_utils.runtime.batch import Batch
 from torch_lm_utils.runtime.generation import Generation
 from torch_lm_utils.runtime.sampling import LogitsProcessor
 from torch_lm_utils.runtime.session import Session
+from torch_lm_utils.text.replies import ReplyForm, open_reasoning
 from torch_lm_utils.text.tokenizer import Tokenizer
 
 _SAME_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -27,10 +28,11 @@ class Prompt:
     ids: list[int]
     until: list[str]
     options: dict[str, Any]
+    reply_form: ReplyForm
 
     @classmethod
-    def of(cls, ids: list[int], gen_kwargs: Mapping[str, Any], max_length: int) -> Self:
-        """Read a request's `gen_kwargs`, and cut `ids` from the left to leave room for the new tokens."""
+    def of(cls, text: str, ids: list[int], gen_kwargs: Mapping[str, Any], max_length: int) -> Self:
+        """Read a request's `gen_kwargs`, and cut its text's `ids` from the left, to fit the new tokens."""
         given = normalize_gen_kwargs(gen_kwargs)
         until = [stop for stop in given.pop("until") if stop is not None]
         count = count_of("max_gen_toks", given.pop("max_gen_toks"), 1)
@@ -48,7 +50,8 @@ class Prompt:
             )
         if count >= max_length:
             raise ValueError(f"max_gen_toks is {count:,}, and must be less than max_length, {max_length:,}.")
-        return cls(ids[count - max_length :], until, options | {"max_new_tokens": count})
+        reply_form = ReplyForm(None, open_reasoning(text, at_end=True), 0)
+        return cls(ids[count - max_length :], until, options | {"max_new_tokens": count}, reply_form)
 
 
 def continue_prompts(batch: Batch, session: Session, prompts: Sequence[Prompt]) -> Iterator[tuple[int, str]]:
@@ -66,14 +69,26 @@ def continue_prompts(batch: Batch, session: Session, prompts: Sequence[Prompt]) 
     running: dict[int, tuple[Session, Generation]] = {}
     while waiting or running:
         while waiting and idle:
-            index, own = waiting.pop(), idle.pop()
-            running[index] = own, batch.add(_start(own, prompts[index]))
-        for index, (own, generation) in running.copy().items():
+            index, fork = waiting.pop(), idle.pop()
+            running[index] = fork, batch.add(_start(fork, prompts[index]))
+        for index, (fork, generation) in running.copy().items():
             if next(generation, None) is None:
                 del running[index]
-                idle.append(own)
-                text = own.tokenizer.decode(generation.token_ids, skip_special_tokens=True)
-                yield index, postprocess_generated_text(text, prompts[index].until, None)
+                idle.append(fork)
+                answer = _answer(fork.tokenizer, prompts[index], generation.token_ids)
+                yield index, postprocess_generated_text(answer, prompts[index].until, None)
+
+
+def _answer(tokenizer: Tokenizer, prompt: Prompt, ids: list[int]) -> str:
+    """The text of the new `ids` after any reasoning, without special tokens."""
+    text = tokenizer.decode(ids)  # The markers of reasoning may be special tokens.
+    answer = prompt.reply_form.split(text).content
+    if answer == text:
+        return tokenizer.decode(ids, skip_special_tokens=True)
+    for token in set(ids):
+        if not tokenizer.decode([token], skip_special_tokens=True):
+            answer = answer.replace(tokenizer.decode([token]), "")
+    return answer
 
 
 def _start(session: Session, prompt: Prompt) -> Generation:
@@ -84,17 +99,21 @@ def _start(session: Session, prompt: Prompt) -> Generation:
 
 
 def _stopper(tokenizer: Tokenizer, prompt: Prompt) -> LogitsProcessor:
-    """Forces the end of the text once it has a stop string.
+    """Forces the end of the text once its answer has a stop string. One in the reasoning does not count.
 
     lm-eval decodes the new tokens alone, which can drop a leading space, and then cuts at each stop string in
     turn. The option `stop` would cut in other places, and does not keep the tokens that it cuts.
     """
     reach = max(len(stop.encode()) for stop in prompt.until) + 1  # A token has at least one byte.
 
+    def has_stop(text: str) -> bool:
+        return any(stop in text for stop in prompt.until)
+
     def process(ids: Tensor, logits: Tensor) -> Tensor:
-        last = ids[len(prompt.ids) :][-reach:].tolist()
-        text = tokenizer.decode(last)
-        if last and any(stop in text for stop in prompt.until):
+        new_ids = ids[len(prompt.ids) :]
+        if not len(new_ids) or not has_stop(tokenizer.decode(new_ids[-reach:].tolist())):
+            return logits
+        if has_stop(prompt.reply_form.split(tokenizer.decode(new_ids.tolist())).content):
             logits.numpy().fill(-torch.inf)
             logits[tokenizer.eos_token_ids[0]] = 0
         return logits

@@ -12,13 +12,14 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from torch_lm_utils.arguments import token_ids
-from torch_lm_utils.errors import ContextOverflowError, Error, UnsupportedError
+from torch_lm_utils.errors import ContextOverflowError, UnsupportedError
 from torch_lm_utils.evaluation.generating import Prompt, continue_prompts
 from torch_lm_utils.evaluation.scoring import score_answers
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.progress import progress
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.text.prompts import Ending, render_prompt
+from torch_lm_utils.text.replies import close_reasoning
 
 Result = TypeVar("Result")
 _Encoded: TypeAlias = tuple[tuple[str, str], list[int], list[int]]
@@ -93,26 +94,22 @@ class TorchLM(TemplateLM):  # type: ignore[misc]
     ) -> str:
         """The messages as a prompt for a reply or, without `add_generation_prompt`, to continue the last.
 
-        If the template refuses the system message, that is left out with a warning. Raises `UnsupportedError`
-        if the model has no template.
+        Raises `UnsupportedError` if the model has no template.
         """
         ending: Ending = "reply" if add_generation_prompt else "last message"
-        try:
-            return render_prompt(self._tokenizer, chat_history, self._template_kwargs, ending)
-        except Error:
-            others = [message for message in chat_history if message["role"] != "system"]
-            if len(others) == len(chat_history):
-                raise
-        text = render_prompt(self._tokenizer, others, self._template_kwargs, ending)
-        warnings.warn("The chat template refuses a system message, so that is left out.", stacklevel=2)
-        return text
+        return render_prompt(self._tokenizer, chat_history, self._template_kwargs, ending)
 
     def loglikelihood(self, requests: list[Instance], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
         """For each `(context, continuation)`: its log-probability, and whether greedy decoding gives it.
 
-        Raises ValueError if a continuation has no tokens, and `ContextOverflowError` if it has more than
-        `max_length`.
+        Raises ValueError with `enable_thinking`, or if a continuation has no tokens, and
+        `ContextOverflowError` if it has more than `max_length`.
         """
+        if self._template_kwargs.get("enable_thinking"):
+            raise ValueError(
+                "With enable_thinking=True, a log-likelihood would score the answer in the place of the "
+                "reasoning. Set it to False, or use a task that generates its answers."
+            )
         for request in requests:
             if not any(request.args):
                 raise _no_tokens(request.args)
@@ -133,18 +130,23 @@ class TorchLM(TemplateLM):  # type: ignore[misc]
         return totals
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        """For each `(context, gen_kwargs)`: the new text, without special tokens, up to a stop string.
+        """For each `(context, gen_kwargs)`: the answer after any reasoning, up to a stop string.
 
         Raises `UnsupportedError` for an entry of `gen_kwargs` that would be ignored, before it generates any.
         """
         arguments, prompts, cut = [request.args for request in requests], [], 0
         for context, gen_kwargs in arguments:
             ids = self.tok_encode(context)
-            prompts.append(Prompt.of(ids, gen_kwargs, self.max_length))
+            prompts.append(Prompt.of(context, ids, gen_kwargs, self.max_length))
             cut += len(prompts[-1].ids) < len(ids)
         self._warn_of_cuts(cut)
         texts = continue_prompts(self._model.batch(), self._session(), prompts)
         return self._collected("generate_until", arguments, texts)
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """Some templates always open the reasoning, and the continuation is an answer."""
+        pair: tuple[list[int], list[int]] = super()._encode_pair(close_reasoning(context), continuation)
+        return pair
 
     def _loglikelihood_tokens(
         self, requests: list[_Encoded], disable_tqdm: bool = False

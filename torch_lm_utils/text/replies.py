@@ -87,6 +87,15 @@ def open_reasoning(text: str, *, at_end: bool) -> str:
     return ""
 
 
+def close_reasoning(prompt: str) -> str:
+    """If `prompt` ends by opening its reasoning, close that as templates do when told not to think."""
+    opener = open_reasoning(prompt, at_end=True)
+    if not opener:
+        return prompt
+    closer = REASONING_MARKERS[opener]
+    return prompt + (f"\n{closer}\n\n" if prompt.endswith("\n") else closer)
+
+
 def _split_reasoning(text: str, *, is_whole: bool) -> tuple[str | None, str]:
     start = text.lstrip()
     for opener, closer in REASONING_MARKERS.items():
