@@ -58,7 +58,7 @@ def test_input_that_is_not_utf8_is_refused_by_name(run, saved, tmp_path, encodin
 
 
 def test_repeated_adapters_add_up(run, saved, tokenizer, tmp_path):
-    other = peft_adapter(saved.base, tmp_path, target_modules=["q_proj", "down_proj"])
+    other = peft_adapter(saved.base, tmp_path, seed=1, strength=0.15)
     both, second = (copy.deepcopy(model).merge_and_unload() for model in (saved.adapted, other))
     for total, tuned, base in zip(*(m.parameters() for m in (both, second, saved.base)), strict=True):
         total.data += tuned - base

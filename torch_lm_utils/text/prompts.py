@@ -6,8 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 from torch_lm_utils.errors import ContextOverflowError, FormatError, UnsupportedError
 from torch_lm_utils.text.messages import Message, Turn, with_more_text, with_string
-from torch_lm_utils.text.replies import ReplyForm, open_reasoning
-from torch_lm_utils.text.reply_formats import REASONING_MARKERS
+from torch_lm_utils.text.replies import ReplyForm, close_reasoning, open_reasoning
 from torch_lm_utils.text.tokenizer import Tokenizer
 
 Ending: TypeAlias = Literal["reply", "answer", "last message"]
@@ -106,11 +105,7 @@ def render_prompt(
     """The templated conversation, up to where the model is to go on."""
     if ending != "last message":
         text = tokenizer.render_chat(messages, **variables)
-        if ending == "answer" and (opener := open_reasoning(text, at_end=True)):
-            # This is what such templates write when they are told not to think.
-            closer = REASONING_MARKERS[opener]
-            text += f"\n{closer}\n\n" if text.endswith("\n") else closer
-        return text
+        return close_reasoning(text) if ending == "answer" else text
     if variables.get("add_generation_prompt"):
         raise ValueError("continue_final_message and add_generation_prompt cannot be used together.")
     tagged = [*messages[:-1], with_more_text(messages[-1], _CONTINUE_TAG)]
