@@ -164,3 +164,89 @@ def test_an_edit_in_place_reaches_new_and_running_sessions(backend, llama, check
     assert_equal(fed(model.merged(adapter)), expected)
     with pytest.raises(tlu.AdapterError, match="edited in place"):
         chunk.run(model.embed([5]))
+
+
+def zero_through_data(adapter):
+    for update in adapter.values():
+        update.b.data.zero_()
+
+
+def zero_one_row_through_numpy(adapter):
+    adapter[UP].b.numpy()[5:9] = 0
+
+
+def take_a_fused_step(adapter):
+    parameters = [update.b.requires_grad_() for update in adapter.values()]
+    for parameter in parameters:
+        parameter.grad = torch.ones_like(parameter)
+    torch.optim.AdamW(parameters, 0.05, fused=True).step()
+
+
+@pytest.mark.parametrize("edit", [zero_through_data, zero_one_row_through_numpy, take_a_fused_step])
+@pytest.mark.parametrize(("backend", "quantize"), [("native", None), ("native", "int8"), ("torch", "int4")])
+@pytest.mark.filterwarnings("ignore")
+def test_an_edit_that_torch_does_not_count_reaches_the_model(
+    edit, backend, quantize, llama, checkpoint, tmp_path
+):
+    peft_adapter(llama, tmp_path, use_dora=True)
+    model, adapter = (
+        tlu.load_model(checkpoint, backend=backend, quantize=quantize),
+        tlu.load_adapter(tmp_path),
+    )
+    running = model.session(adapter=adapter, cache_dtype=torch.float32)
+    before = running.feed(IDS, all_logits=True)
+    running.rollback(1)
+    edit(adapter)
+    adapter.save(tmp_path / "edited")
+    expected = fed(model, tlu.load_adapter(tmp_path / "edited"))
+    assert (expected - before).abs().max() > 0.01
+    assert torch.equal(fed(model, adapter), expected)
+    if edit is zero_one_row_through_numpy:
+        running.set_adapter(adapter)
+    assert_equal(running.feed(IDS[-1:]), expected[-1])
+
+
+@pytest.mark.parametrize("strength", [1, 1e-4])
+def test_a_merged_model_keeps_a_small_update_for_transformers_too(strength, llama, trained, tmp_path):
+    model = tlu.load_model(save_tiny(llama, tmp_path / "base", dtype=torch.bfloat16))
+    adapter = tlu.load_adapter(trained[0])
+    model.merged(strength * adapter).save(tmp_path / "merged")
+    base, merged = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / n) for n in ("base", "merged")
+    )
+    assert merged.dtype == (torch.bfloat16 if strength == 1 else torch.float32)
+    change = merged.get_submodule(Q).weight.float() - base.get_submodule(Q).weight.float()
+    expected = strength * adapter[Q].scale * adapter[Q].b @ adapter[Q].a
+    assert torch.dist(change, expected) < 0.02 * expected.norm()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_quantising_again_may_not_round_the_update_away(checkpoint, trained):
+    adapter, quantised = 0.01 * tlu.load_adapter(trained[0]), tlu.load_model(checkpoint, quantize="int4")
+    with pytest.raises(tlu.AdapterError, match=r"would keep only .*float checkpoint"):
+        quantised.merged(adapter, quantize="int4")
+    quantised.merged(adapter)
+    tlu.load_model(checkpoint).merged(adapter, quantize="int4")
+
+
+def test_decoding_does_not_read_the_whole_adapter_for_each_token(checkpoint, trained, monkeypatch):
+    model, adapter = tlu.load_model(checkpoint), tlu.load_adapter(trained[0])
+    session = model.session(adapter=adapter)
+    session.feed(IDS)
+    reads, checksum = [], tlu.Adapter._checksum.fget
+    monkeypatch.setattr(tlu.Adapter, "_checksum", property(lambda self: reads.append(1) or checksum(self)))
+    assert len(session.generate([5], max_new_tokens=9, ignore_eos=True).token_ids) == 9
+    assert len(reads) <= 1
+    reads.clear()
+    session.feed([5])
+    model.head(model.embed([5], adapter=adapter), adapter=adapter)
+    assert not reads
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_export_may_not_round_the_update_away(checkpoint, trained, tmp_path):
+    pytest.importorskip("onnxscript")
+    model, adapter = tlu.load_model(checkpoint, quantize="int4"), 0.01 * tlu.load_adapter(trained[0])
+    with pytest.raises(tlu.AdapterError, match="would keep only"):
+        model.export(tmp_path / "out", runtime="onnx", quantize="int4", adapter=adapter)
+    assert not list(tmp_path.iterdir())

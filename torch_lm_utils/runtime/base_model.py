@@ -1,6 +1,5 @@
 """What all sessions of a model share: its weights, its backend, and a binding for each adapter in use."""
 
-from collections.abc import Hashable
 from functools import cached_property
 from typing import NamedTuple, NoReturn
 from weakref import WeakKeyDictionary
@@ -24,11 +23,12 @@ class Binding(NamedTuple):
 
     weights: Weights
     assets: TextAssets
-    revision: Hashable = None
+    revision: object = None
+    checksum: int = 0
     """The adapter's, when this was made."""
 
     def is_stale(self, adapter: Adapter | None) -> bool:
-        """Whether the tensors of its adapter have been edited in place since."""
+        """Whether its adapter has been edited since, as far as a check that suits every token can tell."""
         return adapter is not None and adapter._revision != self.revision
 
 
@@ -75,8 +75,11 @@ class BaseModel:
         dtype = self.cache_dtype if dtype is None else dtype
         return State(config, layers, max_length - 1, dtype, self.weights.device, keep_first=keep_first)
 
-    def bind(self, adapter: Adapter | None) -> Binding:
-        """The adapter's binding. It is made once, and lives until the adapter is edited or freed."""
+    def bind(self, adapter: Adapter | None, *, per_token: bool = False) -> Binding:
+        """The adapter's binding. It is made once, and lives until the adapter is edited or freed.
+
+        Finding every edit takes a pass over the adapter. A call made `per_token` asks only `is_stale`.
+        """
         self.weights.check_files()
         adapter = self.adapter if adapter is None else adapter
         if adapter is None:
@@ -84,14 +87,17 @@ class BaseModel:
         if not isinstance(adapter, Adapter):
             raise TypeError(f"adapter must come from load_adapter, but is {type(adapter).__name__}.")
         binding = self._bindings.get(adapter)
-        if binding is None or binding.is_stale(adapter):
+        if per_token and binding is not None and not binding.is_stale(adapter):
+            return binding
+        revision, checksum = adapter._revision, adapter._checksum
+        if binding is None or (binding.revision, binding.checksum) != (revision, checksum):
             weights, assets = self._adapted(adapter), self.assets.overlaid(adapter.tokenizer_files)
-            binding = self._bindings[adapter] = Binding(weights, assets, adapter._revision)
+            binding = self._bindings[adapter] = Binding(weights, assets, revision, checksum)
         return binding
 
-    def folded(self, adapter: Adapter | None = None) -> Weights:
-        """The weights that `bind` gives, with any adapter merged into them."""
-        weights = self.bind(adapter).weights
+    def folded(self) -> Weights:
+        """The weights, with any adapter from the model's own folder merged into them."""
+        weights = self.bind(None).weights
         return fold(weights) if weights.unadapted else weights
 
     def _adapted(self, adapter: Adapter) -> Weights:

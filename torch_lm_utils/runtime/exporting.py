@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torch_lm_utils.arguments import count_of
+from torch_lm_utils.decoder.binding import check_requantized, fold
 from torch_lm_utils.export.description import DESCRIPTION, describe
 from torch_lm_utils.export.plan import MAX_TOKEN_BATCH, MAX_TOKEN_BATCHES, Plan, cut
 from torch_lm_utils.export.runtimes import PROGRAM_SUFFIXES, RUNTIMES
@@ -77,19 +78,20 @@ def make_plan(
 
 def export_model(
     plan: Plan,
-    weights: Weights,
+    bound: Weights,
     assets: TextAssets,
     target: Target,
     kind: str | None,
     calibration: Calibration,
     origin: Mapping[str, Any],
 ) -> None:
-    """Quantise to `kind`, and write the programs, their description and the tokenizer, all in one step."""
-    weights = weights.to(_CPU)
+    """Merge any adapter, quantise to `kind`, and write the programs and their side files in one step."""
+    weights = (fold(bound) if bound.unadapted else bound).to(_CPU)
     with target.folder(EXPORT_FOLDER) as staging:
         write_side_files({**weights.config.fields, "tie_word_embeddings": weights.is_tied}, assets, staging)
         side_files = file_names(staging)
         exported = _exportable(weights, assets, kind, calibration, plan.runtime.packed.int4)
+        check_requantized(bound, exported)
         locations = write_programs(plan, exported, staging)
         programs = sorted(path for path in staging.iterdir() if path.suffix in PROGRAM_SUFFIXES)
         description = describe(plan, exported, locations) | {

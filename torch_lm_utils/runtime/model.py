@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from operator import length_hint
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import torch
 from torch import Tensor
 
 from torch_lm_utils.arguments import count_of, hidden_rows, id_list, token_ids
-from torch_lm_utils.decoder.binding import fold
+from torch_lm_utils.decoder.binding import check_requantized, fold
 from torch_lm_utils.display import Summarized, Summary, format_bytes
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.export.chunk_programs import ProgramSource, export_head
@@ -246,7 +247,7 @@ class Model(Summarized, ReadOnly):
         Raises:
             ValueError: An id is outside the vocabulary.
         """
-        weights = self._base.bind(adapter).weights
+        weights = self._base.bind(adapter, per_token=length_hint(ids) == 1).weights
         return self._base.backend.embed(weights, token_ids(ids, weights.vocab_size))
 
     def per_layer_inputs(
@@ -266,7 +267,8 @@ class Model(Summarized, ReadOnly):
         Raises:
             UnsupportedError: The model has no per-layer inputs.
         """
-        config, weights, backend = self.config, self._base.bind(adapter).weights, self._base.backend
+        config, backend = self.config, self._base.backend
+        weights = self._base.bind(adapter, per_token=length_hint(ids) == 1).weights
         if not config.per_layer_inputs:
             raise UnsupportedError(f"This {config.model_type} model has no per-layer inputs.")
         size, padding = config.per_layer_inputs.size, config.per_layer_inputs.padding_id
@@ -324,7 +326,7 @@ class Model(Summarized, ReadOnly):
         Raises:
             ValueError: The last axis is not the hidden size.
         """
-        weights = self._base.bind(adapter).weights
+        weights = self._base.bind(adapter, per_token=True).weights
         flat = hidden.reshape(-1, hidden.shape[-1]) if isinstance(hidden, Tensor) and hidden.ndim else hidden
         rows = hidden_rows(flat, self.config.hidden_size, self.device)
         logits = self._base.backend.head(weights, rows) if len(rows) else rows.new_empty(0)
@@ -354,6 +356,9 @@ class Model(Summarized, ReadOnly):
 
         Returns:
             A new `Model`, which shares the weights that the adapter leaves alone.
+
+        Raises:
+            AdapterError: The adapter does not fit, or quantising a second time would round most of it away.
         """
         if adapter is None:
             raise TypeError("merged needs an adapter.")
@@ -364,6 +369,7 @@ class Model(Summarized, ReadOnly):
             weights = calibrated(weights, binding.assets, quantize, calibration).to(self.device)
         else:
             weights = weights.quantized(quantize, mixed=True)
+        check_requantized(binding.weights, weights)
         backend = type(self._base.backend)(weights.config)
         base = BaseModel(weights, binding.assets, backend, self._base.vision)
         return Model(f"{self._name}, merged", base, sources=self._sources)
@@ -420,9 +426,10 @@ class Model(Summarized, ReadOnly):
         check_calibration(quantize, calibration)
         binding = self._base.bind(adapter)
         plan = make_plan(binding.weights, runtime, token_batches, cache_length, chunks, lora_rank)
-        weights = self._base.folded(adapter)
         origin = {**(self._origin or {}), "has_adapter": adapter is not None}
-        export_model(plan, weights, binding.assets, Target(folder, overwrite), quantize, calibration, origin)
+        export_model(
+            plan, binding.weights, binding.assets, Target(folder, overwrite), quantize, calibration, origin
+        )
 
     def __copy__(self) -> Self:
         return self
