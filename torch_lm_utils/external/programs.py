@@ -122,7 +122,7 @@ def internalize(
         stored |= _share({name: references[name] for name in stored if name not in written}, stored, locator)
 
     traced = _traced_values(program)
-    for name, (spec, _) in stored.items():
+    for name, (spec, _, _) in stored.items():
         if name not in traced or (traced[name].dtype, traced[name].shape) != spec:
             raise FormatError(
                 f"{path}: the graph has no {spec.dtype} constant {name!r} of {list(spec.shape)}"

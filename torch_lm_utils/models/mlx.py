@@ -18,7 +18,7 @@ from torch_lm_utils.storage import TensorMap
 QUANTIZATION_FIELDS = ("quantization", "quantization_config")
 """mlx-lm reads the first, and writes both. Other quantisers have only the second."""
 
-_SIZES = {
+_SIZES: dict[str, dict[str, tuple[int, ...]]] = {
     "affine": {"bits": (4, 2, 3, 5, 6, 8), "group_size": (64, 32, 128)},
     "mxfp4": {"bits": (4,), "group_size": (32,)},
 }
