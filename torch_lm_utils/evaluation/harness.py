@@ -171,15 +171,15 @@ class TorchLM(TemplateLM):  # type: ignore[misc]
         self, method: str, arguments: Sequence[object], results: Iterator[tuple[int, Result]]
     ) -> list[Result]:
         """The results in order. Each goes to lm-eval's cache at once, so an interrupted run can resume."""
-        found = {}
+        by_index = {}
         for index, result in _shown(results, len(arguments)):
-            found[index] = result
+            by_index[index] = result
             self.cache_hook.add_partial(method, arguments[index], result)
-        return [found[index] for index in range(len(arguments))]
+        return [by_index[index] for index in range(len(arguments))]
 
     def _named_token(self, name: str, default: int) -> int:
-        found = self._tokenizer.token_id(self._tokenizer._special_tokens.get(name, ""))
-        return default if found is None else found
+        token = self._tokenizer.token_id(self._tokenizer._special_tokens.get(name, ""))
+        return default if token is None else token
 
     def _warn_of_cuts(self, count: int) -> None:
         if count:
