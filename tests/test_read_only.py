@@ -17,6 +17,7 @@ def objects(tmp_path_factory):
     adapter = tlu.load_adapter(factors, lora_scaling=1)
     return {
         "model": model,
+        "tokenizer": model.tokenizer,
         "chunk": model.chunk(range(1), token_batch=2, cache_length=4),
         "mask": tlu.MaskBuilder(4),
         "rotary": tlu.RotaryTable(8, 16),
@@ -32,6 +33,8 @@ def objects(tmp_path_factory):
     "attribute",
     [
         "model.adapter",
+        "tokenizer.chat_template",
+        "tokenizer.eos_token_ids",
         "chunk.adapter",
         "chunk.token_batch",
         "mask.dtype",

@@ -121,24 +121,31 @@ def test_a_slow_tokenizer_equals_transformers(folder, tuned, add_bos):
     write(tuned, {"added_tokens.json": {"<new>": 280}})
     expected = AutoTokenizer.from_pretrained(tuned).encode("the<new>\n\n1")
     assert [each.encode("the<new>\n\n1") for each in tokenizers_with(folder, tuned)] == [expected] * 2
-    write(tuned, {"vocab.json": {"another": 0}})
-    with pytest.warns(UserWarning, match=r"vocab\.json differs"):
+    vocabulary, merges = json.loads((tuned / "vocab.json").read_bytes()), (tuned / "merges.txt").read_bytes()
+    (tuned / "merges.txt").write_bytes(b"\n".join(merges.splitlines()[:-1]))
+    with pytest.raises(tlu.AdapterError, match=r"merges\.txt differs"):
         tokenizers_with(folder, tuned)
+    for other in ({"another": 0}, vocabulary | {"a": vocabulary["b"], "b": vocabulary["a"]}):
+        write(tuned, {"vocab.json": other})
+        with pytest.raises(tlu.AdapterError, match=r"vocab\.json differs"):
+            tokenizers_with(folder, tuned)
 
 
-def test_an_extended_sentencepiece_vocabulary_gives_a_warning(folder, tuned):
+def test_another_sentencepiece_vocabulary_is_refused(folder, tuned):
     def write_pieces(pieces):
         entries = [b"\n%c%b\x15%b" % (len(p.encode()), p.encode(), struct.pack("<f", -1)) for p in pieces]
         (tuned / "tokenizer.model").write_bytes(
             b"".join(b"\n%c%b" % (len(e), e) for e in entries) + b"\x12\0"
         )
 
-    pieces = AutoTokenizer.from_pretrained(add_sentencepiece_tokenizer(folder)).get_vocab()
+    vocabulary = AutoTokenizer.from_pretrained(add_sentencepiece_tokenizer(folder)).get_vocab()
+    pieces = sorted(vocabulary, key=vocabulary.get)
     write_pieces(pieces)
     tokenizers_with(folder, tuned)
-    write_pieces([*pieces, "日本"])
-    with pytest.warns(UserWarning, match=r"tokenizer\.model differs"):
-        tokenizers_with(folder, tuned)
+    for other in ([*pieces, "日本"], [*pieces[:-1], "日本"], pieces[:-1]):
+        write_pieces(other)
+        with pytest.raises(tlu.AdapterError, match=r"tokenizer\.model differs"):
+            tokenizers_with(folder, tuned)
 
 
 def test_smolvlms_tokenizer_stays_the_same_when_saved_with_a_llama(tmp_path):

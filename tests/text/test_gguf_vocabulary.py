@@ -179,11 +179,30 @@ def test_runs_of_spaces_with_one_score_grow_from_the_left():
     assert assets_of(keys).tokenizer.encode("a      a") == [1, 7, 3, 5, 4, 3]
 
 
-def test_scores_that_say_nothing_are_warned_of():
+def test_scores_that_say_nothing_are_taken_from_the_order_of_the_ids():
     expected, keys = assets_of(keys_of("llama")).tokenizer.encode(PROSE), keys_of("llama")
     keys["tokenizer.ggml.scores"] = [-1000.0] * len(keys["tokenizer.ggml.scores"])
-    with pytest.warns(UserWarning, match="x.gguf has one score for all tokens"):
-        assert assets_of(keys).tokenizer.encode(PROSE) == expected
+    assert assets_of(keys).tokenizer.encode(PROSE) == expected
+
+
+def test_an_added_token_with_accents_is_one_token_and_decodes_to_itself():
+    keys, plain = keys_of("gpt2"), assets_of(keys_of("gpt2")).tokenizer
+    keys["tokenizer.ggml.tokens"][-3] = "crème"
+    tokenizer = assets_of(keys).tokenizer
+    assert tokenizer.encode("a crème") == [*plain.encode("a "), plain.token_id("<think>")]
+    assert tokenizer.decode(tokenizer.encode("a crème")[1:]) == "a crème"
+
+
+def test_added_tokens_that_the_converter_has_garbled_cost_no_other_text_its_tokens():
+    """It writes each as the byte-level decoder gives it. Some were in the vocabulary already."""
+    keys, plain = keys_of("gpt2"), assets_of(keys_of("gpt2")).tokenizer
+    tokens, types = keys["tokenizer.ggml.tokens"], keys["tokenizer.ggml.token_type"]
+    tokens[-2:] = "café", "cafè"
+    for i in map(tokens.index, ["è", "é", "č", "Ã©Ġ", "café", "cafè"]):
+        tokens[i], types[i] = decoders.ByteLevel().decode([tokens[i]]), 4
+    tokenizer = assets_of(keys).tokenizer
+    for text in [*TEXTS, "門 言 é è č"]:
+        assert tokenizer.encode(text) == plain.encode(text)
 
 
 @pytest.mark.parametrize("model", ["gpt2", "llama", "gemma4"])

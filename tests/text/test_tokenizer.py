@@ -149,8 +149,19 @@ def test_an_older_folders_added_tokens(tmp_path):
     add_tokenizer(tmp_path).joinpath("added_tokens.json").write_text(json.dumps({"<new>": 280, END: 2}))
     assert assert_same_as_transformers(tmp_path)[0].token_id("<new>") == 280
     (tmp_path / "added_tokens.json").write_text(json.dumps({"<new>": 300}))
-    with pytest.warns(UserWarning, match="ids given to '<new>' do not fit"):
-        assert_same_as_transformers(tmp_path)
+    with pytest.raises(tlu.FormatError, match="ids given to '<new>' do not fit"):
+        open_tokenizer(tmp_path)
+
+
+def test_added_tokens_with_accents_decode_to_their_own_text(tmp_path):
+    theirs = AutoTokenizer.from_pretrained(add_tokenizer(tmp_path))
+    theirs.add_tokens(["café", "čaj", "naïve x", "Ġthe", "Ã©"])  # The last two are merges as well.
+    theirs.save_pretrained(tmp_path)
+    ours = open_tokenizer(tmp_path)
+    for text in ("čaj", "café, čaj, naïve x: the é 門"):
+        ids = ours.encode(text, add_special_tokens=False)
+        assert ids == theirs.encode(text, add_special_tokens=False)
+        assert ours.decode(ids) == "".join(pieces(ours, ids)) == text
 
 
 def test_every_end_of_text_id_is_kept(tmp_path):

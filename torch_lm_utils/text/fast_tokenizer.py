@@ -1,7 +1,6 @@
 """Building the `tokenizers` library's tokenizer from a folder's files, as transformers does."""
 
 import json
-import warnings
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
@@ -163,8 +162,8 @@ def add_tokens(backend: Any, files: Mapping[str, TextFile]) -> None:
         raise FormatError(f"{origin}: the added tokens are malformed ({error!r})") from error
     stated = older | {token.content: i for i, token in listed.items()}
     if moved := [repr(text) for text, i in stated.items() if backend.token_to_id(text) != i]:
-        warnings.warn(
-            f"{origin}: the ids given to {listing(moved)} do not fit tokenizer.json, and are not used. "
-            "Save the tokenizer again with its own tokenizer.json.",
-            stacklevel=2,
+        raise FormatError(
+            f"{origin}: the ids given to {listing(moved)} do not fit tokenizer.json, so the model would get "
+            "other tokens than it was trained on. Save the tokenizer again with its own tokenizer.json, or "
+            "correct those entries."
         )

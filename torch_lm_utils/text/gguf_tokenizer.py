@@ -1,6 +1,5 @@
 """A tokenizer.json from the `tokenizer.ggml.*` keys of a GGUF file."""
 
-import warnings
 from collections import Counter
 from typing import Any
 
@@ -151,15 +150,10 @@ class GgufTokenizer:
         ids = [i for i, text in enumerate(texts) if types[i] == NORMAL and " " not in text]
         if sum(len(text) ** 2 for text in texts) > _MAX_MERGE_CHARACTERS:
             raise keys.fault("tokens", "has too many long tokens")
-        if len(set(map(scores.__getitem__, ids))) == 1:
-            if "merges" in keys.values:
-                return self._stored_merges()
-            warnings.warn(
-                f"{keys.origin} has one score for all tokens, so they are merged in the order of their ids, "
-                "and a text can get other ids than from the original tokenizer. To avoid that, convert the "
-                "model again from a folder that has its tokenizer.model.",
-                stacklevel=2,
-            )
+        # A file converted without its tokenizer.model has one score for all. SentencePiece numbers its tokens
+        # in the order of their scores, and the sorts below keep that order.
+        if "merges" in keys.values and len(set(map(scores.__getitem__, ids))) == 1:
+            return self._stored_merges()
         # Runs of white space share a score, and then the leftmost grows first. Ranks can do the same by
         # putting longer runs first.
         ids.sort(key=lambda i: 0 if texts[i].strip(_WHITE_SPACE) else 1 / len(texts[i]))

@@ -1,8 +1,10 @@
 """The tokens of a GGUF file: their texts, which of them match whole, and which end a text."""
 
 import re
+from collections import Counter
 
 from torch_lm_utils.text.gguf_keys import Keys
+from torch_lm_utils.text.stream import BYTE_OF, byte_level_bytes
 
 UNDEFINED, NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(7)
 """The values of `tokenizer.ggml.token_type`."""
@@ -67,3 +69,30 @@ class Tokens:
         for i in (*turn_start, *self.ends, *self.named.values()):
             if i in self.whole or _MARKER.fullmatch(texts[i]):
                 self.whole[i] = CONTROL
+        if not all(texts[i].isascii() and texts[i].isprintable() for i in self.whole):
+            self._undo_garbling(keys)
+
+    def _undo_garbling(self, keys: Keys) -> None:
+        """llama.cpp's converter decodes an added token as if its accented letters were byte-level bytes.
+
+        Where that token was also a byte's or a merge's, the vocabulary is left without that. It gets its text
+        back, as a normal token. Others may have become the same as another token, and get a stand-in.
+        """
+        texts, counts = self.texts, Counter(self.texts)
+        if keys.values.get("model") == "gpt2":
+            needed = [*sorted(BYTE_OF), *(merge.replace(" ", "") for merge in keys.array("merges", str))]
+            garbled: dict[str, list[int]] = {}
+            for i in sorted(self.whole, reverse=True):
+                garbled.setdefault(texts[i], []).append(i)
+            for text in needed:
+                if not counts[text] and (ids := garbled.get(byte_level_bytes(text).decode(errors="replace"))):
+                    self._rename(ids.pop(), text, counts)
+        for i in sorted(self.whole, reverse=True):
+            if counts[texts[i]] > 1:
+                self._rename(i, f"[DUPLICATE_{i}]", counts)
+
+    def _rename(self, token_id: int, text: str, counts: Counter[str]) -> None:
+        counts[self.texts[token_id]] -= 1
+        counts[text] += 1
+        self.texts[token_id] = text
+        del self.whole[token_id]

@@ -1,10 +1,11 @@
 """Laying an adapter's tokenizer files over its base model's."""
 
 import json
-import warnings
+import re
 from collections.abc import Mapping
 from typing import Any
 
+from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.storage.text_file import TextFile
 from torch_lm_utils.storage.tokenizer_files import SLOW_VOCABULARY_FILES, TEMPLATE_FOLDER
 from torch_lm_utils.text.fast_tokenizer import add_tokens, named_tokens, read_backend, read_config
@@ -12,6 +13,8 @@ from torch_lm_utils.text.fast_tokenizer import add_tokens, named_tokens, read_ba
 _FAST, _CONFIG = "tokenizer.json", "tokenizer_config.json"
 _DEFAULT_TEMPLATES = ("chat_template.jinja", "chat_template.json")
 _TOKEN_FILES = (_CONFIG, "special_tokens_map.json", "added_tokens.json", *SLOW_VOCABULARY_FILES)
+# A SentencePiece model starts with a record for each token: its length, its text and its score.
+_PIECE = re.compile(rb"\n.\n.(.+?)\x15.{4}(?:\x18.)?(?=[\n\x12])", re.DOTALL)
 
 
 def overlay(base: Mapping[str, TextFile], adapter: Mapping[str, TextFile]) -> dict[str, TextFile]:
@@ -23,7 +26,7 @@ def overlay(base: Mapping[str, TextFile], adapter: Mapping[str, TextFile]) -> di
     - A chat template replaces all the model's. One in `TEMPLATE_FOLDER` replaces only the one of its name.
     - The tokens and settings in `tokenizer_config.json`, `special_tokens_map.json` or `added_tokens.json`,
       such as a new EOS, go on top of the model's.
-    - A slow tokenizer's `vocab.json` or `tokenizer.model` is not used, and gives a warning if it differs.
+    - A slow tokenizer's `vocab.json`, `merges.txt` or `tokenizer.model` is refused unless it is the model's.
     """
     if _FAST in adapter and _CONFIG in adapter:
         return {name: base[name] for name in base if name == "generation_config.json"} | {**adapter}
@@ -41,7 +44,7 @@ def overlay(base: Mapping[str, TextFile], adapter: Mapping[str, TextFile]) -> di
         add_tokens(backend, base)
         add_tokens(backend, adapter)
         if _FAST not in adapter:
-            _check_vocabulary(backend, adapter)
+            _refuse_other_vocabulary(backend, adapter)
             _follow_add_bos(backend, changes.get("add_bos_token"), named_tokens(config).get("bos_token"))
         added = backend.get_added_tokens_decoder()
         config["added_tokens_decoder"] = {i: token.__getstate__() for i, token in added.items()}
@@ -57,32 +60,26 @@ def _as_text(value: Any) -> Any:
     return value["content"] if isinstance(value, dict) and "content" in value else value
 
 
-def _check_vocabulary(backend: Any, adapter: Mapping[str, TextFile]) -> None:
-    """Warn if a slow tokenizer has another vocabulary than the model's, which is used in its place."""
-    # Added tokens at the end may be in the one vocabulary and not in the other.
-    most = least = backend.get_vocab_size(with_added_tokens=False)
-    added = backend.get_added_tokens_decoder()
-    while least - 1 in added:
-        least -= 1
-    if file := adapter.get("vocab.json"):
+def _refuse_other_vocabulary(backend: Any, adapter: Mapping[str, TextFile]) -> None:
+    for name in filter(adapter.get, SLOW_VOCABULARY_FILES):
+        if not _is_same_vocabulary(backend, name, adapter[name]):
+            raise AdapterError(
+                f"The vocabulary in {adapter[name].origin} differs from the model's. To use the adapter's, "
+                "write a tokenizer.json into its folder with AutoTokenizer.save_pretrained."
+            )
+
+
+def _is_same_vocabulary(backend: Any, name: str, file: TextFile) -> bool:
+    if name == "merges.txt":
+        merges = [line.split(" ") for line in file.text().splitlines() if not line.startswith("#version")]
+        return merges == list(json.loads(backend.to_str())["model"].get("merges", []))
+    if name == "vocab.json":
         theirs = file.json()
-        is_same = least <= len(theirs) and theirs.items() <= backend.get_vocab(False).items()
-    elif file := adapter.get("tokenizer.model"):
-        is_same = least <= _count_pieces(file.content) <= most
-    if file and not is_same:
-        warnings.warn(
-            f"The vocabulary in {file.origin} differs from the model's, which is used instead. To use the "
-            "adapter's, write a tokenizer.json into its folder with AutoTokenizer.save_pretrained.",
-            stacklevel=2,
-        )
-
-
-def _count_pieces(model: bytes) -> int:
-    """The size of a SentencePiece vocabulary, whose file starts with a tag, length and data per piece."""
-    count = position = 0
-    while position + 1 < len(model) and model[position] == 0x0A:
-        count, position = count + 1, position + 2 + model[position + 1]
-    return count
+    else:
+        theirs = {piece.decode(errors="replace"): i for i, piece in enumerate(_PIECE.findall(file.content))}
+    # An added token may be in the one vocabulary and not in the other, or be spelt in another way.
+    added = backend.get_added_tokens_decoder()
+    return all(i in added for _, i in backend.get_vocab().items() ^ theirs.items())
 
 
 def _follow_add_bos(backend: Any, add_bos: object, bos: str | None) -> None:

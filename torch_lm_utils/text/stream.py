@@ -7,10 +7,15 @@ from typing import Any
 
 # Byte-level vocabularies write each unprintable byte as a character from U+0100 up.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(0x100)) - set(_PRINTABLE)))
 }
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def byte_level_bytes(token: str) -> bytes:
+    """What a byte-level vocabulary's entry stands for."""
+    return bytes(map(BYTE_OF.__getitem__, token)) if BYTE_OF.keys() >= set(token) else token.encode()
 
 
 class TokenBytes(dict[int, bytes]):
@@ -22,16 +27,18 @@ class TokenBytes(dict[int, bytes]):
     def __init__(self, backend: Any) -> None:
         self._backend = backend
         self._byte_level = "ByteLevel" in repr(backend.decoder)
+        added = backend.get_added_tokens_decoder() if self._byte_level else {}
+        self.verbatim = {i for i, token in added.items() if self._is_verbatim(i, token.content)}
+        """The added tokens with accents, such as "café", whose letters the library would take for bytes."""
 
     def __missing__(self, token_id: int) -> bytes:
         token = self.token(token_id)
         if token is None:
             return b""
-        if self._byte_level:
-            try:
-                data = bytes(map(_BYTE_OF.__getitem__, token))
-            except KeyError:
-                data = token.encode()
+        if token_id in self.verbatim:
+            data = token.encode()
+        elif self._byte_level:
+            data = byte_level_bytes(token)
         elif "\ufffd" in (alone := self._decode(token_id)) and (byte := _FALLBACK_BYTE.fullmatch(token)):
             data = bytes.fromhex(byte[1])
         else:
@@ -46,7 +53,14 @@ class TokenBytes(dict[int, bytes]):
     def at_start(self, token_id: int) -> bytes:
         """The bytes of an id that opens a text, where a decoder may strip a leading space."""
         alone = self._decode(token_id)
-        return self[token_id] if "\ufffd" in alone else alone.encode()
+        return self[token_id] if "\ufffd" in alone or token_id in self.verbatim else alone.encode()
+
+    def _is_verbatim(self, token_id: int, token: str) -> bool:
+        """Not if other text needs it as bytes: it is a byte's own token, or is what those bytes merge to."""
+        if token.isascii() or len(token) == 1:
+            return False
+        text = self._decode(token_id)
+        return text != token and self._backend.encode(text, add_special_tokens=False).ids != [token_id]
 
     def _decode(self, *ids: int) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))

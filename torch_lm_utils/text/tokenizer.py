@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_lm_utils.arguments import id_list
 from torch_lm_utils.errors import UnsupportedError
+from torch_lm_utils.read_only import ReadOnly
 from torch_lm_utils.storage.text_file import TextFile
 from torch_lm_utils.text.chat_template import ChatTemplates
 from torch_lm_utils.text.fast_tokenizer import (
@@ -26,7 +27,7 @@ from torch_lm_utils.text.stream import TextStream, TokenBytes
 _FOREIGN_OPTIONS = ("tokenize", "return_tensors", "return_dict", "continue_final_message", "chat_template")
 
 
-class Tokenizer:
+class Tokenizer(ReadOnly):
     """A model's tokenizer and chat template. Get one from `model.tokenizer` or `session.tokenizer`.
 
     It gives the same ids as transformers' `AutoTokenizer`, as plain lists. Truncation, padding and BPE
@@ -36,6 +37,8 @@ class Tokenizer:
         eos_token_ids: Every id that ends a text, from `config.json`, `generation_config.json` and the
             tokenizer's own files.
     """
+
+    eos_token_ids: tuple[int, ...]
 
     def __init__(
         self, files: Mapping[str, TextFile], *, eos_token_ids: Iterable[int] = (), model_type: str = "llama"
@@ -53,8 +56,8 @@ class Tokenizer:
         follow_tokenizer_class(self._backend, self._config, model_type)
         add_tokens(self._backend, files)
         self._bytes = TokenBytes(self._backend)
-        own_eos = self.token_id(self._special_tokens.get("eos_token", ""))
-        self.eos_token_ids = tuple(i for i in dict.fromkeys([*eos_token_ids, own_eos]) if i is not None)
+        ends = dict.fromkeys([*eos_token_ids, self.token_id(self._special_tokens.get("eos_token", ""))])
+        vars(self).update(eos_token_ids=tuple(i for i in ends if i is not None))
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Turn text into token ids.
@@ -106,7 +109,7 @@ class Tokenizer:
             added = self._backend.get_added_tokens_decoder()
             known = [i for i in known if i not in added or not added[i].special]
         text: str = self._backend.decode(known, skip_special_tokens=False)
-        if "\ufffd" not in text:
+        if "\ufffd" not in text and self._bytes.verbatim.isdisjoint(known):
             return text
         # For one bad fallback byte the library also drops the good characters before it, which a stream
         # has shown by then. Keeping them makes the two agree.
