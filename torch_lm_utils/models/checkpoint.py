@@ -27,12 +27,11 @@ from torch_lm_utils.models.weights import (
     EMBEDDING,
     HEAD,
     PER_LAYER_NORM,
-    PER_LAYER_PROJECTION,
-    PER_LAYER_TABLE,
     Linear,
     Weights,
     blocks_of,
     layer_prefix,
+    outer_shapes,
     unused_modules,
 )
 from torch_lm_utils.quant.matrix import Matrix, to_float32
@@ -61,19 +60,12 @@ def read_weights(
     if isinstance(tensors, TensorMap):
         tensors = join_matrices(config, tensors, origin)
     reader = _Reader(config, tensors, origin)
-    vocabulary = (config.vocab_size, config.hidden_size)
     # A tied pair is stored once, under either name. Where both are there, transformers uses both.
-    stored = [
-        path for path in (EMBEDDING, HEAD) if reader.holds(f"{path}.weight") or not config.tie_word_embeddings
-    ]
-    ends = {path: Linear(reader.matrix(path, *vocabulary)) for path in stored or [EMBEDDING]}
-    linears = {path: ends.get(path) or next(iter(ends.values())) for path in (EMBEDDING, HEAD)}
-    if config.per_layer_inputs:
-        width = config.input_size - config.hidden_size
-        linears[PER_LAYER_TABLE] = Linear(
-            reader.matrix(PER_LAYER_TABLE, config.per_layer_inputs.vocab_size, width)
-        )
-        linears[PER_LAYER_PROJECTION] = Linear(reader.matrix(PER_LAYER_PROJECTION, width, config.hidden_size))
+    absent = [path for path in (HEAD, EMBEDDING) if not reader.holds(f"{path}.weight")]
+    twin = absent[0] if absent and config.tie_word_embeddings else None
+    shapes = outer_shapes(config)
+    stored = {path: Linear(reader.matrix(path, *shapes[path])) for path in shapes if path != twin}
+    linears = {path: stored.get(path) or stored[EMBEDDING if path == HEAD else HEAD] for path in shapes}
     parameters = {name: reader.floats(name, *shape) for name, shape in parameter_shapes(config).items()}
     for prefix, block in blocks_of(config):
         linears |= _read_projections(config, block, prefix, reader)

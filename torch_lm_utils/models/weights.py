@@ -41,6 +41,16 @@ def blocks_of(config: DecoderConfig) -> Iterator[tuple[str, Block]]:
             yield layer_prefix(index) + branch.block.prefix, branch.block
 
 
+def outer_shapes(config: DecoderConfig) -> Shapes:
+    """Of the matrices outside the layers, by path."""
+    shapes: Shapes = dict.fromkeys((EMBEDDING, HEAD), (config.vocab_size, config.hidden_size))
+    if config.per_layer_inputs:
+        width = config.input_size - config.hidden_size
+        shapes[PER_LAYER_TABLE] = config.per_layer_inputs.vocab_size, width
+        shapes[PER_LAYER_PROJECTION] = width, config.hidden_size
+    return shapes
+
+
 def shared_inputs(config: DecoderConfig) -> list[list[str]]:
     """The paths of the layers' projections, in groups that have one input."""
     return [

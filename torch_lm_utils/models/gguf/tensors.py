@@ -18,14 +18,7 @@ from torch_lm_utils.models.gguf.conversions import undo_conversion
 from torch_lm_utils.models.gguf.metadata import ADVICE, Metadata
 from torch_lm_utils.models.gguf.names import FUSIONS, stored_name
 from torch_lm_utils.models.gguf.rope import ROPE_TENSORS
-from torch_lm_utils.models.weights import (
-    EMBEDDING,
-    HEAD,
-    PER_LAYER_PROJECTION,
-    PER_LAYER_TABLE,
-    blocks_of,
-    unused_modules,
-)
+from torch_lm_utils.models.weights import HEAD, blocks_of, outer_shapes, unused_modules
 from torch_lm_utils.quant.encodings import ENCODINGS
 from torch_lm_utils.quant.matrix import Matrix
 from torch_lm_utils.quant.repacking import Encoded
@@ -71,12 +64,9 @@ def read_tensors(metadata: Metadata, config: DecoderConfig, quantize: str | None
 
 def _wanted(config: DecoderConfig) -> Iterator[_Wanted]:
     hidden = config.hidden_size
-    for path in [EMBEDDING] if config.tie_word_embeddings else [EMBEDDING, HEAD]:
-        yield _Wanted(f"{path}.weight", (config.vocab_size, hidden), True)
-    if config.per_layer_inputs:
-        width = config.input_size - hidden
-        yield _Wanted(f"{PER_LAYER_TABLE}.weight", (config.per_layer_inputs.vocab_size, width), True)
-        yield _Wanted(f"{PER_LAYER_PROJECTION}.weight", (width, hidden), True)
+    for path, shape in outer_shapes(config).items():
+        if path != HEAD or not config.tie_word_embeddings:
+            yield _Wanted(f"{path}.weight", shape, True)
     for prefix, block in blocks_of(config):
         if isinstance(block, Experts):
             yield _Wanted(f"{prefix}{block.router}.weight", (block.count, hidden))
