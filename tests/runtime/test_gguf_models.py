@@ -99,5 +99,5 @@ def test_chunks_run_and_their_export_is_refused(tmp_path):
     chunk = model.chunk(range(4), token_batch=len(IDS), cache_length=64, **EXACT)
     assert_close(model.head(chunk.run(model.embed(IDS))), reference_logits(oracle, IDS))
     for export in (chunk.export, model.export_head):
-        with pytest.raises(tlu.UnsupportedError, match="Export needs float weights"):
+        with pytest.raises(tlu.UnsupportedError, match="needs float weights"):
             export()
