@@ -3,7 +3,7 @@
 import copy
 import mmap
 from collections.abc import Mapping
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -49,15 +49,24 @@ def _channel_sizes(weights: Weights, layer: int, projection: str, norm: str) -> 
     return sizes.abs().view(-1, block.head_dim).amax(0)
 
 
+class Entries(NamedTuple):
+    """Some tokens' keys and values, each `[kv_heads, n, head_dim]`."""
+
+    keys: Tensor
+    values: Tensor
+
+
 class KVCache:
     """One layer's entries, in order from position `start`. Its `State` knows where they end.
+
+    Only this class and the kernels know how they are stored. All others `read` and `write` `Entries`.
 
     Old entries are dropped only when the buffer is full and moves to a new one. So the kernels never meet a
     ring, and the last step can always be rolled back.
     """
 
     buffer: Tensor
-    """`[2, kv_heads, capacity, head_dim]`: keys, then values. Outside this class, only kernels read it."""
+    """`[2, kv_heads, capacity, head_dim]`: keys, then values."""
 
     def __init__(
         self,
@@ -80,11 +89,6 @@ class KVCache:
         """A copy of the kept entries, from when they were dropped."""
 
     @property
-    def kept_buffer(self) -> Tensor:
-        """The buffer whose first slots have the kept entries."""
-        return self._first if self.start else self.buffer
-
-    @property
     def slots(self) -> range:
         """The positions that the buffer has a place for."""
         return range(self.start, self.start + self.buffer.shape[2])
@@ -104,17 +108,26 @@ class KVCache:
         capacity = self._capacity or count + count // 16 + _SLOT_STEP
         return pair * heads * capacity * size * self.buffer.itemsize
 
-    def entries(self, first: int, end: int) -> Tensor:
-        """A view `[2, kv_heads, n, head_dim]` of those from position `first` to `end` that are held."""
-        return self.buffer[:, :, max(first - self.start, 0) : max(end - self.start, 0)]
+    def read(self, first: int, end: int) -> Entries:
+        """Views of those from position `first` to `end` that are held."""
+        return Entries(*self._held(first, end))
 
-    def write(self, positions: Tensor, new: Tensor) -> None:
-        """Store `new` `[2, kv_heads, n, head_dim]` at `positions` `[n]`.
+    def read_kept(self, count: int) -> Entries:
+        """Views of the first `count` of the kept entries."""
+        return Entries(*self._kept_buffer()[:, :, :count])
+
+    def kernel_arguments(self) -> tuple[Tensor, int, int, Tensor, int]:
+        """What the native module's `states` takes. It holds until the next `move` or `load`."""
+        kept = self._kept_buffer()
+        return self.buffer, self.start, self.window, kept, min(self.kept, kept.shape[2])
+
+    def write(self, positions: Tensor, keys: Tensor, values: Tensor) -> None:
+        """Store the entries of the tokens at `positions` `[n]`.
 
         A value too large for float16 is an error on the CPU. A GPU cannot be asked without waiting for it,
         so there the value becomes NaN, which reaches the logits.
         """
-        stored = new.to(self.buffer.dtype)
+        stored = torch.stack([keys, values]).to(self.buffer.dtype)
         if stored.dtype == torch.float16 and not stored.is_cpu:
             stored = stored.nan_to_num(torch.nan, torch.nan, torch.nan)
         elif stored.dtype == torch.float16 and stored.isinf().any():
@@ -136,8 +149,8 @@ class KVCache:
         if first < self.kept:  # The kept entries are dropped all at once, so that their copy never changes.
             first = 0
         elif self.kept and not self.start:
-            self._first = self.entries(0, self.kept).clone(memory_format=torch.contiguous_format)
-        self.load(self.entries(first, end), end, room, spares)
+            self._first = self._held(0, self.kept).clone(memory_format=torch.contiguous_format)
+        self.load(self._held(first, end), end, room, spares)
         if old.shape == self.buffer.shape:
             spares[old.shape] = old
 
@@ -159,21 +172,29 @@ class KVCache:
 
     def copy(self, end: int) -> Self:
         twin = copy.copy(self)
-        twin.load(self.entries(0, end), end)
+        twin.load(self._held(0, end), end)
         return twin
 
     def saved(self, prefix: str, end: int) -> dict[str, Tensor]:
         """All that is held before position `end`, by names that start with `prefix`, for `restore`."""
         first = {f"{prefix}first": self._first} if self.kept and self.start else {}
-        return {f"{prefix}cache": self.entries(0, end)} | first
+        return {f"{prefix}cache": self._held(0, end)} | first
 
     def restore(self, saved: Mapping[str, Tensor], prefix: str, end: int) -> None:
         """`load` what a file holds. Raises KeyError or ValueError if it is not this layer's."""
         entries = self._checked(saved[f"{prefix}cache"], min(end, self.reach), end)
-        if self.kept and (start := end - entries.shape[2]):
+        start = end - entries.shape[2]
+        if self.kept and start:
             first = self._checked(saved[f"{prefix}first"], self.kept, min(start, self.kept))
             self._first = first.to(self.buffer.device, copy=True)
         self.load(entries, end)
+
+    def _held(self, first: int, end: int) -> Tensor:
+        return self.buffer[:, :, max(first - self.start, 0) : max(end - self.start, 0)]
+
+    def _kept_buffer(self) -> Tensor:
+        """The buffer whose first slots have the kept entries."""
+        return self._first if self.start else self.buffer
 
     def _checked(self, entries: Tensor, fewest: int, most: int) -> Tensor:
         if entries.ndim != 4 or entries[:, :, :0].shape != self.buffer[:, :, :0].shape:

@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from torch_lm_utils.decoder.kv_cache import KVCache
+from torch_lm_utils.decoder.kv_cache import Entries, KVCache
 from torch_lm_utils.decoder.snapshots import Snapshots
 from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.models.fields import MAX_LENGTH
@@ -118,9 +118,9 @@ class State:
         """Go back to `position`, which `nearest` gave."""
         self.position, self._reserved = position, 0
 
-    def visible(self) -> list[Tensor]:
-        """For each layer, a view `[2, kv_heads, n, head_dim]` of the entries within its reach."""
-        return [cache.entries(self.position - cache.reach, self.position) for cache in self.caches.values()]
+    def visible(self) -> list[Entries]:
+        """For each of the `caches`, views of the entries within its reach."""
+        return [cache.read(self.position - cache.reach, self.position) for cache in self.caches.values()]
 
     def saved(self) -> dict[str, Tensor]:
         """All that the layers hold, by name."""

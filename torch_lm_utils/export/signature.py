@@ -1,6 +1,6 @@
 """The inputs and outputs of a fixed-shape program for a range of layers, and their values in each run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, cast
@@ -106,8 +106,8 @@ class Signature:
             slots += [Slot(name, (1, rows, tokens, rope.dim)) for name in names]
         if self.query_growth:
             slots.append(Slot("query_scale", (1, tokens, 1)))
-        if own := config.per_layer_inputs:
-            slots.append(Slot("per_layer_inputs", (1, tokens, config.num_hidden_layers, own.size)))
+        if per_layer := config.per_layer_inputs:
+            slots.append(Slot("per_layer_inputs", (1, tokens, config.num_hidden_layers, per_layer.size)))
         if self._states:
             slots.append(Slot("token_mask", (1, tokens, 1)))
         return [*slots, *self._cache_inputs(), *self._states.values()]
@@ -149,9 +149,9 @@ class Signature:
             # A rolling cache loses an old entry for each padded row, so only the new entries are taken.
             first, count = run.left - self.token_batch + caches[0].shape[2], len(run.rows)
             positions = torch.arange(run.position, run.position + count, device=hidden.device)
-            for index, cache in enumerate(run.state.caches[layer] for layer in self.owners):
-                pair = caches[index :: len(self.owners)]
-                cache.write(positions, torch.cat([own[:, :, first : first + count] for own in pair]))
+            new = [output[0, :, first : first + count] for output in caches]
+            for layer, keys, values in zip(self.owners, new, new[len(self.owners) :], strict=False):
+                run.state.caches[layer].write(positions, keys, values)
         return hidden[0, run.left : run.left + len(run.rows)]
 
     @cached_property
@@ -174,9 +174,11 @@ class Signature:
 
     def _caches(self, prefix: str, length: int) -> list[Slot]:
         return [
-            Slot(f"{prefix}{kind}_cache_{index}", (1, own.kv_heads, length, own.head_dim), self.cache_dtype)
+            Slot(
+                f"{prefix}{kind}_cache_{index}", (1, block.kv_heads, length, block.head_dim), self.cache_dtype
+            )
             for kind in "kv"
-            for index, own in self.owners.items()
+            for index, block in self.owners.items()
         ]
 
     def _cache_inputs(self) -> list[Slot]:
@@ -186,10 +188,9 @@ class Signature:
         return self._caches("next_", self.cache_length)
 
     def _cache_values(self, run: Run) -> list[Tensor]:
-        length, caches = self.cache_length, run.state.caches.values()
-        held = [cache.entries(run.position - length, run.position) for cache in caches]
-        padded = [F.pad(own, (0, 0, length - own.shape[2], 0)) for own in held]
-        return [own[kind][None] for kind in (0, 1) for own in padded]
+        length = self.cache_length
+        held = _keys_then_values(run, self.owners, run.position - length, run.position)
+        return [F.pad(entries, (0, 0, length - entries.shape[1], 0))[None] for entries in held]
 
     def _mask(self, run: Run, window: int | None) -> Tensor:
         tokens, reach = self.token_batch, self.cache_length + 1
@@ -218,10 +219,10 @@ class FolderSignature(Signature):
         return [] if self.in_place else self._caches("new_", self.token_batch)
 
     def _cache_values(self, run: Run) -> list[Tensor]:
-        plans, caches = run.state.plans, run.state.caches
+        plans = run.state.plans
         if self.layers not in plans:
-            buffers = [caches[layer].buffer[kind] for kind in (0, 1) for layer in self.owners]
-            plans[self.layers] = [own.unsqueeze(2 if self.in_place else 0) for own in buffers]
+            buffers = _keys_then_values(run, self.owners, 0, self.capacity)
+            plans[self.layers] = [buffer.unsqueeze(2 if self.in_place else 0) for buffer in buffers]
         views = cast(list[Tensor], plans[self.layers])
         return [torch.tensor([run.position], device="cpu"), *views] if views else []
 
@@ -229,3 +230,9 @@ class FolderSignature(Signature):
         keys = torch.arange(self.capacity, device="cpu")
         sees = visible(keys[run.position : run.position + self.token_batch], keys, window)
         return torch.where(sees, 0, _MASKED).float()
+
+
+def _keys_then_values(run: Run, layers: Iterable[int], first: int, end: int) -> list[Tensor]:
+    """Views of these layers' entries from position `first` to `end`, in the order of a program's inputs."""
+    held = [run.state.caches[layer].read(first, end) for layer in layers]
+    return [entries.keys for entries in held] + [entries.values for entries in held]

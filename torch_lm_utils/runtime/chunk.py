@@ -218,16 +218,15 @@ class DecoderChunk(Summarized, ReadOnly):
             ValueError: `layer` is required, or has no KV cache of its own in this chunk.
         """
         held = dict(zip(self._state.caches, self._state.visible(), strict=True))
-        are_alike = len(held) == len(self.layers) and len({own.shape for own in held.values()}) == 1
         if layer in held:
-            keys, values = held[layer].clone()
-        elif layer is None and are_alike:
-            keys, values = torch.stack(list(held.values()), dim=1)
-        else:
+            return held[layer].keys.clone(), held[layer].values.clone()
+        shapes = {entries.keys.shape for entries in held.values()}
+        if layer is not None or len(held) < len(self.layers) or len(shapes) > 1:
             raise ValueError(
                 f"layer must be one that has a KV cache of its own, among {list(held)}, not {layer}."
             )
-        return keys, values
+        keys, values = zip(*held.values(), strict=True)
+        return torch.stack(keys), torch.stack(values)
 
     def export(
         self,

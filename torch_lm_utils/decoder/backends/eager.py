@@ -71,12 +71,11 @@ class StateHistory(History):
         return query_scale(growth, self._positions)
 
     def extend_cache(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        self._state.caches[layer].write(self._positions, torch.stack([keys, values]))
+        self._state.caches[layer].write(self._positions, keys, values)
 
     def read_cache(self, layer: int) -> tuple[Tensor, Tensor, Tensor]:
-        own, places = self._state.caches[layer], self.key_positions(layer)
-        keys, values = own.entries(places.start, places.stop).unbind()
-        return keys, values, self._mask(places, own.window)
+        kv_cache, places = self._state.caches[layer], self.key_positions(layer)
+        return *kv_cache.read(places.start, places.stop), self._mask(places, kv_cache.window)
 
     def views(self, layer: int) -> Sequence[History]:
         if not self._state.caches[layer].kept:
@@ -119,10 +118,10 @@ class _KeptTokens(History):
         return query_scale(growth, self._positions)
 
     def read_cache(self, layer: int) -> tuple[Tensor, Tensor, Tensor]:
-        own = self._state.caches[layer]
-        keys, values = own.kept_buffer[:, :, : self._count].unbind()
+        kv_cache = self._state.caches[layer]
+        keys, values = kv_cache.read_kept(self._count)
         places = torch.arange(keys.shape[1], device=keys.device)
-        return keys, values, visible(self._positions - own.window, places, None)
+        return keys, values, visible(self._positions - kv_cache.window, places, None)
 
 
 def modules_of(segments: Sequence[Segment]) -> Modules:

@@ -42,9 +42,7 @@ def states_handle(config: DecoderConfig, state: State, layers: range) -> Any:
     parts: list[tuple[Tensor, int, int, Tensor | None, int]] = []
     for index in layers:
         if index in attention:
-            cache = state.caches[attention[index].cache_owner(index)]
-            first = cache.kept_buffer
-            parts.append((cache.buffer, cache.start, cache.window, first, min(cache.kept, first.shape[2])))
+            parts.append(state.caches[attention[index].cache_owner(index)].kernel_arguments())
         else:
             parts.append((state.snapshots.buffers[index], 0, 0, None, 0))
     return native.module.states(parts)
