@@ -7,18 +7,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
-import torch
-
 from torch_lm_utils.decoder.kv_cache import CacheOverflowError
 from torch_lm_utils.diagnostics.difference import (
     COLUMNS,
     LAYER_TOLERANCE,
     MAX_KL,
     Difference,
-    Outputs,
     first_past,
     ids_to_compare,
-    in_steps,
+    outputs_of,
 )
 from torch_lm_utils.diagnostics.exports import ExportAgreement, check_export
 from torch_lm_utils.diagnostics.float_copy import save_as_floats, save_gguf_as_floats
@@ -64,13 +61,15 @@ class Agreement(Summarized):
     def _summary(self) -> Summary:
         columns = (*COLUMNS, "first layer that differs")
         rows = [
-            (*each.cells(), first_past(LAYER_TOLERANCE, each.distances.amax(1), count()))
-            for each in filter(None, [*self.differences, self.default_cache])
+            (*difference.cells(), first_past(LAYER_TOLERANCE, difference.distances.amax(1), count()))
+            for difference in filter(None, [*self.differences, self.default_cache])
         ]
         verdict = "Agrees with" if self.agrees else "DIFFERS from"
         peft = " + PEFT" if "adapter" in self.facts else ""
         lossy = "".join(
-            f", within the limit for {each.weights}" for each in self.differences[1:] if self.agrees
+            f", within the limit for {difference.weights}"
+            for difference in self.differences[1:]
+            if self.agrees
         )
         facts = dict(self.facts)
         if self._weights_agree and not self.agrees:
@@ -116,7 +115,7 @@ def check(
             f"Check the original with quantize={stored!r}, or the GGUF file that it was saved from."
         )
     ids = ids_to_compare(model, ours, text)
-    found = _outputs(model, ours, ids)
+    outputs = outputs_of(model, ours, ids)
 
     facts: dict[str, object] = {"model": source, "backend": f"{model.backend} on {model.device}"}
     with TemporaryDirectory() as scratch:
@@ -135,7 +134,7 @@ def check(
             if peft_folder is None:
                 facts["adapter"] = f"{adapter} (converted for PEFT, so how it was read is not checked)"
                 ours.save(peft_folder := Path(scratch, "adapter"), "peft", model.config.fields)
-        expected = reference_outputs(folder, peft_folder, ids, found.logits.shape[1])
+        expected = reference_outputs(folder, peft_folder, ids, outputs.logits.shape[1])
 
     limits = dict(MAX_KL)
     if weights.is_quantized and model.backend == "native":
@@ -143,16 +142,17 @@ def check(
         limits[None] = _MAX_ROUNDING_KL
     if max_kl is not None:
         limits[quantize] = max_kl
-    differences = [Difference.of(stored, found, expected, limits[None])]
+    differences = [Difference.of(stored, outputs, expected, limits[None])]
     try:
-        found = _outputs(model, ours, ids, model._base.cache_dtype)
+        outputs = outputs_of(model, ours, ids, cache_dtype=model._base.cache_dtype)
         row = f"{stored}, {str(model._base.cache_dtype).removeprefix('torch.')} cache"
-        default_cache = Difference.of(row, found, expected, max(_MAX_CACHE_KL, limits[None]))
+        default_cache = Difference.of(row, outputs, expected, max(_MAX_CACHE_KL, limits[None]))
     except CacheOverflowError:
         default_cache = None
     if quantize:
-        found = _outputs(load_model(source, quantize=quantize, calibration=calibration, **loading), ours, ids)
-        differences.append(Difference.of(quantize, found, expected, limits[quantize]))
+        quantized = load_model(source, quantize=quantize, calibration=calibration, **loading)
+        outputs = outputs_of(quantized, ours, ids)
+        differences.append(Difference.of(quantize, outputs, expected, limits[quantize]))
     return Agreement(facts | {"tokens": f"{len(ids):,}"}, differences, default_cache)
 
 
@@ -166,12 +166,3 @@ def _peft_folder(files: Source, adapter: Adapter) -> Path | None:
     weights = next(filter(None, map(files.find, _PEFT_FILES)), None)
     usable = adapter.format == "peft" and not adapter.filtered_out and files.file in (None, config, weights)
     return config.parent if usable and config and weights else None
-
-
-def _outputs(
-    model: Model, adapter: Adapter | None, ids: list[int], cache_dtype: torch.dtype = torch.float32
-) -> Outputs:
-    session = model.session(adapter=adapter, cache_dtype=cache_dtype)
-    steps = [session.hidden_states(step) for step in in_steps(ids)]
-    logits = [model.head(step[-1], adapter=adapter) for step in steps]
-    return Outputs(torch.cat(steps, dim=1).cpu(), torch.cat(logits).cpu())

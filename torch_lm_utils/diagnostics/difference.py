@@ -1,6 +1,6 @@
 """The tokens that two models are compared on, and how far apart their outputs are."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -49,20 +49,20 @@ class Difference:
     """Of each layer's output for each token, relative to its length: `[layers, n]`."""
 
     @classmethod
-    def of(cls, weights: str, found: Outputs, expected: Outputs, max_kl: float) -> "Difference":
+    def of(cls, weights: str, actual: Outputs, expected: Outputs, max_kl: float) -> "Difference":
         kl = 0.0
-        for ours, theirs in zip(found.logits, expected.logits, strict=True):
+        for ours, theirs in zip(actual.logits, expected.logits, strict=True):
             # In float32, the rounding of this sum would be larger than the divergence.
             log_q, log_p = ours.double().log_softmax(0), theirs.double().log_softmax(0)
             kl += float((log_p.exp() * (log_p - log_q)).sum())
         lengths = expected.hidden.norm(dim=-1).clamp_min(torch.finfo(torch.float32).tiny)
         return cls(
             weights,
-            kl / len(found.logits),
+            kl / len(actual.logits),
             max_kl,
-            top1=float((found.logits.argmax(1) == expected.logits.argmax(1)).float().mean()),
-            logit_error=float((found.logits - expected.logits).abs().max()),
-            distances=(found.hidden - expected.hidden).norm(dim=-1) / lengths,
+            top1=float((actual.logits.argmax(1) == expected.logits.argmax(1)).float().mean()),
+            logit_error=float((actual.logits - expected.logits).abs().max()),
+            distances=(actual.hidden - expected.hidden).norm(dim=-1) / lengths,
         )
 
     @property
@@ -71,13 +71,8 @@ class Difference:
 
     def cells(self) -> list[str]:
         """Under `COLUMNS`."""
-        return [
-            self.weights,
-            f"{self.kl:.1e}",
-            f"{self.max_kl:.1e}",
-            f"{self.top1:.1%}",
-            f"{self.logit_error:.1e}",
-        ]
+        figures = f"{self.kl:.1e}", f"{self.max_kl:.1e}", f"{self.top1:.1%}", f"{self.logit_error:.1e}"
+        return [self.weights, *figures]
 
 
 COLUMNS = ("weights", "mean KL", "limit", "top-1", "max logit error")
@@ -85,12 +80,10 @@ COLUMNS = ("weights", "mean KL", "limit", "top-1", "max logit error")
 
 def first_past(tolerance: float, errors: Tensor, names: Iterable[object]) -> str:
     """The name of the first error that is past the tolerance, or NaN, and its size."""
-    past = (
-        f"{name} (by {own:.1%})"
-        for name, own in zip(names, errors.tolist(), strict=False)
-        if not own <= tolerance
-    )
-    return next(past, "none")
+    for name, error in zip(names, errors.tolist(), strict=False):
+        if not error <= tolerance:
+            return f"{name} (by {error:.1%})"
+    return "none"
 
 
 def ids_to_compare(model: Model, adapter: Adapter | None, text: str | None) -> list[int]:
@@ -106,7 +99,17 @@ def ids_to_compare(model: Model, adapter: Adapter | None, text: str | None) -> l
     return ids[: min(_MAX_TOKENS, model.config.max_length)]
 
 
-def in_steps(ids: list[int]) -> list[list[int]]:
+def outputs_of(
+    model: Model,
+    adapter: Adapter | None,
+    ids: list[int],
+    layers: Sequence[int] | None = None,
+    cache_dtype: torch.dtype = torch.float32,
+) -> Outputs:
     """Prefill and decode have kernels of their own, so the last tokens go one at a time."""
+    session = model.session(adapter=adapter, cache_dtype=cache_dtype)
     split = max(1, len(ids) - _DECODED_TOKENS)
-    return [ids[:split], *([token] for token in ids[split:])]
+    steps = [ids[:split], *([token] for token in ids[split:])]
+    hidden = [session.hidden_states(step, layers=layers) for step in steps]
+    logits = [model.head(states[-1], adapter=adapter) for states in hidden]
+    return Outputs(torch.cat(hidden, dim=1).cpu(), torch.cat(logits).cpu())

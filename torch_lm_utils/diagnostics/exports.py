@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 
-from torch_lm_utils.decoder.backends.base import Segment
 from torch_lm_utils.diagnostics.difference import (
     COLUMNS,
     LAYER_TOLERANCE,
@@ -15,7 +13,7 @@ from torch_lm_utils.diagnostics.difference import (
     Outputs,
     first_past,
     ids_to_compare,
-    in_steps,
+    outputs_of,
 )
 from torch_lm_utils.display import Summarized, Summary
 from torch_lm_utils.errors import UnsupportedError
@@ -74,15 +72,15 @@ def check_export(
     ):
         raise UnsupportedError(f"{files} cannot be an export of {original._name}, whose layers differ.")
 
-    chunks, own = model._base.backend.plan.chunks, None if built_in else adapter
-    ids = ids_to_compare(model, own, text)
-    found, expected = _outputs(model, own, ids, chunks), _outputs(original, adapter, ids, chunks)
-    if found.logits.shape != expected.logits.shape:
+    chunks, swapped_in = model._base.backend.plan.chunks, None if built_in else adapter
+    ids = ids_to_compare(model, swapped_in, text)
+    outputs, expected = _outputs(model, swapped_in, ids, chunks), _outputs(original, adapter, ids, chunks)
+    if outputs.logits.shape != expected.logits.shape:
         raise UnsupportedError(f"{files} cannot be an export of {original._name}, whose vocabulary differs.")
     formats = str(model._base.description.values.get("weights"))
-    limit, tolerance = next((own for kind, own in _LIMITS.items() if kind in formats), _LIMITS["float32"])
-    difference = Difference.of(formats, found, expected, limit if max_kl is None else max_kl)
-    names = ["embedding", *(f"chunk_{i}, layers {own[0]}-{own[-1]}" for i, own in enumerate(chunks))]
+    limit, tolerance = _LIMITS[next((kind for kind in _LIMITS if kind in formats), "float32")]
+    difference = Difference.of(formats, outputs, expected, limit if max_kl is None else max_kl)
+    names = ["embedding", *(f"chunk_{i}, layers {chunk[0]}-{chunk[-1]}" for i, chunk in enumerate(chunks))]
     first = first_past(tolerance, difference.distances.mean(1), names)
     facts = {
         "export": model._name,
@@ -111,19 +109,5 @@ def _original(files: Source, origin: Fields) -> Model:
 
 def _outputs(model: Model, adapter: Adapter | None, ids: list[int], chunks: Sequence[range]) -> Outputs:
     """With the embedding and each chunk in the place of the layers."""
-    backend, weights = model._base.backend, model._base.bind(adapter).weights
-    state, traces = model._base.new_state(len(ids), torch.float32, False), []
-    for step in in_steps(ids):
-        rows = backend.input_rows(weights, step)
-        per_layer = backend.per_layer_inputs(weights, rows) if model.config.per_layer_inputs else None
-        trace = [rows[:, : model.config.hidden_size]]
-        taps = {layers[-1]: partial(_append_copy, trace) for layers in chunks}
-        backend.step(
-            [Segment(weights, state, len(step), per_layer)], trace[0].clone(), chunks, "hidden", taps
-        )
-        traces.append(torch.stack(trace))
-    return Outputs(torch.cat(traces, dim=1), torch.cat([backend.head(weights, own[-1]) for own in traces]))
-
-
-def _append_copy(trace: list[torch.Tensor], rows: torch.Tensor) -> None:
-    trace.append(rows.clone())
+    hidden, logits = outputs_of(model, adapter, ids, [layers[-1] for layers in chunks])
+    return Outputs(torch.cat([model.embed(ids, adapter=adapter)[None], hidden]), logits)
