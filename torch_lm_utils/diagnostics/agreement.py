@@ -26,7 +26,6 @@ from torch_lm_utils.lora import Adapter, load_adapter
 from torch_lm_utils.runtime.calibration import Calibration, check_calibration
 from torch_lm_utils.runtime.exported import ExportedModel, is_export
 from torch_lm_utils.runtime.loading import load_model
-from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.reading import is_mlx_checkpoint
 from torch_lm_utils.storage.model_source import ModelSource
 from torch_lm_utils.storage.source import Source, StrPath

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from torch_lm_utils.decoder.backends.base import Segment
-from torch_lm_utils.decoder.backends.eager import TorchBackend
 from torch_lm_utils.export.signature import Run, Signature
 from torch_lm_utils.precision import no_autocast
 
@@ -51,14 +50,3 @@ def run_programs(programs: Mapping[int, Program], segment: Segment, hidden: Tens
         run = Run(segment.state, segment.state.position + rows.start, hidden[rows], per_layer, left)
         outputs.append(program.signature.keep(run, program.function(program.inputs(run))))
     return torch.cat(outputs)
-
-
-class ProgramBackend(TorchBackend):
-    """Runs a chunk's step on one of its programs, with `left` padded rows before its tokens."""
-
-    def __init__(self, program: Program, left: int) -> None:
-        self._programs, self._left = {program.signature.token_batch: program}, left
-
-    def _run_layers(self, segments: Sequence[Segment], hidden: Tensor, layers: range) -> Tensor:
-        [segment] = segments
-        return run_programs(self._programs, segment, hidden, self._left)

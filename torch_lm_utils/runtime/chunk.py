@@ -1,7 +1,8 @@
 """A range of layers with its state, behind the fixed-shape interface of an on-device runtime."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple, Self
+from dataclasses import replace
+from typing import TYPE_CHECKING, Self
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from torch_lm_utils.decoder.state import State
 from torch_lm_utils.display import Summarized, Summary, format_bytes
 from torch_lm_utils.errors import AdapterError, ContextOverflowError, UnsupportedError
 from torch_lm_utils.export.chunk_programs import ProgramSource, attention_lora, export_layers, load_programs
-from torch_lm_utils.export.program import Program, ProgramBackend
+from torch_lm_utils.export.program import Program, run_programs
 from torch_lm_utils.export.signature import Run, Signature
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.models.config import DecoderConfig
@@ -22,16 +23,9 @@ from torch_lm_utils.models.rope_scaling import describe_max_length
 from torch_lm_utils.read_only import ReadOnly
 from torch_lm_utils.runtime.base_model import BaseModel
 from torch_lm_utils.runtime.log import TOKEN_BATCH
-from torch_lm_utils.runtime.recent_rows import RecentRows
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
-
-
-class _ExportOptions(NamedTuple):
-    lora_rank: int | None = None
-    mask_dtype: torch.dtype = torch.float32
-    split_rotary: bool = False
 
 
 class DecoderChunk(Summarized, ReadOnly):
@@ -63,15 +57,18 @@ class DecoderChunk(Summarized, ReadOnly):
         _check_kv_sources(weights.config, layers)
         length = count_of("cache_length", cache_length, 1, MAX_LENGTH)
         dtype = base.cache_dtype if cache_dtype is None else cache_dtype
+        self._exported = Signature(weights.config, layers, token_batch, length, dtype)
+        """With `_lora_rank`, the options of the most recent `export`."""
+        self._lora_rank: int | None = None
         self._programs: dict[int, Program] = {}
         if programs is not None:
-            plain = Signature(weights.config, layers, token_batch, length, dtype)
-            self._programs = load_programs(programs, weights, plain, cache_dtype)
+            self._programs = load_programs(programs, weights, self._exported, cache_dtype)
             dtype = next(iter(self._programs.values())).signature.cache_dtype
         self._state = State(weights.config, layers, length, dtype, weights.device, fixed_shape=True)
         self._left = self._right = 0
-        self._recent = RecentRows(length)
-        self._exported = _ExportOptions()
+        self._recent: list[Tensor] = []
+        """With recurrent layers, the input rows from position `_recent_start` on, to replay in a rollback."""
+        self._recent_start = 0
         self.set_token_batch(token_batch)
 
     @property
@@ -164,9 +161,10 @@ class DecoderChunk(Summarized, ReadOnly):
         rows, per_layer = self._real_rows(hidden), self._real_per_layer_inputs(per_layer_inputs)
         if len(rows):
             if self._state.is_recurrent:
-                self._recent.add(self.token_index, rows)
+                self._remember(rows)
             rows = self._step(self._state, rows, per_layer)
-        padding, self._left, self._right = (0, 0, self._left, self._right), 0, 0
+        padding = (0, 0, self._left, self._right)
+        self._left = self._right = 0
         return F.pad(rows, padding).view(hidden.shape)
 
     def rollback(self, n: int) -> None:
@@ -189,10 +187,10 @@ class DecoderChunk(Summarized, ReadOnly):
         start = self._state.nearest(end)
         if start == end:
             self._state.rewind(end)
-        elif self._state.is_recurrent and start >= self._recent.start:
+        elif self._state.is_recurrent and start >= self._recent_start:
             self._replay(start, end)
         else:
-            most = self.token_index - self._state.first_from(self._recent.start)
+            most = self.token_index - self._state.first_from(self._recent_start)
             raise ValueError(
                 f"Cannot roll back {n} tokens: the cache has dropped entries, and can go back at most "
                 f"{most}. Reset the chunk and run the tokens again."
@@ -256,9 +254,9 @@ class DecoderChunk(Summarized, ReadOnly):
             AdapterError: The chunk's adapter does not fit the LoRA inputs.
             ValueError: `mask_dtype` is not one of those, or `lora_rank` is given but no layer has attention.
         """
-        options = _ExportOptions(lora_rank, mask_dtype, split_rotary)
-        program = export_layers(self._binding.weights, self._signature(options), lora_rank)
-        self._exported = options
+        signature = replace(self._signature(), mask_dtype=mask_dtype, split_rotary=split_rotary)
+        program = export_layers(self._binding.weights, signature, lora_rank)
+        self._exported, self._lora_rank = signature, lora_rank
         return program
 
     def export_inputs(self, hidden: Tensor, per_layer_inputs: Tensor | None = None) -> tuple[Tensor, ...]:
@@ -279,47 +277,53 @@ class DecoderChunk(Summarized, ReadOnly):
             UnsupportedError: The layers have experts.
         """
         rows, per_layer = self._real_rows(hidden), self._real_per_layer_inputs(per_layer_inputs)
-        state, options = self._state, self._exported
+        state = self._state
         if state.is_recurrent:
             state = state.copy()
             state.reserve(len(rows))  # It chooses the snapshot to read, and may drop an old one.
         run = Run(state, self.token_index, rows, per_layer, self._left)
         if self._programs:
             return tuple(value.clone() for value in self._programs[self._token_batch].inputs(run))
-        signature = self._signature(options)
+        signature = self._signature()
         signature.check_blocks()
-        return (
-            *signature.values(run),
-            *attention_lora(self._binding.weights, self.layers, options.lora_rank)[1],
-        )
+        _, factors = attention_lora(self._binding.weights, self.layers, self._lora_rank)
+        return (*signature.values(run), *factors)
 
     def __copy__(self) -> Self:
         """An independent chunk in the same state. Weights and programs are shared."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _state=self._state.copy(), _recent=self._recent.copy())
+        vars(twin).update(vars(self), _state=self._state.copy())
         return twin
 
     def __deepcopy__(self, memo: object) -> Self:
         return self.__copy__()
 
     def _step(self, state: State, rows: Tensor, per_layer: Tensor | None) -> Tensor:
-        backend = self._base.backend
-        if self._programs:
-            backend = ProgramBackend(self._programs[self._token_batch], self._left)
         segment = Segment(self._binding.weights, state, len(rows), per_layer)
-        return backend.step([segment], rows, [self.layers], "hidden")
+        if not self._programs:
+            return self._base.backend.step([segment], rows, [self.layers], "hidden")
+        programs = {self._token_batch: self._programs[self._token_batch]}
+        state.reserve(len(rows))
+        output = run_programs(programs, segment, rows, self._left)
+        state.advance(len(rows))
+        return output
+
+    def _remember(self, rows: Tensor) -> None:
+        """Keep a run's rows and the `cache_length` before them. Copies of the chunk share the old list."""
+        earlier = self._recent[: max(self.token_index - self._recent_start, 0)][-self.cache_length :]
+        self._recent_start, self._recent = self.token_index - len(earlier), [*earlier, *rows.clone()]
 
     def _replay(self, start: int, end: int) -> None:
         """Go back to the snapshot at `start`, and run the rows from there up to `end` again."""
         state = self._state.copy()  # So that an interrupt changes nothing.
         state.rewind(start)
-        for rows in self._recent.between(start, end).split(max(self._token_batch, TOKEN_BATCH)):
+        replayed = torch.stack(self._recent[start - self._recent_start : end - self._recent_start])
+        for rows in replayed.split(max(self._token_batch, TOKEN_BATCH)):
             self._step(state, rows, None)
         self._state = state
 
-    def _signature(self, options: _ExportOptions) -> Signature:
-        shape = (self.layers, self._token_batch, self.cache_length, self._state.dtype)
-        return Signature(self._base.weights.config, *shape, options.mask_dtype, options.split_rotary)
+    def _signature(self) -> Signature:
+        return replace(self._exported, token_batch=self._token_batch, cache_dtype=self._state.dtype)
 
     def _real_rows(self, hidden: Tensor) -> Tensor:
         """A copy of the rows that are not padding, if they can be run now."""
@@ -348,9 +352,9 @@ class DecoderChunk(Summarized, ReadOnly):
             return None
         shape = (self._token_batch, config.num_hidden_layers, config.per_layer_inputs.size)
         if not isinstance(given, Tensor) or given.shape not in (shape, (1, *shape)):
-            found = list(given.shape) if isinstance(given, Tensor) else given
+            got = list(given.shape) if isinstance(given, Tensor) else given
             raise ValueError(
-                f"per_layer_inputs must be {list(shape)}, from Model.per_layer_inputs, not {found}."
+                f"per_layer_inputs must be {list(shape)}, from Model.per_layer_inputs, not {got}."
             )
         real = given.detach().reshape(shape)[self._left : self._token_batch - self._right]
         return real.to(self._base.weights.device, torch.float32)
