@@ -372,6 +372,15 @@ def test_an_offloaded_model_takes_attach_but_no_merge(settings, llama, tmp_path)
         assert model(ids).logits.equal(llama(ids).logits)
 
 
+def test_a_module_that_is_offloaded_under_an_adapter_loses_it_with_the_block():
+    module, adapter = stack(), lora()
+    base = module(X)
+    with tlu.attach(module, adapter):
+        accelerate.cpu_offload(module, torch.device("cpu"))
+        assert_close(module(X), base + X @ delta(adapter).T)
+    assert_close(module(X), base)
+
+
 def test_a_merge_that_rounding_would_lose_is_refused():
     module, adapter = stack().bfloat16(), 0.001 * lora()
     weight = module[0].weight

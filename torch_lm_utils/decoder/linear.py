@@ -49,7 +49,7 @@ def with_update(weight: Matrix, bias: Tensor | None, update: Update, *, transpos
         directions = folded(Linear(weight, None, update.a, update.b, update.scale), transposed=transposed)
         # As in the DoRA paper and PEFT, no gradient goes through the lengths.
         lengths = directions.detach().norm(dim=-2 if transposed else -1)
-        gain = update.magnitude.where(~update.magnitude.isnan(), lengths) / lengths
+        gain = torch.where(update.magnitude.isnan(), lengths, update.magnitude) / lengths
     if update.token_rows is not None:
         token_rows = torch.tensor(update.token_ids, device=update.token_rows.device), update.token_rows
     return Linear(weight, updated_bias(bias, update), update.a, update.b, update.scale, gain, token_rows)

@@ -151,7 +151,9 @@ def _unadapted(layer: AdaptedLayer, name: str) -> Any:
 def _update(layer: AdaptedLayer, name: str, device: torch.device) -> Update:
     """The sum of the updates to a parameter, but no LoRA inside a call whose output `_leave` will adapt."""
     terms = active_terms(layer, name)
-    update = total(evaluate(terms)).to(device) if terms else Update()
+    if not terms:
+        return Update()
+    update = total(evaluate(terms)).to(device)
     if layer._callers and _thread() in layer._callers:
         return replace(update, a=None, b=None, b_bias=None, magnitude=None)
     return update
