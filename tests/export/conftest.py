@@ -10,6 +10,14 @@ from support.tiny import save_tiny, tiny_model
 from support.tokenizers import add_tokenizer
 
 
+@pytest.fixture(scope="package", autouse=True)
+def private_cache(tmp_path_factory):
+    """An export notes its origin in torch's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCH_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="package")
 def original(tmp_path_factory):
     """A checkpoint of two layers, its oracle, and pairs of an adapter and its oracle: none, and two."""

@@ -81,6 +81,25 @@ def test_check_names_the_first_chunk_that_differs(original, exported, tmp_path, 
     assert "chunk_1, layers 1-1 (by " in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("runtime", ["onnx", "executorch"])
+def test_an_export_holds_no_local_path(original, exported, runtime):
+    places = [bytes(Path(path).parent) for path in (original.folder.parent, tlu.__file__, torch.__file__)]
+    assert not [name for name, data in contents(exported(runtime)).items() if any(map(data.count, places))]
+
+
+def test_on_another_machine_check_asks_for_the_original(exported, tmp_path, monkeypatch, capsys):
+    folder = exported("onnx")
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    assert main(["check", str(folder)]) == 2 and "--original" in capsys.readouterr().err
+
+
+def test_an_apps_config_is_replaced_only_on_request(original, tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text('{"database": "mine"}')
+    monkeypatch.delattr(torch.onnx, "export")
+    with pytest.raises(FileExistsError, match=r"config\.json.*overwrite=True"):
+        tlu.load_model(original.folder).export(tmp_path, runtime="onnx")
+
+
 def test_check_asks_for_an_original_that_it_cannot_find(copied, capsys):
     edit_json(copied / "origin.json", source=str(copied / "gone"))
     assert main(["check", str(copied)]) == 2

@@ -129,6 +129,48 @@ def test_named_templates_reach_the_tokenizer(tmp_path):
     assert AutoTokenizer.from_pretrained(tmp_path / "saved").chat_template == templates
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_older_spelling_alone_describes_the_same_model(tmp_path, family):
+    checkpoint(tmp_path / "source", family)
+    model = tlu.load_model(tmp_path / "source")
+    model.save(tmp_path / "saved")
+    assert tlu.load_model(tmp_path / "saved").config.layers == model.config.layers
+    if model.config.model_type.startswith(("gemma4", "lfm3")):  # These never had another spelling.
+        return
+    edit(tmp_path / "saved/config.json", "rope_parameters", "dtype")
+    assert tlu.load_model(tmp_path / "saved").config.layers == model.config.layers
+
+
+def test_transformers_refuses_a_quantised_folder_and_says_what_reads_it(tmp_path):
+    checkpoint(tmp_path / "source")
+    tlu.load_model(tmp_path / "source", quantize="int8").save(tmp_path / "saved")
+    with pytest.raises(ValueError, match=r"torch_lm_utils\.load_model"):
+        AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+    assert AutoTokenizer.from_pretrained(tmp_path / "saved")("hi").input_ids
+
+
+@pytest.mark.parametrize("added", [[], ["<new>"]])
+def test_the_sentencepiece_model_is_kept_while_it_is_true(tmp_path, added):
+    peft_adapter(checkpoint(tmp_path / "base"), tmp_path / "adapter")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "base")
+    tokenizer.add_tokens(added)
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    (tmp_path / "base/tokenizer.model").write_bytes(b"pieces")
+    model = tlu.load_model(tmp_path / "base")
+    model.save(tmp_path / "plain")
+    model.merged(tlu.load_adapter(tmp_path / "adapter")).save(tmp_path / "merged")
+    assert (tmp_path / "plain/tokenizer.model").read_bytes() == b"pieces"
+    assert (tmp_path / "merged/tokenizer.model").exists() == (not added)
+
+
+def test_no_local_path_is_passed_on(tmp_path):
+    checkpoint(source := tmp_path / "source")
+    edit(source / "config.json", _name_or_path=str(source))
+    edit(source / "tokenizer_config.json", name_or_path=str(source), tokenizer_file=str(source / "t.json"))
+    tlu.load_model(source).save(tmp_path / "saved")
+    assert not [path for path in (tmp_path / "saved").iterdir() if bytes(source) in path.read_bytes()]
+
+
 def test_a_tokenizer_that_cannot_be_parsed_does_not_stop_a_save(tmp_path):
     checkpoint(tmp_path / "source")
     (tmp_path / "source/tokenizer.json").write_text("{}")

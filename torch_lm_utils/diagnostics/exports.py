@@ -20,10 +20,9 @@ from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.models.fields import Fields
 from torch_lm_utils.runtime.exported import ExportedModel, is_export
-from torch_lm_utils.runtime.exporting import ORIGIN
 from torch_lm_utils.runtime.loading import load_model
 from torch_lm_utils.runtime.model import Model
-from torch_lm_utils.storage.json_file import read_json
+from torch_lm_utils.runtime.origin import ORIGIN, read_origin
 from torch_lm_utils.storage.model_source import ModelSource
 from torch_lm_utils.storage.source import Source, StrPath
 
@@ -58,8 +57,7 @@ def check_export(
     max_kl: float | None,
 ) -> ExportAgreement:
     """Against the original at `source`. `adapter` is the one that was built in, or else one for both."""
-    path = files.find(ORIGIN)
-    origin = Fields(read_json(path) if path else {}, ORIGIN)
+    origin = Fields(read_origin(files), ORIGIN)
     built_in = origin.values.get("has_adapter")
     if built_in and adapter is None and source is None:
         raise ValueError(f"{files} has an adapter built in. Give the same one as --adapter.")

@@ -131,5 +131,7 @@ def _export(
     program = torch.export.export(module, examples, strict=False)
     program.example_inputs = None  # They would put a whole cache into the saved file.
     for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # It would put this machine's paths there.
+    for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # It has paths on this computer, and programs are for shipping.
     return program

@@ -7,6 +7,7 @@ layout has them, `<module>.multipliers`. `quant/layout.py` gives their shapes an
 
 The file's metadata has these keys:
 
+- `format` is "torch_lm_utils", for which older versions of transformers refuse the file.
 - `torch_lm_utils.quantized` is the version, and a later one is refused. It is "1" if all matrices are plain
   int8 or int4: 8 or 4 bits, as the third axis of `codes` says, with a float16 scale for each 32 columns.
   Otherwise it is "2".
@@ -112,10 +113,10 @@ def describe_matrices(config: DecoderConfig, named: Mapping[str, Matrix]) -> dic
             modules[matrix.layout].append(name.removesuffix(".weight"))
     turned = list(_turned(named).values())
     if modules.keys() <= {INT8, INT4} and not turned:
-        return {_FORMAT: "1", _SIZES: _sizes(config)} if modules else {}
+        return {"format": "torch_lm_utils", _FORMAT: "1", _SIZES: _sizes(config)} if modules else {}
     layouts = [{"layout": asdict(layout), "modules": paths} for layout, paths in modules.items()]
     lists = {_LAYOUTS: json.dumps(layouts), _TURNED: json.dumps(turned)}
-    return {_FORMAT: str(_VERSION), _SIZES: _sizes(config)} | lists
+    return {"format": "torch_lm_utils", _FORMAT: str(_VERSION), _SIZES: _sizes(config)} | lists
 
 
 def _turned(named: Mapping[str, Matrix]) -> dict[Tensor, list[str]]:

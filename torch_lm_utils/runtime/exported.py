@@ -33,8 +33,9 @@ from torch_lm_utils.models.weights import (
     blocks_of,
 )
 from torch_lm_utils.runtime.base_model import BaseModel
-from torch_lm_utils.runtime.exporting import ORIGIN, matrix_digest
+from torch_lm_utils.runtime.exporting import matrix_digest
 from torch_lm_utils.runtime.model import Model
+from torch_lm_utils.runtime.origin import ORIGIN
 from torch_lm_utils.storage.checkpoint import is_weights_name
 from torch_lm_utils.storage.hashing import tensor_digest
 from torch_lm_utils.storage.hub import blob_folders

@@ -25,6 +25,7 @@ from torch_lm_utils.quant.matrix import Matrix, to_float32
 from torch_lm_utils.quant.quantized import Quantized
 from torch_lm_utils.quant.quantizer import quantize
 from torch_lm_utils.runtime.calibration import Calibration, calibrated
+from torch_lm_utils.runtime.origin import ORIGIN, write_origin
 from torch_lm_utils.runtime.saving import model_parts, write_side_files
 from torch_lm_utils.storage.hashing import tensor_digest
 from torch_lm_utils.storage.json_file import read_json
@@ -33,8 +34,6 @@ from torch_lm_utils.storage.staging import file_names
 from torch_lm_utils.storage.tokenizer_files import TOKENIZER_FILES
 from torch_lm_utils.text.assets import TextAssets
 
-ORIGIN = "origin.json"
-"""Where the model came from, for `torch-lm check` alone."""
 _CPU = torch.device("cpu")
 
 
@@ -88,7 +87,7 @@ def export_model(
     """Merge any adapter, quantise to `kind`, and write the programs and their side files in one step."""
     weights = (fold(bound) if bound.unadapted else bound).to(_CPU)
     with target.folder(EXPORT_FOLDER) as staging:
-        write_side_files({**weights.config.fields, "tie_word_embeddings": weights.is_tied}, assets, staging)
+        write_side_files(weights, assets, staging)
         side_files = file_names(staging)
         exported = _exportable(weights, assets, kind, calibration, plan.runtime.packed.int4)
         check_requantized(bound, exported)
@@ -108,7 +107,7 @@ def export_model(
             },
         }
         (staging / DESCRIPTION).write_text(json.dumps(description, indent=1), encoding="utf-8")
-        (staging / ORIGIN).write_text(json.dumps(origin, indent=1), encoding="utf-8")
+        write_origin(origin, staging)
 
 
 def matrix_digest(matrix: Matrix) -> str:

@@ -1,7 +1,8 @@
-"""From a `Model` to a folder that `load_model` and transformers read alike."""
+"""From a `Model` to a folder that `load_model` reads, and other tools too unless it is quantised."""
 
 import json
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from torch_lm_utils.errors import Error
 from torch_lm_utils.models.checkpoint import named_weights, write_weights
 from torch_lm_utils.models.weights import Weights
+from torch_lm_utils.runtime.older_tools import older_config_fields, older_tokenizer_config
 from torch_lm_utils.storage.gguf_file import is_gguf
 from torch_lm_utils.storage.overwriting import FileStamp, FolderKind, Target, stamps
 from torch_lm_utils.storage.safetensors_file import saved_files
@@ -21,6 +23,7 @@ from torch_lm_utils.text.assets import TextAssets
 
 WEIGHTS = "model.safetensors"
 _CONFIG, _GENERATION, _TEMPLATE = "config.json", "generation_config.json", "chat_template.jinja"
+_TOKENIZER_CONFIG = "tokenizer_config.json"
 # Apart from the tokenizer, what some loader would read from a model's folder.
 _MODEL_PART = re.compile(
     r"""(config|adapter_config|export|origin|model\.weights)\.json
@@ -28,8 +31,13 @@ _MODEL_PART = re.compile(
     | (chunk_\d+|embedding|head|embedding_and_head)(_batch_\d+)?\.(pte|ptd|onnx|data)""",
     re.VERBOSE,
 )
-# These name files of the source, which are not saved: Python code, and weights under another name.
-_DANGLING_FIELDS = ("auto_map", "custom_pipelines", "transformers_weights")
+# These name files that are not saved, such as Python code, or hold paths on the machine that wrote them.
+_DANGLING_FIELDS = (
+    *("auto_map", "custom_pipelines", "transformers_weights", "_name_or_path", "name_or_path"),
+    *("special_tokens_map_file", "tokenizer_file", "vocab_file", "merges_file"),
+)
+# transformers would start every quantised matrix at random. It refuses this as a file's name, and shows it.
+_NOT_FOR_TRANSFORMERS = "quantised by torch_lm_utils, so open this folder with torch_lm_utils.load_model"
 
 
 def model_parts(folder: Source) -> list[str]:
@@ -54,24 +62,26 @@ def source_stamps(source: Path) -> frozenset[FileStamp]:
 def save_model(weights: Weights, assets: TextAssets, target: Target) -> None:
     """Write the config, the tokenizer's files and the weights, all in one step."""
     with target.folder(MODEL_FOLDER) as staging:
-        write_side_files(_config(weights), assets, staging)
+        write_side_files(weights, assets, staging)
         write_weights(weights, staging / WEIGHTS)
 
 
-def write_side_files(fields: dict[str, Any], assets: TextAssets, folder: Path) -> None:
-    """Write `config.json` with these fields, and the tokenizer's files."""
-    config = {name: value for name, value in fields.items() if name not in _DANGLING_FIELDS}
+def write_side_files(weights: Weights, assets: TextAssets, folder: Path) -> None:
+    """Write `config.json` and the tokenizer's files."""
+    config = _config(weights)
     files = {name: file.content for name, file in assets.files.items()} | {_CONFIG: _encoded(config)}
-    with suppress(Error):  # Token ids need no tokenizer, so one that we cannot parse is saved as it is.
-        files |= _with_end_tokens(config, assets) | _template_for_tokenizer(assets)
+    for changes in (partial(_with_end_tokens, config), _template_for_tokenizer, _tokenizer_for_older_tools):
+        with suppress(Error):  # Token ids need no tokenizer, so one that we cannot parse is saved as it is.
+            files |= changes(assets)
     write_files(files, folder)
 
 
 def _config(weights: Weights) -> dict[str, Any]:
-    config = dict(weights.config.fields)
+    config = _without_dangling(weights.config.fields)
+    if weights.is_quantized:
+        config["transformers_weights"] = _NOT_FOR_TRANSFORMERS
     # A checkpoint may claim a tie and hold a head of its own. Other loaders would drop that head.
-    if not weights.is_tied:
-        config["tie_word_embeddings"] = False
+    config["tie_word_embeddings"] = weights.is_tied
     # An adapter may have shrunk the vocabulary, and torch refuses a padding row outside the embedding.
     if isinstance(pad := config.get("pad_token_id"), int) and pad >= weights.config.vocab_size:
         config["pad_token_id"] = None
@@ -80,7 +90,20 @@ def _config(weights: Weights) -> dict[str, Any]:
     floats = [matrix for matrix in named_weights(weights).values() if isinstance(matrix, torch.Tensor)]
     if undeclared and any(tensor.dtype == torch.bfloat16 for tensor in floats):
         config["dtype"] = "bfloat16"
-    return config
+    return config | older_config_fields(config)
+
+
+def _without_dangling(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name not in _DANGLING_FIELDS}
+
+
+def _tokenizer_for_older_tools(assets: TextAssets) -> dict[str, bytes]:
+    files = {}
+    if config := assets.files.get(_TOKENIZER_CONFIG):
+        files[_TOKENIZER_CONFIG] = _encoded(older_tokenizer_config(_without_dangling(config.json())))
+    if pieces := assets.sentencepiece_model():
+        files["tokenizer.model"] = pieces.content
+    return files
 
 
 def _with_end_tokens(config: dict[str, Any], assets: TextAssets) -> dict[str, bytes]:
@@ -101,7 +124,7 @@ def _template_for_tokenizer(assets: TextAssets) -> dict[str, bytes]:
     files = assets.files
     if "chat_template.json" not in files or _TEMPLATE in files:
         return {}
-    if "tokenizer_config.json" in files and files["tokenizer_config.json"].json().get("chat_template"):
+    if _TOKENIZER_CONFIG in files and files[_TOKENIZER_CONFIG].json().get("chat_template"):
         return {}
     template = files["chat_template.json"].json().get("chat_template")
     return {_TEMPLATE: template.encode()} if isinstance(template, str) else {}

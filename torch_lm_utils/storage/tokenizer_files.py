@@ -15,8 +15,9 @@ TOKENIZER_FILES = (
     "chat_template.json",
     "generation_config.json",
 )
-SLOW_VOCABULARY_FILES = ("vocab.json", "merges.txt", "tokenizer.model")
-"""A slow tokenizer's vocabulary. These count only where there is no tokenizer.json, which holds the same."""
+_BPE_FILES = ("vocab.json", "merges.txt")
+SLOW_VOCABULARY_FILES = (*_BPE_FILES, "tokenizer.model")
+"""A slow tokenizer's vocabulary. We use tokenizer.json instead, but llama.cpp's converter needs the last."""
 
 TEMPLATE_FOLDER = "additional_chat_templates"
 """Holds a NAME.jinja for each chat template other than the default."""
@@ -25,14 +26,15 @@ TEMPLATE_FOLDER = "additional_chat_templates"
 def tokenizer_file_names(source: Source) -> list[str]:
     """The tokenizer files that `source` has, as paths relative to it. Nothing is downloaded."""
     present = source.names()
-    wanted = TOKENIZER_FILES if "tokenizer.json" in present else TOKENIZER_FILES + SLOW_VOCABULARY_FILES
+    needless = _BPE_FILES if "tokenizer.json" in present else ()
+    wanted = [name for name in TOKENIZER_FILES + SLOW_VOCABULARY_FILES if name not in needless]
     templates = [name for name in source.names(TEMPLATE_FOLDER) if name.endswith(".jinja") and name[0] != "."]
     return [name for name in wanted if name in present] + [f"{TEMPLATE_FOLDER}/{name}" for name in templates]
 
 
 def tokenizer_parts(source: Source) -> list[str]:
     """All the files in `source` that some tool would read as a part of its tokenizer."""
-    return sorted({*tokenizer_file_names(source), *filter(source.find, SLOW_VOCABULARY_FILES)})
+    return sorted({*tokenizer_file_names(source), *filter(source.find, _BPE_FILES)})
 
 
 def read_tokenizer_files(source: Source) -> dict[str, TextFile]:

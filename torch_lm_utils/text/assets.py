@@ -7,7 +7,7 @@ from typing import Any
 
 from torch_lm_utils.errors import FormatError
 from torch_lm_utils.storage.text_file import TextFile
-from torch_lm_utils.text.fast_tokenizer import tokenizer_class
+from torch_lm_utils.text.fast_tokenizer import read_backend, tokenizer_class
 from torch_lm_utils.text.overlay import overlay
 from torch_lm_utils.text.tokenizer import Tokenizer
 
@@ -49,6 +49,14 @@ class TextAssets:
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:
         return frozenset(self.tokenizer.eos_token_ids if self.has_tokenizer else self._configured_eos)
+
+    def sentencepiece_model(self) -> TextFile | None:
+        """The model's `tokenizer.model`, which llama.cpp's converter needs, unless an adapter outdates it."""
+        base, name = self._layers[0], "tokenizer.model"
+        if name in self.files or not base.keys() >= {name, "tokenizer.json"}:
+            return self.files.get(name)
+        before, after = (read_backend(files["tokenizer.json"]).get_vocab() for files in (base, self.files))
+        return base[name] if before == after else None
 
     def overlaid(self, contents: Mapping[str, bytes]) -> "TextAssets":
         """These assets with the tokenizer files that an adapter brings."""

@@ -1,0 +1,48 @@
+"""Which model an export was made from, for `torch-lm check` alone.
+
+An export is shipped, so its `origin.json` names only a model on the hub. For a local one it holds a key,
+under which the paths are kept in this user's cache.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torch_lm_utils.storage.atomic import atomic_file
+from torch_lm_utils.storage.json_file import read_json
+from torch_lm_utils.storage.source import Source
+
+ORIGIN = "origin.json"
+
+
+def write_origin(origin: Mapping[str, Any], folder: Path) -> None:
+    """`origin` has the arguments of `load_model`, with absolute paths, and `has_adapter`."""
+    text = json.dumps(origin, indent=1)
+    if "weight_dir" in origin or Path(origin.get("source", "")).is_absolute():
+        key = hashlib.sha256(text.encode()).hexdigest()
+        with (
+            suppress(OSError),
+            atomic_file(_cached(key)) as staged,
+        ):  # Without it, `check` asks for the model.
+            staged.write_text(text)
+        text = json.dumps({"key": key, "has_adapter": origin["has_adapter"]}, indent=1)
+    (folder / ORIGIN).write_text(text)
+
+
+def read_origin(files: Source) -> dict[str, Any]:
+    """As much of what `write_origin` was given as this machine knows."""
+    path = files.find(ORIGIN)
+    origin = read_json(path) if path else {}
+    key = str(origin.get("key"))
+    is_cached = re.fullmatch("[0-9a-f]{64}", key) and _cached(key).is_file()
+    return read_json(_cached(key)) | origin if is_cached else origin
+
+
+def _cached(key: str) -> Path:
+    return Path(torch.hub.get_dir()).with_name("torch_lm_utils") / f"{key}.json"
