@@ -166,10 +166,6 @@ def test_each_version_opens_whole_and_is_saved_as_it_was(fixture, target, tmp_pa
     assert_close(logits_of(tlu.load_model(tmp_path, **target), [5] * 9), logits_of(model, [5] * 9), atol=0)
 
 
-def test_plain_int4_is_still_written_as_version_1(quantised):
-    assert tlu.open_tensors(quantised).metadata["torch_lm_utils.quantized"] == "1"
-
-
 MLP = "model.layers.0.mlp"
 
 

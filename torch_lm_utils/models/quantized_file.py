@@ -8,9 +8,8 @@ layout has them, `<module>.multipliers`. `quant/layout.py` gives their shapes an
 The file's metadata has these keys:
 
 - `format` is "torch_lm_utils", for which older versions of transformers refuse the file.
-- `torch_lm_utils.quantized` is the version, and a later one is refused. It is "1" if all matrices are plain
-  int8 or int4: 8 or 4 bits, as the third axis of `codes` says, with a float16 scale for each 32 columns.
-  Otherwise it is "2".
+- `torch_lm_utils.quantized` is the version, "2", and a later one is refused. Version 1 has only plain int8
+  and int4: 8 or 4 bits, as the third axis of `codes` says, with a float16 scale for each 32 columns.
 - `torch_lm_utils.sizes` has the config's sizes that padding would hide, so that an edited config is caught.
 - `torch_lm_utils.layouts`, in version 2, is a JSON list of `{"layout": ..., "modules": [...]}`. A layout has
   the fields of `Layout`. Codes of 3, 5 and 6 bits lie in planes of 2 + 1, 4 + 1 and 4 + 2 bits. A multiplier
@@ -106,16 +105,15 @@ def split_matrices(named: Mapping[str, Matrix]) -> dict[str, Tensor]:
 
 
 def describe_matrices(config: DecoderConfig, named: Mapping[str, Matrix]) -> dict[str, str]:
-    """The metadata that `join_matrices` needs, in the oldest version that will do. It is empty for floats."""
+    """The metadata that `join_matrices` needs. It is empty for floats."""
     modules = defaultdict(list)
     for name, matrix in named.items():
         if not isinstance(matrix, Tensor):
             modules[matrix.layout].append(name.removesuffix(".weight"))
-    turned = list(_turned(named).values())
-    if modules.keys() <= {INT8, INT4} and not turned:
-        return {"format": "torch_lm_utils", _FORMAT: "1", _SIZES: _sizes(config)} if modules else {}
+    if not modules:
+        return {}
     layouts = [{"layout": asdict(layout), "modules": paths} for layout, paths in modules.items()]
-    lists = {_LAYOUTS: json.dumps(layouts), _TURNED: json.dumps(turned)}
+    lists = {_LAYOUTS: json.dumps(layouts), _TURNED: json.dumps(list(_turned(named).values()))}
     return {"format": "torch_lm_utils", _FORMAT: str(_VERSION), _SIZES: _sizes(config)} | lists
 
 
