@@ -166,6 +166,12 @@ def test_each_version_opens_whole_and_is_saved_as_it_was(fixture, target, tmp_pa
     assert_close(logits_of(tlu.load_model(tmp_path, **target), [5] * 9), logits_of(model, [5] * 9), atol=0)
 
 
+def test_a_copy_that_lost_the_metadata_is_refused(quantised):
+    tlu.save_tensors(dict(tlu.open_tensors(quantised)), quantised / "model.safetensors", overwrite=True)
+    with pytest.raises(tlu.FormatError, match="lost the metadata"):
+        tlu.load_model(quantised)
+
+
 MLP = "model.layers.0.mlp"
 
 

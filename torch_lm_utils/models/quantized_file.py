@@ -45,6 +45,11 @@ from torch_lm_utils.storage.json_file import check_stored_version
 _FORMAT, _VERSION = "torch_lm_utils.quantized", 2
 _SIZES, _LAYOUTS, _TURNED = "torch_lm_utils.sizes", "torch_lm_utils.layouts", "torch_lm_utils.turned"
 
+CONFIG_FIELDS = {
+    "transformers_weights": "quantised by torch_lm_utils, so open this folder with torch_lm_utils.load_model"
+}
+"""For config.json. transformers refuses this file name and shows it, where it would make a random model."""
+
 
 def join_matrices(config: DecoderConfig, tensors: TensorMap, origin: str) -> Mapping[str, Matrix]:
     """A file's tensors, with each quantised matrix's parts as one `<module>.weight`, padding included."""
@@ -60,6 +65,11 @@ def join_matrices(config: DecoderConfig, tensors: TensorMap, origin: str) -> Map
     )
     if not layouts:
         return tensors
+    if _FORMAT not in tensors.metadata and CONFIG_FIELDS.items() <= config.fields.items():
+        raise FormatError(
+            f"{origin} has lost the metadata that says how it is quantised. Copy it again, and give the "
+            "result of open_tensors itself to external.save or save_tensors."
+        )
     joined: dict[str, Any] = dict(tensors)
     for path, layout in layouts.items():
         codes = joined.get(f"{path}.codes")

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from torch_lm_utils.errors import Error
+from torch_lm_utils.models import quantized_file
 from torch_lm_utils.models.checkpoint import named_weights, write_weights
 from torch_lm_utils.models.weights import Weights
 from torch_lm_utils.runtime.older_tools import older_config_fields, older_tokenizer_config
@@ -36,8 +37,6 @@ _DANGLING_FIELDS = (
     *("auto_map", "custom_pipelines", "transformers_weights", "_name_or_path", "name_or_path"),
     *("special_tokens_map_file", "tokenizer_file", "vocab_file", "merges_file"),
 )
-# transformers would start every quantised matrix at random. It refuses this as a file's name, and shows it.
-_NOT_FOR_TRANSFORMERS = "quantised by torch_lm_utils, so open this folder with torch_lm_utils.load_model"
 
 
 def model_parts(folder: Source) -> list[str]:
@@ -79,7 +78,7 @@ def write_side_files(weights: Weights, assets: TextAssets, folder: Path) -> None
 def _config(weights: Weights) -> dict[str, Any]:
     config = _without_dangling(weights.config.fields)
     if weights.is_quantized:
-        config["transformers_weights"] = _NOT_FOR_TRANSFORMERS
+        config |= quantized_file.CONFIG_FIELDS
     # A checkpoint may claim a tie and hold a head of its own. Other loaders would drop that head.
     config["tie_word_embeddings"] = weights.is_tied
     # An adapter may have shrunk the vocabulary, and torch refuses a padding row outside the embedding.
