@@ -39,7 +39,8 @@ def compile_template(source: str) -> tuple[Template, set[str]]:
     sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     tree = sandbox.parse(source)
     # A template can run away only by repeating something, so the limits are checked wherever it can.
-    for block in list(tree.find_all((nodes.For, nodes.Macro))):
+    blocks: list[nodes.For | nodes.Macro] = [*tree.find_all(nodes.For), *tree.find_all(nodes.Macro)]
+    for block in blocks:
         block.body.insert(0, nodes.ExprStmt(_within_limits(nodes.Const(None))))
     for assignment in list(tree.find_all(nodes.Assign)):
         assignment.node = _within_limits(assignment.node)
