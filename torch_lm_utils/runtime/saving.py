@@ -77,8 +77,6 @@ def write_side_files(weights: Weights, assets: TextAssets, folder: Path) -> None
 
 def _config(weights: Weights) -> dict[str, Any]:
     config = _without_dangling(weights.config.fields)
-    if weights.is_quantized:
-        config |= quantized_file.CONFIG_FIELDS
     # A checkpoint may claim a tie and hold a head of its own. Other loaders would drop that head.
     config["tie_word_embeddings"] = weights.is_tied
     # An adapter may have shrunk the vocabulary, and torch refuses a padding row outside the embedding.
@@ -89,7 +87,8 @@ def _config(weights: Weights) -> dict[str, Any]:
     floats = [matrix for matrix in named_weights(weights).values() if isinstance(matrix, torch.Tensor)]
     if undeclared and any(tensor.dtype == torch.bfloat16 for tensor in floats):
         config["dtype"] = "bfloat16"
-    return config | older_config_fields(config)
+    config |= older_config_fields(config)
+    return config | quantized_file.CONFIG_FIELDS if weights.is_quantized else config
 
 
 def _without_dangling(fields: Mapping[str, Any]) -> dict[str, Any]:
