@@ -1,5 +1,6 @@
 """Quantised models, and the checkpoints that hold them."""
 
+import os
 import random
 import shutil
 from functools import cache
@@ -80,12 +81,13 @@ def quantised(folder, tmp_path):
 def test_quantised_weights_run_straight_from_the_mapping(quantised, backend):
     """A write to the file reaches a model that is already running only if nothing was repacked."""
     model, path = tlu.load_model(quantised, backend=backend), quantised / "model.safetensors"
-    before = logits_of(model, IDS)
+    before, status = logits_of(model, IDS), path.stat()
     for name in ("model.layers.1.mlp.up_proj.codes", "lm_head.scales"):
         stored = load_file(path)[name].numpy().tobytes()
         with path.open("r+b") as file:
             file.seek(path.read_bytes().index(stored))
             file.write(bytes(len(stored)))
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))  # Or the model would notice the write.
         after = logits_of(model, IDS)
         assert (after - before).abs().max() > 0.1
         before = after
