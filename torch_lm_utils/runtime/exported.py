@@ -23,15 +23,7 @@ from torch_lm_utils.models.checkpoint import parameter_shapes
 from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.models.config_file import parse_config
 from torch_lm_utils.models.fields import Fields
-from torch_lm_utils.models.weights import (
-    EMBEDDING,
-    HEAD,
-    PER_LAYER_PROJECTION,
-    PER_LAYER_TABLE,
-    Linear,
-    Weights,
-    blocks_of,
-)
+from torch_lm_utils.models.weights import EMBEDDING, HEAD, Linear, Weights, blocks_of, outer_shapes
 from torch_lm_utils.runtime.base_model import BaseModel
 from torch_lm_utils.runtime.exporting import matrix_digest
 from torch_lm_utils.runtime.model import Model
@@ -195,13 +187,9 @@ def _outline(config: DecoderConfig) -> Weights:
         return torch.full((), math.nan, dtype=torch.float32, device="cpu").expand(shape)
 
     hidden = config.hidden_size
-    linears = {path: Linear(blank(config.vocab_size, hidden)) for path in (EMBEDDING, HEAD)}
+    linears = {path: Linear(blank(*shape)) for path, shape in outer_shapes(config).items()}
     if config.tie_word_embeddings:
         linears[HEAD] = linears[EMBEDDING]
-    if config.per_layer_inputs:
-        width = config.input_size - hidden
-        linears[PER_LAYER_TABLE] = Linear(blank(config.per_layer_inputs.vocab_size, width))
-        linears[PER_LAYER_PROJECTION] = Linear(blank(width, hidden))
     for prefix, block in blocks_of(config):
         for name, shape in block.projections(hidden).items():
             bias = blank(shape[0]) if block.prefix + name in config.biased else None
