@@ -208,7 +208,7 @@ def test_an_edit_that_torch_does_not_count_reaches_the_model(
 
 @pytest.mark.parametrize("strength", [1, 1e-4])
 def test_a_merged_model_keeps_a_small_update_for_transformers_too(strength, llama, trained, tmp_path):
-    model = tlu.load_model(save_tiny(llama, tmp_path / "base", dtype=torch.bfloat16))
+    model = tlu.load_model(save_tiny(deepcopy(llama), tmp_path / "base", dtype=torch.bfloat16))
     adapter = tlu.load_adapter(trained[0])
     model.merged(strength * adapter).save(tmp_path / "merged")
     base, merged = (

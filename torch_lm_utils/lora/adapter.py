@@ -1,5 +1,6 @@
 """The one type that every adapter format is read into and written from."""
 
+import ctypes
 import hashlib
 import math
 import zlib
@@ -83,7 +84,7 @@ class Adapter(Summarized, Mapping[str, Update]):
             versions = tuple([tensor._version for tensor in self._tensors])
         except RuntimeError:  # A copy that was made under inference_mode has no version counters.
             return self._checksum
-        return versions, [repr(factor.flatten()[:8].tolist()) for factor in self._samples]
+        return versions, [bytes(_bytes_of(factor)[:32]) for factor in self._samples if factor.is_cpu]
 
     @property
     def _checksum(self) -> int:
@@ -263,6 +264,9 @@ class Adapter(Summarized, Mapping[str, Update]):
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
+    """Its memory. Where it can, this calls no torch operator, which is slow between two steps."""
+    if tensor.is_cpu and tensor.is_contiguous():
+        return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr()))
     return flat_bytes(tensor.detach().cpu().contiguous()).numpy().data
 
 
