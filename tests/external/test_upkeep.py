@@ -170,6 +170,13 @@ def test_prune_spares_the_weights_of(tmp_path, user):
     assert external.prune(store) == 0
 
 
+def test_prune_spares_the_weights_that_a_lost_index_knew(tmp_path):
+    store = tmp_path / "store/weight"
+    external.save(BASE, tmp_path / "far/m.json", weight_dir=store)
+    (store / "meta.json").unlink()
+    assert external.prune(store) == 0
+
+
 def test_move_does_not_take_another_program_with_the_same_weights_for_its_own(tmp_path):
     layer = torch.nn.Linear(2, 2)
     for rows in (1, 3):

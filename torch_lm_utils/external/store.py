@@ -92,6 +92,10 @@ class Index:
         """The paths that models were saved to. They may be gone."""
         return [self._folder / model for model in self._models]
 
+    def files(self) -> set[str]:
+        """Those that it has a record of. Any other outlived an earlier index, and its users are unknown."""
+        return {place.file for place in self._places.values()}.union(*self._models.values())
+
     def forget(self, files: set[str]) -> None:
         """Drop these files, and the models that are gone."""
         self._places = {digest: place for digest, place in self._places.items() if place.file not in files}

@@ -6,7 +6,7 @@ from pathlib import Path
 from torch_lm_utils.errors import Error, FormatError
 from torch_lm_utils.external import saving
 from torch_lm_utils.external.side_files import model_side_files
-from torch_lm_utils.external.store import INDEX_NAME, WEIGHT_ID, Index, is_stored_weight, staging
+from torch_lm_utils.external.store import INDEX_NAME, WEIGHT_ID, Index, is_stored_weight, locked
 from torch_lm_utils.storage.hashing import file_digest, in_threads
 from torch_lm_utils.storage.locator import FileIds, Locator
 from torch_lm_utils.storage.manifest import (
@@ -144,14 +144,16 @@ def prune(weight_dir: StrPath) -> int:
     store = local_path(weight_dir).resolve()
     if not store.is_dir():
         raise FileNotFoundError(f"{store} is not a folder of weights")
-    weights = list(filter(is_stored_weight, store.iterdir()))
-    if not weights:
-        return 0
-    with staging(store):
+    if not any(map(is_stored_weight, store.iterdir())):
+        return 0  # Not even a lock is left in such a folder.
+    with locked(store):
         index = Index(store)
         folders = {store, store.parent, *(manifest.parent.resolve() for manifest in index.manifests())}
         used = {weight_id for folder in folders for weight_id in _weights_used_in(folder)}
-        unused = [path for path in weights if path.exists() and used.isdisjoint(WEIGHT_ID.findall(path.name))]
+        weights = filter(
+            is_stored_weight, {*map(store.joinpath, index.files()), *store.glob("*.safetensors")}
+        )
+        unused = [path for path in weights if used.isdisjoint(WEIGHT_ID.findall(path.name))]
         freed = sum(path.stat().st_size for path in unused)
         index.forget({path.name for path in unused})
         for path in unused:

@@ -40,10 +40,13 @@ def atomic_folder(
         yield staged
         for name in file_names(staged):
             _prepare(staged / name, target / name)
-        if not target.exists():
-            with suppress(OSError):  # Another writer may have made it first.
+        try:
+            if not target.exists():
                 staged.rename(target)
                 return
+        except OSError:
+            if not target.is_dir():  # Otherwise another writer made it first.
+                raise
         with staging_in(target) as inside:
             for part in list(staged.iterdir()):
                 shutil.move(part, inside)  # This copies only into a bind mount.
