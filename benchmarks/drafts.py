@@ -13,7 +13,7 @@ from benchmarks.draft_prompts import EDITING, FREE
 from benchmarks.engines import interleaved_medians, load_ours
 from benchmarks.report import Table, verdict
 from benchmarks.settings import Settings
-from torch_lm_utils.runtime.sampling import Sampler
+from torch_lm_utils.sampling.sampler import Sampler
 
 # Two generations take turns of this many tokens, so that the machine's drift touches both alike.
 _TURN = 16

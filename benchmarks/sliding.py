@@ -28,7 +28,6 @@ def perplexity(settings: Settings) -> Iterator[Table]:
         found = {}
         for kept in (0, 4):
             session = model.session(max_length=window, slide=True, keep_first=kept)
-            session._log.warns_of_sliding = False
             session.feed(before + ids[:window])
             found[kept] = _perplexity(session.score(ids[window:]))
         rows.append(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch_lm_utils as tlu
 from torch_lm_utils.evaluation import TorchLM
-from torch_lm_utils.runtime.options import Options
+from torch_lm_utils.generation.options import Options
 from torch_lm_utils.text.tokenizer import Tokenizer
 
 # Users get these from a function or a method, so their constructors are not promised.

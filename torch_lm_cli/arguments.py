@@ -236,7 +236,9 @@ def _filters(parser: ArgumentParser) -> None:
 
 def _generation(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("generation (the model's own settings by default)").add_argument
-    add("--max-new-tokens", type=int, metavar="N", help="the longest reply")
+    add(
+        "--max-new-tokens", type=int, metavar="N", help="the longest reply; by default a chat runs to its end"
+    )
     add("--temperature", type=float, metavar="X", help="0 is greedy")
     add("--top-k", type=int, metavar="N", help="sample from the N likeliest tokens")
     add("--top-p", type=float, metavar="X", help="sample from the likeliest tokens that sum to X")

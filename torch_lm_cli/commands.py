@@ -5,7 +5,6 @@ import signal
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from functools import partial
 from io import TextIOWrapper
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -17,11 +16,11 @@ from torch_lm_utils import diagnostics, external
 from torch_lm_utils.display import format_bytes
 from torch_lm_utils.errors import ContextOverflowError
 from torch_lm_utils.external.saving import save_checkpoint
+from torch_lm_utils.generation.generation import Generation
 from torch_lm_utils.lora import Adapter, load_adapter
 from torch_lm_utils.lora.saving import PEFT_FOLDER
 from torch_lm_utils.runtime.calibration import Calibration
 from torch_lm_utils.runtime.exporting import EXPORT_FOLDER
-from torch_lm_utils.runtime.generation import Generation
 from torch_lm_utils.runtime.info import info as library_info
 from torch_lm_utils.runtime.loading import load_model
 from torch_lm_utils.runtime.model import Model
@@ -33,7 +32,6 @@ from torch_lm_utils.storage.overwriting import FolderKind, Target
 from torch_lm_utils.storage.source import Source, local_path
 from torch_lm_utils.storage.text_file import TextFile
 from torch_lm_utils.text.messages import text_part
-from torch_lm_utils.text.prompts import opening_length
 
 _SOURCE = ("revision", "subfolder")
 _LOADING = (*_SOURCE, "weight_dir", "device", "backend")
@@ -54,8 +52,6 @@ _GENERATION = (
 )
 _FORMATS = {".gguf": "gguf", ".tflite": "litert"}
 _TERMINAL_ROWS = 16
-# Attention puts its spare weight on about this many first tokens.
-_ATTENTION_SINKS = 4
 
 
 def generate(args: Namespace) -> None:
@@ -236,23 +232,7 @@ def _load(args: Namespace, **quantizing: Any) -> tuple[Model, Adapter | None]:
 
 def _session(args: Namespace) -> Session:
     model, adapter = _load(args, quantize=args.quantize, calibration=_calibration(args))
-    start = partial(model.session, adapter=adapter, **_session_options(args))
-    if args.keep_first is not None or not args.slide:
-        return start(keep_first=args.keep_first or 0)
-    return start(keep_first=_tokens_to_keep(start(), args))
-
-
-def _tokens_to_keep(session: Session, args: Namespace) -> int:
-    """For `--slide`: a chat's system prompt, given or the template's own, if the window has room for it."""
-    window, count = session._log.max_length, 0
-    if args.command == "chat":
-        count = opening_length(session.tokenizer, args.system)
-    if count > window * 3 // 4:
-        complain(
-            "warning", f"The system prompt takes {count} tokens of the {window}, so only its start is kept."
-        )
-        return window // 2
-    return max(count, min(_ATTENTION_SINKS, window // 2))
+    return model.session(adapter=adapter, **_session_options(args), **_given(args, "keep_first"))
 
 
 def _session_options(args: Namespace) -> dict[str, Any]:

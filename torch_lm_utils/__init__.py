@@ -5,11 +5,11 @@ from torch_lm_utils.decoder.mask import MaskBuilder
 from torch_lm_utils.decoder.rotary import RotaryTable
 from torch_lm_utils.errors import AdapterError, ContextOverflowError, Error, FormatError, UnsupportedError
 from torch_lm_utils.forking import close_openmp_pool_before_forks as _close_openmp_pool_before_forks
+from torch_lm_utils.generation.batch import Batch
+from torch_lm_utils.generation.generation import Generation
 from torch_lm_utils.lora import Adapter, is_lora_input_name, load_adapter
 from torch_lm_utils.nn import attach, merge
-from torch_lm_utils.runtime.batch import Batch
 from torch_lm_utils.runtime.chunk import DecoderChunk
-from torch_lm_utils.runtime.generation import Generation
 from torch_lm_utils.runtime.info import info
 from torch_lm_utils.runtime.loading import load_model
 from torch_lm_utils.runtime.media import AudioData, VisionData, combine_audio, combine_vision

@@ -20,9 +20,8 @@ from torch_lm_utils.lora import Adapter
 from torch_lm_utils.lora.module_paths import bare, layer_of
 from torch_lm_utils.lora.update import Update
 from torch_lm_utils.runtime.chunk import DecoderChunk
-from torch_lm_utils.runtime.log import exclusively
 from torch_lm_utils.runtime.session import Session
-from torch_lm_utils.runtime.stepping import settle
+from torch_lm_utils.sequence.stepping import catch_up
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -130,8 +129,9 @@ def cache(holder: DecoderChunk | Session, *, ax: "Axes | None" = None) -> "Figur
     if isinstance(holder, DecoderChunk):
         state = holder._state
     elif isinstance(holder, Session):
-        exclusively([holder._log], partial(settle, holder._log))
-        state = holder._log.state
+        with holder._transaction() as sequence:
+            catch_up(sequence)
+        state = sequence.cursor.state
     else:
         raise TypeError(f"plot.cache takes a DecoderChunk or a Session, not {type(holder).__name__}.")
     rows = [keys.float().norm(dim=(0, 2)) for keys, _ in state.visible()]

@@ -13,8 +13,8 @@
 namespace tlu {
 namespace {
 
-// Among more than four blocks of candidates, one roll picks a block, and another a token in it.
-constexpr int64_t kBlock = 512, kOneRoll = 4 * kBlock;
+// A running sum is slow, so weights are first summed in blocks of this many.
+constexpr int64_t kBlock = 512;
 // A nucleus seldom reaches a weight under this. The best token's is 1.
 constexpr float kHeavy = 1e-3f;
 
@@ -97,13 +97,15 @@ class Candidates {
   int *own_ids_, *found_;
 };
 
-// The index at which `roll` of the weights' total falls.
+// With the weights laid end to end, the index of the one at `offset`, which becomes an offset into it.
+// Rounding may put it past the end, and then it is the last weight above 0.
 template <class Weight>
-int64_t pick(const Weight* weights, int64_t count, double roll) {
-  double left = roll * std::accumulate(weights, weights + count, 0.0);
+int64_t pick(const Weight* weights, int64_t count, double& offset) {
   int64_t index = 0;
-  for (int64_t i = 0; i < count && left >= 0; left -= weights[i++])
+  for (int64_t i = 0; i < count; offset -= weights[i++]) {
     if (weights[i] > 0) index = i;
+    if (offset < weights[i]) break;
+  }
   return index;
 }
 
@@ -192,7 +194,7 @@ class Ranking {
   std::vector<Tally> before_;  // of all the buckets before each
 };
 
-Choice draw_from_nucleus(Candidates& candidates, const Sampling& settings, std::array<double, 2> rolls) {
+int64_t draw_from_nucleus(Candidates& candidates, const Sampling& settings, double uniform) {
   const double needed = settings.top_p * candidates.total;
   // All the weights under this make up less than the nucleus leaves out.
   const float light = (1 - settings.top_p) * candidates.total / candidates.count / 2;
@@ -200,36 +202,30 @@ Choice draw_from_nucleus(Candidates& candidates, const Sampling& settings, std::
   candidates.keep_from(floor);
   const Ranking ranking(candidates, floor);
   const Tally nucleus = ranking.reach(needed);
-  const int64_t count = nucleus.count;
-  const bool is_long = count > kOneRoll;
-  const int64_t rank =
-      is_long ? std::min<int64_t>(ranking.reach(rolls[0] * nucleus.weight).count, count) - 1 : 0;
-  const int64_t first = rank / kBlock * kBlock;
-  const Ranking::Run run = ranking.run(first, is_long ? std::min(first + kBlock, count) : count);
-  return {run.ids[pick(run.weights.data(), run.weights.size(), rolls[is_long])], (count > 1) + is_long};
+  const int64_t rank = std::min(ranking.reach(uniform * nucleus.weight).count, nucleus.count) - 1;
+  return ranking.run(rank, rank + 1).ids[0];
 }
 
-Choice draw(const Candidates& candidates, std::array<double, 2> rolls) {
-  const float* weights = candidates.values;
-  const int64_t count = candidates.count;
-  if (count <= kOneRoll) return {candidates.id(pick(weights, count, rolls[0])), count > 1};
+int64_t draw(const Candidates& candidates, double uniform) {
   std::vector<double> blocks;
-  for (int64_t first = 0; first < count; first += kBlock) blocks.push_back(candidates.block_total(first));
-  const int64_t first = kBlock * pick(blocks.data(), blocks.size(), rolls[0]);
-  return {candidates.id(first + pick(weights + first, candidates.block_size(first), rolls[1])), 2};
+  for (int64_t first = 0; first < candidates.count; first += kBlock)
+    blocks.push_back(candidates.block_total(first));
+  double offset = uniform * std::accumulate(blocks.begin(), blocks.end(), 0.0);
+  const int64_t first = kBlock * pick(blocks.data(), blocks.size(), offset);
+  return candidates.id(first + pick(candidates.values + first, candidates.block_size(first), offset));
 }
 
 }  // namespace
 
-Choice sample(const Kernels& kernels, const float* logits, int64_t count, const Sampling& settings,
-              std::array<double, 2> rolls) {
+int64_t sample(const Kernels& kernels, const float* logits, int64_t count, const Sampling& settings,
+               double uniform) {
   Candidates candidates(kernels, logits, count, settings.temperature ? settings.top_k : 0);
-  if (!std::isfinite(candidates.peak)) return {-1, 0};
-  if (!settings.temperature) return {candidates.best(), 0};
+  if (!std::isfinite(candidates.peak)) return -1;
+  if (!settings.temperature) return candidates.best();
   candidates.weigh(settings.temperature);
-  if (settings.top_p < 1) return draw_from_nucleus(candidates, settings, rolls);
+  if (settings.top_p < 1) return draw_from_nucleus(candidates, settings, uniform);
   if (settings.min_p > 0) candidates.keep_from(settings.min_p);
-  return draw(candidates, rolls);
+  return draw(candidates, uniform);
 }
 
 Likeliest likeliest(const Kernels& kernels, const float* logits, int64_t count, double temperature) {

@@ -1,7 +1,5 @@
-// Choosing a token from logits. torch_lm_utils/runtime/sampling.py has the same steps in numpy.
+// Choosing a token from logits.
 #pragma once
-
-#include <array>
 
 #include "cpu/kernels.h"
 
@@ -14,18 +12,12 @@ struct Sampling {
   double min_p;
 };
 
-// The token is -1 if a logit is NaN, or the largest is not finite.
-struct Choice {
-  int64_t token;
-  int rolls_used;
-};
-
-// `rolls` are random numbers from 0 to under 1.
-Choice sample(const Kernels& kernels, const float* logits, int64_t count, const Sampling& settings,
-              std::array<double, 2> rolls);
+// `uniform` is a random number from 0 to under 1. Gives -1 if a logit is NaN, or the largest is not finite.
+int64_t sample(const Kernels& kernels, const float* logits, int64_t count, const Sampling& settings,
+               double uniform);
 
 struct Likeliest {
-  int64_t token;  // as in Choice
+  int64_t token;  // as from sample
   double probability;
 };
 

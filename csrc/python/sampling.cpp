@@ -17,15 +17,11 @@ const float* checked_logits(const Array& logits) {
 
 bool is_share(double value) { return value >= 0 && value <= 1; }
 
-// Gives the token, and how many of the rolls it took.
-std::pair<int64_t, int> call_sample(const Kernels& kernels, const Array& logits, double temperature,
-                                    int64_t top_k, double top_p, double min_p, double roll,
-                                    double second_roll) {
+int64_t call_sample(const Kernels& kernels, const Array& logits, double temperature, int64_t top_k,
+                    double top_p, double min_p, double uniform) {
   require(temperature >= 0 && top_k >= 0 && is_share(top_p) && is_share(min_p), "a setting is out of range");
-  require(is_share(roll) && is_share(second_roll), "a roll is out of range");
-  const Choice choice = sample(kernels, checked_logits(logits), logits.size(),
-                               {temperature, top_k, top_p, min_p}, {roll, second_roll});
-  return {choice.token, choice.rolls_used};
+  require(is_share(uniform), "the random number is out of range");
+  return sample(kernels, checked_logits(logits), logits.size(), {temperature, top_k, top_p, min_p}, uniform);
 }
 
 // Gives the token and its probability.
@@ -41,7 +37,7 @@ std::pair<int64_t, double> call_likeliest(const Kernels& kernels, const Array& l
 // meanwhile.
 void define_sampling(nb::class_<Kernels>& kernels) {
   kernels.def("sample", call_sample, "logits"_a.noconvert(), "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a,
-              "roll"_a, "second_roll"_a);
+              "uniform"_a);
   kernels.def("likeliest", call_likeliest, "logits"_a.noconvert(), "temperature"_a);
 }
 

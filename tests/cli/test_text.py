@@ -185,4 +185,4 @@ def test_slide_keeps_the_system_prompt(run, saved, tokenizer):
     out, err = run(*command, 48)
     assert out == session.chat(message, system=system, temperature=0, max_new_tokens=8).text + "\n"
     assert "warning" not in err and out != run(*command, 48, "--keep-first", 4).out
-    assert "only its start is kept" in run(*command, 16).err
+    assert "leaves too little for the chat" in run(*command, 16, status=2).err

@@ -71,11 +71,11 @@ def test_a_decode_step_neither_waits_for_the_card_nor_moves_its_cache(
         model = tlu.load_model(folders[kind], device="cuda", cuda_graphs=cuda_graphs)
         session = model.session(adapter=adapter)
         session.feed([1, 2])
-        buffer = session._log.state.caches[0].buffer
+        buffer = session._sequence.cursor.state.caches[0].buffer
         with Calls() as calls:
             assert_on("cuda", session.feed([3]), 131)
     assert not calls.crossings()
-    assert session._log.state.caches[0].buffer is buffer
+    assert session._sequence.cursor.state.caches[0].buffer is buffer
     matrices = [args[1] for operator, args, *_ in calls.log if "matvec" in str(operator)]
     assert len({id(matrix) for matrix in matrices}) == 2 * 7 + 1
 

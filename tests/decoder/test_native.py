@@ -169,7 +169,7 @@ def sound_calls():
         "head": (kernels.head, [2, segments[0][0], *ones((4, HIDDEN), (4, VOCAB))]),
         "quantize": (kernels.quantize, [2, table, *packed(), 8]),
         "repack": (kernels.repack, repack),
-        "sample": (kernels.sample, [torch.ones(VOCAB), 0.8, 3, 0.9, 0.1, 0.5, 0.5]),
+        "sample": (kernels.sample, [torch.ones(VOCAB), 0.8, 3, 0.9, 0.1, 0.5]),
         "likeliest": (kernels.likeliest, [torch.ones(VOCAB), 1.0]),
         "probe_reading": (kernels.probe_reading, [2, torch.ones(64, 256), 4]),
         "probe_arithmetic": (kernels.probe_arithmetic, [1, True]),

@@ -10,7 +10,7 @@ from torch_lm_utils.evaluation.scoring import score_answers
 
 
 def scored(model, pairs):
-    found = list(score_answers(model.session(cache_dtype=torch.float32)._log, pairs))
+    found = list(score_answers(model.session(cache_dtype=torch.float32)._sequence, pairs))
     assert sorted(index for index, _ in found) == list(range(len(pairs)))
     return [result for _, result in sorted(found)]
 

@@ -39,13 +39,13 @@ void check_cuts(const Kernels& kernels) {
                                        {1, 0, 0.5, 1},
                                        {1, INT64_MAX, 1, 0.5}}) {
         for (double roll : {0.0, 0.6, kLastRoll}) {
-          const int64_t token = sample(kernels, logits.data(), size, settings, {roll, roll}).token;
+          const int64_t token = sample(kernels, logits.data(), size, settings, roll);
           expect(is_allowed(logits, settings, token),
                  text(kernels.name, "size", size, "peak", peak, "token", token));
         }
       }
       const int64_t best = std::max_element(logits.begin(), logits.end()) - logits.begin();
-      expect(sample(kernels, logits.data(), size, {}, {}).token == best &&
+      expect(sample(kernels, logits.data(), size, {}, 0) == best &&
                  likeliest(kernels, logits.data(), size, 1).token == best,
              text("the first of the best of", size));
     }
@@ -62,7 +62,7 @@ TEST(logits_that_are_not_finite_give_no_token) {
       Floats logits = random_floats(19);
       logits[index] = bad;
       for (const Kernels* kernels : instruction_sets())
-        expect(sample(*kernels, logits.data(), 19, {1, 3, 0.9, 0}, {}).token == -1, text(bad, "at", index));
+        expect(sample(*kernels, logits.data(), 19, {1, 3, 0.9, 0}, 0) == -1, text(bad, "at", index));
     }
   }
 }

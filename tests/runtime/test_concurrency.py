@@ -37,14 +37,21 @@ def test_call_interrupted_anywhere_is_undone(model, call):
     start = model.session(token_batch=4, chunks=2, max_length=6, slide=True, **EXACT)
     start.feed(random_ids(378))  # The next tokens make the cache drop entries.
     start.feed(model.embed([5, 6]))
-    expected = start.fork().feed([9])
+    done = start.fork(), start.fork()
+    CALLS[call](model, *done)
+    expected, too_late = {len(each.tokens): each.fork().feed([9]) for each in (start, *done)}, 0
     for point in points(model):
-        session, other = start.fork(), start.fork()
-        if not interrupted(partial(CALLS[call], model, session, other), point):
+        sessions = start.fork(), start.fork()
+        if not interrupted(partial(CALLS[call], model, *sessions), point):
             break
-        assert session.tokens == other.tokens == start.tokens
-        assert_close(session.feed([9]), expected)
-    assert point > 10
+        # Once its work is done, a call only releases its locks. Ctrl-C there is Ctrl-C after the call.
+        is_done = [each.tokens for each in sessions] == [each.tokens for each in done]
+        assert is_done or (sessions[0].tokens == sessions[1].tokens == start.tokens and not too_late)
+        too_late += is_done
+        with ThreadPoolExecutor(1) as pool:  # No lock may be left held.
+            logits = pool.submit(sessions[0].feed, [9]).result()
+        assert_close(logits, expected[sessions[0].position - 1])
+    assert point > 10 and too_late <= 16
 
 
 def test_chat_interrupted_anywhere_keeps_its_pieces_and_can_go_on(model, llama):
@@ -66,7 +73,9 @@ def test_chat_interrupted_anywhere_keeps_its_pieces_and_can_go_on(model, llama):
         generation = reply(session)
         if not interrupted(partial(pieces.extend, generation), point):
             break
-        if (session.tokens, session.messages) != (start.tokens, start.messages):
+        if session.tokens == start.tokens:  # If it is still unread, `messages` runs it.
+            assert session.messages in (start.messages, whole.messages)
+        else:
             # A piece may be complete, and not yet handed over.
             text = session.messages[-1]["content"]
             assert text in ("".join(pieces), "".join(all_pieces[: len(pieces) + 1]))

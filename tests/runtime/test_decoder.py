@@ -111,7 +111,7 @@ def test_long_context_model_allocates_only_what_it_uses(target, tmp_path):
     ids = random_ids(400)
     logits = [session.feed(ids[start : start + 50], all_logits=True) for start in range(0, 400, 50)]
     assert_close(torch.cat(logits), reference_logits(reference, ids))
-    assert len(session._log.state.caches[0].slots) < 2 * len(ids)
+    assert len(session._sequence.cursor.state.caches[0].slots) < 2 * len(ids)
 
 
 def test_torch_defaults_and_modes_change_nothing(folder, llama, target):

@@ -17,6 +17,8 @@ from support.tiny import save_tiny, tiny_model
 from support.tokenizers import add_sentencepiece_tokenizer, add_tokenizer
 from torch_lm_utils.decoder.backends.base import Backend
 from torch_lm_utils.decoder.kv_cache import CacheOverflowError
+from torch_lm_utils.generation.drafts import draft as draft_module
+from torch_lm_utils.generation.drafts import model as model_module
 
 IDS = random_ids(40)
 # Windows, experts, a delta rule, convolutions, and borrowed caches with per-layer inputs.
@@ -25,28 +27,27 @@ FAMILIES = ["llama", "gemma3_text", "granitemoe", "qwen3_5_text", "lfm3", "gemma
 
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
-    """The drafts' only clock. A step takes 1 and `slope` for each further token, and an int4 one `draft`."""
-    clock, step = (
-        SimpleNamespace(now=0.0, slope=0.03, draft=0.05, noise=0, steps=[], draft_steps=[]),
-        Backend.step,
-    )
-
-    rng = random.Random(0)
+    """Counts steps and their time: 1 and `slope` for each further token, or `draft` for an int4 one."""
+    clock, step = SimpleNamespace(now=0.0, slope=0.15, draft=0.25, steps=[], draft_steps=[]), Backend.step
 
     def timed(self, segments, *arguments):
-        tokens, is_draft = (
-            sum(segment.tokens for segment in segments),
-            "int4" in segments[0].weights.formats(),
-        )
+        tokens = sum(segment.tokens for segment in segments)
+        is_draft = "int4" in segments[0].weights.formats()
         (clock.draft_steps if is_draft else clock.steps).append(tokens)
-        seconds = clock.draft if is_draft else 1 + clock.slope * (tokens - 1)
-        clock.now += seconds * rng.lognormvariate(0, clock.noise)
+        clock.now += clock.draft if is_draft else 1 + clock.slope * (tokens - 1)
         return step(self, segments, *arguments)
 
     monkeypatch.setattr(Backend, "step", timed)
-    for module in ("step", "model"):
-        monkeypatch.setattr(f"torch_lm_utils.runtime.drafts.{module}.perf_counter", lambda: clock.now)
     return clock
+
+
+@pytest.fixture(autouse=True)
+def cheap_guesses(request, monkeypatch):
+    """So that there are many. A test of what pays has the real costs."""
+    if "pays" not in request.node.name:
+        for name in ("_TOKEN_COST", "_EXPERTS_TOKEN_COST"):
+            monkeypatch.setattr(draft_module, name, 0.05)
+        monkeypatch.setattr(model_module, "_bytes_per_token", lambda w: 1 if "int4" in w.formats() else 20)
 
 
 @pytest.fixture(scope="module")
@@ -288,17 +289,14 @@ def test_a_small_batch_guesses_and_keeps_level(saved, family, clock):
     assert drafted == run(False)[0]
 
 
-def test_a_full_batch_makes_no_guesses_and_a_draft_model_says_so(model, small):
-    def batch(**options):
-        return model.generate_batch(
-            [model.session() for _ in range(5)], [IDS] * 5, max_new_tokens=20, **options
+def test_a_full_batch_makes_no_guesses(model, small):
+    for draft in ("lookup", small):
+        sessions, options = (
+            [model.session() for _ in range(5)],
+            {"logits_processor": scripted(IDS), "draft": draft},
         )
-
-    assert [(each.token_ids, each.stats.guesses) for each in batch(logits_processor=scripted(IDS))] == [
-        (IDS[:20], 0)
-    ] * 5
-    with pytest.warns(UserWarning, match="batch of 5 has no room for guesses"):
-        batch(draft=small)
+        batch = model.generate_batch(sessions, [IDS] * 5, max_new_tokens=20, **options)
+        assert [(each.token_ids, each.stats.guesses) for each in batch] == [(IDS[:20], 0)] * 5
 
 
 def test_the_torch_backend_makes_no_guesses_and_refuses_a_draft_model(folder, small):
@@ -310,8 +308,8 @@ def test_the_torch_backend_makes_no_guesses_and_refuses_a_draft_model(folder, sm
         model.generate(IDS, draft=small)
 
 
-def test_lookup_backs_off_from_a_text_that_misleads_it_and_comes_back(model, clock):
-    clock.slope, noise = 0.15, random.Random(0).choices(range(5, 15), k=150)
+def test_lookup_backs_off_from_a_text_that_misleads_it_until_it_pays(model, clock):
+    noise = random.Random(0).choices(range(5, 15), k=150)
     generation = model.generate(IDS, logits_processor=scripted(noise + IDS), max_new_tokens=190)
     for _ in itertools.takewhile(lambda _: generation.stats.new_tokens < 150, generation):
         pass
@@ -320,31 +318,16 @@ def test_lookup_backs_off_from_a_text_that_misleads_it_and_comes_back(model, clo
     assert generation.token_ids == noise + IDS and clock.now - halfway < 40 / 1.8
 
 
-def test_guesses_follow_the_measured_cost_of_a_step(folder, clock):
-    guesses = {}
-    for clock.slope in (0.01, 0.4, 1.5):
-        model, script = tlu.load_model(folder), edited(IDS * 5)
-        for _ in range(2):  # The model remembers what the first one measured.
-            generation = model.generate(IDS, logits_processor=scripted(script), max_new_tokens=200)
-            assert generation.token_ids == script
-        guesses[clock.slope] = generation.stats.guesses
-    assert guesses[0.01] > guesses[0.4] > 4 * guesses[1.5]
-
-
-def test_a_noisy_clock_does_not_bias_the_costs(model, clock):
-    clock.slope, clock.noise = 0.05, 0.3
-    for seed in range(5):
-        script = edited(IDS * 5, seed)
-        assert model.generate(IDS, logits_processor=scripted(script), max_new_tokens=200).token_ids == script
-    assert model._base.step_costs[1][8] == pytest.approx(1.35, rel=0.2)
-
-
-@pytest.mark.parametrize(("seed", "cost"), [(1, 0.25), (0, 1.0)], ids=["wrong", "slow"])
-def test_a_draft_model_that_does_not_pay_is_soon_left_alone(saved, clock, seed, cost):
-    model, small = tlu.load_model(saved("llama")), tlu.load_model(saved("llama", seed), quantize="int4")
-    clock.draft, options = cost, {"repetition_penalty": 1.5, "logits_processor": without_eos}
+def test_a_draft_model_that_never_pays_is_soon_left_alone(saved, clock):
+    model, small = tlu.load_model(saved("llama")), tlu.load_model(saved("llama", 1), quantize="int4")
+    options = {"repetition_penalty": 1.5, "logits_processor": without_eos}
     assert len(model.generate(IDS, draft=small, max_new_tokens=300, **options).token_ids) == 300
     assert clock.now < 300 * 1.1
+
+
+def test_a_draft_model_pays_only_if_it_is_smaller(model, folder, clock):
+    generation = model.generate(IDS, draft=tlu.load_model(folder), max_new_tokens=30, ignore_eos=True)
+    assert len(generation.token_ids) == 30 and len(clock.steps) == 30 - generation.stats.kept_guesses
 
 
 def test_a_session_feeds_its_draft_model_only_what_is_new_and_a_fork_has_its_own(model, small, clock):
@@ -370,9 +353,10 @@ def test_a_draft_model_may_have_other_padding_another_family_and_a_shorter_conte
 
 def test_a_draft_model_that_fails_warns_and_the_text_goes_on(model, tmp_path):
     broken = tiny_model(vocab_size=280)
-    broken.lm_head.weight.data[7] = torch.nan
+    broken.model.norm.weight.data[7] = torch.nan
+    small = tlu.load_model(save_tiny(broken, tmp_path), quantize="int4")
     with pytest.warns(UserWarning, match="draft model failed.*not finite"):
-        drafted, _ = outcome(model.session(), tlu.load_model(save_tiny(broken, tmp_path)), max_new_tokens=20)
+        drafted, _ = outcome(model.session(), small, max_new_tokens=20)
     assert drafted == outcome(model.session(), False, max_new_tokens=20)[0]
 
 

@@ -1,6 +1,9 @@
 import json
 import random
 import shutil
+import traceback
+from operator import attrgetter
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +13,7 @@ import torch_lm_utils as tlu
 from support.adapters import peft_adapter
 from support.chats import saying, turn
 from support.parity import EXACT, assert_close, edit_json, random_ids, reference_greedy, scripted
-from support.tiny import reference_logits
+from support.tiny import reference_logits, save_tiny, tiny_model
 from support.tokenizers import BOS, CHATML, add_sentencepiece_tokenizer, add_tokenizer
 
 IDS = random_ids(12)
@@ -151,7 +154,7 @@ def test_defaults_come_from_the_model(own_folder, folder):
     [
         ('{"max_new_tokens": "9"}', "max_new_tokens"),
         ('{"eos_token_id": ["2"]}', "eos_token_id"),
-        ('{"top_p": 7}', "top_p"),
+        ('{"top_p": 7, "do_sample": true}', "top_p"),
         ('{"top_p": 0.', "not valid JSON"),
     ],
 )
@@ -321,11 +324,68 @@ def test_a_processor_gets_all_the_ids_so_far_without_a_copy_for_each_token(model
     assert len({ids.data_ptr() for ids in seen}) == 1
 
 
-def test_a_seed_gives_the_draws_of_pythons_generator(model):
-    """The released text for a seed: each token is where one number falls among the running totals."""
-    numbers, flat = (
-        random.Random(11),
-        lambda _, logits: torch.zeros_like(logits).index_fill(0, torch.arange(24), -torch.inf),
-    )
-    options = {"temperature": 1.0, "top_k": 0, "seed": 11, "max_new_tokens": 70, "logits_processor": flat}
-    assert model.generate([5], **options).token_ids == [24 + int(numbers.random() * 256) for _ in range(70)]
+def test_a_seeds_text_does_not_depend_on_where_a_generation_is_cut(model):
+    options, session = {"temperature": 1.5, "seed": 11, "ignore_eos": True}, model.session(**EXACT)
+    parts = [session.generate(prompt, max_new_tokens=6, **options).token_ids for prompt in (IDS, "")]
+    whole = model.session(**EXACT).generate(IDS, max_new_tokens=12, **options)
+    assert parts[0] + parts[1] == whole.token_ids
+
+
+def test_a_chat_and_a_constrained_text_run_to_their_end_and_a_plain_one_to_512_tokens(tmp_path):
+    folder = add_tokenizer(save_tiny(tiny_model(vocab_size=280, max_position_embeddings=1024), tmp_path))
+    model = tlu.load_model(folder)
+    assert model.chat("hi", **saying(model, "z" * 600)).text == "z" * 600
+    assert model.generate("hi", regex="z{600}").text == "z" * 600
+    assert model.generate("hi", **saying(model, "z" * 600)).text == "z" * 512
+
+
+GOING_ON = {
+    "chat": lambda model, session: str(session.chat("ho", max_new_tokens=0)),
+    "messages": lambda model, session: session.messages,
+    "feed": lambda model, session: session.feed([9]),
+    "feed_batch": lambda model, session: model.feed_batch([session], [[9]]),
+    "fork": lambda model, session: session.fork().messages,
+    "set_adapter": lambda model, session: session.set_adapter(None),
+}
+
+
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize("call", GOING_ON)
+def test_an_unread_chat_runs_before_its_session_goes_on(model, call, batched):
+    session = model.session()
+    reply = session.chat("hi", system="Be brief.", **saying(model, "yes"))
+    if batched:
+        model.batch().add(reply)
+    GOING_ON[call](model, session)
+    assert "hi<|im_end|>\n<|im_start|>assistant\nyes" in model.tokenizer.decode(session.tokens)
+    assert session.messages[:3] == [turn("system", "Be brief."), turn("user", "hi"), turn("assistant", "yes")]
+    assert "".join(reply) == "yes"
+
+
+def test_an_unread_generation_is_dropped_only_by_cancel_or_by_going_back(model):
+    session = model.session()
+    session.generate("a", **saying(model, "b"))
+    session.generate("c").cancel()
+    session.feed([9])
+    tokens = session.tokens
+    assert model.tokenizer.decode(tokens[:-1]) == f"{BOS}ab"
+    dropped = session.generate("d")
+    session.rollback(1)
+    with pytest.raises(RuntimeError, match="session has changed"):
+        str(dropped)
+    assert session.fork().tokens == tokens[:-1]
+
+
+@pytest.mark.parametrize("read", [list, attrgetter("text")])
+def test_a_token_is_seven_of_our_frames_from_the_kernels(folder, read, monkeypatch):
+    model, depths = tlu.load_model(folder, backend="native"), []
+    run, package = type(model._base.backend)._run, str(Path(tlu.__file__).parent)
+
+    def counted(*arguments):
+        depths.append(1 + sum(frame.filename.startswith(package) for frame in traceback.extract_stack()))
+        return run(*arguments)
+
+    monkeypatch.setattr(type(model._base.backend), "_run", counted)
+    generation = model.generate(IDS * 2, max_new_tokens=12, logits_processor=scripted(IDS))
+    read(generation)
+    assert generation.stats.guesses and max(depths) <= 7

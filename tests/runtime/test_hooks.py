@@ -70,12 +70,12 @@ def test_a_generation_is_steered_and_its_hook_sees_no_guesses(model, llama):
     assert seen == list(range(len(prompt) + 11))
 
 
-def test_a_reply_that_is_read_after_its_hook_has_gone_is_an_error(model):
-    session = model.session()
+def test_a_reply_that_is_read_after_its_hook_has_gone_is_still_steered(model, llama):
+    session = model.session(**EXACT)
     with session.hook(1, steer):
-        reply = session.chat("the")
-    with pytest.raises(RuntimeError, match="session has changed"):
-        _ = reply.text
+        reply = session.generate(IDS, max_new_tokens=6)
+    with steered(llama, 1):
+        assert reply.token_ids == reference_greedy(llama, IDS, 6)
 
 
 def test_a_hook_may_edit_in_place_keep_its_input_or_need_gradients(model, llama):

@@ -1,7 +1,5 @@
 """A sliding window that keeps the sequence's first tokens."""
 
-import warnings
-
 import pytest
 import torch
 from safetensors import safe_open
@@ -10,6 +8,7 @@ from safetensors.torch import load_file, save_file
 import torch_lm_utils as tlu
 from support.parity import EXACT, assert_close, random_ids
 from support.tiny import save_tiny, tiny_model
+from support.tokenizers import BOS
 
 IDS = random_ids(420)
 
@@ -52,7 +51,7 @@ def session(model):
 def test_it_goes_past_the_models_length_and_rolls_back_to_any_depth(session, expected):
     logits = [session.feed(part, all_logits=True) for part in (*zip(IDS[:25]), IDS[25:400], *zip(IDS[400:]))]
     assert_close(torch.cat(logits), expected)
-    assert session._log.state.caches[0].start > 0
+    assert session._sequence.cursor.state.caches[0].start > 0
     for position in (419, 300, 19, 1):
         session.rollback(session.position - position)
         assert_close(session.feed([IDS[position]]), expected[position])
@@ -106,15 +105,34 @@ def test_short_steps_give_the_same_bits(folder):
     assert singly.equal(torch.cat([twin.feed(IDS[i : i + 8], all_logits=True) for i in (14, 22)]))
 
 
-def test_dropping_the_first_token_warns_once_unless_some_are_kept(model, session):
-    sliding = model.session(max_length=20, slide=True)
-    with warnings.catch_warnings(action="error"):
-        session.feed(IDS[:30])
-        sliding.feed(IDS[:20])
-    with pytest.warns(UserWarning, match="keep_first=4"):
-        sliding.feed([5])
-    with warnings.catch_warnings(action="error"):
-        sliding.feed([5])
+def test_a_sliding_session_keeps_four_tokens_by_default(model, llama):
+    logits = model.session(max_length=20, slide=True, **EXACT).feed(IDS[:50], all_logits=True)
+    assert_close(logits, reference(llama, IDS[:50], 20, 4).logits[0, :50])
+
+
+@pytest.mark.parametrize("restored", [False, True])
+def test_a_sliding_chat_keeps_its_system_prompt_by_default_and_follows_a_new_one(
+    model, llama, restored, tmp_path
+):
+    session = model.session(max_length=60, slide=True, **EXACT)
+    for system in ("in the west", "answer at the sea, in the rain"):
+        str(session.chat("the rain " * 9, system=system, max_new_tokens=2))
+        opening = f"{BOS}<|im_start|>system\n{system}<|im_end|>\n<|im_start|>user\n"
+        kept, ids = len(model.tokenizer.encode(opening, add_special_tokens=False)), [*session.tokens, 9]
+        assert_close(session.fork().feed([9]), reference(llama, ids, 60, kept).logits[0, len(ids) - 1])
+        if restored:
+            session.save(tmp_path / "session")
+            session = model.restore(tmp_path / "session")
+    assert session.position > 60
+
+
+def test_a_system_prompt_that_fills_the_window_is_refused_unless_keep_first_is_given(model):
+    session = model.session(max_length=16, slide=True)
+    with pytest.raises(tlu.ContextOverflowError, match=r"system prompt takes .* keep_first="):
+        session.chat("a", system="x" * 16)
+    assert session.messages == []
+    chosen = model.session(max_length=16, slide=True, keep_first=4)
+    assert chosen.chat("a", system="x" * 16, max_new_tokens=1).stop_reason == "length"
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from support.adapters import peft_adapter
 from support.parity import EXACT, random_ids
 from support.steps import step_sizes
 from support.tiny import save_tiny, tiny_model
-from torch_lm_utils.runtime.prompt_cache import PromptCache
+from torch_lm_utils.generation.prompt_cache import PromptCache
 
 IDS = random_ids(700)
 
@@ -24,11 +24,10 @@ def run(model, cache, ids, **settings):
         draft=False,
         logits_processor=lambda _, logits: seen.append(logits.numpy().tobytes()) or logits,
     )
-    own, (_, prompt) = generation._own, generation._own.prompt
-    cache.lend(own, prompt)
+    cache.reuse(generation.request)
     with step_sizes() as sizes:
         new = generation.token_ids
-    cache.keep(own, prompt)
+    cache.keep(generation.request)
     assert sum(sizes) == generation.stats.prompt_tokens + 4
     return len(ids) - generation.stats.prompt_tokens, new, seen
 
@@ -87,10 +86,9 @@ def test_what_was_used_longest_ago_leaves_the_budget(native):
 def test_the_slices_of_a_cancelled_prompt_are_kept(native):
     cache, batch = PromptCache(2**30), native.batch()
     generation = batch.add(native.session(token_batch=40).generate(IDS[:200]))
-    own, (_, prompt) = generation._own, generation._own.prompt
     assert batch.add(native.generate([5], max_new_tokens=2, ignore_eos=True)).stop_reason == "length"
     generation.cancel()
     assert generation.stop_reason == "cancelled"
-    cache.keep(own, prompt)
+    cache.keep(generation.request)
     count, *found = run(native, cache, IDS[:200], token_batch=40)
     assert (count, *found) == (80, *run(native, PromptCache(0), IDS[:200], token_batch=40)[1:])

@@ -124,7 +124,7 @@ def test_a_short_rollback_replays_little_and_memory_stays_in_its_budget(saved, p
             assert_close(twin.feed([ids[-depth]]), expected[-depth])
         assert sum(sizes) <= (65 if depth <= 64 or (len(pieces) > 1 and depth == 256) else 513)
     state = 3 * (2 * 22 + 42) + 6 * 7 * 11
-    assert session._log.state.snapshots.nbytes == 8 * 3 * state * 4
+    assert session._sequence.cursor.state.snapshots.nbytes == 8 * 3 * state * 4
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])

@@ -100,10 +100,13 @@ def test_a_model_is_its_own_copy_and_pickling_says_what_to_do(model):
 
 @pytest.mark.parametrize("window", [1, 16])
 def test_slide_goes_past_the_models_length_and_rolls_back_to_any_depth(model, llama, window):
-    ids, session = random_ids(500), model.session(max_length=window, slide=True, token_batch=33, **EXACT)
+    ids, session = (
+        random_ids(500),
+        model.session(max_length=window, slide=True, keep_first=0, token_batch=33, **EXACT),
+    )
     expected = windowed_logits(llama, ids, window)
     assert_close(session.feed(ids, all_logits=True), expected)
-    assert session._log.state.caches[0].start > 0
+    assert session._sequence.cursor.state.caches[0].start > 0
     for position in (499, 300, 20, 0):
         session.rollback(session.position - position)
         assert_close(session.feed([ids[position]]), expected[position])
@@ -269,7 +272,7 @@ def test_random_histories_match_one_pass(model, tunes, seed, tmp_path):
     window = rng.choice([5, 130]) if seed % 2 else 256
     options = {"token_batch": rng.choice([5, 16, 128]), "chunks": rng.randint(1, 3), "max_length": window}
     # Each branch is a session, its adapter's index, and what it should hold: ids and embeddings.
-    branches = [(model.session(slide=window < 256, **options, **EXACT), 0, [])]
+    branches = [(model.session(slide=window < 256, keep_first=0, **options, **EXACT), 0, [])]
     for _ in range(40):
         session, tune, log = branches.pop(rng.randrange(len(branches)))
         action = rng.choice(["feed", "feed", "feed", "rows", "swap", "rollback", "fork", "save"])

@@ -18,6 +18,7 @@ from support.steps import step_sizes
 from support.tiny import save_tiny, tiny_model
 from support.tokenizers import add_tokenizer
 from torch_lm_utils.decoder.kv_cache import CacheOverflowError
+from torch_lm_utils.generation.request import Request
 
 IDS = random_ids(12)
 LONG = {"max_new_tokens": 30, "ignore_eos": True}
@@ -94,16 +95,36 @@ def test_tokens_share_steps_and_a_long_prompt_goes_in_slices_between_them(native
     assert {each.stats.decode_steps for each in running} == {3}
 
 
-def test_a_short_prompt_does_not_wait_for_a_long_one_which_leaves_no_trace_until_it_is_in(native):
+def test_a_short_prompt_does_not_wait_for_a_long_one_which_leaves_no_trace_if_it_is_cancelled(native):
     batch, session = native.batch(), native.session(token_batch=16)
     str(session.chat("hi", max_new_tokens=2))
     before = session.tokens, session.messages, session.fork().feed([9])
     long = batch.add(session.chat([{"role": "user", "content": "x" * 150}]))
     assert len(batch.add(native.generate([5], max_new_tokens=3, ignore_eos=True)).token_ids) == 3
-    assert (session.tokens, session.messages) == before[:2] and long.stats.prompt_seconds > 0
+    assert long.stats.prompt_seconds > 0 and not long.stats.new_tokens
     long.cancel()
     assert (long.stop_reason, long.text, session.tokens, session.messages) == ("cancelled", "", *before[:2])
     torch.testing.assert_close(session.feed([9]), before[2], atol=1e-2, rtol=0)
+
+
+def test_a_generation_goes_on_for_as_long_as_its_session_is_kept(model, llama):
+    sessions = [model.session(**EXACT) for _ in range(2)]
+    first = model.generate_batch(sessions, [IDS, IDS[:5]], max_new_tokens=4)[0]
+    assert first.token_ids and sessions[1].tokens == IDS[:5] + reference_greedy(llama, IDS[:5], 4)
+
+
+def test_the_work_of_scheduling_grows_with_the_number_of_generations(native, monkeypatch):
+    calls, check = [], Request.check
+    monkeypatch.setattr(Request, "check", lambda request: calls.append(1) or check(request))
+
+    def checks(count):
+        calls.clear()
+        batch = native.batch()
+        generations = [batch.add(native.generate(IDS * 8, max_new_tokens=1)) for _ in range(count)]
+        assert all(generation.stop_reason for generation in generations)
+        return len(calls)
+
+    assert checks(600) < 2.3 * checks(300)
 
 
 def test_saving_a_session_between_the_slices_of_its_prompt_changes_nothing(native, tmp_path):
@@ -139,7 +160,9 @@ def test_a_shared_step_that_fails_is_put_down_to_the_one_at_fault(native, monkey
     batch, session, run = native.batch(), native.session(), type(native._base.backend)._run
 
     def overflowing(self, segments, *arguments):
-        if any(each.state is session._log.state and each.state.position > 15 for each in segments):
+        if any(
+            each.state is session._sequence.cursor.state and each.state.position > 15 for each in segments
+        ):
             raise CacheOverflowError
         return run(self, segments, *arguments)
 
@@ -166,7 +189,7 @@ def test_one_that_is_abandoned_or_cancelled_takes_no_more_steps_and_is_freed(nat
     batch, sessions = native.batch(), [native.session() for _ in range(3)]
     kept, dropped, cancelled = (batch.add(each.generate(IDS, draft=False, **LONG)) for each in sessions)
     next(kept)
-    state, position = weakref.ref(sessions[1]._log.state), sessions[2].position
+    state, position = weakref.ref(sessions[1]._sequence.cursor.state), sessions[2].position
     try:
         gc.disable()
         del dropped, sessions[1]
@@ -248,7 +271,6 @@ def test_what_cannot_join_is_refused_by_name(native, folder):
         (session, TypeError, "not Session"),
         (tlu.load_model(folder).generate(IDS), ValueError, "from this model"),
         (native.batch().add(native.generate(IDS)), ValueError, "another batch"),
-        (session.generate([5]), ValueError, "only once"),
     ]:
         with pytest.raises(error, match=message):
             batch.add(wrong)

@@ -27,7 +27,7 @@ def test_sliding_layers_hold_little_more_than_their_windows(pieces, tmp_path):
     for count in pieces:
         session.feed([5] * count)
     bytes_per_entry = 2 * 2 * 2
-    assert session._log.state.nbytes < 1.3 * (5 * 512 + 16000) * bytes_per_entry
+    assert session._sequence.cursor.state.nbytes < 1.3 * (5 * 512 + 16000) * bytes_per_entry
 
 
 def test_a_rollback_of_256_tokens_is_free_and_a_deeper_one_is_exact(gemma, target):

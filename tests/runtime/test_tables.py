@@ -31,7 +31,9 @@ def test_session_table_escapes_clips_and_folds_messages(model, tunes):
     html, text = session._repr_html_(), repr(session)
     assert "&lt;script&gt;" in html and "<script>" not in html and "<details><summary>5 more" in html
     assert "\x1b" not in text and max(map(len, text.splitlines())) < 100
-    assert f"{session.position} (a sliding window of 50)" in text and "21 modules" in text
+    assert (
+        f"{session.position} (a sliding window of 50, with the first 6 kept)" in text and "21 modules" in text
+    )
 
 
 def test_cell_shows_a_generations_text(model):

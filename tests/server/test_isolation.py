@@ -19,7 +19,7 @@ from support.steps import step_sizes
 from support.structure import TEMPLATE_WITH_CALLS, TOOLS
 from support.tiny import save_tiny, tiny_model
 from support.tokenizers import add_tokenizer
-from torch_lm_utils.runtime import grammar
+from torch_lm_utils.sampling import grammar
 from torch_lm_utils.server import listening, memory, orders, service
 
 HI = [{"role": "user", "content": "hi"}]
@@ -213,7 +213,7 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch):
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text", "gemma4_text"])
 def test_the_estimate_of_a_state_covers_what_it_takes(family, tmp_path):
     session = tlu.load_model(save_tiny(tiny_model(family, max_position_embeddings=1024), tmp_path)).session()
-    state = session._log.state
+    state = session._sequence.cursor.state
     estimate = state.nbytes_at(900)
     for _ in range(3):
         session.feed(random_ids(300))

@@ -13,7 +13,7 @@ import pytest
 
 from support.serving import serving
 from support.steps import step_sizes
-from torch_lm_utils.runtime.generation import Generation
+from torch_lm_utils.generation.generation import Generation
 from torch_lm_utils.server import listening
 
 ENDLESS = {"model": "tuned", "prompt": "a", "max_tokens": 500, "extra_body": {"ignore_eos": True}}
@@ -54,7 +54,7 @@ def test_a_client_that_leaves_frees_its_slot_and_its_memory(
 
     def spy(generation):
         cancel(generation)
-        logs.append(weakref.ref(generation._own.log))
+        logs.append(weakref.ref(generation.request.sequence))
         noticed.set()
 
     monkeypatch.setattr(Generation, "cancel", spy)

@@ -14,7 +14,7 @@ from transformers.tokenization_utils_base import generate_merges
 
 import torch_lm_utils as tlu
 from support.tokenizers import CHATML, open_tokenizer
-from torch_lm_utils.runtime.options import resolve_options
+from torch_lm_utils.generation.generation_config import GenerationConfig
 from torch_lm_utils.storage.gguf_file import GgufFile
 from torch_lm_utils.storage.tokenizer_files import write_files
 from torch_lm_utils.text.gguf_tokenizer import GgufTokenizer
@@ -283,15 +283,14 @@ def test_named_templates():
 
 
 def test_sampling_defaults():
-    def options(**keys):
-        fields = {f"general.sampling.{key}": value for key, value in keys.items()}
-        return resolve_options({}, assets_of(fields).generation_config)
+    def file(**keys):
+        return assets_of({f"general.sampling.{key}": value for key, value in keys.items()}).generation_config
 
-    expected = {"temperature": 0.6, "top_k": 0, "top_p": 0.95, "repetition_penalty": 1.0}
-    assert expected.items() <= options(temp=0.6000000238418579, top_k=-1, top_p=0.949999988079071).items()
-    assert options()["temperature"] == options(temp=0.0, top_k=5)["temperature"] == 0
-    with pytest.warns(UserWarning, match="x.gguf sets mirostat"):
-        options(temp=1.0, mirostat=2)
+    expected = {"do_sample": True, "temperature": 0.6, "top_k": 0, "top_p": 0.95}
+    assert file(temp=0.6000000238418579, top_k=-1, top_p=0.949999988079071).json() == expected
+    assert not GenerationConfig(file()).samples() and not GenerationConfig(file(temp=0.0, top_k=5)).samples()
+    with pytest.raises(tlu.UnsupportedError, match=r"x\.gguf sets mirostat"):
+        GenerationConfig(file(temp=1.0, mirostat=2)).refuse_unsupported(samples=True, searches=False)
 
 
 @pytest.mark.parametrize(

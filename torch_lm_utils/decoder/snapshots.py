@@ -31,8 +31,7 @@ class Snapshots:
         self.slots: dict[int, int] = {}
         """The slot that holds the state at each position."""
         self.source = self.target = 0
-        self.pinned: int | None = None
-        """A recent position whose snapshot is kept, however close it is to the one before."""
+        self._pinned: int | None = None
 
     @property
     def nbytes(self) -> int:
@@ -47,6 +46,10 @@ class Snapshots:
         """The last position up to this one from which the layers can go on."""
         return max(self._up_to(position), default=0)
 
+    def pin(self, position: int) -> None:
+        """Keep the snapshot at this recent position, however close it is to the one before."""
+        self._pinned = position
+
     def prepare(self, position: int, bookmarks: Sequence[int]) -> None:
         """Choose the slots for a step from `position`, which is 0 or has a snapshot."""
         if not position:
@@ -56,7 +59,7 @@ class Snapshots:
             self.slots = {0: 0}
         earlier = self._up_to(position - 1)
         marked = {self.nearest(mark - _BOOKMARK_SLACK) for mark in bookmarks if mark <= position}
-        crowded = {own for before, own in pairwise(earlier) if own - before < SPACING} - {self.pinned}
+        crowded = {own for before, own in pairwise(earlier) if own - before < SPACING} - {self._pinned}
         spare = SLOTS - 2 - len(marked)
         history = [own for own in earlier if own not in crowded and own not in marked][-spare:]
         self.slots = {own: slot for own, slot in self.slots.items() if own in (*history, *marked, position)}

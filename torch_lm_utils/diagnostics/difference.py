@@ -89,7 +89,7 @@ def first_past(tolerance: float, errors: Tensor, names: Iterable[object]) -> str
 def ids_to_compare(model: Model, adapter: Adapter | None, text: str | None) -> list[int]:
     """Of `text` or a built-in passage, or random ones for a model with no tokenizer."""
     session = model.session(adapter=adapter)
-    if text is None and not session._log.binding.assets.has_tokenizer:
+    if text is None and not session._sequence.log.binding.assets.has_tokenizer:
         generator = torch.Generator().manual_seed(0)
         ids = torch.randint(model.config.vocab_size, (_RANDOM_TOKENS,), generator=generator).tolist()
     elif text == "":

@@ -80,7 +80,7 @@ def bench(
     new = count_of("new_tokens", min(_NEW_TOKENS, half) if new_tokens is None else new_tokens, 1)
     repeats = count_of("repeats", repeats, 1)
     session = model.session(adapter=adapter)
-    session._log.check_room(0, prompt + new)
+    session._sequence.check_room(0, prompt + new)
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(model.config.vocab_size, (prompt + new,), generator=generator).tolist()
 

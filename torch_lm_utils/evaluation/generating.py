@@ -10,11 +10,12 @@ from torch import Tensor
 
 from torch_lm_utils.arguments import count_of
 from torch_lm_utils.errors import UnsupportedError
-from torch_lm_utils.evaluation.sharing import common_prefix, sessions_for
-from torch_lm_utils.runtime.batch import Batch
-from torch_lm_utils.runtime.generation import Generation
-from torch_lm_utils.runtime.sampling import LogitsProcessor
+from torch_lm_utils.evaluation.sharing import sessions_for
+from torch_lm_utils.generation.batch import Batch
+from torch_lm_utils.generation.generation import Generation
+from torch_lm_utils.prefixes import common_prefix_length
 from torch_lm_utils.runtime.session import Session
+from torch_lm_utils.sampling.processors import LogitsProcessor
 from torch_lm_utils.text.replies import ReplyForm, open_reasoning
 from torch_lm_utils.text.tokenizer import Tokenizer
 
@@ -62,8 +63,9 @@ def continue_prompts(batch: Batch, session: Session, prompts: Sequence[Prompt]) 
     if not prompts:
         return
     waiting = sorted(range(len(prompts)), key=lambda index: prompts[index].ids, reverse=True)
-    if trunk := common_prefix(prompts[waiting[0]].ids, prompts[waiting[-1]].ids):
-        session.feed(trunk)
+    first, last = prompts[waiting[0]].ids, prompts[waiting[-1]].ids
+    if shared := common_prefix_length(first, last):
+        session.feed(first[:shared])
     longest = max(len(prompt.ids) + prompt.options["max_new_tokens"] for prompt in prompts)
     idle = [session.fork() for _ in range(min(sessions_for(longest), len(prompts)))]
     running: dict[int, tuple[Session, Generation]] = {}
@@ -92,10 +94,10 @@ def _answer(tokenizer: Tokenizer, prompt: Prompt, ids: list[int]) -> str:
 
 
 def _start(session: Session, prompt: Prompt) -> Generation:
-    kept = len(common_prefix(session.tokens, prompt.ids))
-    session.rollback(session.position - kept)
+    shared = common_prefix_length(session.tokens, prompt.ids)
+    session.rollback(session.position - shared)
     stopper = _stopper(session.tokenizer, prompt) if prompt.until else None
-    return session.generate(prompt.ids[kept:], logits_processor=stopper, **prompt.options)
+    return session.generate(prompt.ids[shared:], logits_processor=stopper, **prompt.options)
 
 
 def _stopper(tokenizer: Tokenizer, prompt: Prompt) -> LogitsProcessor:

@@ -59,8 +59,8 @@ class TorchLM(TemplateLM):  # type: ignore[misc]
             model.session, adapter=adapter, max_length=max_length, cache_dtype=torch.float32
         )
         session = self._session()
-        self._tokenizer, self.max_length = session.tokenizer, session._log.max_length
-        self._vocab_size = session._log.binding.weights.vocab_size
+        self._tokenizer, self.max_length = session.tokenizer, session._sequence.settings.max_length
+        self._vocab_size = session._sequence.weights.vocab_size
         if not self._tokenizer.eos_token_ids:
             raise UnsupportedError("lm-eval needs an end-of-text token: set eos_token_id in config.json.")
 
@@ -125,7 +125,7 @@ class TorchLM(TemplateLM):  # type: ignore[misc]
                 owners.append(index)
                 windows.append(make_disjoint_window(window))
         totals = [0.0] * len(texts)
-        for index, (logprob, _) in _shown(score_answers(self._session()._log, windows), len(windows)):
+        for index, (logprob, _) in _shown(score_answers(self._session()._sequence, windows), len(windows)):
             totals[owners[index]] += logprob
         return totals
 
@@ -164,7 +164,7 @@ class TorchLM(TemplateLM):  # type: ignore[misc]
             pairs.append((context[-room:], answer))
             cut += len(context) > room
         self._warn_of_cuts(cut)
-        scores = score_answers(self._session()._log, pairs)
+        scores = score_answers(self._session()._sequence, pairs)
         return self._collected("loglikelihood", [texts for texts, _, _ in requests], scores)
 
     def _collected(

@@ -13,9 +13,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torch_lm_utils.evaluation.sharing import common_prefix, sessions_for
-from torch_lm_utils.runtime.log import TOKEN_BATCH, Inputs, TokenLog
-from torch_lm_utils.runtime.stepping import logit_rows, run_step
+from torch_lm_utils.evaluation.sharing import sessions_for
+from torch_lm_utils.prefixes import common_prefix_length
+from torch_lm_utils.sequence.log import Inputs
+from torch_lm_utils.sequence.sequence import TokenSequence
+from torch_lm_utils.sequence.settings import TOKEN_BATCH
+from torch_lm_utils.sequence.stepping import head_in_parts, run_step
 
 # A new lane may compute this many tokens that another has too.
 _REPEATED_TOKENS = 8
@@ -41,9 +44,9 @@ class _Branch:
 
 
 def score_answers(
-    log: TokenLog, pairs: Sequence[tuple[list[int], list[int]]]
+    sequence: TokenSequence, pairs: Sequence[tuple[list[int], list[int]]]
 ) -> Iterator[tuple[int, tuple[float, bool]]]:
-    """Score pairs of a context and an answer, neither of them empty, starting from an empty `log`.
+    """Score pairs of a context and an answer, neither of them empty, starting from an empty `sequence`.
 
     Yields, in any order, a pair's index with its answer's log-probability and whether that is the greedy one.
     """
@@ -51,7 +54,7 @@ def score_answers(
         return
     totals, is_greedy = [0.0] * len(pairs), [True] * len(pairs)
     missing = [len(answer) for _, answer in pairs]
-    for (index, token), logprob, best in _scores(log, _branches(pairs)):
+    for (index, token), logprob, best in _scores(sequence, _branches(pairs)):
         totals[index] += logprob
         is_greedy[index] &= token == best
         missing[index] -= 1
@@ -65,11 +68,11 @@ def _branches(pairs: Sequence[tuple[list[int], list[int]]]) -> list[_Branch]:
     A context is a branch of its own, so that recurrent layers have a snapshot where its answers start.
     """
     contexts = [context for context, _ in pairs]
-    branches = [_Branch(common_prefix(min(contexts), max(contexts)), 0)]
+    branches = [_Branch(contexts[0][: common_prefix_length(min(contexts), max(contexts))], 0)]
     owners = branches * len(branches[0].ids)  # The branch that computes each position of the last one.
     sequences = [(context + answer[:-1], index) for index, (context, answer) in enumerate(pairs)]
     for ids, index in sorted([*sequences, *((context, -1) for context in contexts)]):
-        start = len(common_prefix(ids, branches[-1].ids))
+        start = common_prefix_length(ids, branches[-1].ids)
         if start < len(ids):
             branches.append(_Branch(ids, start))
             owners[start:] = branches[-1:] * (len(ids) - start)
@@ -80,12 +83,12 @@ def _branches(pairs: Sequence[tuple[list[int], list[int]]]) -> list[_Branch]:
     return branches
 
 
-def _scores(log: TokenLog, branches: list[_Branch]) -> Iterator[tuple[_Target, float, int]]:
+def _scores(sequence: TokenSequence, branches: list[_Branch]) -> Iterator[tuple[_Target, float, int]]:
     """Each target, with its log-probability and the likeliest token in its place."""
     trunk, *rest = branches
-    log.state.bookmarks = (len(trunk.ids),)
-    yield from _run({log: [trunk]})
-    yield from _run({log.fork(): lane for lane in _lanes(rest, len(trunk.ids))})
+    sequence.bookmark(len(trunk.ids))
+    yield from _run({sequence: [trunk]})
+    yield from _run({sequence.fork(): lane for lane in _lanes(rest, len(trunk.ids))})
 
 
 def _lanes(branches: list[_Branch], trunk: int) -> list[list[_Branch]]:
@@ -99,31 +102,31 @@ def _lanes(branches: list[_Branch], trunk: int) -> list[list[_Branch]]:
     return [branches[first:end] for first, end in pairwise([0, *cuts, len(branches)])]
 
 
-def _run(lanes: dict[TokenLog, list[_Branch]]) -> Iterator[tuple[_Target, float, int]]:
+def _run(lanes: dict[TokenSequence, list[_Branch]]) -> Iterator[tuple[_Target, float, int]]:
     """Take the lanes through their branches in shared steps. The head sees only the rows with targets."""
-    walks = {log: _walk(log, branches) for log, branches in lanes.items()}
-    while current := {log: branch for log, walk in walks.items() if (branch := next(walk, None))}:
-        segments = {log: log.next_segment(max(TOKEN_BATCH // len(current), _LANE_BATCH)) for log in current}
+    walks = {sequence: _walk(sequence, branches) for sequence, branches in lanes.items()}
+    while current := {sequence: branch for sequence, walk in walks.items() for branch in islice(walk, 1)}:
+        slices = [sequence.next_slice(max(TOKEN_BATCH // len(current), _LANE_BATCH)) for sequence in current]
         targets = [
-            current[log].targets.get(position, [])
-            for log, segment in segments.items()
-            for position in range(log.computed, log.computed + segment.tokens)
+            current[part.sequence].targets.get(part.sequence.cursor.position + i, [])
+            for part in slices
+            for i in range(part.segment.tokens)
         ]
-        if rows := [row for row, own in enumerate(targets) if own]:
+        if rows := [row for row, row_targets in enumerate(targets) if row_targets]:
             wanted = filter(None, targets)
-            for logits in logit_rows(next(iter(current)), run_step(segments, "hidden")[rows]):
+            for logits in head_in_parts(slices[0].sequence, run_step(slices, "hidden")[rows]):
                 yield from _read(logits, list(islice(wanted, len(logits))))
         else:
-            run_step(segments, "nothing")
+            run_step(slices, "nothing")
 
 
-def _walk(log: TokenLog, branches: list[_Branch]) -> Iterator[_Branch]:
-    """Put each branch in the log, and yield it until the caller's steps have computed it."""
+def _walk(sequence: TokenSequence, branches: list[_Branch]) -> Iterator[_Branch]:
+    """Put each branch in the sequence, and yield it until the caller's steps have computed it."""
     for branch in branches:
-        kept = min(branch.start, len(log.tokens))
-        log.replace(kept, Inputs(branch.ids[kept:]))
-        log.rewind_state(kept)
-        while log.computed < len(log.tokens):
+        shared = min(branch.start, sequence.length)
+        sequence.replace(shared, Inputs(branch.ids[shared:]))
+        sequence.rewind(shared)
+        while sequence.cursor.position < sequence.length:
             yield branch
 
 

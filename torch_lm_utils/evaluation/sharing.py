@@ -1,12 +1,7 @@
-"""What sequences can share: a prefix, and a pass over the weights."""
+"""How many sequences share a pass over the weights."""
 
 _MAX_SESSIONS = 16
 _CACHED_TOKENS = 8192
-
-
-def common_prefix(first: list[int], second: list[int]) -> list[int]:
-    pairs = enumerate(zip(first, second, strict=False))
-    return first[: next((i for i, (a, b) in pairs if a != b), len(second))]
 
 
 def sessions_for(longest: int) -> int:

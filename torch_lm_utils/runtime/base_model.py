@@ -13,7 +13,6 @@ from torch_lm_utils.decoder.state import State
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.models.fingerprint import fingerprint
 from torch_lm_utils.models.weights import Weights
-from torch_lm_utils.runtime.drafts.estimates import StepCosts
 from torch_lm_utils.runtime.vision import VisionEncoder
 from torch_lm_utils.text.assets import TextAssets
 
@@ -46,9 +45,6 @@ class BaseModel:
         """`adapter` is the one from its own folder, which is bound when no other is given."""
         self.weights, self.assets, self.backend, self.vision = weights, assets, backend, vision
         self.adapter = adapter
-        exact = backend.exact_tokens
-        self.step_costs = {sequences: StepCosts(sequences, exact) for sequences in range(1, exact // 2 + 1)}
-        """For each size of batch that leaves room for guesses."""
         self._bindings: WeakKeyDictionary[Adapter, Binding] = WeakKeyDictionary()
 
     @cached_property

@@ -1,9 +1,10 @@
 """`quantize=` with `calibration=`: the text to calibrate on, and the walk through the layers."""
 
+import random
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, TypeAlias, cast
+from typing import TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -23,8 +24,11 @@ from torch_lm_utils.quant.calibration import Moments, quantize_together
 from torch_lm_utils.quant.layout import INT4, INT8, Layout
 from torch_lm_utils.quant.quantizer import Jobs, allocate_for, quantize
 from torch_lm_utils.runtime.base_model import BaseModel
-from torch_lm_utils.runtime.log import Inputs, TokenLog
-from torch_lm_utils.runtime.stepping import next_logits
+from torch_lm_utils.sampling.sampler import Sampler
+from torch_lm_utils.sequence.log import Inputs
+from torch_lm_utils.sequence.sequence import TokenSequence
+from torch_lm_utils.sequence.settings import Settings
+from torch_lm_utils.sequence.stepping import as_array, next_logits
 from torch_lm_utils.text.assets import TextAssets
 
 Calibration: TypeAlias = str | Sequence[str] | None
@@ -121,19 +125,18 @@ def own_texts(base: BaseModel, length: int) -> list[list[int]]:
 
     Each starts from a random token, which brings up all kinds of text.
     """
-    generator, start, texts = torch.Generator().manual_seed(0), _start(base.assets), []
-    settings: dict[str, Any] = {"token_batch": None, "chunks": 1, "max_length": length, "slide": False}
-    for _ in progress(range(_PASSAGES // _WRITTEN_AT_ONCE), "Writing calibration text", unit="batch"):
-        logs = [TokenLog(base, None, cache_dtype=torch.bfloat16, **settings) for _ in range(_WRITTEN_AT_ONCE)]
-        firsts = torch.randint(base.weights.vocab_size, (len(logs),), generator=generator, device=_CPU)
-        for log, first in zip(logs, firsts.tolist(), strict=True):
-            log.replace(0, Inputs([*start, first]))
-        while len(logs[0].tokens) < length:
-            totals = next_logits(logs).softmax(1).cumsum(1)
-            draws = torch.rand(len(logs), 1, generator=generator, dtype=totals.dtype, device=_CPU)
-            for log, token in zip(logs, (totals[:, :-1] < draws).sum(1).tolist(), strict=True):
-                log.append(token)
-        texts += [log.tokens for log in logs]
+    firsts, start, texts = random.Random(0), _start(base.assets), []
+    settings = Settings.checked(base.weights.config, max_length=length, cache_dtype=torch.float32)
+    for done in progress(range(0, _PASSAGES, _WRITTEN_AT_ONCE), "Writing calibration text", unit="batch"):
+        sequences = [TokenSequence(base, None, settings) for _ in range(_WRITTEN_AT_ONCE)]
+        samplers = [Sampler(seed=done + i) for i in range(_WRITTEN_AT_ONCE)]
+        for sequence in sequences:
+            sequence.replace(0, Inputs([*start, firsts.randrange(base.weights.vocab_size)]))
+        while sequences[0].length < length:
+            rows = as_array(next_logits(sequences))
+            for sequence, sample, logits in zip(sequences, samplers, rows, strict=True):
+                sequence.log.append(sample(logits, sequence.log.tokens))
+        texts += [sequence.log.tokens for sequence in sequences]
     return texts
 
 

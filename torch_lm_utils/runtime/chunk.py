@@ -22,7 +22,7 @@ from torch_lm_utils.models.fields import MAX_LENGTH
 from torch_lm_utils.models.rope_scaling import describe_max_length
 from torch_lm_utils.read_only import ReadOnly
 from torch_lm_utils.runtime.base_model import BaseModel
-from torch_lm_utils.runtime.log import TOKEN_BATCH
+from torch_lm_utils.sequence.settings import TOKEN_BATCH
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram

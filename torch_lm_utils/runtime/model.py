@@ -13,25 +13,26 @@ from torch_lm_utils.decoder.binding import check_requantized, fold
 from torch_lm_utils.display import Summarized, Summary, format_bytes
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.export.chunk_programs import ProgramSource, export_head
+from torch_lm_utils.generation.batch import Batch
+from torch_lm_utils.generation.generation import Generation
+from torch_lm_utils.generation.options import Options
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.models.checkpoint import named_weights
 from torch_lm_utils.models.config import DecoderConfig
 from torch_lm_utils.models.weight_map import WeightMap
 from torch_lm_utils.read_only import ReadOnly
 from torch_lm_utils.runtime.base_model import BaseModel
-from torch_lm_utils.runtime.batch import Batch
 from torch_lm_utils.runtime.calibration import Calibration, calibrated, check_calibration
 from torch_lm_utils.runtime.chunk import DecoderChunk
 from torch_lm_utils.runtime.exporting import export_model, make_plan
-from torch_lm_utils.runtime.generation import Generation
-from torch_lm_utils.runtime.log import TokenLog, edited, exclusively
-from torch_lm_utils.runtime.options import Options
 from torch_lm_utils.runtime.saving import save_model
-from torch_lm_utils.runtime.session import Session, Tokens
-from torch_lm_utils.runtime.session_file import restore_session
-from torch_lm_utils.runtime.stepping import next_logits
+from torch_lm_utils.runtime.session import Session, Tokens, feed_together
+from torch_lm_utils.sequence.sequence import TokenSequence
+from torch_lm_utils.sequence.session_file import restore_session
+from torch_lm_utils.sequence.settings import Settings
 from torch_lm_utils.storage.overwriting import FileStamp, Target
 from torch_lm_utils.storage.source import StrPath
+from torch_lm_utils.text.conversation import Conversation
 from torch_lm_utils.text.messages import Message
 from torch_lm_utils.text.tokenizer import Tokenizer
 
@@ -98,7 +99,7 @@ class Model(Summarized, ReadOnly):
         max_length: int | None = None,
         cache_dtype: torch.dtype | None = None,
         slide: bool = False,
-        keep_first: int = 0,
+        keep_first: int | None = None,
     ) -> Session:
         """Start an empty sequence. Its KV cache grows as it is used.
 
@@ -110,8 +111,8 @@ class Model(Summarized, ReadOnly):
             cache_dtype: `torch.float16`, `torch.bfloat16` or `torch.float32`. The default is float16, or
                 float32 for a model whose keys are too large for that.
             slide: Go on past `max_length`, with each token seeing only the last `max_length`.
-            keep_first: With `slide`, this many of those are always the sequence's first tokens. Models lean
-                on them, so keep at least 4, or the whole system prompt.
+            keep_first: With `slide`, this many of those are always the sequence's first tokens. By default
+                that is 4, because models lean on them, and in a chat the whole system prompt.
 
         Returns:
             The `Session`.
@@ -119,9 +120,8 @@ class Model(Summarized, ReadOnly):
         Raises:
             ValueError: A count is out of range, or `keep_first` is given without `slide`.
         """
-        log = TokenLog(
-            self._base,
-            adapter,
+        settings = Settings.checked(
+            self.config,
             token_batch=token_batch,
             chunks=chunks,
             max_length=max_length,
@@ -129,7 +129,7 @@ class Model(Summarized, ReadOnly):
             slide=slide,
             keep_first=keep_first,
         )
-        return Session(log)
+        return Session(TokenSequence(self._base, adapter, settings), Conversation())
 
     def restore(self, path: StrPath, *, adapter: Adapter | None = None) -> Session:
         """Open a session that `Session.save` wrote. Its cache is read, so nothing is computed again.
@@ -148,7 +148,7 @@ class Model(Summarized, ReadOnly):
         return Session(*restore_session(self._base, path, adapter))
 
     def generate(self, prompt: str | Tokens, *, adapter: Adapter | None = None, **options: Any) -> Generation:
-        """Continue a text in a fresh session. Nothing happens until the result is read.
+        """Continue a text in a fresh session.
 
         Args:
             prompt: A text, or token ids `[n]`. No chat template is applied.
@@ -167,7 +167,7 @@ class Model(Summarized, ReadOnly):
     def chat(
         self, message: str | Sequence[Message], *, adapter: Adapter | None = None, **options: Any
     ) -> Generation:
-        """Reply to a message in a fresh session. Nothing happens until the result is read.
+        """Reply to a message in a fresh session.
 
         Args:
             message: What the user says, or a whole conversation as dicts with a role and a content.
@@ -198,17 +198,8 @@ class Model(Summarized, ReadOnly):
         Raises:
             ValueError: The lists differ in length, or the adapters have vocabularies of different sizes.
         """
-        logs = self._logs_of(sessions, tokens)
-        if len({log.binding.weights.vocab_size for log in logs}) > 1:
-            raise ValueError(
-                "The sessions' adapters have vocabularies of different sizes, so cannot be fed together."
-            )
-
-        def feed() -> Tensor:
-            edits = [session._appending(own) for session, own in zip(sessions, tokens, strict=True)]
-            return edited(edits, lambda: next_logits(logs))
-
-        return exclusively(logs, feed)
+        self._check_batch(sessions, tokens)
+        return feed_together(sessions, tokens)
 
     def batch(self) -> Batch:
         """Give an empty `Batch`. The generations that are added to it share each pass over the weights."""
@@ -230,9 +221,16 @@ class Model(Summarized, ReadOnly):
         Raises:
             ValueError: The lists differ in length, or a session is there twice or is another model's.
         """
-        self._logs_of(sessions, prompts)
-        batch, pairs = self.batch(), zip(sessions, prompts, strict=True)
-        return [batch.add(session.generate(prompt, **options)) for session, prompt in pairs]
+        self._check_batch(sessions, prompts)
+        batch, generations = self.batch(), []
+        try:
+            for session, prompt in zip(sessions, prompts, strict=True):
+                generations.append(batch.add(session.generate(prompt, **options)))
+        except BaseException:
+            for generation in generations:  # Or each would still run when its session is next used.
+                generation.cancel()
+            raise
+        return generations
 
     def embed(self, ids: Tokens, *, adapter: Adapter | None = None) -> Tensor:
         """Look up token embeddings, scaled as the family does before its first layer.
@@ -437,15 +435,15 @@ class Model(Summarized, ReadOnly):
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
-    def _logs_of(self, sessions: Sequence[Session], inputs: Sequence[object]) -> list[TokenLog]:
-        """The sessions' logs, if they can be a batch with these inputs."""
+    def _check_batch(self, sessions: Sequence[Session], inputs: Sequence[object]) -> None:
         if isinstance(inputs, str) or not sessions or len(sessions) != len(inputs):
             raise ValueError(f"A batch needs a list of inputs, one for each of its {len(sessions)} sessions.")
-        if not all(isinstance(session, Session) and session._log.base is self._base for session in sessions):
+        if not all(
+            isinstance(session, Session) and session._sequence.base is self._base for session in sessions
+        ):
             raise ValueError("Every session of a batch must come from this model.")
         if len(set(sessions)) != len(sessions):
             raise ValueError("A session can be in a batch only once. Use fork() for a second copy.")
-        return [session._log for session in sessions]
 
     def _summary(self) -> Summary:
         facts = {

@@ -1,49 +1,45 @@
 """One sequence being decoded: its tokens, its state, its adapter and its conversation."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial, wraps
-from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar, Unpack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any, TypeAlias, Unpack
 
 import torch
 from torch import Tensor
 
 from torch_lm_utils.arguments import count_of, token_ids
 from torch_lm_utils.display import Summarized, Summary, format_bytes
+from torch_lm_utils.generation.chat import ChatPrompt, chat_prompt, prompt_ending
+from torch_lm_utils.generation.generation import Generation
+from torch_lm_utils.generation.options import Options
+from torch_lm_utils.generation.request import Request
 from torch_lm_utils.lora import Adapter
-from torch_lm_utils.runtime import looking
-from torch_lm_utils.runtime.chat_prompt import chat_prompt, prompt_ending
-from torch_lm_utils.runtime.continuation import Continuation
-from torch_lm_utils.runtime.generation import Generation
-from torch_lm_utils.runtime.hooks import HookHandle
-from torch_lm_utils.runtime.log import NO_TOKEN, Hook, Inputs, TokenLog, edited, exclusively
-from torch_lm_utils.runtime.options import Options
-from torch_lm_utils.runtime.placeholders import Media, embedding_rows, media_rows, place_rows, placeholder_ids
-from torch_lm_utils.runtime.session_file import save_session
-from torch_lm_utils.runtime.stepping import hidden_outputs, logit_rows, next_logits
+from torch_lm_utils.read_only import ReadOnly
 from torch_lm_utils.runtime.vision import EncodedPicture
+from torch_lm_utils.sequence import inspection
+from torch_lm_utils.sequence.hooks import HookHandle, in_step
+from torch_lm_utils.sequence.log import NO_TOKEN, Hook, Inputs
+from torch_lm_utils.sequence.placeholders import (
+    Media,
+    embedding_rows,
+    media_rows,
+    place_rows,
+    placeholder_ids,
+)
+from torch_lm_utils.sequence.sequence import TokenSequence
+from torch_lm_utils.sequence.session_file import save_session
+from torch_lm_utils.sequence.stepping import logits_from, next_logits
 from torch_lm_utils.storage.source import StrPath
-from torch_lm_utils.text.conversation import Turn, rolled_back
+from torch_lm_utils.text.conversation import Conversation
 from torch_lm_utils.text.messages import Message, has_parts, with_tools
 from torch_lm_utils.text.prompts import encode_prompt
 from torch_lm_utils.text.tokenizer import Tokenizer
 
 Tokens: TypeAlias = Sequence[int] | Tensor
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
-def _one_thread(
-    method: Callable[Concatenate["Session", Arguments], Result],
-) -> Callable[Concatenate["Session", Arguments], Result]:
-    @wraps(method)
-    def guarded(self: "Session", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return exclusively((self._log,), partial(method, self, *args, **kwargs))
-
-    return guarded
-
-
-class Session(Summarized):
+class Session(Summarized, ReadOnly):
     """One sequence of tokens, with its KV cache. Get one from `Model.session`; any number can share a model.
 
     Token ids can be a list, an array or a tensor, of shape `[n]` or `[1, n]`. A call that fails or is
@@ -51,37 +47,40 @@ class Session(Summarized):
     session's `max_length`, and RuntimeError if another thread is using the session.
     """
 
-    def __init__(
-        self, log: TokenLog, turns: Sequence[Turn] = (), pictures: Sequence[EncodedPicture] = ()
-    ) -> None:
-        self._log, self._turns, self._pictures = log, turns, pictures
+    def __init__(self, sequence: TokenSequence, conversation: Conversation) -> None:
+        self._sequence, self._conversation = sequence, conversation
+        self._pictures: Sequence[EncodedPicture] = ()
+        self._generation: Generation | None = None
+        """The last one, until a call finds that it has ended."""
+        self._chat: ChatPrompt | None = None
+        """Its prompt, if it is a reply."""
 
     @property
     def position(self) -> int:
         """How many tokens the session holds."""
-        return len(self._log.tokens)
+        return self._sequence.length
 
     @property
     def tokens(self) -> list[int]:
         """Their ids, with -1 for an embedding that was fed directly."""
-        return self._log.tokens.copy()
+        return self._sequence.log.tokens.copy()
 
     @property
     def messages(self) -> list[dict[str, Any]]:
         """The conversation that `chat` will continue."""
-        return copy.deepcopy([turn.message for turn in self._turns])
+        self._finish_unread()
+        return copy.deepcopy([turn.message for turn in self._latest_conversation()])
 
     @property
     def adapter(self) -> Adapter | None:
         """The adapter in use, or None."""
-        return self._log.adapter
+        return self._sequence.log.adapter
 
     @property
     def tokenizer(self) -> Tokenizer:
         """The adapter's, if it brings one, and otherwise the model's."""
-        return self._log.binding.assets.tokenizer
+        return self._sequence.log.binding.assets.tokenizer
 
-    @_one_thread
     def feed(self, tokens: Tokens, *, all_logits: bool = False) -> Tensor:
         """Append tokens, and give the logits for the next one.
 
@@ -95,12 +94,10 @@ class Session(Summarized):
         Raises:
             ValueError: There are no tokens, or an id is outside the vocabulary.
         """
-        log, start = self._log, len(self._log.tokens)
-        if all_logits:
-            return self._fed(tokens, lambda: torch.cat(list(map(self._head, hidden_outputs(log, start)))))
-        return self._fed(tokens, partial(next_logits, (log,)))[0]
+        with self._transaction() as sequence:
+            start = self._append(tokens)
+            return torch.cat([*logits_from(sequence, start)]) if all_logits else next_logits([sequence])[0]
 
-    @_one_thread
     def score(self, tokens: Tokens) -> Tensor:
         """Append tokens, and give the log-probability of each after those before it.
 
@@ -113,24 +110,20 @@ class Session(Summarized):
         Raises:
             ValueError: There are no tokens, or an id is outside the vocabulary.
         """
-        weights, start = self._log.binding.weights, self.position
-        ids = token_ids(tokens, weights.vocab_size)
-        before = max(start - 1, 0)
+        with self._transaction() as sequence:
+            ids = token_ids(tokens, sequence.weights.vocab_size)
+            start = self._append(ids)
+            before = max(start - 1, 0)
+            sequence.bookmark(before)  # Candidates are often scored in turn, with rollbacks.
+            # The last token's logits have nothing to predict, and fill a place that is then cut off.
+            targets = torch.tensor([*ids, 0], device=sequence.weights.device)
+            scores, done = torch.full_like(targets, torch.nan, dtype=torch.float32), 0 if start else 1
+            for logits in logits_from(sequence, before):
+                rows = slice(done, done + len(logits))
+                scores[rows] = logits.log_softmax(-1).gather(1, targets[rows, None])[:, 0]
+                done = rows.stop
+            return scores[:-1]
 
-        def scores() -> Tensor:
-            self._log.state.bookmarks = (before,)  # Candidates are often scored in turn, with rollbacks.
-            # The last token's output has nothing to predict, and fills a place that is then cut off.
-            targets = torch.tensor([*ids, 0], device=weights.device)
-            found, done = torch.full_like(targets, torch.nan, dtype=torch.float32), 0 if start else 1
-            for output in hidden_outputs(self._log, before):
-                for logits in logit_rows(self._log, output):
-                    rows = slice(done, done := done + len(logits))
-                    found[rows] = logits.log_softmax(-1).gather(1, targets[rows, None])[:, 0]
-            return found[:-1]
-
-        return self._fed(ids, scores)
-
-    @_one_thread
     def hidden_states(self, tokens: Tokens, *, layers: Iterable[int] | None = None) -> Tensor:
         """Append tokens, and give the output of each layer for them.
 
@@ -147,11 +140,13 @@ class Session(Summarized):
         Raises:
             ValueError: A layer or an id is out of range, or there are no tokens.
         """
-        log = self._log
-        chosen = looking.layer_indices(log.base.weights.config, layers, log.state.layers)
-        return self._fed(tokens, partial(looking.hidden_states, log, self.position, chosen))
+        with self._transaction() as sequence:
+            chosen = inspection.layer_indices(
+                sequence.config, layers, range(sequence.config.num_hidden_layers)
+            )
+            start = self._append(tokens)
+            return inspection.hidden_states(sequence, start, chosen)
 
-    @_one_thread
     def attention(self, tokens: Tokens, *, layers: Iterable[int] | None = None) -> Tensor:
         """Append tokens, and give their attention weights over the whole sequence.
 
@@ -167,11 +162,11 @@ class Session(Summarized):
             ValueError: A layer is out of range or recurrent, or the result would take more than 4 GB.
             UnsupportedError: The model is an export.
         """
-        log, config = self._log, self._log.base.weights.config
-        chosen = looking.layer_indices(config, layers, config.attention_layers)
-        return self._fed(tokens, partial(looking.attention_maps, log, self.position, chosen))
+        with self._transaction() as sequence:
+            chosen = inspection.layer_indices(sequence.config, layers, sequence.config.attention_layers)
+            start = self._append(tokens)
+            return inspection.attention_maps(sequence, start, chosen)
 
-    @_one_thread
     def hook(self, layer: int, function: Callable[[Tensor, Tensor], Tensor | None]) -> HookHandle:
         """Call `function` on a layer's output in every later step, including those of `chat` and `generate`.
 
@@ -195,13 +190,15 @@ class Session(Summarized):
         """
         if not callable(function):
             raise TypeError(f"A hook is a function of hidden and positions, not {type(function).__name__}.")
-        hook = Hook(looking.layer_index(self._log.base.weights.config, layer), function)
-        self._log.add_hook(hook)
-        return HookHandle(self._log, hook)
+        with self._transaction() as sequence:
+            hook = Hook(inspection.layer_index(sequence.config, layer), function)
+            sequence.add_hook(hook)
+            return HookHandle(sequence.log, hook, self._remove_hook)
 
-    @_one_thread
     def rollback(self, n: int) -> None:
         """Forget the last tokens, and go on exactly as if they had never been fed.
+
+        A generation that has not ended cannot go on afterwards, even if it is unread.
 
         Args:
             n: How many.
@@ -209,22 +206,23 @@ class Session(Summarized):
         Raises:
             ValueError: The session holds fewer.
         """
-        position, tokens = self.position - count_of("n", n), self._log.tokens
-        if position < 0:
-            raise ValueError(f"Cannot roll back {n} tokens: the session holds only {self.position}.")
-        turns = rolled_back(self._turns, position, lambda i: self.tokenizer.decode(tokens[i:position]))
-        self._log.replace(position, Inputs([]))
-        self._turns = turns
+        count = count_of("n", n)
+        with self._transaction(forgetting=count):
+            if count > self.position:
+                raise ValueError(f"Cannot roll back {count} tokens: the session holds only {self.position}.")
+            self._truncate(self.position - count)
 
-    @_one_thread
     def reset(self) -> None:
         """Forget all tokens and messages. The adapter and the hooks stay."""
-        self.rollback(self.position)
+        with self._transaction(forgetting=self._sequence.settings.limit):
+            self._truncate(0)
 
-    @_one_thread
     def fork(self) -> "Session":
         """Give an independent copy of the session: its tokens, messages, cache, adapter and hooks."""
-        return type(self)(self._log.fork(), self._turns, self._pictures)
+        with self._transaction() as sequence:
+            twin = type(self)(sequence.fork(), self._conversation)
+            twin._pictures = self._pictures
+            return twin
 
     def __copy__(self) -> "Session":
         return self.fork()
@@ -232,7 +230,6 @@ class Session(Summarized):
     def __deepcopy__(self, memo: object) -> "Session":
         return self.fork()
 
-    @_one_thread
     def set_adapter(self, adapter: Adapter | None, *, keep_cache: bool = False) -> None:
         """Swap the adapter, as if it had always been there. The cache is rebuilt when it is next needed.
 
@@ -243,9 +240,9 @@ class Session(Summarized):
         Raises:
             AdapterError: The adapter does not fit the model, or lacks a token that the session holds.
         """
-        self._log.set_adapter(adapter, keep_cache)
+        with self._transaction() as sequence:
+            sequence.set_adapter(adapter, keep_cache=keep_cache)
 
-    @_one_thread
     def save(self, path: StrPath, *, overwrite: bool = False) -> None:
         """Write the session's tokens, messages and cache to a file, for `Model.restore`.
 
@@ -258,9 +255,9 @@ class Session(Summarized):
             UnsupportedError: A hook has changed the cache. Remove the hook first.
             TypeError: A message holds something other than JSON and pictures.
         """
-        save_session(self._log, self._turns, path, overwrite)
+        with self._transaction() as sequence:
+            save_session(sequence, self._conversation, path, overwrite)
 
-    @_one_thread
     def generate(
         self,
         prompt: str | Tokens = "",
@@ -269,7 +266,7 @@ class Session(Summarized):
         placeholder_id: int | None = None,
         **options: Unpack[Options],
     ) -> Generation:
-        """Append a prompt, with no chat template, and continue it. Nothing happens until the result is read.
+        """Append a prompt, with no chat template, and continue it.
 
         Args:
             prompt: A text, or ids `[n]`. It may be empty if the session holds tokens.
@@ -284,20 +281,21 @@ class Session(Summarized):
         Raises:
             ValueError: An option or an id is out of range, or the placeholders and the rows differ in number.
         """
-        log, weights = self._log, self._log.binding.weights
-        if isinstance(prompt, str):
-            room = log.limit - self.position
-            prompt = encode_prompt(self.tokenizer, prompt, after=log.tokens, room=room) if prompt else []
-        elif isinstance(prompt, list) and prompt and isinstance(prompt[0], str | Mapping):
+        if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | Mapping):
             raise TypeError("A prompt is one text or its ids. Use chat for messages, or else generate_batch.")
-        placeholders = placeholder_ids(log, placeholder_id)
-        ids = token_ids(prompt, weights.vocab_size, placeholders)
-        if not ids and not self.position:
-            raise ValueError("The prompt is empty, and the session holds nothing to continue.")
-        inputs = place_rows(ids, placeholders, media_rows(media, log.base.backend, weights))
-        return Generation(Continuation(log, self.position, inputs, options))
+        with self._transaction() as sequence:
+            if isinstance(prompt, str):
+                before, room = sequence.log.tokens, sequence.settings.limit - sequence.length
+                prompt = encode_prompt(self.tokenizer, prompt, after=before, room=room) if prompt else []
+            placeholders = placeholder_ids(sequence, placeholder_id)
+            ids = token_ids(prompt, sequence.weights.vocab_size, placeholders)
+            if not ids and not sequence.length:
+                raise ValueError("The prompt is empty, and the session holds nothing to continue.")
+            inputs = place_rows(ids, placeholders, media_rows(media, sequence.backend, sequence.weights))
+            self._generation = Generation(Request(sequence, sequence.length, inputs, options))
+            self._chat = None
+            return self._generation
 
-    @_one_thread
     def chat(
         self,
         message: str | Sequence[Message],
@@ -311,7 +309,7 @@ class Session(Summarized):
         continue_final_message: bool = False,
         **options: Unpack[Options],
     ) -> Generation:
-        """Reply to a message, through the model's chat template. Nothing happens until the result is read.
+        """Reply to a message, through the model's chat template.
 
         The templated conversation replaces the earlier one's tokens, and what the two share stays cached.
 
@@ -334,56 +332,130 @@ class Session(Summarized):
             UnsupportedError: The model has no template, or no place for the tools or for a part of a message.
             FormatError: The template fails, or a picture's file cannot be read.
         """
-        prompt = chat_prompt(
-            self._log,
-            self._turns,
-            self._pictures,
-            message,
-            system=system,
-            variables=with_tools(template_kwargs or {}, tools),
-            media=media,
-            placeholder_id=placeholder_id,
-            literal=literal,
-            ending=prompt_ending(continue_final_message, options),
-        )
-        self._pictures, self._log.state.bookmarks = prompt.pictures, prompt.bookmarks
+        with self._transaction() as sequence:
+            chat = chat_prompt(
+                sequence,
+                self._conversation,
+                self._pictures,
+                message,
+                system=system,
+                variables=with_tools(template_kwargs or {}, tools),
+                media=media,
+                placeholder_id=placeholder_id,
+                literal=literal,
+                ending=prompt_ending(continue_final_message, options),
+            )
+            request = Request(sequence, chat.shared, chat.inputs, options, chat.reply_form)
+            self._generation, self._chat, self._pictures = Generation(request), chat, chat.pictures
+            sequence.keep_first(chat.keep_first)
+            sequence.bookmark(*chat.bookmarks)
+            return self._generation
 
-        def on_reply(text: str, start: int, is_whole: bool) -> None:
-            self._turns = prompt.replied(text, self.position, is_whole=is_whole)
+    @contextmanager
+    def _transaction(self, *, forgetting: int | None = None) -> Iterator[TokenSequence]:
+        """The entry point of every call. If the block fails or is interrupted, the session is as it was.
 
-        return Generation(
-            Continuation(self._log, prompt.shared, prompt.inputs, options, prompt.reply_form, on_reply)
-        )
+        A block that is `forgetting` some of the last tokens has no use for an unread generation.
+        """
+        if forgetting is None:
+            self._finish_unread()
+        with self._locked() as sequence:
+            fields = vars(self).copy()
+            checkpoint = sequence.log.checkpoint(max(sequence.length - (forgetting or 0), 0))
+            try:
+                yield sequence
+            except BaseException:
+                sequence.restore(checkpoint)
+                vars(self).update(fields)
+                raise
 
-    def _fed(self, tokens: Tokens, result: Callable[[], Tensor]) -> Tensor:
-        return edited([self._appending(tokens)], result)
+    @contextmanager
+    def _locked(self) -> Iterator[TokenSequence]:
+        """Keeps other threads and a batch's rounds out, and takes in what came since the last call."""
+        sequence = self._sequence
+        if sequence in in_step.get():
+            raise RuntimeError("A hook cannot use a session whose step it is part of. Use another session.")
+        with (
+            sequence.lock.held(wait=False),
+            self._generation._paused() if self._generation else nullcontext(),
+        ):
+            self._conversation = self._latest_conversation()
+            if self._generation and self._generation.request.output.stop_reason:
+                self._generation = self._chat = None
+            sequence.follow_adapter()
+            yield sequence
 
-    def _appending(self, tokens: Tokens) -> tuple[TokenLog, int, Inputs]:
-        """The edit of the log that appends these ids or embeddings."""
-        log, weights = self._log, self._log.binding.weights
+    def _finish_unread(self) -> None:
+        if self._generation:
+            self._generation._finish_if_unread()
+
+    def _latest_conversation(self) -> Conversation:
+        """With as much of the last chat as the sequence holds."""
+        chat, generation = self._chat, self._generation
+        if chat and generation and generation.request.is_up_to_date():
+            return chat.conversation_in(generation.request)
+        return self._conversation
+
+    def _append(self, tokens: Tokens) -> int:
+        """Append ids or embeddings, and give the position of the first."""
+        sequence, start = self._sequence, self._sequence.length
         if isinstance(tokens, Tensor) and tokens.is_floating_point() and tokens.numel():
-            rows = embedding_rows(tokens, log.base.backend, weights)
-            return log, len(log.tokens), Inputs([NO_TOKEN] * len(rows), dict(enumerate(rows)))
-        if ids := token_ids(tokens, weights.vocab_size):
-            return log, len(log.tokens), Inputs(ids)
-        raise ValueError("There are no tokens to feed: the input is empty.")
+            rows = embedding_rows(tokens, sequence.backend, sequence.weights)
+            inputs = Inputs([NO_TOKEN] * len(rows), dict(enumerate(rows)))
+        else:
+            inputs = Inputs(token_ids(tokens, sequence.weights.vocab_size))
+        if not inputs.ids:
+            raise ValueError("There are no tokens to feed: the input is empty.")
+        if len(inputs.ids) > 1:
+            sequence.rebind_adapter()
+        sequence.replace(start, inputs)
+        return start
 
-    def _head(self, hidden: Tensor) -> Tensor:
-        return self._log.base.backend.head(self._log.binding.weights, hidden)
+    def _truncate(self, length: int) -> None:
+        tokens = self._sequence.log.tokens
+        self._conversation = self._conversation.rolled_back(
+            length, lambda start: self.tokenizer.decode(tokens[start:length])
+        )
+        self._sequence.truncate(length)
+
+    def _remove_hook(self, hook: Hook) -> None:
+        with self._transaction() as sequence:
+            sequence.remove_hook(hook)
 
     def _summary(self) -> Summary:
-        log = self._log
-        bound = "a sliding window of" if log.slide else "at most"
-        kept = f", with the first {log.state.keep_first:,} kept" if log.state.keep_first else ""
+        log, settings, state = self._sequence.log, self._sequence.settings, self._sequence.cursor.state
+        bound = "a sliding window of" if settings.slide else "at most"
+        first = f", with the first {settings.keep_first:,} kept" if settings.keep_first else ""
         facts = {
-            "tokens": f"{self.position:,} ({bound} {log.max_length:,}{kept})",
+            "tokens": f"{self.position:,} ({bound} {settings.max_length:,}{first})",
             "adapter": "none" if log.adapter is None else f"{len(log.adapter):,} modules",
             **({"hooks on layers": ", ".join(str(hook.layer) for hook in log.hooks)} if log.hooks else {}),
-            "chunks": len(log.chunks),
-            "cache": f"{log.state.dtype}, {format_bytes(log.state.nbytes)}",
+            "chunks": len(settings.chunks),
+            "cache": f"{state.dtype}, {format_bytes(state.nbytes)}",
         }
-        rows = [(message.get("role"), _preview(message)) for message, *_ in self._turns]
+        rows = [(message.get("role"), _preview(message)) for message, *_ in self._latest_conversation()]
         return Summary("Session", facts, ("role", "content"), rows)
+
+
+def feed_together(sessions: Sequence[Session], tokens: Sequence[Tokens]) -> Tensor:
+    """As `Model.feed_batch`."""
+    for session in sessions:
+        session._finish_unread()
+    with ExitStack() as stack:
+        sequences = [stack.enter_context(session._locked()) for session in sessions]
+        if len({sequence.weights.vocab_size for sequence in sequences}) > 1:
+            raise ValueError(
+                "The sessions' adapters have vocabularies of different sizes, so cannot be fed together."
+            )
+        checkpoints = [sequence.log.checkpoint(sequence.length) for sequence in sequences]
+        try:
+            for session, inputs in zip(sessions, tokens, strict=True):
+                session._append(inputs)
+            return next_logits(sequences)
+        except BaseException:
+            for sequence, checkpoint in zip(sequences, checkpoints, strict=True):
+                sequence.restore(checkpoint)
+            raise
 
 
 def _preview(message: Message, width: int = 80) -> str:

@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from torch_lm_utils.runtime.generation import Generation
-from torch_lm_utils.runtime.logprobs import TokenLogprob
+from torch_lm_utils.generation.generation import Generation
+from torch_lm_utils.sampling.logprobs import TokenLogprob
 from torch_lm_utils.server.body import Json
 
 # OpenAI's stand-in for minus infinity, which JSON lacks.
@@ -29,9 +29,8 @@ class Choice(ABC):
 
     def __init__(self, index: int, generation: Generation, prompt: Any) -> None:
         self.generation, self._index, self._prompt = generation, index, prompt
-        self._own = own = generation._own
-        self._tokenizer = own.assets.tokenizer
-        self._prompt_ids = own.prompt[1].ids if own.prompt else []
+        self._request, self._output = generation.request, generation.request.output
+        self._tokenizer, self._prompt_ids = self._request.assets.tokenizer, self._request.prompt.ids
         self.prompt_length, self._scored = len(self._prompt_ids), 0
 
     @staticmethod
@@ -46,7 +45,7 @@ class Choice(ABC):
 
     def ending(self) -> Json:
         """The last chunk's choice, once it has ended."""
-        reason = "stop" if self._own.reason in ("eos", "stop") else "length"
+        reason = "stop" if self._output.stop_reason in ("eos", "stop") else "length"
         return {"index": self._index, "finish_reason": reason, **(self._news(is_last=True) or {})}
 
     def whole(self) -> Json:
@@ -61,8 +60,8 @@ class Choice(ABC):
     def _news(self, *, is_last: bool) -> Json | None: ...
 
     def _new_scores(self, extra: int = 0) -> Sequence[TokenLogprob]:
-        start, self._scored = self._scored, len(self._own.ids) + extra
-        return (self._own.scores or [])[start : self._scored]
+        start, self._scored = self._scored, len(self._output.token_ids) + extra
+        return (self._request.logprobs or [])[start : self._scored]
 
     def _spelling(self, token: int) -> str:
         """A token's text or, as OpenAI writes it, its bytes if those are a part of a character."""
@@ -94,9 +93,9 @@ class ChatChoice(Choice):
         return choice
 
     def _news(self, *, is_last: bool) -> Json | None:
-        own = self._own
-        assert own.reply_form
-        reply = own.reply_form.split(own.text) if is_last else own.reply_form.certain(own.text)
+        form = self._request.reply_form
+        assert form
+        reply = form.split(self._output.text) if is_last else form.certain(self._output.text)
         delta: Json = {}
         for name, text in (("reasoning_content", reply.reasoning or ""), ("content", reply.content)):
             if len(text) > self._sent[name]:
@@ -104,11 +103,11 @@ class ChatChoice(Choice):
         if not delta and not is_last:
             return None
         fields: Json = {"delta": delta, "logprobs": None}
-        if own.scores is not None:
+        if self._request.logprobs is not None:
             fields["logprobs"] = {"content": list(map(self._entry, self._new_scores())), "refusal": None}
         if reply.tool_calls:
             delta["tool_calls"] = [_call(*pair) for pair in enumerate(reply.tool_calls[: self._most_calls])]
-            fields |= {"finish_reason": "tool_calls"} if own.reason in ("eos", "stop") else {}
+            fields |= {"finish_reason": "tool_calls"} if self._output.stop_reason in ("eos", "stop") else {}
         return fields
 
     def _entry(self, score: TokenLogprob) -> Json:
@@ -125,27 +124,26 @@ class TextChoice(Choice):
     def __init__(self, index: int, generation: Generation, prompt: Any, *, echo: bool = False) -> None:
         super().__init__(index, generation, prompt)
         self._echo = self._owes_prompt = echo
-        if echo and self._own.scores is not None:
-            self._own.prompt_scores = []
+        if echo and self._request.logprobs is not None:
+            self._request.score_prompt()
         self._sent = self._offset = 0
         self._stream = self._tokenizer.stream(() if echo else self._prompt_ids)
 
     def _news(self, *, is_last: bool) -> Json | None:
-        own = self._own
-        text = own.text[self._sent :]
+        text = self._output.text[self._sent :]
         if not text and not is_last:
             return None
         self._sent += len(text)
         # lm-eval takes the last entry of an echo for the new token's, so an end-of-text token has one too.
-        new = self._new_scores(extra=is_last and self._echo and own.reason == "eos")
+        new = self._new_scores(extra=is_last and self._echo and self._output.stop_reason == "eos")
         rows: list[tuple[int, TokenLogprob | None]] = [(score.token_id, score) for score in new]
         if self._owes_prompt:
             spelt = self._tokenizer.decode(self._prompt_ids)
             shown = self._prompt if isinstance(self._prompt, str) else spelt
             text, self._owes_prompt = shown + text, False
             self._offset = len(shown) - len(spelt)  # Below 0 if the ids start with a BOS that is not shown.
-            rows[:0] = zip(self._prompt_ids, [None, *(own.prompt_scores or ())], strict=False)
-        return {"text": text, "logprobs": None if own.scores is None else self._columns(rows)}
+            rows[:0] = zip(self._prompt_ids, [None, *(self._request.prompt_logprobs or ())], strict=False)
+        return {"text": text, "logprobs": None if self._request.logprobs is None else self._columns(rows)}
 
     def _columns(self, rows: Sequence[tuple[int, TokenLogprob | None]]) -> Json:
         offsets = []

@@ -49,7 +49,9 @@ def available_bytes(device: torch.device) -> int:
         return torch.cuda.mem_get_info(device)[0]
     psutil = import_extra("psutil", extra="serve")
     available: int = psutil.virtual_memory().available
+    usage = psutil.Process().memory_info()
+    used = usage.rss - getattr(usage, "shared", 0)  # Mapped weights can be evicted.
     for file in _LIMIT_FILES:
         with suppress(OSError, ValueError):  # With no limit, the file is missing or says "max".
-            available = min(available, int(Path(file).read_bytes()) - psutil.Process().memory_info().rss)
+            available = min(available, int(Path(file).read_bytes()) - used)
     return max(available, 0)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from torch_lm_utils.arguments import token_ids
-from torch_lm_utils.runtime.generation import Generation
-from torch_lm_utils.runtime.sampling import LogitsProcessor
+from torch_lm_utils.generation.generation import Generation
 from torch_lm_utils.runtime.session import Session
+from torch_lm_utils.sampling.processors import LogitsProcessor
 from torch_lm_utils.server.body import Body
 from torch_lm_utils.server.chat_fields import read_messages, read_structure
 from torch_lm_utils.server.choices import ChatChoice, Choice, TextChoice
@@ -77,7 +77,6 @@ def read_chat(body: Body) -> Order:
     options = {
         **({"max_new_tokens": limits[-1]} if limits else {}),
         "logprobs": (alternatives or 0) if wants_logprobs else None,
-        "literal": True,
         "continue_final_message": body.take("continue_final_message", bool, default=False),
         "template_kwargs": body.take("chat_template_kwargs", dict),
         **read_structure(body),
@@ -145,6 +144,6 @@ def _logit_bias(body: Body) -> dict[int, float]:
 def _biasing(biases: dict[int, float], session: Session) -> LogitsProcessor | None:
     if not biases:
         return None
-    ids = torch.tensor(token_ids(biases, session._log.binding.weights.vocab_size))
+    ids = torch.tensor(token_ids(biases, session._sequence.weights.vocab_size))
     values = torch.tensor([*biases.values()], dtype=torch.float32)
     return lambda _, logits: logits.index_add_(0, ids, values)

@@ -10,10 +10,10 @@ from typing import Any, Literal
 from torch_lm_utils.arguments import count_of
 from torch_lm_utils.display import format_bytes
 from torch_lm_utils.errors import Error
+from torch_lm_utils.generation.generation import Generation
+from torch_lm_utils.generation.prompt_cache import PromptCache
 from torch_lm_utils.lora import Adapter
-from torch_lm_utils.runtime.generation import Generation
 from torch_lm_utils.runtime.model import Model
-from torch_lm_utils.runtime.prompt_cache import PromptCache
 from torch_lm_utils.runtime.session import Session
 from torch_lm_utils.server.choices import Choice
 from torch_lm_utils.server.errors import ApiError, blaming_the_request, refusal
@@ -54,7 +54,7 @@ class Service:
         """
         self._slots = asyncio.Semaphore(count_of("slots", slots, 1))
         self._places = self._free_places = slots + count_of("queue", queue)
-        available = available_bytes(model._base.weights.device)
+        available = available_bytes(model.device)
         memory = available // 2 if memory_mb is None else count_of("memory_mb", memory_mb, 1) * 2**20
         self._memory = MemoryBudget(memory)
         self._cache = PromptCache(min(count_of("cache_mb", cache_mb) * 2**20, available // 4))
@@ -68,9 +68,11 @@ class Service:
             for name, adapter in adapters.items()
         }
         for new_session in self.sessions.values():
-            log = new_session().generate("a", **self._defaults)._own.log
-        self._max_length = log.limit
-        self._empty_states = [log.state, log.draft.state] if log.draft else [log.state]
+            request = new_session().generate("a", **self._defaults).request
+        self._max_length = request.sequence.settings.limit
+        self._empty_states = [request.sequence.cursor.state]
+        if request.draft and request.draft.model:
+            self._empty_states.append(request.draft.model.sequence.cursor.state)
         self._paths = [file.origin for file in model._base.assets.files.values()]
 
     def check_name(self, name: str) -> None:
@@ -153,34 +155,30 @@ class Service:
         self, choice: Choice, length: int, scope: bytes, on_text: Callable[[Choice], None] | None
     ) -> None:
         """Run a choice that has memory for `length` tokens, until it halts or can get no more."""
-        generation, loop, seen = choice.generation, asyncio.get_running_loop(), 0
-        own = generation._own
-        assert own.prompt
-        _, prompt = own.prompt
+        generation, loop, pieces_seen = choice.generation, asyncio.get_running_loop(), 0
+        request = generation.request
 
-        def needs_attention() -> bool:
+        def needs_memory() -> bool:
             """Called on the batch's thread after each round, so that it never waits for the event loop."""
-            nonlocal seen
-            if own.has_halted():
-                return True
-            if on_text and seen < len(own.pieces):
-                seen = len(own.pieces)
+            nonlocal pieces_seen
+            if on_text and pieces_seen < len(request.output.pieces):
+                pieces_seen = len(request.output.pieces)
                 loop.call_soon_threadsafe(on_text, choice)
-            return len(own.log.tokens) > length
+            return request.sequence.length > length and not request.is_cancelled
 
-        if own.prompt_scores is None:
-            self._cache.lend(own, prompt, scope)
+        if request.prompt_logprobs is None:
+            self._cache.reuse(request, scope)
         self._running.add(self._batch.add(generation))
         try:
-            await generation._until(needs_attention)
-            while not own.has_halted():
+            while not request.output.stop_reason:
+                await generation.wait(until=needs_memory)
                 length += GROWTH_TOKENS
-                if not self._memory.grow(choice, self._nbytes(length)):
+                if not request.output.stop_reason and not self._memory.grow(choice, self._nbytes(length)):
                     generation.cancel()
-                await generation._until(needs_attention)
+        except asyncio.CancelledError:
+            await generation.wait()  # A step may be under way.
+            raise
         finally:
-            await generation._until(own.has_halted)  # If it was cancelled, a step may be under way.
             self._running.remove(generation)
-            if own.reason:
-                self._cache.keep(own, prompt, scope)
-        generation._raise_error()
+            if request.output.stop_reason:
+                self._cache.keep(request, scope)

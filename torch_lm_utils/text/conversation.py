@@ -60,25 +60,22 @@ class Conversation(list[Turn]):
         message = with_more_text(last.message, parts.content if parts else text) | calls
         return Conversation([*self[:-1], Turn(message, end, markers=last.markers)], end, self.abridgement)
 
+    def rolled_back(self, position: int, text_from: Callable[[int], str]) -> "Conversation":
+        """The turns in the first `position` tokens. A reply that is cut short keeps `text_from` its start."""
+        if position >= self.end:
+            return self
+        remaining = [turn for turn in self if turn.end <= position]
+        start = self[len(remaining)].start if len(remaining) < len(self) else None
+        if start is not None and start < position:
+            remaining.append(Turn({"role": "assistant", "content": text_from(start)}, position, start))
+        abridgement = self.abridgement if self.abridgement.position <= position else WHOLE
+        return Conversation(remaining, position, abridgement)
+
     def _given_again(self, messages: Sequence[Message], markers: Markers) -> list[Turn]:
         """Turns for a whole conversation. A message that was literal before stays so, wherever it is now."""
         literal = {_key(turn.message): turn.markers for turn in self if turn.markers is not None}
         copies = [copy.deepcopy(dict(message)) for message in messages]
         return [Turn(message, self.end, markers=literal.get(_key(message), markers)) for message in copies]
-
-
-def as_conversation(turns: Sequence[Turn]) -> Conversation:
-    return turns if isinstance(turns, Conversation) else Conversation(turns)
-
-
-def rolled_back(turns: Sequence[Turn], position: int, text_from: Callable[[int], str]) -> Conversation:
-    """The turns in the first `position` tokens. A reply that is cut short keeps `text_from` its start."""
-    before, remaining = as_conversation(turns), [turn for turn in turns if turn.end <= position]
-    start = turns[len(remaining)].start if len(remaining) < len(turns) else None
-    if start is not None and start < position:
-        remaining.append(Turn({"role": "assistant", "content": text_from(start)}, position, start))
-    abridgement = before.abridgement if before.abridgement.position <= position else WHOLE
-    return Conversation(remaining, min(before.end, position), abridgement)
 
 
 def prompted(before: Sequence[Turn], turns: Sequence[Turn], shared: int, end: int) -> list[Turn]:

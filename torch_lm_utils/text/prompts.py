@@ -68,14 +68,6 @@ def encode_chat(
     return encoder.encode(text) if encoder.hides_marker(text) else _plain_ids(tokenizer, plain)
 
 
-def opening_length(tokenizer: Tokenizer, system: str | None) -> int:
-    """How many tokens precede the user's first words: the system prompt, with the template's markers."""
-    before = [] if system is None else [{"role": "system", "content": system}]
-    chats = (tokenizer.render_chat([*before, {"role": "user", "content": text}]) for text in "a0")
-    pairs = zip(*(_plain_ids(tokenizer, chat) for chat in chats), strict=False)
-    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-
-
 def reply_form(
     tokenizer: Tokenizer,
     ids: Sequence[int],
