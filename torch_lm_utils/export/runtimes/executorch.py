@@ -48,8 +48,7 @@ class _DynamicallyQuantized(Packed):
             levels = levels.mul_(scales.sign()).add_(zeros)
         scales, zeros = scales.abs().clamp_(min=_SMALLEST_SCALE).flatten(1), zeros.flatten(1).to(torch.int8)
         if zeros.any():
-            self._offsets = -zeros * scales * GROUP_COLUMNS
-        self._no_zeros = torch.zeros_like(zeros)
+            self._offsets, self._no_zeros = -zeros * scales * GROUP_COLUMNS, torch.zeros_like(zeros)
         return {"codes": levels.flatten(1).to(torch.int8), "scales": scales, "zeros": zeros}
 
     def multiply(self, x: Tensor, named: Mapping[str, Tensor]) -> Tensor:
@@ -59,12 +58,13 @@ class _DynamicallyQuantized(Packed):
         codes = ao.quantize_affine(x, row, *rounding, int8, -128, 127)
         rounded = ao.dequantize_affine(codes, row, *rounding, int8, -128, 127)
         codes, scales = self.part("codes", named), self.part("scales", named)
+        zeros = self.part("zeros", named) if self._offsets is None else self._no_zeros
         half, group = 2 ** (self.bits - 1), row if self.bits == 8 else [1, GROUP_COLUMNS]
-        weight = ao.dequantize_affine(codes, group, scales, self._no_zeros, int8, -half, half - 1)
+        weight = ao.dequantize_affine(codes, group, scales, zeros, int8, -half, half - 1)
         y = F.linear(rounded, weight)
         if self._offsets is None:
             return y
-        # XNNPACK ignores zero points. They become a small float product with each group's mean input.
+        # XNNPACK's int4 has no zero points. Ours become a small float product with each group's mean input.
         return y + F.linear(_mean(x.reshape(-1, GROUP_COLUMNS)).view(len(x), -1), self._offsets)
 
     def look_up(self, ids: Tensor, named: Mapping[str, Tensor]) -> Tensor:
