@@ -279,7 +279,9 @@ def _session(add: Callable[..., object]) -> None:
     add("--token-batch", type=int, metavar="N", help="tokens in each step of a prompt")
     add("--chunks", type=int, metavar="N", help="how many ranges of layers to run")
     add(
-        "--cache-dtype", choices=("float16", "bfloat16", "float32"), help="of the KV cache (default: float16)"
+        "--cache-dtype",
+        choices=("float16", "bfloat16", "float32"),
+        help="of the KV cache (default: float16 if it suits the model)",
     )
 
 

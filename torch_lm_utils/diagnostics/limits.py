@@ -34,7 +34,7 @@ class Limits(NamedTuple):
 
 class StepCost(NamedTuple):
     bytes: int
-    """Of the weights, and of a float16 cache, that must be read."""
+    """Of the weights, and of the default cache, that must be read."""
     float_ops: int
     int8_ops: int
 
@@ -77,7 +77,7 @@ def step_cost(model: Model, tokens: int, context: int) -> StepCost:
                 costs.append(_product_cost(matrix, tokens if name.startswith(_FEED_STATE) else wanted, share))
         mixer = layer.mixer.block
         if isinstance(mixer, Attention):
-            costs.append(_attention_cost(mixer, wanted, context + tokens))
+            costs.append(_attention_cost(mixer, wanted, context + tokens, model._base.cache_dtype))
         else:
             # Each number of the state is read and written, and a delta rule has 7 operations for it.
             size = mixer.state_size(config.hidden_size)
@@ -92,14 +92,13 @@ def _product_cost(matrix: Matrix, tokens: int, share: float = 1.0) -> StepCost:
     return StepCost(read, 0, operations) if isinstance(matrix, Quantized) else StepCost(read, operations, 0)
 
 
-def _attention_cost(block: Attention, queries: int, length: int) -> StepCost:
+def _attention_cost(block: Attention, queries: int, length: int, dtype: torch.dtype) -> StepCost:
     """For the last `queries` of `length` tokens."""
     reach = block.window or length
     pairs = sum(min(reach, length - i) for i in range(queries))
     entries = min(reach + queries - 1, length)
-    return StepCost(
-        4 * entries * block.kv_heads * block.head_dim, 4 * pairs * block.heads * block.head_dim, 0
-    )
+    read = 2 * entries * block.kv_heads * block.head_dim * dtype.itemsize
+    return StepCost(read, 4 * pairs * block.heads * block.head_dim, 0)
 
 
 def _best_rate(probe: Callable[..., int], *arguments: object) -> float:
