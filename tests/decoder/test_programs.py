@@ -211,6 +211,23 @@ def test_what_cannot_be_checked_against_a_program_is_refused(saved, adapted, mod
         model.chunk(LAYERS, **SHAPE, adapter=adapted()[1], programs={4: programs[4].module()})
 
 
+def test_a_callable_runs_for_a_folder_that_has_its_own_adapter(saved, tmp_path):
+    oracle, rows = peft_adapter(saved()[0], tmp_path), random_rows(4)
+    model, shape = tlu.load_model(save_tiny(saved()[0], tmp_path)), {**SHAPE, "cache_dtype": torch.float32}
+    chunk = model.chunk(range(1), **shape, programs={4: model.chunk(range(1), **shape).export().module()})
+    assert_close(chunk.run(rows), one_shot(oracle, range(1), rows, 10))
+
+
+@linux_only
+def test_a_program_that_shares_an_overwritten_checkpoint_is_not_run(saved, tmp_path):
+    model = tlu.load_model(save_tiny(saved()[0], tmp_path))
+    chunk = model.chunk(range(1), **SHAPE, programs={4: model.chunk(range(1), **SHAPE).export()})
+    with (tmp_path / "model.safetensors").open("ab") as file:
+        file.write(bytes(8))
+    with pytest.raises(tlu.Error, match=r"model\.safetensors"):
+        chunk.run(random_rows(4))
+
+
 def test_a_saved_program_holds_no_local_path(programs, tmp_path):
     torch.export.save(programs[1], tmp_path / "1.pt2")
     content = (tmp_path / "1.pt2").read_bytes()

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 import torch
 from torch import Tensor
@@ -63,15 +63,26 @@ def attention_lora(weights: Weights, layers: range, rank: int | None) -> tuple[l
 
 
 def load_programs(
-    sources: Mapping[int, ProgramSource], weights: Weights, plain: Signature, cache_dtype: torch.dtype | None
+    sources: Mapping[int, ProgramSource],
+    weights: Weights,
+    plain: Signature,
+    cache_dtype: torch.dtype | None,
+    *,
+    has_adapter: bool,
 ) -> dict[int, Program]:
     """Load and check `programs=`. `plain` is the signature of the chunk's `export()` with no options."""
     if not isinstance(sources, Mapping):
         raise TypeError("programs must map each token batch to its exported program or file.")
     if not sources:
         raise ValueError("programs is empty. Give one for each token batch, or None for the backend.")
+    is_adapted = has_adapter and adapter_constants(weights, layer_paths(weights, plain.layers))
     programs = {}
     for batch, source in sources.items():
+        if is_adapted and _is_callable(source):
+            raise AdapterError(
+                f"The program for token batch {batch} is a callable, which cannot be given an adapter. Pass "
+                "(program, callable), or leave adapter= out if the callable has it built in."
+            )
         signature = replace(plain, token_batch=count_of("token_batch", batch, 1))
         programs[batch] = _load_program(source, weights, signature, cache_dtype)
     dtypes = {program.signature.cache_dtype for program in programs.values()}
@@ -87,12 +98,7 @@ def _load_program(
     plain.check()
     if isinstance(source, tuple) and len(source) == 2 and callable(source[1]):
         source, function = source
-    elif callable(source) and not isinstance(source, torch.export.ExportedProgram):
-        if adapter_constants(weights, layer_paths(weights, plain.layers)):
-            raise AdapterError(
-                f"{name} is a callable, which cannot be given an adapter. Pass (program, callable), or leave "
-                "adapter= out if the callable has it built in."
-            )
+    elif _is_callable(source):
         return _program(name, plain, source, [])
     program = _loaded(source)
     name = name if program is source else str(source)
@@ -106,6 +112,10 @@ def _load_program(
     _check_weights(name, program.state_dict, built_in, plain.layers)
     values = _lora_values(name, lora, weights, plain.layers)
     return _program(name, signature, function or program.module(), values)
+
+
+def _is_callable(source: object) -> TypeGuard[Callable[..., Any]]:
+    return callable(source) and not isinstance(source, torch.export.ExportedProgram)
 
 
 def _check_floats(weights: Weights, paths: Sequence[str]) -> None:
@@ -139,11 +149,11 @@ def _exported_with(inputs: Sequence[Slot], plain: Signature, cache_dtype: torch.
     return replace(plain, cache_dtype=cache_dtype or stored, mask_dtype=mask_dtype, split_rotary=is_split)
 
 
-def _check_slots(name: str, kind: str, found: Sequence[Slot], expected: Sequence[Slot]) -> None:
+def _check_slots(name: str, kind: str, slots: Sequence[Slot], expected: Sequence[Slot]) -> None:
     advice = "Export it from a chunk with the same layers, token_batch and cache_length."
-    if len(found) != len(expected):
-        raise FormatError(f"{name} has {len(found)} {kind}s, but the chunk needs {len(expected)}. {advice}")
-    for index, (slot, wanted) in enumerate(zip(found, expected, strict=True)):
+    if len(slots) != len(expected):
+        raise FormatError(f"{name} has {len(slots)} {kind}s, but the chunk needs {len(expected)}. {advice}")
+    for index, (slot, wanted) in enumerate(zip(slots, expected, strict=True)):
         if (slot.shape, slot.dtype) != (wanted.shape, wanted.dtype):
             raise FormatError(
                 f"{name}: {kind} {index} ({wanted.name.removeprefix('next_')}) has shape {list(slot.shape)} "

@@ -43,10 +43,12 @@ def in_batches(count: int, token_batches: Collection[int]) -> Iterator[tuple[sli
 @torch.no_grad()
 def run_programs(programs: Mapping[int, Program], segment: Segment, hidden: Tensor, left: int = 0) -> Tensor:
     """Run a segment's `hidden` rows through the layers in as many runs as needed, and update its state."""
+    segment.weights.check_files()  # A chunk's program shares the memory of float32 weights.
     outputs = []
     for rows, size in in_batches(segment.tokens, programs):
         per_layer = None if segment.per_layer is None else segment.per_layer[rows]
         program = programs[size]
         run = Run(segment.state, segment.state.position + rows.start, hidden[rows], per_layer, left)
         outputs.append(program.signature.keep(run, program.function(program.inputs(run))))
+    segment.weights.check_files()
     return torch.cat(outputs)

@@ -62,7 +62,9 @@ class DecoderChunk(Summarized, ReadOnly):
         self._lora_rank: int | None = None
         self._programs: dict[int, Program] = {}
         if programs is not None:
-            self._programs = load_programs(programs, weights, self._exported, cache_dtype)
+            self._programs = load_programs(
+                programs, weights, self._exported, cache_dtype, has_adapter=adapter is not None
+            )
             dtype = next(iter(self._programs.values())).signature.cache_dtype
         self._state = State(weights.config, layers, length, dtype, weights.device, fixed_shape=True)
         self._left = self._right = 0
