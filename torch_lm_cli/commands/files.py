@@ -1,0 +1,81 @@
+"""The commands that write files: `convert`, `quantize`, `export` and `weights`."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from torch_lm_cli.commands import flags
+from torch_lm_cli.messages import complain
+from torch_lm_utils import external
+from torch_lm_utils.display import format_bytes
+from torch_lm_utils.external.saving import save_checkpoint
+from torch_lm_utils.lora import load_adapter
+from torch_lm_utils.lora.saving import PEFT_FOLDER
+from torch_lm_utils.runtime.exporting import EXPORT_FOLDER
+from torch_lm_utils.runtime.saving import MODEL_FOLDER
+from torch_lm_utils.storage.overwriting import FolderKind, Target
+from torch_lm_utils.storage.source import Source
+
+_FORMATS = {".gguf": "gguf", ".tflite": "litert"}
+
+
+def convert(args: Namespace) -> None:
+    format = args.format or _FORMATS.get(Path(args.out).suffix.lower(), "peft")
+    _check_out(args.out, args.force, PEFT_FOLDER if format == "peft" else None)
+    adapter = load_adapter(args.source, **flags.given(args, *flags.SOURCE, *flags.FILTERS, "config"))
+    adapter.save(args.out, format, args.config, overwrite=args.force)
+    print(f"Wrote {len(adapter):,} modules to {args.out} as {format}.")
+
+
+def quantize(args: Namespace) -> None:
+    _check_out(args.out, args.force, MODEL_FOLDER)
+    calibration = flags.calibration(args)
+    model, adapter = flags.load(args)
+    adapter = adapter or model._base.adapter
+    kind, was_quantized = args.quantize or "int8", model._base.weights.is_quantized
+    if adapter is not None:
+        model = model.merged(adapter, quantize=kind, calibration=calibration)
+    elif args.quantize or calibration or not was_quantized:
+        model, _ = flags.load(args, quantize=kind, calibration=calibration)
+    model.save(args.out, overwrite=args.force)
+    formats = " + ".join(model._base.weights.formats()) if was_quantized else kind
+    print(f"Wrote {args.out} as {'calibrated ' if calibration else ''}{formats}.")
+    if kind == "int4" and not (calibration or was_quantized):
+        complain("tip", "--calibration auto takes a few minutes, and cuts int4's error to about a third.")
+
+
+def export(args: Namespace) -> None:
+    _check_out(args.out, args.force, EXPORT_FOLDER)
+    options = flags.given(args, "runtime", "quantize", "cache_length", "chunks", "lora_rank")
+    if args.token_batches:
+        options["token_batches"] = [size for sizes in args.token_batches for size in sizes]
+    calibration = flags.calibration(args)
+    model, adapter = flags.load(args)
+    model.export(args.out, calibration=calibration, adapter=adapter, overwrite=args.force, **options)
+    print(f"Wrote {args.out} for {args.runtime}.")
+
+
+def weights(args: Namespace) -> None:
+    options = flags.given(args, "mode", "weight_dir", "new_weight_dir", "file_ids", "allow_outside")
+    match args.action:
+        case "save":
+            _check_out(args.path, args.force)
+            source = Source(args.source, **flags.given(args, *flags.SOURCE))
+            print(save_checkpoint(source, args.path, overwrite=args.force, **options))
+        case "move":
+            print(external.move(args.path, args.new_path, overwrite=args.force, **options))
+        case "inline":
+            _check_out(args.out, args.force)
+            external.inline(args.path, args.out, overwrite=args.force, **options)
+            print(f"Wrote {args.out}.")
+        case "prune":
+            print(f"Freed {format_bytes(external.prune(args.weight_dir))}.")
+        case "verify":
+            print(f"Every weight is there, and {external.verify(args.path, **options):,} hashes match.")
+
+
+def _check_out(out: str, force: bool, kind: FolderKind | None = None) -> None:
+    """Before any long work. Unlike a save in Python, a command does not replace even our own earlier save."""
+    if kind is None:
+        Target(out, force).check_file(lambda _: False)
+    else:
+        Target(out, force).check_folder(kind._replace(ours=lambda _: ()))
