@@ -66,7 +66,7 @@ def _divergence(name: str, plain: tlu.Model, model: tlu.Model, tokens: int) -> I
 
 def _own_text(model: tlu.Model) -> str:
     """The very text that we calibrate on."""
-    return "\n".join(map(model.tokenizer.decode, own_texts(model._base, 256)))
+    return "\n".join(map(model.tokenizer.decode, own_texts(model._engine, 256)))
 
 
 def _costs(

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch_lm_utils as tlu
 from torch_lm_utils.evaluation import TorchLM
 from torch_lm_utils.generation.options import Options
-from torch_lm_utils.text.tokenizer import Tokenizer
+from torch_lm_utils.text.tokenizer.tokenizer import Tokenizer
 
 # Users get these from a function or a method, so their constructors are not promised.
 HANDED_OUT = (

@@ -1,6 +1,7 @@
 """Imports run one way, in the order of docs/architecture.md, and no files import each other in a circle."""
 
 import ast
+from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -16,6 +17,11 @@ ORDER = [
     "nn",
     "export",
     "text",
+    "media",
+    "sampling",
+    "sequence",
+    "generation",
+    "chunks",
     "runtime",
     "evaluation",
     "server",
@@ -49,3 +55,9 @@ def test_a_package_imports_only_those_before_it():
     ordered = [pair for pair in pairs if set(pair) <= set(ORDER)]
     assert not [(user, used) for user, used in ordered if ORDER.index(user) < ORDER.index(used)]
     assert not [used for user, used in ordered if user == "text" and used not in ("text", "storage")]
+
+
+def test_every_package_has_its_place_and_at_most_18_files():
+    folders = Counter(path.parent for path in FILES.values())
+    assert {folder.name for folder in folders if folder.parent == ROOT / "torch_lm_utils"} == set(ORDER)
+    assert max(folders.values()) <= 18

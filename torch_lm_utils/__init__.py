@@ -1,6 +1,7 @@
 """Map a Hugging Face checkpoint, put any LoRA adapter on it, and decode it on native kernels."""
 
 from torch_lm_utils import external, ops, plot
+from torch_lm_utils.chunks.chunk import DecoderChunk
 from torch_lm_utils.decoder.mask import MaskBuilder
 from torch_lm_utils.decoder.rotary import RotaryTable
 from torch_lm_utils.errors import AdapterError, ContextOverflowError, Error, FormatError, UnsupportedError
@@ -8,11 +9,10 @@ from torch_lm_utils.forking import close_openmp_pool_before_forks as _close_open
 from torch_lm_utils.generation.batch import Batch
 from torch_lm_utils.generation.generation import Generation
 from torch_lm_utils.lora import Adapter, is_lora_input_name, load_adapter
+from torch_lm_utils.media.data import AudioData, VisionData, combine_audio, combine_vision
 from torch_lm_utils.nn import attach, merge
-from torch_lm_utils.runtime.chunk import DecoderChunk
 from torch_lm_utils.runtime.info import info
 from torch_lm_utils.runtime.loading import load_model
-from torch_lm_utils.runtime.media import AudioData, VisionData, combine_audio, combine_vision
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.session import Session
 from torch_lm_utils.storage import TensorMap, map_region, open_tensors, save_tensors

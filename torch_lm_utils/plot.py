@@ -15,11 +15,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_lm_utils.chunks.chunk import DecoderChunk
 from torch_lm_utils.extras import import_extra
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.lora.module_paths import bare, layer_of
 from torch_lm_utils.lora.update import Update
-from torch_lm_utils.runtime.chunk import DecoderChunk
 from torch_lm_utils.runtime.session import Session
 from torch_lm_utils.sequence.stepping import catch_up
 

@@ -6,8 +6,8 @@ import torch
 import torch_lm_utils as tlu
 from support.devices import Calls, fake_devices, record_graphs
 from support.tiny import save_tiny, tiny_model
-from torch_lm_utils.models.checkpoint import named_weights
-from torch_lm_utils.models.quantized_file import split_matrices
+from torch_lm_utils.models.readers.checkpoint import named_weights
+from torch_lm_utils.models.readers.quantized_file import split_matrices
 from torch_lm_utils.storage import transfer
 
 FORMATS = [None, "int8", "int4"]
@@ -98,7 +98,7 @@ def test_weights_go_over_once_in_bounded_blocks_and_as_they_are_stored(folders, 
     monkeypatch.setattr(transfer, "BLOCK_BYTES", 2048)
     stored = tlu.open_tensors(folders[kind])
     with fake_devices(), Calls() as calls:
-        held = split_matrices(named_weights(tlu.load_model(folders[kind], device=device)._base.weights))
+        held = split_matrices(named_weights(tlu.load_model(folders[kind], device=device)._engine.weights))
     sizes = [block.nbytes for block in calls.crossings()]
     assert max(sizes) <= 2048
     assert sum(sizes) == sum(tensor.nbytes for tensor in stored.values())

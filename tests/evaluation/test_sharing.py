@@ -23,7 +23,7 @@ def questions(count, shots, length):
 
 def counted(model, monkeypatch):
     """The tokens of each step, and the rows of each call of the head, as they come."""
-    backend, steps, heads = model._base.backend, [], []
+    backend, steps, heads = model._engine.backend, [], []
     step, head = backend.step, backend.head
     monkeypatch.setattr(backend, "step", lambda *given: steps.append(len(given[1])) or step(*given))
     monkeypatch.setattr(backend, "head", lambda *given: heads.append(len(given[1])) or head(*given))

@@ -26,7 +26,7 @@ def checkpoint(llama, tmp_path_factory):
 
 
 def weights_of(model):
-    return model._base.weights
+    return model._engine.weights
 
 
 def fed(model, adapter=None):

@@ -23,7 +23,7 @@ from support.mlx_folders import mlx_model, write_mlx_adapter
 from support.tiny import reference_logits, save_tiny, tiny_model
 from torch_lm_utils.lora.litert_names import input_name, parse_input_name
 from torch_lm_utils.lora.loading import describe_adapter
-from torch_lm_utils.storage.source import Source
+from torch_lm_utils.storage.sources.source import Source
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ import torch_lm_utils as tlu
 from support.adapters import peft_adapter
 from support.tiny import reference_logits, save_tiny, tiny_model
 from torch_lm_utils.lora.loading import describe_adapter
-from torch_lm_utils.storage.source import Source
+from torch_lm_utils.storage.sources.source import Source
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 Q = "base_model.model.model.layers.0.self_attn.q_proj"

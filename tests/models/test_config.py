@@ -13,7 +13,7 @@ import torch_lm_utils as tlu
 from support.parity import EXACT, assert_close, random_ids
 from support.tiny import EAGER, FAMILIES, HYBRID_FAMILIES, WRAPPERS, reference_logits, save_tiny, tiny_model
 from torch_lm_utils.models.blocks import Experts
-from torch_lm_utils.models.config_file import parse_config
+from torch_lm_utils.models.readers.config_file import parse_config
 
 DECODERS = [family for family in FAMILIES if family not in WRAPPERS]
 SHARED_NAMES = [

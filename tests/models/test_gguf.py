@@ -21,8 +21,8 @@ from support.gguf_files import (
 from support.parity import EXACT, assert_close, assert_runs_packed_as, random_ids
 from support.tiny import EAGER, reference_logits
 from torch_lm_utils.errors import FormatError, UnsupportedError
-from torch_lm_utils.models.gguf import read_gguf
-from torch_lm_utils.storage.gguf_file import GgufFile, open_gguf
+from torch_lm_utils.models.readers.gguf import read_gguf
+from torch_lm_utils.storage.formats.gguf_file import GgufFile, open_gguf
 
 IDS = random_ids(30)
 family_model = cache(gguf_model)

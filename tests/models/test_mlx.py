@@ -83,7 +83,7 @@ def test_modules_have_settings_of_their_own(tmp_path):
     reference = mlx_model()
     write_mlx(reference, tmp_path, {"group_size": 32, "bits": 4, "model.embed_tokens": False, **own})
     assert_close(logits(tmp_path), reference_logits(reference, IDS))
-    assert set(tlu.load_model(tmp_path)._base.weights.formats()) == {
+    assert set(tlu.load_model(tmp_path)._engine.weights.formats()) == {
         "float32",
         *(f"mlx-{n}bit" for n in "468"),
     }
@@ -91,10 +91,11 @@ def test_modules_have_settings_of_their_own(tmp_path):
 
 def test_fused_projections_stay_packed_and_routers_do_not(tmp_path):
     phi = tlu.load_model(write_mlx(mlx_model("phi3"), tmp_path / "phi", FOUR_BITS))
-    assert phi._base.weights.formats() == ["mlx-4bit"]
+    assert phi._engine.weights.formats() == ["mlx-4bit"]
     granite = tlu.load_model(write_mlx(mlx_model("granitemoe"), tmp_path / "granite", FOUR_BITS))
     assert (
-        granite._base.weights.linears["model.layers.0.block_sparse_moe.router"].weight.dtype == torch.float32
+        granite._engine.weights.linears["model.layers.0.block_sparse_moe.router"].weight.dtype
+        == torch.float32
     )
 
 

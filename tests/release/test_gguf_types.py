@@ -41,7 +41,7 @@ def test_each_type_runs_as_it_is_stored(kind, target, tmp_path):
     path, kinds = quantized("llama", recipe, tmp_path, pure=True)
     model = tlu.load_model(path, **target)
     assert kinds == {kind}
-    assert model._base.weights.formats() == [{"F16": "float16", "BF16": "bfloat16"}.get(kind, kind)]
+    assert model._engine.weights.formats() == [{"F16": "float16", "BF16": "bfloat16"}.get(kind, kind)]
     assert_runs_packed_as(model, with_weights_of(path, original("llama")), IDS)
 
 

@@ -13,9 +13,9 @@ import tokenizers
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
-from torch_lm_utils.storage.gguf_file import open_gguf
-from torch_lm_utils.text.gguf_pre_tokenizers import PRE_TOKENIZERS
-from torch_lm_utils.text.gguf_vocabulary import gguf_text_assets
+from torch_lm_utils.storage.formats.gguf_file import open_gguf
+from torch_lm_utils.text.gguf.pre_tokenizers import PRE_TOKENIZERS
+from torch_lm_utils.text.gguf.vocabulary import gguf_text_assets
 
 pytestmark = pytest.mark.release
 

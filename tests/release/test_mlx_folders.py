@@ -12,7 +12,7 @@ from support.mlx_folders import mlx_model
 from support.parity import EXACT, assert_close, mean_kl, random_ids
 from support.tiny import reference_logits, save_tiny
 from support.tokenizers import add_tokenizer
-from torch_lm_utils.models.checkpoint import named_weights
+from torch_lm_utils.models.readers.checkpoint import named_weights
 from torch_lm_utils.quant.matrix import to_float32
 
 pytestmark = pytest.mark.release
@@ -140,7 +140,7 @@ def test_weights_keep_their_values(mx, tmp_path, options):
     import mlx_lm
 
     folder = converted(published(mlx_model(), tmp_path / "original", {}), "mlx", quantize=True, **options)
-    ours = named_weights(tlu.load_model(folder)._base.weights)
+    ours = named_weights(tlu.load_model(folder)._engine.weights)
     modules = {path: own for path, own in mlx_lm.load(str(folder))[0].named_modules() if "scales" in own}
     assert len(modules) == 30
     for path, own in modules.items():

@@ -6,7 +6,7 @@ import pytest
 
 import torch_lm_utils as tlu
 from support.serving import serving
-from torch_lm_utils.text.messages import tool_schemas
+from torch_lm_utils.text.templates.messages import tool_schemas
 
 pytestmark = [pytest.mark.release, pytest.mark.hub, pytest.mark.filterwarnings("error::UserWarning")]
 

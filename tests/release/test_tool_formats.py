@@ -4,8 +4,8 @@ import pytest
 
 from support.structure import TOOLS
 from support.tokenizers import add_tokenizer, open_tokenizer
-from torch_lm_utils.text.messages import Turn
-from torch_lm_utils.text.prompts import encode_chat, reply_form
+from torch_lm_utils.text.chat.prompts import encode_chat, reply_form
+from torch_lm_utils.text.templates.messages import Turn
 
 pytestmark = [pytest.mark.release, pytest.mark.filterwarnings("error::UserWarning")]
 

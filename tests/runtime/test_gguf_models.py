@@ -50,7 +50,7 @@ def test_merging_quantises_only_what_the_adapter_changes(tmp_path):
     adapted = peft_adapter(oracle, tmp_path / "adapter", target_modules=["q_proj"])
     model = tlu.load_model(path, backend="torch")
     merged = model.merged(tlu.load_adapter(tmp_path / "adapter"), quantize="int8")
-    assert set(merged._base.weights.formats()) == {"Q5_1", "Q8_0", "Q4_0", "int8"}
+    assert set(merged._engine.weights.formats()) == {"Q5_1", "Q8_0", "Q4_0", "int8"}
     expected = reference_logits(adapted, IDS)
     ours, unadapted = (each.session().feed(IDS, all_logits=True) for each in (merged, model))
     assert mean_kl(ours, expected) < mean_kl(unadapted, expected) / 100

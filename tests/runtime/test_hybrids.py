@@ -47,7 +47,7 @@ def logits_of(model, adapter=None, **options):
     for ids in torch.tensor(IDS).split([30, 6, 1, 1, 1, 1]):
         last = session.fork().feed(ids)
         rows.append(session.feed(ids, all_logits=True))
-        if "int8" in model._base.weights.formats():
+        if "int8" in model._engine.weights.formats():
             assert mean_kl(last, rows[-1][-1]) < 1e-2
         else:
             assert_close(last, rows[-1][-1])

@@ -16,7 +16,7 @@ from support.parity import (
     random_ids,
 )
 from support.tiny import EAGER, FAMILIES, reference_logits, save_tiny, tiny_model
-from torch_lm_utils.models import checkpoint
+from torch_lm_utils.models.readers import checkpoint
 
 IDS = random_ids(64)
 family_model = cache(tiny_model)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from torch_lm_utils.storage.atomic import atomic_file, atomic_folder
-from torch_lm_utils.storage.source import Source
+from torch_lm_utils.storage.sources.source import Source
+from torch_lm_utils.storage.system.atomic import atomic_file, atomic_folder
 
 
 def contents(folder):

@@ -12,7 +12,7 @@ from support.saving_process import weights
 from support.tiny import save_tiny, tiny_model
 from torch_lm_utils import external
 from torch_lm_utils.external.saving import save_checkpoint
-from torch_lm_utils.storage.source import Source
+from torch_lm_utils.storage.sources.source import Source
 
 
 def program(variant):

@@ -11,7 +11,7 @@ import torch
 import torch_lm_utils as tlu
 from support.gguf_containers import write_container
 from support.stored import LFS_POINTER, linux_only, mapped_file
-from torch_lm_utils.storage.gguf_file import open_gguf
+from torch_lm_utils.storage.formats.gguf_file import open_gguf
 
 Type = gguf.GGMLQuantizationType
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 import torch_lm_utils as tlu
 from support.hub import COMMIT, serving_hub
 from support.stored import assert_same
-from torch_lm_utils.storage.source import Source
+from torch_lm_utils.storage.sources.source import Source
 
 NEWER = "c1" * 20
 TENSORS = {f"layer.{at}": torch.full((100,), float(at)) for at in range(4)}

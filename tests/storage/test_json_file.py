@@ -5,7 +5,7 @@ import pytest
 
 import torch_lm_utils as tlu
 from support.stored import LFS_POINTER, count_refusals, damaged_bytes
-from torch_lm_utils.storage.json_file import MAX_JSON_BYTES, MAX_JSON_DEPTH, read_json
+from torch_lm_utils.storage.formats.json_file import MAX_JSON_BYTES, MAX_JSON_DEPTH, read_json
 
 DOCUMENT = {"name": "modèle", "sizes": [1, 2.5, None], "nested": {"on": True}}
 

@@ -8,7 +8,7 @@ import torch_lm_utils as tlu
 from support.gguf_containers import write_container
 from support.hub import serving_hub
 from support.stored import LFS_POINTER
-from torch_lm_utils.storage.model_source import ModelSource
+from torch_lm_utils.storage.sources.model_source import ModelSource
 
 TENSORS = {f"t{at}": np.full(8, at, np.float32) for at in range(5)}
 REPOSITORY = [

@@ -14,7 +14,7 @@ from support.tiny import reference_logits, save_tiny, tiny_model
 from support.tokenizers import add_tokenizer
 from torch_lm_utils import external
 from torch_lm_utils.storage.overwriting import FolderKind, Target
-from torch_lm_utils.storage.source import Source
+from torch_lm_utils.storage.sources.source import Source
 
 IDS = list(range(5, 15))
 FIXTURES = Path(__file__).parents[1] / "fixtures"

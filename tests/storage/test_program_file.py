@@ -15,7 +15,7 @@ from torch.export import Dim
 import torch_lm_utils as tlu
 from support.stored import count_refusals, damaged_bytes
 from torch_lm_utils import external
-from torch_lm_utils.storage.program_file import load_program
+from torch_lm_utils.storage.formats.program_file import load_program
 
 GRAPH, EXAMPLES = "models/model.json", "data/sample_inputs/model.pt"
 WEIGHTS, CONSTANTS = "data/weights/model_weights_config.json", "data/constants/model_constants_config.json"

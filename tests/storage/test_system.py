@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import torch_lm_utils as tlu
-from torch_lm_utils.storage import system
+from torch_lm_utils.storage.system import memory as system
 
 
 def test_without_posix_the_module_imports_and_mapping_is_refused(monkeypatch):

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from torch_lm_utils.storage.source import Source
-from torch_lm_utils.storage.tokenizer_files import read_tokenizer_files
-from torch_lm_utils.text import tokenizer as ours
+from torch_lm_utils.storage.sources.source import Source
+from torch_lm_utils.storage.sources.tokenizer_files import read_tokenizer_files
+from torch_lm_utils.text.tokenizer import tokenizer as ours
 
 BOS, START, END, IMAGE = "<|begin|>", "<|im_start|>", "<|im_end|>", "<image>"
 SPECIAL_TOKENS = ["<|pad|>", BOS, END, START, IMAGE]

@@ -11,9 +11,9 @@ from support.adapters import peft_adapter
 from support.tiny import tiny_model
 from support.tokenizers import CHATML, END, add_sentencepiece_tokenizer, add_tokenizer, open_tokenizer
 from torch_lm_utils.external.saving import save_checkpoint
-from torch_lm_utils.storage.source import Source
-from torch_lm_utils.storage.tokenizer_files import read_tokenizer_files, write_files
-from torch_lm_utils.text.assets import TextAssets
+from torch_lm_utils.storage.sources.source import Source
+from torch_lm_utils.storage.sources.tokenizer_files import read_tokenizer_files, write_files
+from torch_lm_utils.text.tokenizer.assets import TextAssets
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:torch_lm_utils")
 

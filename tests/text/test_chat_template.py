@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 import torch_lm_utils as tlu
 from support.tokenizers import CHATML, add_tokenizer, open_tokenizer
-from torch_lm_utils.text import template_sandbox
+from torch_lm_utils.text.templates import sandbox as template_sandbox
 
 CHAT = [
     {"role": "system", "content": "Be <brief> & {{ kind }}, café."},

@@ -15,11 +15,11 @@ from transformers.tokenization_utils_base import generate_merges
 import torch_lm_utils as tlu
 from support.tokenizers import CHATML, open_tokenizer
 from torch_lm_utils.generation.generation_config import GenerationConfig
-from torch_lm_utils.storage.gguf_file import GgufFile
-from torch_lm_utils.storage.tokenizer_files import write_files
-from torch_lm_utils.text.gguf_tokenizer import GgufTokenizer
-from torch_lm_utils.text.gguf_vocabulary import gguf_text_assets
-from torch_lm_utils.text.prompts import encode_prompt
+from torch_lm_utils.storage.formats.gguf_file import GgufFile
+from torch_lm_utils.storage.sources.tokenizer_files import write_files
+from torch_lm_utils.text.chat.prompts import encode_prompt
+from torch_lm_utils.text.gguf.tokenizer import GgufTokenizer
+from torch_lm_utils.text.gguf.vocabulary import gguf_text_assets
 
 PROSE = (Path(__file__).parents[2] / "benchmarks/prose.txt").read_text(encoding="utf-8")[:3000]
 TEXTS = [

@@ -5,8 +5,8 @@ import transformers
 
 from support.structure import TEMPLATE_WITH_CALLS, tool
 from support.tokenizers import CHATML, END, START, add_sentencepiece_tokenizer, add_tokenizer, open_tokenizer
-from torch_lm_utils.text.messages import Turn
-from torch_lm_utils.text.prompts import encode_chat
+from torch_lm_utils.text.chat.prompts import encode_chat
+from torch_lm_utils.text.templates.messages import Turn
 
 
 def encode(tokenizer, content, role="user", **variables):

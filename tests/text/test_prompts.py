@@ -6,7 +6,7 @@ from transformers import AutoTokenizer
 
 import torch_lm_utils as tlu
 from support.tokenizers import BOS, END, add_sentencepiece_tokenizer, add_tokenizer, open_tokenizer
-from torch_lm_utils.text import prompts
+from torch_lm_utils.text.chat import prompts
 
 PREFIXES = {
     "none": (add_tokenizer, {}),

@@ -3,9 +3,9 @@
 import pytest
 
 from support.structure import tool
-from torch_lm_utils.text.call_syntaxes import Call
-from torch_lm_utils.text.replies import ReplyForm
-from torch_lm_utils.text.reply_formats import CALL_FORMATS
+from torch_lm_utils.text.replies.call_syntaxes import Call
+from torch_lm_utils.text.replies.formats import CALL_FORMATS
+from torch_lm_utils.text.replies.parsing import ReplyForm
 
 TOOLS = [tool("f", a={"type": "string"}, b={"type": "array"}), tool("g")]
 FORM = ReplyForm(TOOLS, "", 0)

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from torch_lm_utils.text.stop_strings import StopStrings
+from torch_lm_utils.text.replies.stop_strings import StopStrings
 
 
 @settings(derandomize=True, deadline=None, max_examples=300)

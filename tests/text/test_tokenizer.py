@@ -10,9 +10,9 @@ from transformers import AutoTokenizer
 
 import torch_lm_utils as tlu
 from support.tokenizers import BOS, END, add_sentencepiece_tokenizer, add_tokenizer, open_tokenizer
-from torch_lm_utils.storage.source import Source
-from torch_lm_utils.storage.tokenizer_files import TOKENIZER_FILES, read_tokenizer_files, write_files
-from torch_lm_utils.text.assets import TextAssets
+from torch_lm_utils.storage.sources.source import Source
+from torch_lm_utils.storage.sources.tokenizer_files import TOKENIZER_FILES, read_tokenizer_files, write_files
+from torch_lm_utils.text.tokenizer.assets import TextAssets
 
 TEXTS = [
     "",

@@ -13,7 +13,7 @@ from torch_lm_utils.lora.saving import PEFT_FOLDER
 from torch_lm_utils.runtime.exporting import EXPORT_FOLDER
 from torch_lm_utils.runtime.saving import MODEL_FOLDER
 from torch_lm_utils.storage.overwriting import FolderKind, Target
-from torch_lm_utils.storage.source import Source
+from torch_lm_utils.storage.sources.source import Source
 
 _FORMATS = {".gguf": "gguf", ".tflite": "litert"}
 
@@ -30,14 +30,14 @@ def quantize(args: Namespace) -> None:
     _check_out(args.out, args.force, MODEL_FOLDER)
     calibration = flags.calibration(args)
     model, adapter = flags.load(args)
-    adapter = adapter or model._base.adapter
-    kind, was_quantized = args.quantize or "int8", model._base.weights.is_quantized
+    adapter = adapter or model._engine.adapter
+    kind, was_quantized = args.quantize or "int8", model._engine.weights.is_quantized
     if adapter is not None:
         model = model.merged(adapter, quantize=kind, calibration=calibration)
     elif args.quantize or calibration or not was_quantized:
         model, _ = flags.load(args, quantize=kind, calibration=calibration)
     model.save(args.out, overwrite=args.force)
-    formats = " + ".join(model._base.weights.formats()) if was_quantized else kind
+    formats = " + ".join(model._engine.weights.formats()) if was_quantized else kind
     print(f"Wrote {args.out} as {'calibrated ' if calibration else ''}{formats}.")
     if kind == "int4" and not (calibration or was_quantized):
         complain("tip", "--calibration auto takes a few minutes, and cuts int4's error to about a third.")

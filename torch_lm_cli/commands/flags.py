@@ -12,8 +12,8 @@ from torch_lm_utils.lora import Adapter, load_adapter
 from torch_lm_utils.runtime.calibration import Calibration
 from torch_lm_utils.runtime.loading import load_model
 from torch_lm_utils.runtime.model import Model
-from torch_lm_utils.storage.source import local_path
-from torch_lm_utils.storage.text_file import TextFile
+from torch_lm_utils.storage.formats.text_file import TextFile
+from torch_lm_utils.storage.system.paths import local_path
 
 SOURCE = ("revision", "subfolder")
 LOADING = (*SOURCE, "weight_dir", "device", "backend")

@@ -14,13 +14,13 @@ from torch_lm_cli.messages import MISTAKE, complain
 from torch_lm_utils.errors import ContextOverflowError
 from torch_lm_utils.generation.generation import Generation
 from torch_lm_utils.lora import load_adapter
+from torch_lm_utils.media.pictures import loaded
 from torch_lm_utils.runtime.loading import load_model
 from torch_lm_utils.runtime.model import Model
-from torch_lm_utils.runtime.pictures import loaded
 from torch_lm_utils.runtime.session import Session
-from torch_lm_utils.storage.json_file import read_json
-from torch_lm_utils.storage.source import local_path
-from torch_lm_utils.text.messages import text_part
+from torch_lm_utils.storage.formats.json_file import read_json
+from torch_lm_utils.storage.system.paths import local_path
+from torch_lm_utils.text.templates.messages import text_part
 
 _GENERATION = (
     "max_new_tokens",

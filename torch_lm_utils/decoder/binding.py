@@ -13,7 +13,7 @@ from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.adapter import Adapter
 from torch_lm_utils.lora.matching import Kind, Target, match, same_values
 from torch_lm_utils.lora.update import Update
-from torch_lm_utils.models.config_file import parse_config
+from torch_lm_utils.models.readers.config_file import parse_config
 from torch_lm_utils.models.weights import (
     EMBEDDING,
     HEAD,

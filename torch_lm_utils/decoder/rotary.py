@@ -9,10 +9,10 @@ from torch import Tensor
 from torch_lm_utils.arguments import count_of, real_rows
 from torch_lm_utils.errors import ContextOverflowError, UnsupportedError
 from torch_lm_utils.models.blocks import QueryGrowth, Rope
-from torch_lm_utils.models.config import DecoderConfig
-from torch_lm_utils.models.config_file import parse_config
-from torch_lm_utils.models.fields import MAX_HEAD_DIM, MAX_LENGTH, Fields
-from torch_lm_utils.models.rope_scaling import frequencies, kind_field, read_rope, static_length
+from torch_lm_utils.models.config.decoder import DecoderConfig
+from torch_lm_utils.models.config.fields import MAX_HEAD_DIM, MAX_LENGTH, Fields
+from torch_lm_utils.models.config.rope_scaling import frequencies, kind_field, read_rope, static_length
+from torch_lm_utils.models.readers.config_file import parse_config
 from torch_lm_utils.read_only import ReadOnly
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int16)

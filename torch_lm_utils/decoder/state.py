@@ -9,8 +9,8 @@ from torch import Tensor
 
 from torch_lm_utils.decoder.kv_cache import Entries, KVCache
 from torch_lm_utils.decoder.snapshots import Snapshots
-from torch_lm_utils.models.config import DecoderConfig
-from torch_lm_utils.models.fields import MAX_LENGTH
+from torch_lm_utils.models.config.decoder import DecoderConfig
+from torch_lm_utils.models.config.fields import MAX_LENGTH
 
 CACHE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 

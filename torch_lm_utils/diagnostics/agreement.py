@@ -27,8 +27,9 @@ from torch_lm_utils.runtime.calibration import Calibration, check_calibration
 from torch_lm_utils.runtime.exported import ExportedModel, is_export
 from torch_lm_utils.runtime.loading import load_model
 from torch_lm_utils.runtime.reading import is_mlx_checkpoint
-from torch_lm_utils.storage.model_source import ModelSource
-from torch_lm_utils.storage.source import Source, StrPath
+from torch_lm_utils.storage.sources.model_source import ModelSource
+from torch_lm_utils.storage.sources.source import Source
+from torch_lm_utils.storage.system.paths import StrPath
 
 Files = TypeVar("Files", bound=Source)
 
@@ -106,7 +107,7 @@ def check(
         return check_export(model, files, original, ours, text, max_kl)
     if original is not None:
         raise ValueError(f"original is only for an export, and {source} is none.")
-    weights = model._base.weights
+    weights = model._engine.weights
     gguf_file, stored = files.gguf(), weights.formats()[0]
     if gguf_file is None and stored in ("int8", "int4"):
         raise UnsupportedError(
@@ -124,7 +125,7 @@ def check(
             save_gguf_as_floats(gguf_file, folder)
         elif weights.is_quantized or is_mlx_checkpoint(files, loading.get("weight_dir")):
             facts["compared with"] = _DEQUANTIZED_REFERENCE
-            save_as_floats(weights if ours else model._base.folded(), folder)
+            save_as_floats(weights if ours else model._engine.folded(), folder)
         elif config := files.find("config.json"):
             folder = config.parent
         peft_folder = None
@@ -143,8 +144,8 @@ def check(
         limits[quantize] = max_kl
     differences = [Difference.of(stored, outputs, expected, limits[None])]
     try:
-        outputs = outputs_of(model, ours, ids, cache_dtype=model._base.cache_dtype)
-        row = f"{stored}, {str(model._base.cache_dtype).removeprefix('torch.')} cache"
+        outputs = outputs_of(model, ours, ids, cache_dtype=model._engine.cache_dtype)
+        row = f"{stored}, {str(model._engine.cache_dtype).removeprefix('torch.')} cache"
         default_cache = Difference.of(row, outputs, expected, max(_MAX_CACHE_KL, limits[None]))
     except CacheOverflowError:
         default_cache = None

@@ -10,16 +10,17 @@ from torch_lm_utils.errors import Error
 from torch_lm_utils.lora import load_adapter
 from torch_lm_utils.lora.formats import litert
 from torch_lm_utils.lora.loading import describe_adapter
-from torch_lm_utils.models.gguf import read_gguf_config
+from torch_lm_utils.models.readers.gguf import read_gguf_config
 from torch_lm_utils.runtime.exported import is_export
 from torch_lm_utils.runtime.loading import load_model
 from torch_lm_utils.runtime.model import config_facts
 from torch_lm_utils.storage import TensorMap, open_tensors
-from torch_lm_utils.storage.gguf_file import GgufFile
-from torch_lm_utils.storage.model_source import ModelSource
+from torch_lm_utils.storage.formats.gguf_file import GgufFile
 from torch_lm_utils.storage.patterns import Patterns, select
-from torch_lm_utils.storage.source import Source, StrPath
-from torch_lm_utils.text.gguf_vocabulary import gguf_text_assets
+from torch_lm_utils.storage.sources.model_source import ModelSource
+from torch_lm_utils.storage.sources.source import Source
+from torch_lm_utils.storage.system.paths import StrPath
+from torch_lm_utils.text.gguf.vocabulary import gguf_text_assets
 
 # Such a file is taken for an adapter, unless it has the name or the neighbours of a checkpoint.
 _ADAPTER_SUFFIXES = (".gguf", ".tflite", ".bin", ".pt", ".pth")

@@ -18,13 +18,14 @@ from torch_lm_utils.diagnostics.difference import (
 from torch_lm_utils.display import Summarized, Summary
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.lora import Adapter
-from torch_lm_utils.models.fields import Fields
+from torch_lm_utils.models.config.fields import Fields
 from torch_lm_utils.runtime.exported import ExportedModel, is_export
 from torch_lm_utils.runtime.loading import load_model
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.origin import ORIGIN, read_origin
-from torch_lm_utils.storage.model_source import ModelSource
-from torch_lm_utils.storage.source import Source, StrPath
+from torch_lm_utils.storage.sources.model_source import ModelSource
+from torch_lm_utils.storage.sources.source import Source
+from torch_lm_utils.storage.system.paths import StrPath
 
 # The most KL, and the most that a program's output may be off on average. They are wider than for our own
 # kernels, as XNNPACK rounds all of a token's activations with one scale.
@@ -70,12 +71,12 @@ def check_export(
     ):
         raise UnsupportedError(f"{files} cannot be an export of {original._name}, whose layers differ.")
 
-    chunks, swapped_in = model._base.backend.plan.chunks, None if built_in else adapter
+    chunks, swapped_in = model._engine.backend.plan.chunks, None if built_in else adapter
     ids = ids_to_compare(model, swapped_in, text)
     outputs, expected = _outputs(model, swapped_in, ids, chunks), _outputs(original, adapter, ids, chunks)
     if outputs.logits.shape != expected.logits.shape:
         raise UnsupportedError(f"{files} cannot be an export of {original._name}, whose vocabulary differs.")
-    formats = str(model._base.description.values.get("weights"))
+    formats = str(model._engine.description.values.get("weights"))
     limit, tolerance = _LIMITS[next((kind for kind in _LIMITS if kind in formats), "float32")]
     difference = Difference.of(formats, outputs, expected, limit if max_kl is None else max_kl)
     names = ["embedding", *(f"chunk_{i}, layers {chunk[0]}-{chunk[-1]}" for i, chunk in enumerate(chunks))]

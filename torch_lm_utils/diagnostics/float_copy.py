@@ -9,9 +9,9 @@ from torch_lm_utils.models.weights import Weights
 from torch_lm_utils.quant.matrix import to_float32
 from torch_lm_utils.runtime.reading import read_gguf_model
 from torch_lm_utils.runtime.saving import save_model
-from torch_lm_utils.storage.gguf_file import GgufFile, GgufTensor
+from torch_lm_utils.storage.formats.gguf_file import GgufFile, GgufTensor
 from torch_lm_utils.storage.overwriting import Target
-from torch_lm_utils.text.assets import TextAssets
+from torch_lm_utils.text.tokenizer.assets import TextAssets
 
 
 def save_gguf_as_floats(file: GgufFile, folder: Path) -> None:

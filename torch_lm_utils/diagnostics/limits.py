@@ -60,7 +60,7 @@ def step_cost(model: Model, tokens: int, context: int) -> StepCost:
     The other tokens go only as far as the last layer that keeps a state, and there they need only add to it.
     Tokens are taken to choose their experts evenly.
     """
-    config, weights = model.config, model._base.weights
+    config, weights = model.config, model._engine.weights
     costs = [_product_cost(weights.linears[HEAD].weight, 1)]
     if config.per_layer_inputs:
         costs.append(_product_cost(weights.linears[PER_LAYER_PROJECTION].weight, tokens))
@@ -77,7 +77,7 @@ def step_cost(model: Model, tokens: int, context: int) -> StepCost:
                 costs.append(_product_cost(matrix, tokens if name.startswith(_FEED_STATE) else wanted, share))
         mixer = layer.mixer.block
         if isinstance(mixer, Attention):
-            costs.append(_attention_cost(mixer, wanted, context + tokens, model._base.cache_dtype))
+            costs.append(_attention_cost(mixer, wanted, context + tokens, model._engine.cache_dtype))
         else:
             # Each number of the state is read and written, and a delta rule has 7 operations for it.
             size = mixer.state_size(config.hidden_size)

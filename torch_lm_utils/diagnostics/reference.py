@@ -9,7 +9,7 @@ from torch_lm_utils.diagnostics.difference import Outputs
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.extras import import_extra
 from torch_lm_utils.models.families import WRAPPERS
-from torch_lm_utils.storage.json_file import read_json
+from torch_lm_utils.storage.formats.json_file import read_json
 
 
 def reference_outputs(folder: Path, adapter: Path | None, ids: list[int], vocab_size: int) -> Outputs:

@@ -41,7 +41,7 @@ class Speed(Summarized):
         phases = {f"prefill {self.prefill.tokens:,}": self.prefill, "decode": self.decode}
         rows = [(phase, *self._rates(step)) for phase, step in phases.items()]
         if isinstance(self.model, ExportedModel):
-            facts["threads"] = self.model._base.backend.plan.runtime.threads
+            facts["threads"] = self.model._engine.backend.plan.runtime.threads
             return Summary("Speed", facts, ("phase", "tokens/s"), rows)
         facts["threads"] = torch.get_num_threads()
         facts["limits"] = "not measured: that needs the native kernels and the CPU"

@@ -16,8 +16,8 @@ from torch_lm_utils.generation.generation import Generation
 from torch_lm_utils.prefixes import common_prefix_length
 from torch_lm_utils.runtime.session import Session
 from torch_lm_utils.sampling.processors import LogitsProcessor
-from torch_lm_utils.text.replies import ReplyForm, open_reasoning
-from torch_lm_utils.text.tokenizer import Tokenizer
+from torch_lm_utils.text.replies.parsing import ReplyForm, open_reasoning
+from torch_lm_utils.text.tokenizer.tokenizer import Tokenizer
 
 _SAME_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 

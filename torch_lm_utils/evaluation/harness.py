@@ -18,8 +18,8 @@ from torch_lm_utils.evaluation.scoring import score_answers
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.progress import progress
 from torch_lm_utils.runtime.model import Model
-from torch_lm_utils.text.prompts import Ending, render_prompt
-from torch_lm_utils.text.replies import close_reasoning
+from torch_lm_utils.text.chat.prompts import Ending, render_prompt
+from torch_lm_utils.text.replies.parsing import close_reasoning
 
 Result = TypeVar("Result")
 _Encoded: TypeAlias = tuple[tuple[str, str], list[int], list[int]]

@@ -35,10 +35,10 @@ from torch_lm_utils.export.runtimes.base import Location
 from torch_lm_utils.export.signature import Signature, Slot
 from torch_lm_utils.export.stages import Stage
 from torch_lm_utils.lora.update import MAX_RANK
-from torch_lm_utils.models.config import DecoderConfig
-from torch_lm_utils.models.fields import Fields
+from torch_lm_utils.models.config.decoder import DecoderConfig
+from torch_lm_utils.models.config.fields import Fields
 from torch_lm_utils.models.weights import Weights
-from torch_lm_utils.storage.json_file import check_version
+from torch_lm_utils.storage.formats.json_file import check_version
 
 DESCRIPTION = "export.json"
 _FORMAT, _VERSION = "torch_lm_utils.export", 1

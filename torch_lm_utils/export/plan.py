@@ -8,7 +8,7 @@ from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.export.runtimes.base import Runtime
 from torch_lm_utils.export.signature import FolderSignature
 from torch_lm_utils.export.stages import Stage, embedding_stage, head_stage, layers_stage, per_layer_stage
-from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.config.decoder import DecoderConfig
 from torch_lm_utils.models.weights import Weights
 
 MAX_TOKEN_BATCH = 4096

@@ -14,7 +14,7 @@ from torch_lm_utils.decoder.rotary import RotaryTable, query_scale, rotary_table
 from torch_lm_utils.decoder.state import State
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.models.blocks import Attention, Experts, QueryGrowth, Rope
-from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.config.decoder import DecoderConfig
 
 _MASKED = torch.finfo(torch.float32).min
 

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 
 from torch_lm_utils.progress import progress
-from torch_lm_utils.storage.locator import FileIds, Locator
-from torch_lm_utils.storage.locks import folder_lock
-from torch_lm_utils.storage.manifest import Reference, find_manifest, read_manifest
-from torch_lm_utils.storage.region import map_bytes
-from torch_lm_utils.storage.source import StrPath
+from torch_lm_utils.storage.formats.manifest import Reference, find_manifest, read_manifest
+from torch_lm_utils.storage.sources.locator import FileIds, Locator
+from torch_lm_utils.storage.system.locks import folder_lock
+from torch_lm_utils.storage.system.paths import StrPath
+from torch_lm_utils.storage.system.region import map_bytes
 from torch_lm_utils.storage.tensor_map import StoredTensor, TensorMap
 from torch_lm_utils.storage.transfer import copy_blocks, flat_bytes, to_device
 

@@ -18,13 +18,13 @@ import torch
 from torch_lm_utils.errors import FormatError
 from torch_lm_utils.external.mutation import written_constants
 from torch_lm_utils.external.saving import Destination, Mode, SaveReport, save_to
-from torch_lm_utils.storage.locator import Locator
-from torch_lm_utils.storage.locks import folder_lock
-from torch_lm_utils.storage.manifest import Reference, is_program, read_manifest
+from torch_lm_utils.storage.formats.manifest import Reference, is_program, read_manifest
+from torch_lm_utils.storage.formats.program_file import load_program
 from torch_lm_utils.storage.overwriting import Target
-from torch_lm_utils.storage.program_file import load_program
-from torch_lm_utils.storage.region import Region
-from torch_lm_utils.storage.source import StrPath, local_path
+from torch_lm_utils.storage.sources.locator import Locator
+from torch_lm_utils.storage.system.locks import folder_lock
+from torch_lm_utils.storage.system.paths import StrPath, local_path
+from torch_lm_utils.storage.system.region import Region
 from torch_lm_utils.storage.tensor_map import StoredTensor
 from torch_lm_utils.storage.transfer import copy_blocks, to_device
 

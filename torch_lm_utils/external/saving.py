@@ -15,10 +15,7 @@ from torch_lm_utils.errors import Error
 from torch_lm_utils.external.side_files import model_side_files, replaced_side_files
 from torch_lm_utils.external.store import INDEX_NAME, Index, Place, relative_path, staging
 from torch_lm_utils.progress import progress
-from torch_lm_utils.storage.atomic import atomic_folder, copy_permissions, flush
-from torch_lm_utils.storage.checkpoint import open_tensors
-from torch_lm_utils.storage.hashing import in_threads, tensor_digest
-from torch_lm_utils.storage.manifest import (
+from torch_lm_utils.storage.formats.manifest import (
     USUAL_NAME,
     Manifest,
     Reference,
@@ -26,11 +23,15 @@ from torch_lm_utils.storage.manifest import (
     read_manifest,
     write_manifest,
 )
+from torch_lm_utils.storage.formats.safetensors_file import metadata_of, target_for, write_safetensors
+from torch_lm_utils.storage.hashing import in_threads, tensor_digest
 from torch_lm_utils.storage.overwriting import Target
-from torch_lm_utils.storage.safetensors_file import metadata_of, target_for, write_safetensors
-from torch_lm_utils.storage.source import Source, StrPath, local_path
+from torch_lm_utils.storage.sources.checkpoint import open_tensors
+from torch_lm_utils.storage.sources.source import Source
+from torch_lm_utils.storage.sources.tokenizer_files import write_files
 from torch_lm_utils.storage.spec import TensorSpec
-from torch_lm_utils.storage.tokenizer_files import write_files
+from torch_lm_utils.storage.system.atomic import atomic_folder, copy_permissions, flush
+from torch_lm_utils.storage.system.paths import StrPath, local_path
 from torch_lm_utils.storage.transfer import byte_blocks
 
 Mode = Literal["embedded", "separate", "combined"]

@@ -11,11 +11,11 @@ from pathlib import Path
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import FormatError
 from torch_lm_utils.external.store import is_stored_weight
-from torch_lm_utils.storage.checkpoint import is_weights_name
-from torch_lm_utils.storage.manifest import read_manifest
+from torch_lm_utils.storage.formats.manifest import read_manifest
 from torch_lm_utils.storage.overwriting import refusal
-from torch_lm_utils.storage.source import Source
-from torch_lm_utils.storage.tokenizer_files import tokenizer_file_names
+from torch_lm_utils.storage.sources.checkpoint import is_weights_name
+from torch_lm_utils.storage.sources.source import Source
+from torch_lm_utils.storage.sources.tokenizer_files import tokenizer_file_names
 
 _CONFIG = "config.json"
 _NAMES = (

@@ -19,11 +19,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torch_lm_utils.errors import FormatError
-from torch_lm_utils.storage.atomic import atomic_file
+from torch_lm_utils.storage.formats.json_file import MAX_JSON_BYTES, check_version, read_json
+from torch_lm_utils.storage.formats.safetensors_file import is_ours
 from torch_lm_utils.storage.hashing import file_digest
-from torch_lm_utils.storage.json_file import MAX_JSON_BYTES, check_version, read_json
-from torch_lm_utils.storage.safetensors_file import is_ours
-from torch_lm_utils.storage.staging import staging_in
+from torch_lm_utils.storage.system.atomic import atomic_file
+from torch_lm_utils.storage.system.staging import staging_in
 
 VERSION = 1
 INDEX_NAME = "meta.json"

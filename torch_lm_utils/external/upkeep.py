@@ -7,18 +7,19 @@ from torch_lm_utils.errors import Error, FormatError
 from torch_lm_utils.external import saving
 from torch_lm_utils.external.side_files import model_side_files
 from torch_lm_utils.external.store import INDEX_NAME, WEIGHT_ID, Index, is_stored_weight, locked
-from torch_lm_utils.storage.hashing import file_digest, in_threads
-from torch_lm_utils.storage.locator import FileIds, Locator
-from torch_lm_utils.storage.manifest import (
+from torch_lm_utils.storage.formats.manifest import (
     find_manifest,
     graph_checksums,
     is_program,
     manifest_text,
     read_manifest,
 )
+from torch_lm_utils.storage.formats.safetensors_file import tensors_file, write_safetensors
+from torch_lm_utils.storage.hashing import file_digest, in_threads
 from torch_lm_utils.storage.overwriting import Target
-from torch_lm_utils.storage.safetensors_file import tensors_file, write_safetensors
-from torch_lm_utils.storage.source import Source, StrPath, local_path
+from torch_lm_utils.storage.sources.locator import FileIds, Locator
+from torch_lm_utils.storage.sources.source import Source
+from torch_lm_utils.storage.system.paths import StrPath, local_path
 from torch_lm_utils.storage.tensor_map import TensorMap
 
 _NAMED_TENSORS = 20

@@ -3,7 +3,7 @@
 from torch_lm_utils.generation.generation import Generation
 from torch_lm_utils.generation.scheduler import Scheduler
 from torch_lm_utils.read_only import ReadOnly
-from torch_lm_utils.runtime.base_model import BaseModel
+from torch_lm_utils.sequence.engine import Engine
 
 
 class Batch(ReadOnly):
@@ -17,8 +17,8 @@ class Batch(ReadOnly):
     reader. A call on a session that is in a batch waits for the batch's current step.
     """
 
-    def __init__(self, base: BaseModel) -> None:
-        self._base, self._scheduler = base, Scheduler()
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._scheduler = engine, Scheduler()
 
     def add(self, generation: Generation) -> Generation:
         """Add a generation to the batch, at any time and from any thread.
@@ -35,7 +35,7 @@ class Batch(ReadOnly):
         """
         if not isinstance(generation, Generation):
             raise TypeError(f"A batch takes what generate or chat gives, not {type(generation).__name__}.")
-        if generation.request.sequence.base is not self._base:
+        if generation.request.sequence.engine is not self._engine:
             raise ValueError("Every generation of a batch must come from this model.")
         generation._join(self._scheduler)
         return generation

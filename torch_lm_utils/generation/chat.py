@@ -8,18 +8,18 @@ from typing import Any, NamedTuple, TypeAlias
 from torch_lm_utils.arguments import token_ids
 from torch_lm_utils.errors import ContextOverflowError, UnsupportedError
 from torch_lm_utils.generation.request import Request
+from torch_lm_utils.media.pictures import loaded, pictures_in, with_pictures
+from torch_lm_utils.media.vision import EncodedPicture, encoded
 from torch_lm_utils.prefixes import common_prefix_length
-from torch_lm_utils.runtime.pictures import loaded, pictures_in, with_pictures
-from torch_lm_utils.runtime.vision import EncodedPicture, encoded
 from torch_lm_utils.sequence.log import Inputs, TokenLog
 from torch_lm_utils.sequence.placeholders import Media, media_rows, place_rows, placeholder_ids
 from torch_lm_utils.sequence.sequence import TokenSequence
 from torch_lm_utils.sequence.settings import Settings, attention_sinks
-from torch_lm_utils.text.abridging import WHOLE
-from torch_lm_utils.text.conversation import Conversation, prompted
-from torch_lm_utils.text.messages import Message, Turn
-from torch_lm_utils.text.prompts import Ending, encode_chat, reply_form
-from torch_lm_utils.text.replies import ReplyForm
+from torch_lm_utils.text.chat.abridging import WHOLE
+from torch_lm_utils.text.chat.conversation import Conversation, prompted
+from torch_lm_utils.text.chat.prompts import Ending, encode_chat, reply_form
+from torch_lm_utils.text.replies.parsing import ReplyForm
+from torch_lm_utils.text.templates.messages import Message, Turn
 
 Encode: TypeAlias = Callable[[Sequence[Turn]], list[int]]
 
@@ -137,7 +137,7 @@ def _templated(
     Each picture's `ids` take the place of its one placeholder. With `media`, and in the later turns of such a
     conversation, a picture is not read: it only marks a place.
     """
-    log, encoder, parts = sequence.log, sequence.base.vision, pictures_in([turn.message for turn in turns])
+    log, encoder, parts = sequence.log, sequence.engine.vision, pictures_in([turn.message for turn in turns])
     count = len(parts) if media is None else 0
     if count and encoder is None and not log.rows:
         raise UnsupportedError(

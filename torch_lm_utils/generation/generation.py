@@ -12,7 +12,7 @@ from torch_lm_utils.generation.scheduler import Condition, Scheduler
 from torch_lm_utils.generation.stats import Stats
 from torch_lm_utils.read_only import ReadOnly
 from torch_lm_utils.sampling.logprobs import TokenLogprob
-from torch_lm_utils.text.replies import Reply
+from torch_lm_utils.text.replies.parsing import Reply
 
 
 def _never() -> bool:

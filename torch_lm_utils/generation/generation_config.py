@@ -8,7 +8,7 @@ from typing import Any
 from torch_lm_utils.arguments import count_of, token_ids
 from torch_lm_utils.errors import FormatError, UnsupportedError
 from torch_lm_utils.sampling.processors import Processor, ban_repeated_ngrams, ban_until, bias_sequences
-from torch_lm_utils.storage.text_file import TextFile
+from torch_lm_utils.storage.formats.text_file import TextFile
 
 # The settings that are not implemented, each with the value that turns it off.
 _UNSUPPORTED: dict[str, object] = {

@@ -11,12 +11,12 @@ from typing import Any, Literal, TypedDict
 from torch_lm_utils.arguments import count_of
 from torch_lm_utils.generation.generation_config import GenerationConfig
 from torch_lm_utils.generation.output import StopReason
-from torch_lm_utils.runtime.base_model import BaseModel
 from torch_lm_utils.sampling.grammar import Grammar
 from torch_lm_utils.sampling.processors import LogitsProcessor, Penalties, call_with_tensors
 from torch_lm_utils.sampling.sampler import Sampler
+from torch_lm_utils.sequence.engine import Engine
 from torch_lm_utils.sequence.sequence import TokenSequence
-from torch_lm_utils.text.stop_strings import StopStrings
+from torch_lm_utils.text.replies.stop_strings import StopStrings
 
 # A base model may never end its text.
 _GENERATE_TOKENS = 512
@@ -84,7 +84,7 @@ class ResolvedOptions:
     eos_token_ids: frozenset[int]
     stop: StopStrings
     logprobs: int | None
-    draft: BaseModel | Literal["lookup", False]
+    draft: Engine | Literal["lookup", False]
     is_constrained: bool
 
 
@@ -199,10 +199,10 @@ def _schema(value: Any) -> Any:
         raise ValueError(f"json_schema must hold only what JSON can: {error}") from None
 
 
-def _draft(value: Any) -> BaseModel | str | bool:
-    base = getattr(value, "_base", None)
-    if isinstance(base, BaseModel):
-        return base
+def _draft(value: Any) -> Engine | str | bool:
+    engine = getattr(value, "_engine", None)
+    if isinstance(engine, Engine):
+        return engine
     if value is False or (isinstance(value, str) and value == "lookup"):
         return value
     shown = repr(value) if isinstance(value, str | bool) else type(value).__name__

@@ -4,8 +4,8 @@ from itertools import accumulate
 from typing import Literal, NamedTuple, TypeAlias
 
 from torch_lm_utils.generation.stats import Stats
-from torch_lm_utils.text.stop_strings import StopStrings
-from torch_lm_utils.text.stream import TextStream
+from torch_lm_utils.text.replies.stop_strings import StopStrings
+from torch_lm_utils.text.tokenizer.stream import TextStream
 
 StopReason: TypeAlias = Literal["eos", "stop", "length", "context", "cancelled"]
 

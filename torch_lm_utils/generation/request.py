@@ -13,8 +13,8 @@ from torch_lm_utils.sampling.processors import Floats
 from torch_lm_utils.sequence.log import Checkpoint, Inputs
 from torch_lm_utils.sequence.sequence import TokenSequence
 from torch_lm_utils.sequence.stepping import as_array, logits_from
-from torch_lm_utils.text.prompts import spell
-from torch_lm_utils.text.replies import ReplyForm
+from torch_lm_utils.text.chat.prompts import spell
+from torch_lm_utils.text.replies.parsing import ReplyForm
 
 
 class Request:

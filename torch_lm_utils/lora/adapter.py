@@ -21,7 +21,7 @@ from torch_lm_utils.lora.tokenizer_sum import joined_tokenizer
 from torch_lm_utils.lora.update import PART_NAMES, UNADDABLE, Update, add_update, refuse_parts
 from torch_lm_utils.storage.overwriting import FileStamp, Target
 from torch_lm_utils.storage.patterns import Patterns
-from torch_lm_utils.storage.source import StrPath
+from torch_lm_utils.storage.system.paths import StrPath
 from torch_lm_utils.storage.transfer import flat_bytes
 
 _WRITTEN_FORMATS = ("peft", "gguf", "litert", "tflite")

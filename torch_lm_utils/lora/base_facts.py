@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from torch_lm_utils.errors import AdapterError, Error
-from torch_lm_utils.models.config_file import decoder_fields
 from torch_lm_utils.models.families import FAMILIES, WRAPPERS
-from torch_lm_utils.models.gguf import read_gguf_config
-from torch_lm_utils.storage.json_file import read_json
-from torch_lm_utils.storage.model_source import ModelSource
+from torch_lm_utils.models.readers.config_file import decoder_fields
+from torch_lm_utils.models.readers.gguf import read_gguf_config
+from torch_lm_utils.storage.formats.json_file import read_json
+from torch_lm_utils.storage.sources.model_source import ModelSource
 
 _MAX_SIZE = 2**20
 _USUAL_FIELDS = ("model_type", "num_attention_heads", "num_experts", "tie_word_embeddings")

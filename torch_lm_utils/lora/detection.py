@@ -13,11 +13,11 @@ from torch_lm_utils.lora.base_facts import BaseFacts
 from torch_lm_utils.lora.formats import gguf, litert, mlx, peft, tflite, torchtune
 from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE, PeftConfig
 from torch_lm_utils.lora.raw_adapter import RawAdapter
-from torch_lm_utils.storage.checkpoint import open_tensors
-from torch_lm_utils.storage.json_file import check_not_lfs_pointer, read_json
-from torch_lm_utils.storage.pickle_file import is_pickle, unpickle
-from torch_lm_utils.storage.source import Source
-from torch_lm_utils.storage.tokenizer_files import read_tokenizer_files
+from torch_lm_utils.storage.formats.json_file import check_not_lfs_pointer, read_json
+from torch_lm_utils.storage.formats.pickle_file import is_pickle, unpickle
+from torch_lm_utils.storage.sources.checkpoint import open_tensors
+from torch_lm_utils.storage.sources.source import Source
+from torch_lm_utils.storage.sources.tokenizer_files import read_tokenizer_files
 
 MAX_TENSORS = 100_000
 MAX_EXPANSION = 64

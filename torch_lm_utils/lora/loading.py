@@ -19,7 +19,8 @@ from torch_lm_utils.lora.raw_adapter import RawAdapter
 from torch_lm_utils.lora.update import Update
 from torch_lm_utils.storage.overwriting import stamps
 from torch_lm_utils.storage.patterns import Patterns
-from torch_lm_utils.storage.source import Source, StrPath
+from torch_lm_utils.storage.sources.source import Source
+from torch_lm_utils.storage.system.paths import StrPath
 
 _NO_SCALE = "does not say how strong the adapter is, and no adapter_config.json does"
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.models.families import FAMILIES, WRAPPERS
-from torch_lm_utils.models.names import strip_wrappers
+from torch_lm_utils.models.readers.names import strip_wrappers
 from torch_lm_utils.storage.patterns import Patterns, compile_patterns
 from torch_lm_utils.storage.patterns import select as select_names
 

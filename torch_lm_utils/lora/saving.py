@@ -5,10 +5,11 @@ from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
+from torch_lm_utils.storage.formats.safetensors_file import saved_files
 from torch_lm_utils.storage.overwriting import FolderKind, Target, refusal
-from torch_lm_utils.storage.safetensors_file import saved_files
-from torch_lm_utils.storage.source import Source, local_path
-from torch_lm_utils.storage.tokenizer_files import read_tokenizer_files, tokenizer_parts
+from torch_lm_utils.storage.sources.source import Source
+from torch_lm_utils.storage.sources.tokenizer_files import read_tokenizer_files, tokenizer_parts
+from torch_lm_utils.storage.system.paths import local_path
 
 MARK = "torch_lm_utils.adapter"
 """In the first bytes of each GGUF or LiteRT adapter that we write."""

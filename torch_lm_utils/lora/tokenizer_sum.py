@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
-from torch_lm_utils.storage.text_file import TextFile
+from torch_lm_utils.storage.formats.text_file import TextFile
 
 _TRAINING_ONLY = {"padding", "padding_side", "pad_token", "pad_token_id", "truncation", "truncation_side"}
 _TRAINING_ONLY |= {"max_length", "model_max_length", "name_or_path", "is_local", "transformers_version"}

@@ -4,9 +4,9 @@ import hashlib
 import json
 
 from torch_lm_utils.models.blocks import Attention, DeltaRule, Dense, Experts, Layer, Rope
-from torch_lm_utils.models.checkpoint import named_weights
-from torch_lm_utils.models.quantized_file import split_matrices
-from torch_lm_utils.models.rope_scaling import LONG_FACTOR
+from torch_lm_utils.models.config.rope_scaling import LONG_FACTOR
+from torch_lm_utils.models.readers.checkpoint import named_weights
+from torch_lm_utils.models.readers.quantized_file import split_matrices
 from torch_lm_utils.models.weights import Weights
 from torch_lm_utils.storage.hashing import in_threads, tensor_digest
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from torch_lm_utils.display import Summarized, Summary
 from torch_lm_utils.models.blocks import Experts
-from torch_lm_utils.models.checkpoint import named_weights
 from torch_lm_utils.models.families import FAMILIES
+from torch_lm_utils.models.readers.checkpoint import named_weights
 from torch_lm_utils.models.weights import HEAD, Weights, blocks_of
 from torch_lm_utils.quant.matrix import Matrix, format_name, to_float32
 from torch_lm_utils.read_only import ReadOnly

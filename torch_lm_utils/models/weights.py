@@ -10,14 +10,14 @@ from torch import Tensor
 
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.models.blocks import Block, Shapes
-from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.config.decoder import DecoderConfig
 from torch_lm_utils.quant.layout import INT4, INT8, Layout
 from torch_lm_utils.quant.matrix import Matrix, format_name
 from torch_lm_utils.quant.quantized import Quantized
 from torch_lm_utils.quant.quantizer import Jobs, quantize
 from torch_lm_utils.quant.repacking import Encoded, repack
 from torch_lm_utils.quant.turning import turn_matrix
-from torch_lm_utils.storage.region import MappedFile
+from torch_lm_utils.storage.system.region import MappedFile
 from torch_lm_utils.storage.transfer import to_device
 
 EMBEDDING = "model.embed_tokens"

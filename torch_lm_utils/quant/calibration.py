@@ -18,7 +18,7 @@ from torch_lm_utils.quant.layout import BLOCK_ROWS, GROUP_COLUMNS, Layout
 from torch_lm_utils.quant.quantized import Quantized
 from torch_lm_utils.quant.quantizer import check_scales, pack_codes, search_scales
 from torch_lm_utils.quant.turning import hadamard, turn_matrix
-from torch_lm_utils.storage.system import drop_mapped_pages
+from torch_lm_utils.storage.system.memory import drop_mapped_pages
 
 _SPAN_COLUMNS = 2048
 """Errors are fed back within this many columns, which keeps time and memory linear in the width."""

@@ -17,7 +17,7 @@ from torch_lm_utils.progress import progress
 from torch_lm_utils.quant.layout import BLOCK_ROWS, GROUP_COLUMNS, POSITIVE_INT4, Layout
 from torch_lm_utils.quant.matrix import native_matrix
 from torch_lm_utils.quant.quantized import Quantized, allocate
-from torch_lm_utils.storage.system import drop_mapped_pages
+from torch_lm_utils.storage.system.memory import drop_mapped_pages
 
 Jobs: TypeAlias = dict[str, tuple[Tensor, Layout]]
 """By name, a float matrix and what it is to become: `INT8`, `INT4` or `POSITIVE_INT4`."""

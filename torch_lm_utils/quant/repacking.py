@@ -15,7 +15,7 @@ from torch_lm_utils.progress import progress
 from torch_lm_utils.quant.encodings import Bits, Encoding
 from torch_lm_utils.quant.layout import BLOCK_ROWS, GROUP_COLUMNS, Layout
 from torch_lm_utils.quant.quantized import Quantized, allocate
-from torch_lm_utils.storage.system import drop_mapped_pages
+from torch_lm_utils.storage.system.memory import drop_mapped_pages
 
 _RESIDENT_BYTES = 2**24
 """How much of a mapped file is read before its pages are dropped."""

@@ -1,1 +1,1 @@
-"""Models, sessions, text, sampling, and vision and audio data."""
+"""What users hold, `Model` and `Session`, and how a model is loaded and saved."""

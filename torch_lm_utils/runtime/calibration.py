@@ -16,20 +16,20 @@ from torch_lm_utils.decoder.backends.native import NativeBackend
 from torch_lm_utils.decoder.observing import Passage
 from torch_lm_utils.display import format_bytes
 from torch_lm_utils.errors import Error, UnsupportedError
-from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.config.decoder import DecoderConfig
 from torch_lm_utils.models.weights import Weights, check_quantize, layer_prefix, shared_inputs
 from torch_lm_utils.precision import no_autocast
 from torch_lm_utils.progress import progress
 from torch_lm_utils.quant.calibration import Moments, quantize_together
 from torch_lm_utils.quant.layout import INT4, INT8, Layout
 from torch_lm_utils.quant.quantizer import Jobs, allocate_for, quantize
-from torch_lm_utils.runtime.base_model import BaseModel
 from torch_lm_utils.sampling.sampler import Sampler
+from torch_lm_utils.sequence.engine import Engine
 from torch_lm_utils.sequence.log import Inputs
 from torch_lm_utils.sequence.sequence import TokenSequence
 from torch_lm_utils.sequence.settings import Settings
 from torch_lm_utils.sequence.stepping import as_array, next_logits
-from torch_lm_utils.text.assets import TextAssets
+from torch_lm_utils.text.tokenizer.assets import TextAssets
 
 Calibration: TypeAlias = str | Sequence[str] | None
 
@@ -78,7 +78,7 @@ def calibrated(
     backend = (NativeBackend if native.module else TorchBackend)(config)
     length = min(_PASSAGE_TOKENS, config.max_length)
     if calibration == "auto":
-        texts = own_texts(BaseModel(weights.quantized(kind), assets, backend), length)
+        texts = own_texts(Engine(weights.quantized(kind), assets, backend), length)
     else:
         texts = _cut_texts(assets, calibration, length, weights.vocab_size)
         _warn_of_length(sum(map(len, texts)), config)
@@ -120,18 +120,18 @@ def _with_more_bits(config: DecoderConfig, jobs: Jobs) -> Jobs:
     return jobs | chosen if config.experts and size < _SMALL_SHARE * whole else jobs
 
 
-def own_texts(base: BaseModel, length: int) -> list[list[int]]:
+def own_texts(engine: Engine, length: int) -> list[list[int]]:
     """Passages of `length` tokens that the model writes at temperature 1, from a fixed seed.
 
     Each starts from a random token, which brings up all kinds of text.
     """
-    firsts, start, texts = random.Random(0), _start(base.assets), []
-    settings = Settings.checked(base.weights.config, max_length=length, cache_dtype=torch.float32)
+    firsts, start, texts = random.Random(0), _start(engine.assets), []
+    settings = Settings.checked(engine.weights.config, max_length=length, cache_dtype=torch.float32)
     for done in progress(range(0, _PASSAGES, _WRITTEN_AT_ONCE), "Writing calibration text", unit="batch"):
-        sequences = [TokenSequence(base, None, settings) for _ in range(_WRITTEN_AT_ONCE)]
+        sequences = [TokenSequence(engine, None, settings) for _ in range(_WRITTEN_AT_ONCE)]
         samplers = [Sampler(seed=done + i) for i in range(_WRITTEN_AT_ONCE)]
         for sequence in sequences:
-            sequence.replace(0, Inputs([*start, firsts.randrange(base.weights.vocab_size)]))
+            sequence.replace(0, Inputs([*start, firsts.randrange(engine.weights.vocab_size)]))
         while sequences[0].length < length:
             rows = as_array(next_logits(sequences))
             for sequence, sample, logits in zip(sequences, samplers, rows, strict=True):

@@ -19,24 +19,24 @@ from torch_lm_utils.export.description import DESCRIPTION, read_locations, read_
 from torch_lm_utils.export.folder_backend import FolderBackend
 from torch_lm_utils.export.runtimes import PROGRAM_SUFFIXES
 from torch_lm_utils.lora import Adapter
-from torch_lm_utils.models.checkpoint import parameter_shapes
-from torch_lm_utils.models.config import DecoderConfig
-from torch_lm_utils.models.config_file import parse_config
-from torch_lm_utils.models.fields import Fields
+from torch_lm_utils.models.config.decoder import DecoderConfig
+from torch_lm_utils.models.config.fields import Fields
+from torch_lm_utils.models.readers.checkpoint import parameter_shapes
+from torch_lm_utils.models.readers.config_file import parse_config
 from torch_lm_utils.models.weights import EMBEDDING, HEAD, Linear, Weights, blocks_of, outer_shapes
-from torch_lm_utils.runtime.base_model import BaseModel
 from torch_lm_utils.runtime.exporting import matrix_digest
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.origin import ORIGIN
-from torch_lm_utils.storage.checkpoint import is_weights_name
+from torch_lm_utils.sequence.engine import Engine
+from torch_lm_utils.storage.formats.json_file import check_not_lfs_pointer, read_json
 from torch_lm_utils.storage.hashing import tensor_digest
-from torch_lm_utils.storage.hub import blob_folders
-from torch_lm_utils.storage.json_file import check_not_lfs_pointer, read_json
-from torch_lm_utils.storage.model_source import ModelSource
-from torch_lm_utils.storage.region import MappedFile, map_region
-from torch_lm_utils.storage.source import Source
-from torch_lm_utils.storage.tokenizer_files import TOKENIZER_FILES, read_tokenizer_files
-from torch_lm_utils.text.assets import TextAssets
+from torch_lm_utils.storage.sources.checkpoint import is_weights_name
+from torch_lm_utils.storage.sources.hub import blob_folders
+from torch_lm_utils.storage.sources.model_source import ModelSource
+from torch_lm_utils.storage.sources.source import Source
+from torch_lm_utils.storage.sources.tokenizer_files import TOKENIZER_FILES, read_tokenizer_files
+from torch_lm_utils.storage.system.region import MappedFile, map_region
+from torch_lm_utils.text.tokenizer.assets import TextAssets
 
 _SIDE_FILES = (DESCRIPTION, ORIGIN, "config.json", *TOKENIZER_FILES)
 
@@ -74,10 +74,10 @@ def load_export(name: str, files: Source, backend: str, **unused: object) -> "Ex
         weights = replace(weights, files=tuple(map(MappedFile, paths.values())))
         runner = FolderBackend(plan, weights, locations, paths)
         assets = TextAssets(config.fields, read_tokenizer_files(files))
-        return ExportedModel(name, _ExportedBase(weights, assets, runner, description, paths.values()))
+        return ExportedModel(name, _ExportedEngine(weights, assets, runner, description, paths.values()))
 
 
-class _ExportedBase(BaseModel):
+class _ExportedEngine(Engine):
     """Its `weights` are placeholders with the right shapes, which is enough to bind an adapter."""
 
     backend: FolderBackend
@@ -135,7 +135,7 @@ class ExportedModel(Model):
     `export_head`, `merged` and `save` raise `UnsupportedError`.
     """
 
-    _base: _ExportedBase
+    _engine: _ExportedEngine
 
     def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
         """Raises `UnsupportedError`: this needs the original model, not its export."""
@@ -151,10 +151,10 @@ class ExportedModel(Model):
         self._refuse()
 
     def _weight_facts(self) -> dict[str, object]:
-        plan, fields = self._base.backend.plan, self._base.description.values
+        plan, fields = self._engine.backend.plan, self._engine.description.values
         formats = f"{fields.get('weights')}{', calibrated' if fields.get('calibrated') else ''}"
         return {
-            "weights": f"{formats}, {format_bytes(self._base.nbytes)}",
+            "weights": f"{formats}, {format_bytes(self._engine.nbytes)}",
             "chunks": len(plan.chunks),
             "token batches": ", ".join(map(str, plan.token_batches)),
             "LoRA inputs": f"up to rank {plan.lora_rank}" if plan.lora_rank else "none",

@@ -18,7 +18,7 @@ from torch_lm_utils.export.plan import MAX_TOKEN_BATCH, MAX_TOKEN_BATCHES, Plan,
 from torch_lm_utils.export.runtimes import PROGRAM_SUFFIXES, RUNTIMES
 from torch_lm_utils.export.writing import write_programs
 from torch_lm_utils.lora.update import MAX_RANK
-from torch_lm_utils.models.fields import MAX_LENGTH
+from torch_lm_utils.models.config.fields import MAX_LENGTH
 from torch_lm_utils.models.weights import EMBEDDING, HEAD, TABLES, Weights
 from torch_lm_utils.quant.layout import INT4, INT8, Layout
 from torch_lm_utils.quant.matrix import Matrix, to_float32
@@ -27,12 +27,12 @@ from torch_lm_utils.quant.quantizer import quantize
 from torch_lm_utils.runtime.calibration import Calibration, calibrated
 from torch_lm_utils.runtime.origin import ORIGIN, write_origin
 from torch_lm_utils.runtime.saving import model_parts, write_side_files
+from torch_lm_utils.storage.formats.json_file import read_json
 from torch_lm_utils.storage.hashing import tensor_digest
-from torch_lm_utils.storage.json_file import read_json
 from torch_lm_utils.storage.overwriting import FolderKind, Target
-from torch_lm_utils.storage.staging import file_names
-from torch_lm_utils.storage.tokenizer_files import TOKENIZER_FILES
-from torch_lm_utils.text.assets import TextAssets
+from torch_lm_utils.storage.sources.tokenizer_files import TOKENIZER_FILES
+from torch_lm_utils.storage.system.staging import file_names
+from torch_lm_utils.text.tokenizer.assets import TextAssets
 
 _CPU = torch.device("cpu")
 

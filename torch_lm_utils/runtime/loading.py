@@ -11,14 +11,14 @@ from torch_lm_utils.decoder.backends.cuda_graphs import GraphBackend
 from torch_lm_utils.decoder.backends.eager import TorchBackend
 from torch_lm_utils.decoder.backends.native import NativeBackend
 from torch_lm_utils.errors import UnsupportedError
-from torch_lm_utils.runtime.base_model import BaseModel
 from torch_lm_utils.runtime.calibration import Calibration, calibrated, check_calibration
 from torch_lm_utils.runtime.exported import is_export, load_export
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.reading import read_model
 from torch_lm_utils.runtime.saving import source_stamps
-from torch_lm_utils.storage.model_source import ModelSource
-from torch_lm_utils.storage.source import StrPath, local_path
+from torch_lm_utils.sequence.engine import Engine
+from torch_lm_utils.storage.sources.model_source import ModelSource
+from torch_lm_utils.storage.system.paths import StrPath, local_path
 
 
 def load_model(
@@ -93,7 +93,7 @@ def load_model(
         "weight_dir": weight_dir and local_path(weight_dir).absolute(),
     }
     origin = {"source": files.absolute} | {name: str(value) for name, value in given.items() if value}
-    return Model(str(source), BaseModel(weights.to(device), assets, runner, vision, adapter), origin, sources)
+    return Model(str(source), Engine(weights.to(device), assets, runner, vision, adapter), origin, sources)
 
 
 def _checked_device(name: str | torch.device) -> torch.device:

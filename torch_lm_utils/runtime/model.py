@@ -9,32 +9,32 @@ import torch
 from torch import Tensor
 
 from torch_lm_utils.arguments import count_of, hidden_rows, id_list, token_ids
+from torch_lm_utils.chunks.chunk import DecoderChunk
+from torch_lm_utils.chunks.programs import ProgramSource, export_head
 from torch_lm_utils.decoder.binding import check_requantized, fold
 from torch_lm_utils.display import Summarized, Summary, format_bytes
 from torch_lm_utils.errors import UnsupportedError
-from torch_lm_utils.export.chunk_programs import ProgramSource, export_head
 from torch_lm_utils.generation.batch import Batch
 from torch_lm_utils.generation.generation import Generation
 from torch_lm_utils.generation.options import Options
 from torch_lm_utils.lora import Adapter
-from torch_lm_utils.models.checkpoint import named_weights
-from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.config.decoder import DecoderConfig
+from torch_lm_utils.models.readers.checkpoint import named_weights
 from torch_lm_utils.models.weight_map import WeightMap
 from torch_lm_utils.read_only import ReadOnly
-from torch_lm_utils.runtime.base_model import BaseModel
 from torch_lm_utils.runtime.calibration import Calibration, calibrated, check_calibration
-from torch_lm_utils.runtime.chunk import DecoderChunk
 from torch_lm_utils.runtime.exporting import export_model, make_plan
 from torch_lm_utils.runtime.saving import save_model
 from torch_lm_utils.runtime.session import Session, Tokens, feed_together
+from torch_lm_utils.sequence.engine import Engine
 from torch_lm_utils.sequence.sequence import TokenSequence
 from torch_lm_utils.sequence.session_file import restore_session
 from torch_lm_utils.sequence.settings import Settings
 from torch_lm_utils.storage.overwriting import FileStamp, Target
-from torch_lm_utils.storage.source import StrPath
-from torch_lm_utils.text.conversation import Conversation
-from torch_lm_utils.text.messages import Message
-from torch_lm_utils.text.tokenizer import Tokenizer
+from torch_lm_utils.storage.system.paths import StrPath
+from torch_lm_utils.text.chat.conversation import Conversation
+from torch_lm_utils.text.templates.messages import Message
+from torch_lm_utils.text.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -50,32 +50,32 @@ class Model(Summarized, ReadOnly):
     def __init__(
         self,
         name: str,
-        base: BaseModel,
+        engine: Engine,
         origin: Mapping[str, str] | None = None,
         sources: frozenset[FileStamp] = frozenset(),
     ) -> None:
         """`origin` has the arguments with which `load_model` finds it again, and `sources` are its files."""
-        self._name, self._base, self._origin, self._sources = name, base, origin, sources
+        self._name, self._engine, self._origin, self._sources = name, engine, origin, sources
 
     @property
     def config(self) -> DecoderConfig:
         """The sizes and settings of the text decoder."""
-        return self._base.weights.config
+        return self._engine.weights.config
 
     @property
     def tokenizer(self) -> Tokenizer:
         """Its tokenizer and chat template. Raises `UnsupportedError` if the model came with none."""
-        return self._base.assets.tokenizer
+        return self._engine.assets.tokenizer
 
     @property
     def device(self) -> torch.device:
         """Where the weights are, and so where results will be."""
-        return self._base.weights.device
+        return self._engine.weights.device
 
     @property
     def backend(self) -> str:
         """`"native"` or `"torch"`, or for an export its runtime, `"executorch"` or `"onnx"`."""
-        return self._base.backend.name
+        return self._engine.backend.name
 
     @property
     def weights(self) -> Mapping[str, Tensor]:
@@ -88,7 +88,7 @@ class Model(Summarized, ReadOnly):
 
     @cached_property
     def _weight_map(self) -> WeightMap:
-        return WeightMap(self._base.folded())
+        return WeightMap(self._engine.folded())
 
     def session(
         self,
@@ -129,7 +129,7 @@ class Model(Summarized, ReadOnly):
             slide=slide,
             keep_first=keep_first,
         )
-        return Session(TokenSequence(self._base, adapter, settings), Conversation())
+        return Session(TokenSequence(self._engine, adapter, settings), Conversation())
 
     def restore(self, path: StrPath, *, adapter: Adapter | None = None) -> Session:
         """Open a session that `Session.save` wrote. Its cache is read, so nothing is computed again.
@@ -145,7 +145,7 @@ class Model(Summarized, ReadOnly):
             FormatError: The file is damaged, or is from another model or another quantisation.
             AdapterError: The session had another adapter.
         """
-        return Session(*restore_session(self._base, path, adapter))
+        return Session(*restore_session(self._engine, path, adapter))
 
     def generate(self, prompt: str | Tokens, *, adapter: Adapter | None = None, **options: Any) -> Generation:
         """Continue a text in a fresh session.
@@ -203,7 +203,7 @@ class Model(Summarized, ReadOnly):
 
     def batch(self) -> Batch:
         """Give an empty `Batch`. The generations that are added to it share each pass over the weights."""
-        return Batch(self._base)
+        return Batch(self._engine)
 
     def generate_batch(
         self, sessions: Sequence[Session], prompts: Sequence[str | Tokens], **options: Unpack[Options]
@@ -245,8 +245,8 @@ class Model(Summarized, ReadOnly):
         Raises:
             ValueError: An id is outside the vocabulary.
         """
-        weights = self._base.bind(adapter, per_token=length_hint(ids) == 1).weights
-        return self._base.backend.embed(weights, token_ids(ids, weights.vocab_size))
+        weights = self._engine.bind(adapter, per_token=length_hint(ids) == 1).weights
+        return self._engine.backend.embed(weights, token_ids(ids, weights.vocab_size))
 
     def per_layer_inputs(
         self, ids: Tokens, *, embeddings: Tensor | None = None, adapter: Adapter | None = None
@@ -265,8 +265,8 @@ class Model(Summarized, ReadOnly):
         Raises:
             UnsupportedError: The model has no per-layer inputs.
         """
-        config, backend = self.config, self._base.backend
-        weights = self._base.bind(adapter, per_token=length_hint(ids) == 1).weights
+        config, backend = self.config, self._engine.backend
+        weights = self._engine.bind(adapter, per_token=length_hint(ids) == 1).weights
         if not config.per_layer_inputs:
             raise UnsupportedError(f"This {config.model_type} model has no per-layer inputs.")
         size, padding = config.per_layer_inputs.size, config.per_layer_inputs.padding_id
@@ -309,7 +309,7 @@ class Model(Summarized, ReadOnly):
         Raises:
             ValueError: The layers or a count are out of range.
         """
-        return DecoderChunk(self._base, adapter, layers, token_batch, cache_length, cache_dtype, programs)
+        return DecoderChunk(self._engine, adapter, layers, token_batch, cache_length, cache_dtype, programs)
 
     def head(self, hidden: Tensor, *, adapter: Adapter | None = None) -> Tensor:
         """Apply the final norm and the output projection. On an earlier layer's output, that is a logit lens.
@@ -324,10 +324,10 @@ class Model(Summarized, ReadOnly):
         Raises:
             ValueError: The last axis is not the hidden size.
         """
-        weights = self._base.bind(adapter, per_token=True).weights
+        weights = self._engine.bind(adapter, per_token=True).weights
         flat = hidden.reshape(-1, hidden.shape[-1]) if isinstance(hidden, Tensor) and hidden.ndim else hidden
         rows = hidden_rows(flat, self.config.hidden_size, self.device)
-        logits = self._base.backend.head(weights, rows) if len(rows) else rows.new_empty(0)
+        logits = self._engine.backend.head(weights, rows) if len(rows) else rows.new_empty(0)
         return logits.view(*hidden.shape[:-1], weights.vocab_size)
 
     def export_head(self, *, token_batch: int = 1, adapter: Adapter | None = None) -> "ExportedProgram":
@@ -340,7 +340,7 @@ class Model(Summarized, ReadOnly):
         Returns:
             A program from `[1, token_batch, hidden]` to `[1, token_batch, vocab]`.
         """
-        return export_head(self._base.bind(adapter).weights, count_of("token_batch", token_batch, 1))
+        return export_head(self._engine.bind(adapter).weights, count_of("token_batch", token_batch, 1))
 
     def merged(
         self, adapter: Adapter, *, quantize: str | None = None, calibration: Calibration = None
@@ -361,16 +361,16 @@ class Model(Summarized, ReadOnly):
         if adapter is None:
             raise TypeError("merged needs an adapter.")
         check_calibration(quantize, calibration)
-        binding = self._base.bind(adapter)
+        binding = self._engine.bind(adapter)
         weights = fold(binding.weights)
         if quantize and calibration:
             weights = calibrated(weights, binding.assets, quantize, calibration).to(self.device)
         else:
             weights = weights.quantized(quantize, mixed=True)
         check_requantized(binding.weights, weights)
-        backend = type(self._base.backend)(weights.config)
-        base = BaseModel(weights, binding.assets, backend, self._base.vision)
-        return Model(f"{self._name}, merged", base, sources=self._sources)
+        backend = type(self._engine.backend)(weights.config)
+        engine = Engine(weights, binding.assets, backend, self._engine.vision)
+        return Model(f"{self._name}, merged", engine, sources=self._sources)
 
     def save(self, folder: StrPath, *, overwrite: bool = False) -> None:
         """Write a self-contained folder for `load_model`. transformers reads it too, unless it is quantised.
@@ -386,7 +386,7 @@ class Model(Summarized, ReadOnly):
             FileExistsError: The folder holds this model's source, or files of a model that we did not save.
             ValueError: `folder` is named like a file, as `model.gguf` is.
         """
-        save_model(self._base.folded(), self._base.assets, Target(folder, overwrite, self._sources))
+        save_model(self._engine.folded(), self._engine.assets, Target(folder, overwrite, self._sources))
 
     def export(
         self,
@@ -422,7 +422,7 @@ class Model(Summarized, ReadOnly):
             FileExistsError: The folder holds such files. Nothing has changed.
         """
         check_calibration(quantize, calibration)
-        binding = self._base.bind(adapter)
+        binding = self._engine.bind(adapter)
         plan = make_plan(binding.weights, runtime, token_batches, cache_length, chunks, lora_rank)
         origin = {**(self._origin or {}), "has_adapter": adapter is not None}
         export_model(
@@ -439,7 +439,7 @@ class Model(Summarized, ReadOnly):
         if isinstance(inputs, str) or not sessions or len(sessions) != len(inputs):
             raise ValueError(f"A batch needs a list of inputs, one for each of its {len(sessions)} sessions.")
         if not all(
-            isinstance(session, Session) and session._sequence.base is self._base for session in sessions
+            isinstance(session, Session) and session._sequence.engine is self._engine for session in sessions
         ):
             raise ValueError("Every session of a batch must come from this model.")
         if len(set(sessions)) != len(sessions):
@@ -447,7 +447,7 @@ class Model(Summarized, ReadOnly):
 
     def _summary(self) -> Summary:
         facts = {
-            "source": self._name + (", with its adapter" if self._base.adapter else ""),
+            "source": self._name + (", with its adapter" if self._engine.adapter else ""),
             **config_facts(self.config),
             **self._weight_facts(),
             "backend": f"{self.backend} on {self.device}",
@@ -455,7 +455,7 @@ class Model(Summarized, ReadOnly):
         return Summary("Model", facts)
 
     def _weight_facts(self) -> dict[str, object]:
-        weights = self._base.weights
+        weights = self._engine.weights
         size = sum(matrix.nbytes for matrix in named_weights(weights).values())
         formats = " + ".join(weights.formats()) + (", calibrated" if weights.is_calibrated else "")
         return {"weights": f"{formats}, {format_bytes(size)}"}

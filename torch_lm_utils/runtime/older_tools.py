@@ -5,8 +5,8 @@ They ignore a field that they do not know, so without this they would run with t
 
 from typing import Any
 
-from torch_lm_utils.models.family import FULL, SLIDING
-from torch_lm_utils.models.rope_scaling import PARTIAL, TRAINED_LENGTH
+from torch_lm_utils.models.config.rope_scaling import PARTIAL, TRAINED_LENGTH
+from torch_lm_utils.models.families.family import FULL, SLIDING
 
 _THETA = "rope_theta"
 # The other families that have a rope for each kind of layer are newer than transformers 4.

@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from torch_lm_utils.storage.atomic import atomic_file
-from torch_lm_utils.storage.json_file import read_json
-from torch_lm_utils.storage.source import Source
+from torch_lm_utils.storage.formats.json_file import read_json
+from torch_lm_utils.storage.sources.source import Source
+from torch_lm_utils.storage.system.atomic import atomic_file
 
 ORIGIN = "origin.json"
 

@@ -7,26 +7,27 @@ from typing import NamedTuple
 from torch_lm_utils.decoder.binding import bind
 from torch_lm_utils.errors import AdapterError, Error, FormatError
 from torch_lm_utils.lora import Adapter, load_adapter
-from torch_lm_utils.models.checkpoint import read_weights
-from torch_lm_utils.models.config_file import parse_config
-from torch_lm_utils.models.fields import Fields
-from torch_lm_utils.models.gguf import read_gguf
-from torch_lm_utils.models.mlx import is_mlx, mlx_tensors
+from torch_lm_utils.media.vision import MODEL_TYPES, VisionEncoder
+from torch_lm_utils.models.config.fields import Fields
+from torch_lm_utils.models.readers.checkpoint import read_weights
+from torch_lm_utils.models.readers.config_file import parse_config
+from torch_lm_utils.models.readers.gguf import read_gguf
+from torch_lm_utils.models.readers.mlx import is_mlx, mlx_tensors
 from torch_lm_utils.models.weights import HEAD, Weights
-from torch_lm_utils.runtime.vision import MODEL_TYPES, VisionEncoder
 from torch_lm_utils.storage import TensorMap, open_tensors
-from torch_lm_utils.storage.gguf_file import GgufFile
-from torch_lm_utils.storage.json_file import read_json
-from torch_lm_utils.storage.model_source import ModelSource
-from torch_lm_utils.storage.pickle_file import PICKLED
-from torch_lm_utils.storage.source import Source, StrPath
-from torch_lm_utils.storage.tokenizer_files import (
+from torch_lm_utils.storage.formats.gguf_file import GgufFile
+from torch_lm_utils.storage.formats.json_file import read_json
+from torch_lm_utils.storage.formats.pickle_file import PICKLED
+from torch_lm_utils.storage.sources.model_source import ModelSource
+from torch_lm_utils.storage.sources.source import Source
+from torch_lm_utils.storage.sources.tokenizer_files import (
     SLOW_VOCABULARY_FILES,
     TOKENIZER_FILES,
     read_tokenizer_files,
 )
-from torch_lm_utils.text.assets import TextAssets
-from torch_lm_utils.text.gguf_vocabulary import gguf_text_assets
+from torch_lm_utils.storage.system.paths import StrPath
+from torch_lm_utils.text.gguf.vocabulary import gguf_text_assets
+from torch_lm_utils.text.tokenizer.assets import TextAssets
 
 # Any of these may be given in place of its folder. Any other file is taken to hold all the weights.
 _SIDE_FILES = ("config.json", *TOKENIZER_FILES, *SLOW_VOCABULARY_FILES)

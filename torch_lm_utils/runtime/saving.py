@@ -11,16 +11,16 @@ from typing import Any
 import torch
 
 from torch_lm_utils.errors import Error
-from torch_lm_utils.models import quantized_file
-from torch_lm_utils.models.checkpoint import named_weights, write_weights
+from torch_lm_utils.models.readers import quantized_file
+from torch_lm_utils.models.readers.checkpoint import named_weights, write_weights
 from torch_lm_utils.models.weights import Weights
 from torch_lm_utils.runtime.older_tools import older_config_fields, older_tokenizer_config
-from torch_lm_utils.storage.gguf_file import is_gguf
+from torch_lm_utils.storage.formats.gguf_file import is_gguf
+from torch_lm_utils.storage.formats.safetensors_file import saved_files
 from torch_lm_utils.storage.overwriting import FileStamp, FolderKind, Target, stamps
-from torch_lm_utils.storage.safetensors_file import saved_files
-from torch_lm_utils.storage.source import Source
-from torch_lm_utils.storage.tokenizer_files import tokenizer_parts, write_files
-from torch_lm_utils.text.assets import TextAssets
+from torch_lm_utils.storage.sources.source import Source
+from torch_lm_utils.storage.sources.tokenizer_files import tokenizer_parts, write_files
+from torch_lm_utils.text.tokenizer.assets import TextAssets
 
 WEIGHTS = "model.safetensors"
 _CONFIG, _GENERATION, _TEMPLATE = "config.json", "generation_config.json", "chat_template.jinja"

@@ -15,8 +15,8 @@ from torch_lm_utils.generation.generation import Generation
 from torch_lm_utils.generation.options import Options
 from torch_lm_utils.generation.request import Request
 from torch_lm_utils.lora import Adapter
+from torch_lm_utils.media.vision import EncodedPicture
 from torch_lm_utils.read_only import ReadOnly
-from torch_lm_utils.runtime.vision import EncodedPicture
 from torch_lm_utils.sequence import inspection
 from torch_lm_utils.sequence.hooks import HookHandle, in_step
 from torch_lm_utils.sequence.log import NO_TOKEN, Hook, Inputs
@@ -30,11 +30,11 @@ from torch_lm_utils.sequence.placeholders import (
 from torch_lm_utils.sequence.sequence import TokenSequence
 from torch_lm_utils.sequence.session_file import save_session
 from torch_lm_utils.sequence.stepping import logits_from, next_logits
-from torch_lm_utils.storage.source import StrPath
-from torch_lm_utils.text.conversation import Conversation
-from torch_lm_utils.text.messages import Message, has_parts, with_tools
-from torch_lm_utils.text.prompts import encode_prompt
-from torch_lm_utils.text.tokenizer import Tokenizer
+from torch_lm_utils.storage.system.paths import StrPath
+from torch_lm_utils.text.chat.conversation import Conversation
+from torch_lm_utils.text.chat.prompts import encode_prompt
+from torch_lm_utils.text.templates.messages import Message, has_parts, with_tools
+from torch_lm_utils.text.tokenizer.tokenizer import Tokenizer
 
 Tokens: TypeAlias = Sequence[int] | Tensor
 

@@ -14,7 +14,7 @@ import numpy as np
 from torch_lm_utils.errors import Error, UnsupportedError
 from torch_lm_utils.extras import import_extra
 from torch_lm_utils.sampling.processors import Floats, Ids
-from torch_lm_utils.text.tokenizer import Tokenizer
+from torch_lm_utils.text.tokenizer.tokenizer import Tokenizer
 
 # json.dumps's layout. Given a free hand with white space, small models write it until they run out of tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

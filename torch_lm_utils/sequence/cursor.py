@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from torch_lm_utils.decoder.state import State
-from torch_lm_utils.models.fields import MAX_LENGTH
+from torch_lm_utils.models.config.fields import MAX_LENGTH
 from torch_lm_utils.sampling.processors import Floats
 
 

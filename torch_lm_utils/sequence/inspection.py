@@ -14,7 +14,7 @@ from torch_lm_utils.decoder.backends.eager import StateHistory, modules_of
 from torch_lm_utils.display import format_bytes
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.export.folder_backend import FolderBackend
-from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.config.decoder import DecoderConfig
 from torch_lm_utils.models.weights import layer_prefix
 from torch_lm_utils.precision import no_autocast
 from torch_lm_utils.sequence.sequence import TokenSequence

@@ -12,7 +12,7 @@ from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.models.weights import Weights
 from torch_lm_utils.prefixes import common_prefix_length
-from torch_lm_utils.runtime.base_model import Binding
+from torch_lm_utils.sequence.engine import Binding
 
 NO_TOKEN = -1
 """Stands in the log for an embedding that was fed as such."""

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch_lm_utils.arguments import count_of, hidden_rows
 from torch_lm_utils.decoder.backends.base import Backend
 from torch_lm_utils.errors import UnsupportedError
+from torch_lm_utils.media.data import AudioData, VisionData
 from torch_lm_utils.models.weights import Weights
-from torch_lm_utils.runtime.media import AudioData, VisionData
 from torch_lm_utils.sequence.log import NO_TOKEN, Inputs
 from torch_lm_utils.sequence.sequence import TokenSequence
 

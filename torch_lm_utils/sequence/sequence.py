@@ -14,8 +14,8 @@ from torch_lm_utils.decoder.state import State
 from torch_lm_utils.errors import AdapterError, ContextOverflowError
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.models.weights import Weights
-from torch_lm_utils.runtime.base_model import BaseModel
 from torch_lm_utils.sequence.cursor import Cursor
+from torch_lm_utils.sequence.engine import Engine
 from torch_lm_utils.sequence.lock import FairLock
 from torch_lm_utils.sequence.log import Checkpoint, Hook, Inputs, TokenLog
 from torch_lm_utils.sequence.settings import Settings
@@ -38,10 +38,10 @@ class TokenSequence:
     Nothing is computed here. stepping.py runs the slices that bring the cursor to the end of the log.
     """
 
-    def __init__(self, base: BaseModel, adapter: Adapter | None, settings: Settings) -> None:
-        self.base, self.settings = base, settings
-        self.backend, self.config = base.backend, base.weights.config
-        self.log = TokenLog(adapter, base.bind(adapter))
+    def __init__(self, engine: Engine, adapter: Adapter | None, settings: Settings) -> None:
+        self.engine, self.settings = engine, settings
+        self.backend, self.config = engine.backend, engine.weights.config
+        self.log = TokenLog(adapter, engine.bind(adapter))
         self.cursor = Cursor(self._new_state(settings))
         self.lock = FairLock()
         """Held by the user's thread that is calling the session."""
@@ -81,7 +81,7 @@ class TokenSequence:
         self.log.restore(checkpoint)
 
     def set_adapter(self, adapter: Adapter | None, *, keep_cache: bool) -> None:
-        binding = self.base.bind(adapter)
+        binding = self.engine.bind(adapter)
         if binding.weights is not self.weights or (self.log.spans and not keep_cache):
             self.log.set_adapter(adapter, binding, keep_cache=keep_cache)
             self.cursor.invalidate(self.length if keep_cache else 0)
@@ -95,7 +95,7 @@ class TokenSequence:
             self.rebind_adapter()
 
     def rebind_adapter(self) -> None:
-        binding = self.base.bind(self.log.adapter)
+        binding = self.engine.bind(self.log.adapter)
         if binding.weights is not self.weights:
             self.cursor.invalidate(self.log.spans_end)
             self.log.rebind(binding)
@@ -132,9 +132,9 @@ class TokenSequence:
         twin.log, twin.cursor, twin.lock, twin._draft = self.log.copy(), self.cursor.copy(), FairLock(), None
         return twin
 
-    def draft_sequence(self, draft: BaseModel) -> "TokenSequence":
+    def draft_sequence(self, draft: Engine) -> "TokenSequence":
         """A sequence for a draft model to follow this one in. It is kept from one generation to the next."""
-        if self._draft is None or self._draft.base is not draft:
+        if self._draft is None or self._draft.engine is not draft:
             config = draft.weights.config
             window = min(self.settings.max_length, config.max_length)
             settings = Settings.checked(
@@ -201,7 +201,7 @@ class TokenSequence:
         return embedded
 
     def _new_state(self, settings: Settings) -> State:
-        return self.base.new_state(
+        return self.engine.new_state(
             settings.max_length, settings.cache_dtype, settings.slide, settings.keep_first
         )
 

@@ -43,18 +43,18 @@ from torch_lm_utils.decoder.state import CACHE_DTYPES
 from torch_lm_utils.errors import AdapterError, FormatError, UnsupportedError
 from torch_lm_utils.extras import MissingExtraError
 from torch_lm_utils.lora import Adapter
-from torch_lm_utils.models.fields import MAX_LAYERS
-from torch_lm_utils.runtime.base_model import BaseModel
-from torch_lm_utils.runtime.pictures import from_pixels, is_image, pictures_in, to_pixels
+from torch_lm_utils.media.pictures import from_pixels, is_image, pictures_in, to_pixels
+from torch_lm_utils.models.config.fields import MAX_LAYERS
+from torch_lm_utils.sequence.engine import Engine
 from torch_lm_utils.sequence.log import NO_TOKEN, Inputs, TokenLog
 from torch_lm_utils.sequence.sequence import TokenSequence
 from torch_lm_utils.sequence.settings import Settings
 from torch_lm_utils.sequence.stepping import catch_up
 from torch_lm_utils.storage import open_tensors, save_tensors
-from torch_lm_utils.storage.json_file import check_stored_version
-from torch_lm_utils.storage.source import StrPath, local_path
-from torch_lm_utils.text.conversation import Conversation
-from torch_lm_utils.text.messages import Turn
+from torch_lm_utils.storage.formats.json_file import check_stored_version
+from torch_lm_utils.storage.system.paths import StrPath, local_path
+from torch_lm_utils.text.chat.conversation import Conversation
+from torch_lm_utils.text.templates.messages import Turn
 
 _FORMAT, _VERSION = "torch_lm_utils.session", 3
 _PICTURE = "torch_lm_utils.picture"
@@ -69,8 +69,8 @@ def save_session(sequence: TokenSequence, conversation: Conversation, path: StrP
         )
     log, settings, state = sequence.log, sequence.settings, sequence.cursor.state
     fields = {
-        "model": sequence.base.fingerprint,
-        "adapter": _fingerprint(log.adapter or sequence.base.adapter),
+        "model": sequence.engine.fingerprint,
+        "adapter": _fingerprint(log.adapter or sequence.engine.adapter),
         "token_batch": settings.token_batch,
         "chunks": len(settings.chunks),
         "max_length": settings.max_length,
@@ -100,24 +100,24 @@ def save_session(sequence: TokenSequence, conversation: Conversation, path: StrP
 
 
 def restore_session(
-    base: BaseModel, path: StrPath, adapter: Adapter | None
+    engine: Engine, path: StrPath, adapter: Adapter | None
 ) -> tuple[TokenSequence, Conversation]:
     tensors = open_tensors(local_path(path))
     if _FORMAT not in tensors.metadata:
         raise FormatError(f"{path} is not a saved session.")
     check_stored_version(tensors.metadata[_FORMAT], _VERSION, f"The session file {path}")
-    base.bind(adapter)
+    engine.bind(adapter)
     try:
         fields = json.loads(tensors.metadata["state"], object_hook=partial(_take_picture, tensors))
-        if fields["model"] != base.fingerprint:
+        if fields["model"] != engine.fingerprint:
             raise FormatError(f"{path} was saved with another model, or another quantisation of this one.")
-        if fields["adapter"] != _fingerprint(adapter or base.adapter):
+        if fields["adapter"] != _fingerprint(adapter or engine.adapter):
             wanted = "an adapter" if adapter is None else "another adapter"
             saved_with = "no adapter" if fields["adapter"] is None else wanted
             raise AdapterError(f"{path} was saved with {saved_with}. Restore it with the same adapter=.")
         if int(tensors.metadata[_FORMAT]) == 1:
-            return _rebuild(base, adapter, *_from_version_1(fields, tensors))
-        return _rebuild(base, adapter, fields, tensors)
+            return _rebuild(engine, adapter, *_from_version_1(fields, tensors))
+        return _rebuild(engine, adapter, fields, tensors)
     except (FormatError, AdapterError, MissingExtraError):
         raise
     except (KeyError, TypeError, ValueError, RecursionError) as error:
@@ -149,13 +149,13 @@ def _from_version_1(
 
 
 def _rebuild(
-    base: BaseModel, adapter: Adapter | None, fields: dict[str, Any], tensors: Mapping[str, Tensor]
+    engine: Engine, adapter: Adapter | None, fields: dict[str, Any], tensors: Mapping[str, Tensor]
 ) -> tuple[TokenSequence, Conversation]:
     options = {name: fields[name] for name in ("token_batch", "chunks", "max_length", "slide")}
     options["cache_dtype"] = {str(dtype): dtype for dtype in CACHE_DTYPES}[fields["cache_dtype"]]
-    settings = Settings.checked(base.weights.config, keep_first=fields.get("keep_first", 0), **options)
+    settings = Settings.checked(engine.weights.config, keep_first=fields.get("keep_first", 0), **options)
     settings = dataclasses.replace(settings, keeps_system_prompt=fields.get("keeps_system_prompt") is True)
-    sequence = TokenSequence(base, adapter, settings)
+    sequence = TokenSequence(engine, adapter, settings)
 
     for name in ("tokens", "row_positions"):
         _require(tensors[name].dtype == torch.int64 and tensors[name].ndim == 1, name)
@@ -164,7 +164,7 @@ def _rebuild(
     positions = token_ids(tensors["row_positions"], len(tokens))
     shape = (len(positions), sequence.config.input_size)
     _require(rows.dtype == torch.float32 and rows.shape == shape, "rows")
-    inputs = Inputs(tokens, dict(zip(positions, rows.to(base.weights.device, copy=True), strict=True)))
+    inputs = Inputs(tokens, dict(zip(positions, rows.to(engine.weights.device, copy=True), strict=True)))
     token_ids([token for i, token in enumerate(tokens) if i not in inputs.rows], sequence.weights.vocab_size)
     _require(type(fields["kept"]) is int and 0 <= fields["kept"] <= len(tokens), "kept")
 

@@ -7,9 +7,9 @@ from typing import Self
 import torch
 
 from torch_lm_utils.arguments import count_of
-from torch_lm_utils.models.config import DecoderConfig
-from torch_lm_utils.models.fields import MAX_LENGTH
-from torch_lm_utils.models.rope_scaling import describe_max_length, length_limit
+from torch_lm_utils.models.config.decoder import DecoderConfig
+from torch_lm_utils.models.config.fields import MAX_LENGTH
+from torch_lm_utils.models.config.rope_scaling import describe_max_length, length_limit
 
 TOKEN_BATCH = 512
 

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from torch_lm_utils.server.body import Body, Json
-from torch_lm_utils.text.messages import REASONING_FIELDS
+from torch_lm_utils.text.templates.messages import REASONING_FIELDS
 
 _NO_ARGUMENTS = {"additionalProperties": False}
 

@@ -73,7 +73,7 @@ class Service:
         self._empty_states = [request.sequence.cursor.state]
         if request.draft and request.draft.model:
             self._empty_states.append(request.draft.model.sequence.cursor.state)
-        self._paths = [file.origin for file in model._base.assets.files.values()]
+        self._paths = [file.origin for file in model._engine.assets.files.values()]
 
     def check_name(self, name: str) -> None:
         if name not in self.sessions:

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torch_lm_utils.display import listing
-from torch_lm_utils.storage.atomic import atomic_file, atomic_folder
-from torch_lm_utils.storage.locks import folder_lock
-from torch_lm_utils.storage.source import Source, StrPath, local_path
+from torch_lm_utils.storage.sources.source import Source
+from torch_lm_utils.storage.system.atomic import atomic_file, atomic_folder
+from torch_lm_utils.storage.system.locks import folder_lock
+from torch_lm_utils.storage.system.paths import StrPath, local_path
 
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".tflite", ".onnx", ".pte", ".pt2")
 

@@ -8,9 +8,9 @@ import torch
 from torch_lm_utils.display import Summarized, Summary, format_bytes
 from torch_lm_utils.read_only import ReadOnly
 from torch_lm_utils.storage.patterns import Patterns, select
-from torch_lm_utils.storage.region import MappedFile, Region
 from torch_lm_utils.storage.spec import TensorSpec
-from torch_lm_utils.storage.system import prefetch_pages, release_pages
+from torch_lm_utils.storage.system.memory import prefetch_pages, release_pages
+from torch_lm_utils.storage.system.region import MappedFile, Region
 
 
 class StoredTensor(NamedTuple):

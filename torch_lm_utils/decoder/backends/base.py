@@ -12,7 +12,7 @@ from torch_lm_utils.decoder import forward
 from torch_lm_utils.decoder.modules import Modules
 from torch_lm_utils.decoder.rotary import rotary_tables
 from torch_lm_utils.decoder.state import State
-from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.config.decoder import DecoderConfig
 from torch_lm_utils.models.weights import PER_LAYER_PROJECTION, Weights
 from torch_lm_utils.precision import no_autocast
 

@@ -13,7 +13,7 @@ from torch_lm_utils.decoder import forward
 from torch_lm_utils.decoder.backends.base import Segment
 from torch_lm_utils.decoder.backends.eager import StateHistory, TorchBackend, modules_of
 from torch_lm_utils.errors import UnsupportedError
-from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.config.decoder import DecoderConfig
 
 # torch allows a process one capture at a time.
 _capturing = threading.Lock()

@@ -20,7 +20,7 @@ from torch_lm_utils.decoder.backends.native_handles import decoder_handle, linea
 from torch_lm_utils.decoder.kv_cache import CacheOverflowError
 from torch_lm_utils.decoder.modules import Modules
 from torch_lm_utils.decoder.state import State
-from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.config.decoder import DecoderConfig
 from torch_lm_utils.models.weights import EMBEDDING, HEAD, Linear, Weights
 
 _NO_LAYERS = range(0)

@@ -13,7 +13,7 @@ from torch_lm_utils import native
 from torch_lm_utils.decoder.rotary import RotaryTable
 from torch_lm_utils.decoder.state import State
 from torch_lm_utils.models import blocks
-from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.config.decoder import DecoderConfig
 from torch_lm_utils.models.weights import EMBEDDING, HEAD, Linear, Weights, layer_prefix
 from torch_lm_utils.quant.matrix import native_matrix
 from torch_lm_utils.quant.quantized import Quantized

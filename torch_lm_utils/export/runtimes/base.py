@@ -12,7 +12,7 @@ from torch_lm_utils.export.input_history import FusedAttention
 from torch_lm_utils.export.packing import Packed
 from torch_lm_utils.export.program import Function
 from torch_lm_utils.export.signature import Slot
-from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.config.decoder import DecoderConfig
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram

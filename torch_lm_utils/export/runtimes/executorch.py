@@ -19,7 +19,7 @@ from torch_lm_utils.export.runtimes.base import Location, Runtime, Traced, quiet
 from torch_lm_utils.export.signature import Slot
 from torch_lm_utils.extras import import_extra
 from torch_lm_utils.models.blocks import Attention
-from torch_lm_utils.models.config import DecoderConfig
+from torch_lm_utils.models.config.decoder import DecoderConfig
 from torch_lm_utils.quant.layout import GROUP_COLUMNS, POSITIVE_INT4
 
 _DTYPES = {4: torch.int64, 6: torch.float32}

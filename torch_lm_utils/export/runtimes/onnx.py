@@ -14,7 +14,7 @@ from torch_lm_utils.export.runtimes.base import Location, Runtime, Traced
 from torch_lm_utils.export.signature import Slot
 from torch_lm_utils.extras import import_extra
 from torch_lm_utils.quant.layout import GROUP_COLUMNS
-from torch_lm_utils.storage.region import map_bytes
+from torch_lm_utils.storage.system.region import map_bytes
 
 _DTYPES = {"tensor(int64)": torch.int64, "tensor(float)": torch.float32}
 _INT8_ACTIVATIONS = 4

@@ -10,7 +10,7 @@ from torch_lm_utils.generation.drafts.hit_rate import HitRate
 from torch_lm_utils.generation.drafts.lookup import Lookup
 from torch_lm_utils.generation.drafts.model import DraftModel
 from torch_lm_utils.generation.options import ResolvedOptions
-from torch_lm_utils.runtime.base_model import BaseModel
+from torch_lm_utils.sequence.engine import Engine
 from torch_lm_utils.sequence.sequence import TokenSequence
 
 # What each further token adds to the time of a step. With experts, it also brings more weights to read.
@@ -40,7 +40,7 @@ class Draft:
         self.guesses: list[int] = []
         self._lookup = Lookup(sequence.weights.vocab_size, sequence.settings.max_length)
         self.model: DraftModel | None = None
-        if isinstance(options.draft, BaseModel):
+        if isinstance(options.draft, Engine):
             self.model = DraftModel(options.draft, sequence, options.sampler)
         self._undecided: list[_Guess] = []
         self._start = 0

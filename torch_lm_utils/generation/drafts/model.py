@@ -9,8 +9,8 @@ from torch_lm_utils.export.folder_backend import FolderBackend
 from torch_lm_utils.generation.drafts.hit_rate import HitRate
 from torch_lm_utils.models.weights import TABLES, Weights
 from torch_lm_utils.prefixes import common_prefix_length
-from torch_lm_utils.runtime.base_model import BaseModel
 from torch_lm_utils.sampling.sampler import Sampler
+from torch_lm_utils.sequence.engine import Engine
 from torch_lm_utils.sequence.log import Inputs
 from torch_lm_utils.sequence.sequence import TokenSequence
 from torch_lm_utils.sequence.stepping import as_array, catch_up, next_logits
@@ -24,16 +24,16 @@ _MOST_BEHIND = 16
 class DraftModel:
     """Follows the tokens of `target` in a sequence of its own."""
 
-    def __init__(self, base: BaseModel, target: TokenSequence, sampler: Sampler) -> None:
-        """Raises `UnsupportedError` if `base` cannot draft for `target`."""
-        _check_usable(base, target)
-        self.sequence, self._target, self._sampler = target.draft_sequence(base), target, sampler
+    def __init__(self, engine: Engine, target: TokenSequence, sampler: Sampler) -> None:
+        """Raises `UnsupportedError` if `engine` cannot draft for `target`."""
+        _check_usable(engine, target)
+        self.sequence, self._target, self._sampler = target.draft_sequence(engine), target, sampler
         self._shared = 0
         """The two sequences are known to agree on this many tokens."""
         self._hit_rates = [HitRate(min((i + 1) / _CLASSES, 0.95)) for i in range(_CLASSES)]
         self.hit_rate = HitRate(0.7)
         """Of all its guesses, for the choice of whether to make one."""
-        self.cost = _bytes_per_token(base.weights) / _bytes_per_token(target.weights)
+        self.cost = _bytes_per_token(engine.weights) / _bytes_per_token(target.weights)
         """The time of a guess, in one-token steps of the target."""
 
     def guess(self, guesses: Sequence[int]) -> tuple[int, HitRate]:
@@ -76,17 +76,17 @@ def _bytes_per_token(weights: Weights) -> float:
     return sum(size * (chosen if ".experts." in path else 1) for path, size in sizes.items())
 
 
-def _check_usable(base: BaseModel, target: TokenSequence) -> None:
+def _check_usable(engine: Engine, target: TokenSequence) -> None:
     backend = target.backend
     if backend.exact_tokens == 1:
         raise UnsupportedError(
             f"A draft model needs the native backend on the CPU. On the {backend.name} backend, checking "
             "several tokens at once changes the rounding, and so could change the text. Leave draft= out."
         )
-    if isinstance(base.backend, FolderBackend):
+    if isinstance(engine.backend, FolderBackend):
         raise UnsupportedError("An export cannot be a draft, as its cache does not slide. Use the original.")
-    ours, theirs = target.log.binding.assets, base.assets
-    size, their_size = target.base.weights.vocab_size, base.weights.vocab_size
+    ours, theirs = target.log.binding.assets, engine.assets
+    size, their_size = target.engine.weights.vocab_size, engine.weights.vocab_size
     if ours.has_tokenizer and theirs.has_tokenizer:
         # The ends of a vocabulary hold its special tokens and its padding, which may differ.
         ids = range(size // 4, size // 2, max(size // 256, 1))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.update import Update
-from torch_lm_utils.models.gguf.conversions import rotary_order
+from torch_lm_utils.models.readers.gguf.conversions import rotary_order
 
 HEAD_COUNTS = {"q_proj": "num_attention_heads", "k_proj": "num_key_value_heads"}
 """The projections that rope turns, and the config's field for their heads."""

@@ -19,10 +19,10 @@ from torch_lm_utils.lora.module_paths import bare
 from torch_lm_utils.lora.raw_adapter import RawAdapter
 from torch_lm_utils.lora.saving import MARK, adapter_file
 from torch_lm_utils.lora.update import PART_NAMES, Update, refuse_parts
-from torch_lm_utils.models.gguf.architectures import ARCHITECTURES, Architecture
-from torch_lm_utils.models.gguf.conversions import value_head_order
-from torch_lm_utils.models.gguf.names import OUTER_NAMES, PROJECTION_NAMES
-from torch_lm_utils.storage.gguf_file import open_gguf
+from torch_lm_utils.models.readers.gguf.architectures import ARCHITECTURES, Architecture
+from torch_lm_utils.models.readers.gguf.conversions import value_head_order
+from torch_lm_utils.models.readers.gguf.names import OUTER_NAMES, PROJECTION_NAMES
+from torch_lm_utils.storage.formats.gguf_file import open_gguf
 from torch_lm_utils.storage.overwriting import Target
 
 # The first Gemma's adapters can be converted, although its models are not run.

@@ -13,8 +13,8 @@ from torch_lm_utils.errors import AdapterError, FormatError
 from torch_lm_utils.lora.base_facts import BaseFacts
 from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE, is_number
 from torch_lm_utils.lora.raw_adapter import RawAdapter
-from torch_lm_utils.models.fields import MAX_EXPERTS
-from torch_lm_utils.models.mlx import expert_name, is_stacked, transformers_name
+from torch_lm_utils.models.config.fields import MAX_EXPERTS
+from torch_lm_utils.models.readers.mlx import expert_name, is_stacked, transformers_name
 
 _PARTS = {"lora_a": "a", "lora_b": "b", "m": "magnitude"}
 

@@ -11,7 +11,7 @@ from torch_lm_utils.lora.base_facts import BaseFacts
 from torch_lm_utils.lora.formats import peft_experts
 from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE, PeftConfig
 from torch_lm_utils.lora.raw_adapter import RawAdapter
-from torch_lm_utils.models.names import strip_wrappers
+from torch_lm_utils.models.readers.names import strip_wrappers
 
 # A raw state dict has the adapter's name after each of these.
 _NAMED = re.compile(

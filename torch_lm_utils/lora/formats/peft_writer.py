@@ -18,9 +18,9 @@ from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE
 from torch_lm_utils.lora.module_paths import bare, current_name, is_router, parents
 from torch_lm_utils.lora.saving import PEFT_FOLDER, PEFT_WEIGHTS, tokenizer_to_write
 from torch_lm_utils.lora.update import Update, add_update, refuse_parts
+from torch_lm_utils.storage.formats.safetensors_file import folder_metadata, write_safetensors
 from torch_lm_utils.storage.overwriting import Target
-from torch_lm_utils.storage.safetensors_file import folder_metadata, write_safetensors
-from torch_lm_utils.storage.tokenizer_files import write_files
+from torch_lm_utils.storage.sources.tokenizer_files import write_files
 
 # For these, PEFT insists on finding the task's head in the file.
 _TASKS_WITH_HEADS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")

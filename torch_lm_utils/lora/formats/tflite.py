@@ -17,7 +17,7 @@ from torch_lm_utils.lora.litert_names import parse_input_name
 from torch_lm_utils.lora.module_paths import layer_of
 from torch_lm_utils.lora.saving import MARK, adapter_file
 from torch_lm_utils.storage.overwriting import Target
-from torch_lm_utils.storage.region import map_bytes
+from torch_lm_utils.storage.system.region import map_bytes
 
 _DTYPES = {0: torch.float32, 1: torch.float16, 10: torch.float64, 18: torch.bfloat16}
 _RANK = b"lora_rank"

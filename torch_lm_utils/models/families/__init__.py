@@ -13,7 +13,7 @@ from torch_lm_utils.models.families import (
     qwen3_5,
     smollm,
 )
-from torch_lm_utils.models.family import Family, Wrapper
+from torch_lm_utils.models.families.family import Family, Wrapper
 
 _FILES = (llama, mistral, qwen, qwen3_5, gemma, gemma4, granite, lfm, olmo, phi, smollm)
 _DEFINED = [value for file in _FILES for value in vars(file).values()]

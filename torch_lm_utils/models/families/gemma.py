@@ -3,9 +3,9 @@
 from typing import Any
 
 from torch_lm_utils.models.blocks import Layer
-from torch_lm_utils.models.family import Family, Wrapper, with_attention, with_gemma_norms
-from torch_lm_utils.models.fields import Fields
-from torch_lm_utils.models.rope_scaling import read_base
+from torch_lm_utils.models.config.fields import Fields
+from torch_lm_utils.models.config.rope_scaling import read_base
+from torch_lm_utils.models.families.family import Family, Wrapper, with_attention, with_gemma_norms
 
 _SHARED = {
     "hidden_size": 2304,

@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from torch_lm_utils.models.blocks import Branch, Dense, Experts, Layer, Parallel, PerLayerGate
-from torch_lm_utils.models.config import PerLayerInputs
-from torch_lm_utils.models.family import (
+from torch_lm_utils.models.config.decoder import PerLayerInputs
+from torch_lm_utils.models.config.fields import MAX_HEAD_DIM, Fields
+from torch_lm_utils.models.families.family import (
     FULL,
     SLIDING,
     Family,
@@ -20,7 +21,6 @@ from torch_lm_utils.models.family import (
     with_attention,
     with_gemma_norms,
 )
-from torch_lm_utils.models.fields import MAX_HEAD_DIM, Fields
 
 _SHARED = {
     "vocab_size": 262144,

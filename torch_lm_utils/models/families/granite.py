@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from torch_lm_utils.models.blocks import Layer
+from torch_lm_utils.models.config.fields import Fields
+from torch_lm_utils.models.families.family import Family, read_experts, with_attention
 from torch_lm_utils.models.families.llama import SIZES
-from torch_lm_utils.models.family import Family, read_experts, with_attention
-from torch_lm_utils.models.fields import Fields
 
 _SCALARS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
 _SHARED = {**SIZES, **dict.fromkeys(_SCALARS, 1.0), "attention_bias": False}

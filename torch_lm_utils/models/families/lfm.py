@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from torch_lm_utils.models.blocks import Branch, Dense, Layer, Mixer, ShortConvolution
-from torch_lm_utils.models.family import (
+from torch_lm_utils.models.config.fields import MAX_TAPS, Fields
+from torch_lm_utils.models.families.family import (
     FULL,
     SLIDING,
     Family,
@@ -14,7 +15,6 @@ from torch_lm_utils.models.family import (
     read_experts,
     with_attention,
 )
-from torch_lm_utils.models.fields import MAX_TAPS, Fields
 
 _CONV = "conv"
 _MLP = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}

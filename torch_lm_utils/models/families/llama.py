@@ -1,6 +1,6 @@
 """Llama, which every other family is compared with."""
 
-from torch_lm_utils.models.family import Family
+from torch_lm_utils.models.families.family import Family
 
 SIZES = {
     "vocab_size": 32000,

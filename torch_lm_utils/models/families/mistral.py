@@ -1,10 +1,10 @@
 """Mistral and Ministral: llama with a sliding window."""
 
 from torch_lm_utils.models.blocks import Layer, QueryGrowth
+from torch_lm_utils.models.config.fields import Fields
+from torch_lm_utils.models.config.rope_scaling import TRAINED_LENGTH, rope_settings
+from torch_lm_utils.models.families.family import Family, Wrapper, with_attention
 from torch_lm_utils.models.families.llama import SIZES
-from torch_lm_utils.models.family import Family, Wrapper, with_attention
-from torch_lm_utils.models.fields import Fields
-from torch_lm_utils.models.rope_scaling import TRAINED_LENGTH, rope_settings
 
 _SHARED = {**SIZES, "intermediate_size": 14336, "num_key_value_heads": 8}
 _WINDOWED = {**_SHARED, "max_position_embeddings": 131072, "sliding_window": 4096, "layer_types": None}

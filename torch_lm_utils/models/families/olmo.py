@@ -1,9 +1,9 @@
 """Olmo 3: norms after each block and none before, and a window in three layers of four."""
 
 from torch_lm_utils.models.blocks import Branch, Layer
+from torch_lm_utils.models.config.fields import Fields
+from torch_lm_utils.models.families.family import Family, with_attention
 from torch_lm_utils.models.families.llama import SIZES
-from torch_lm_utils.models.family import Family, with_attention
-from torch_lm_utils.models.fields import Fields
 
 _THETA = 5e5
 

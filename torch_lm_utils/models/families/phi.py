@@ -1,6 +1,6 @@
 """Phi-3 and Phi-4: fused projections, partial rotary and longrope."""
 
-from torch_lm_utils.models.family import Family
+from torch_lm_utils.models.families.family import Family
 
 PHI3 = Family(
     "phi3",

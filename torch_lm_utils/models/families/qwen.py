@@ -3,10 +3,10 @@
 from typing import Any
 
 from torch_lm_utils.models.blocks import Layer
+from torch_lm_utils.models.config.fields import MAX_EXPERTS, Fields
+from torch_lm_utils.models.config.rope_scaling import rope_settings
+from torch_lm_utils.models.families.family import Family, Wrapper, read_experts, with_attention
 from torch_lm_utils.models.families.llama import SIZES
-from torch_lm_utils.models.family import Family, Wrapper, read_experts, with_attention
-from torch_lm_utils.models.fields import MAX_EXPERTS, Fields
-from torch_lm_utils.models.rope_scaling import rope_settings
 
 _SHARED = {
     **SIZES,

@@ -3,7 +3,8 @@
 from typing import Any
 
 from torch_lm_utils.models.blocks import Branch, DeltaRule, Dense, Layer, Parallel
-from torch_lm_utils.models.family import (
+from torch_lm_utils.models.config.fields import MAX_HEAD_DIM, MAX_HEADS, MAX_TAPS, MAX_WIDTH, Fields
+from torch_lm_utils.models.families.family import (
     FULL,
     Family,
     Wrapper,
@@ -12,7 +13,6 @@ from torch_lm_utils.models.family import (
     read_experts,
     with_attention,
 )
-from torch_lm_utils.models.fields import MAX_HEAD_DIM, MAX_HEADS, MAX_TAPS, MAX_WIDTH, Fields
 
 _LINEAR = "linear_attention"
 _SHARED = {

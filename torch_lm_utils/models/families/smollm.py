@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from torch_lm_utils.models.family import Family, Wrapper
-from torch_lm_utils.models.fields import Fields
+from torch_lm_utils.models.config.fields import Fields
+from torch_lm_utils.models.families.family import Family, Wrapper
 
 
 def _rotates(fields: Fields, index: int) -> bool:

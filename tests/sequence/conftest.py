@@ -1,0 +1,1 @@
+from support.llama import folder, llama, model, own_folder, tunes  # noqa: F401

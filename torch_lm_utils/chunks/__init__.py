@@ -1,0 +1,1 @@
+"""Ranges of layers with a fixed shape, as a device runs them."""

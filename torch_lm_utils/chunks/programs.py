@@ -1,0 +1,233 @@
+"""A `DecoderChunk`'s own programs: exporting one, and checking those that a user brings."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
+
+import torch
+from torch import Tensor
+
+from torch_lm_utils.arguments import count_of
+from torch_lm_utils.display import listing
+from torch_lm_utils.errors import AdapterError, FormatError, UnsupportedError
+from torch_lm_utils.export.constants import adapter_constants, flatten, is_layer_constant, layer_paths
+from torch_lm_utils.export.lora_inputs import LoraInput, lora_inputs, lora_values
+from torch_lm_utils.export.program import Program
+from torch_lm_utils.export.signature import Signature, Slot
+from torch_lm_utils.export.stages import head_stage, layers_stage
+from torch_lm_utils.export.tracing import trace
+from torch_lm_utils.external import internalize
+from torch_lm_utils.lora import is_lora_input_name
+from torch_lm_utils.models.weights import Weights
+from torch_lm_utils.storage.formats.program_file import load_program
+from torch_lm_utils.storage.system.paths import StrPath, local_path
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
+ProgramSource: TypeAlias = (
+    "ExportedProgram | StrPath | Callable[..., Any] | tuple[ExportedProgram | StrPath, Callable[..., Any]]"
+)
+
+_ONLY_ATTENTION = (
+    "A chunk's LoRA inputs hold only plain LoRA on attention, and the adapter also has {}. Export without "
+    "lora_rank to build the adapter in, or use model.export, which has inputs for every projection."
+)
+
+
+def export_layers(weights: Weights, signature: Signature, lora_rank: int | None) -> "ExportedProgram":
+    """Trace the layers. With `lora_rank`, LoRA factors are inputs; without it, the adapter is built in."""
+    signature.check()
+    weights.check_files()
+    lora, _ = attention_lora(weights, signature.layers, lora_rank)
+    source = weights.unadapted if lora and weights.unadapted else weights
+    stage = layers_stage("chunk", source, signature)
+    _check_floats(source, stage.paths)
+    return trace(stage, source, lora)
+
+
+def export_head(weights: Weights, token_batch: int) -> "ExportedProgram":
+    stage = head_stage(weights, token_batch)
+    _check_floats(weights, stage.paths)
+    return trace(stage, weights, [])
+
+
+def attention_lora(weights: Weights, layers: range, rank: int | None) -> tuple[list[LoraInput], list[Tensor]]:
+    """The LoRA inputs of a chunk's program, and their values. Refuses an adapter that they cannot hold."""
+    paths = layer_paths(weights, layers)
+    inputs = lora_inputs(weights, paths, rank, attention_only=True)
+    if rank and not inputs:
+        raise ValueError(f"lora_rank is for attention, and the layers in {layers} have none.")
+    return inputs, lora_values(weights, paths, inputs, _ONLY_ATTENTION)
+
+
+def load_programs(
+    sources: Mapping[int, ProgramSource],
+    weights: Weights,
+    plain: Signature,
+    cache_dtype: torch.dtype | None,
+    *,
+    has_adapter: bool,
+) -> dict[int, Program]:
+    """Load and check `programs=`. `plain` is the signature of the chunk's `export()` with no options."""
+    if not isinstance(sources, Mapping):
+        raise TypeError("programs must map each token batch to its exported program or file.")
+    if not sources:
+        raise ValueError("programs is empty. Give one for each token batch, or None for the backend.")
+    is_adapted = has_adapter and adapter_constants(weights, layer_paths(weights, plain.layers))
+    programs = {}
+    for batch, source in sources.items():
+        if is_adapted and _is_callable(source):
+            raise AdapterError(
+                f"The program for token batch {batch} is a callable, which cannot be given an adapter. Pass "
+                "(program, callable), or leave adapter= out if the callable has it built in."
+            )
+        signature = replace(plain, token_batch=count_of("token_batch", batch, 1))
+        programs[batch] = _load_program(source, weights, signature, cache_dtype)
+    dtypes = {program.signature.cache_dtype for program in programs.values()}
+    if len(dtypes) > 1:
+        raise ValueError(f"The programs must share one cache, but their cache dtypes are {dtypes}.")
+    return programs
+
+
+def _load_program(
+    source: ProgramSource, weights: Weights, plain: Signature, cache_dtype: torch.dtype | None
+) -> Program:
+    name, function = f"The program for token batch {plain.token_batch}", None
+    plain.check()
+    if isinstance(source, tuple) and len(source) == 2 and callable(source[1]):
+        source, function = source
+    elif _is_callable(source):
+        return _program(name, plain, source, [])
+    program = _loaded(source)
+    name = name if program is source else str(source)
+    inputs, outputs = _slots(program)
+    step = [slot for slot in inputs if not is_lora_input_name(slot.name)]
+    lora = inputs[len(step) :]
+    signature = _exported_with(step, plain, cache_dtype)
+    _check_slots(name, "input", step, signature.inputs())
+    _check_slots(name, "output", outputs, signature.outputs())
+    built_in = weights.unadapted if lora and weights.unadapted else weights
+    _check_weights(name, program.state_dict, built_in, plain.layers)
+    values = _lora_values(name, lora, weights, plain.layers)
+    return _program(name, signature, function or program.module(), values)
+
+
+def _is_callable(source: object) -> TypeGuard[Callable[..., Any]]:
+    return callable(source) and not isinstance(source, torch.export.ExportedProgram)
+
+
+def _check_floats(weights: Weights, paths: Sequence[str]) -> None:
+    if not all(isinstance(linear.weight, Tensor) for linear in map(weights.linears.get, paths) if linear):
+        raise UnsupportedError(
+            "A chunk's program needs float weights, and these are quantised. Load a float checkpoint, "
+            "without quantize=, or use model.export, which quantises for a runtime."
+        )
+
+
+def _program(name: str, signature: Signature, function: Callable[..., Any], lora: list[Tensor]) -> Program:
+    """Wrap `function` so that its outputs are checked on every call, as it may be the user's own."""
+
+    def call(inputs: Sequence[Tensor]) -> list[Tensor]:
+        results = function(*inputs)
+        if not isinstance(results, Sequence):
+            raise FormatError(f"{name} gave {type(results).__name__}, not a list or a tuple of outputs.")
+        outputs = [torch.as_tensor(value, device=inputs[0].device) for value in results]
+        slots = [Slot("", tuple(value.shape), value.dtype) for value in outputs]
+        _check_slots(name, "output", slots, signature.outputs())
+        return outputs
+
+    return Program(signature, call, lora)
+
+
+def _exported_with(inputs: Sequence[Slot], plain: Signature, cache_dtype: torch.dtype | None) -> Signature:
+    """`plain`, with the options of `export` that the names and dtypes of a program's inputs record."""
+    dtypes = {slot.name: slot.dtype for slot in inputs}
+    stored = next((dtypes[name] for name in dtypes if name.startswith("k_cache_")), plain.cache_dtype)
+    mask_dtype, is_split = dtypes.get("mask", plain.mask_dtype), "cos" in dtypes
+    return replace(plain, cache_dtype=cache_dtype or stored, mask_dtype=mask_dtype, split_rotary=is_split)
+
+
+def _check_slots(name: str, kind: str, slots: Sequence[Slot], expected: Sequence[Slot]) -> None:
+    advice = "Export it from a chunk with the same layers, token_batch and cache_length."
+    if len(slots) != len(expected):
+        raise FormatError(f"{name} has {len(slots)} {kind}s, but the chunk needs {len(expected)}. {advice}")
+    for index, (slot, wanted) in enumerate(zip(slots, expected, strict=True)):
+        if (slot.shape, slot.dtype) != (wanted.shape, wanted.dtype):
+            raise FormatError(
+                f"{name}: {kind} {index} ({wanted.name.removeprefix('next_')}) has shape {list(slot.shape)} "
+                f"and {slot.dtype}, but the chunk needs {list(wanted.shape)} and {wanted.dtype}. {advice}"
+            )
+
+
+def _check_weights(name: str, held: Mapping[str, Tensor], weights: Weights, layers: range) -> None:
+    """Compare a program's constants with these layers. One that names its weights otherwise is trusted."""
+    paths = layer_paths(weights, layers)
+    wanted, base = flatten(weights, paths), flatten(weights.unadapted or weights, paths)
+    for constant, tensor in held.items():
+        if is_layer_constant(constant) and not tensor.numel():
+            raise FormatError(f"{name} has no values for {constant}. Internalize all its weights.")
+        if tensor.device != weights.device:
+            raise FormatError(f"{name} was exported on {tensor.device}, not on {weights.device}.")
+
+    def differs(constant: str) -> bool:
+        is_in_both = constant in held and constant in wanted
+        return not is_in_both or not held[constant].float().equal(wanted[constant].float())
+
+    if constants := set(filter(is_layer_constant, held)):
+        if not base.keys() <= constants:
+            raise FormatError(
+                f"{name} holds other layers than {layers}. If you have quantised it, pass program.module()."
+            )
+        _check_floats(weights, paths)
+        if different := [key for key in base if wanted[key] is base[key] and differs(key)]:
+            raise FormatError(
+                f"{name} is another model's: it differs in {listing(different)}. Export it from this model."
+            )
+    adapted = adapter_constants(weights, paths).keys() | constants - base.keys()
+    if weights.unadapted and (different := sorted(filter(differs, adapted))):
+        raise AdapterError(
+            f"{name} has no LoRA inputs, and differs from this adapter in {listing(different)}. "
+            "Export it with lora_rank=, or from a chunk with this adapter."
+        )
+
+
+def _lora_values(name: str, slots: Sequence[Slot], weights: Weights, layers: range) -> list[Tensor]:
+    """The adapter's values for a program's LoRA inputs, which are matched by name."""
+    rank = next((slot.shape[-1] for slot in slots if "_a_" in slot.name and slot.shape), 1)
+    paths = layer_paths(weights, layers)
+    known = {factor.slot.name: factor for factor in lora_inputs(weights, paths, rank, attention_only=True)}
+    if unknown := [slot.name for slot in slots if slot.name not in known]:
+        raise FormatError(f"{name} ends in inputs that are no LoRA factors of {layers}: {listing(unknown)}.")
+    inputs = [known[slot.name] for slot in slots]
+    _check_slots(name, "LoRA input", slots, [factor.slot for factor in inputs])
+    return lora_values(weights, paths, inputs, _ONLY_ATTENTION)
+
+
+def _loaded(source: object) -> "ExportedProgram":
+    if isinstance(source, torch.export.ExportedProgram):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(
+            f"A program must be an ExportedProgram, its file or a callable, not {type(source).__name__}."
+        )
+    path = local_path(source)
+    program = load_program(path)
+    # `externalize` leaves an empty tensor in the place of each weight.
+    is_hollow = any(
+        is_layer_constant(name) and not value.numel() for name, value in program.state_dict.items()
+    )
+    return internalize(path, into=program) if is_hollow else program
+
+
+def _slots(program: "ExportedProgram") -> tuple[list[Slot], list[Slot]]:
+    """The caller's inputs and outputs. One that is no tensor has the shape `()`."""
+    values = {node.name: node.meta.get("val") for node in program.graph.nodes}
+
+    def slot(name: object) -> Slot:
+        value = values.get(name)
+        return Slot(str(name), tuple(getattr(value, "shape", ())), getattr(value, "dtype", torch.int64))
+
+    signature = program.graph_signature
+    return list(map(slot, signature.user_inputs)), list(map(slot, signature.user_outputs))

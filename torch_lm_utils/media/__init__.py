@@ -1,0 +1,1 @@
+"""Pictures and audio, as rows of embeddings."""

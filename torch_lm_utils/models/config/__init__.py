@@ -1,0 +1,1 @@
+"""What a decoder computes, as data."""

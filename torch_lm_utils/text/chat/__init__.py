@@ -1,0 +1,1 @@
+"""A session's conversation, and the token ids of its prompts."""

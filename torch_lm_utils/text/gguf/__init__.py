@@ -1,0 +1,1 @@
+"""A GGUF file's vocabulary, as the files that a Hugging Face folder would have."""

@@ -1,0 +1,1 @@
+"""Reading what a model writes: reasoning, tool calls and stop strings."""

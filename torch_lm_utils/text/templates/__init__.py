@@ -1,0 +1,1 @@
+"""Chat templates: running them safely, and seeing that they drop nothing."""
