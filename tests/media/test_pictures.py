@@ -11,6 +11,7 @@ import transformers
 from PIL import ExifTags, Image, ImageDraw
 
 import torch_lm_utils as tlu
+from support.hub import serving_hub
 from support.parity import EXACT, assert_close, reference_greedy
 from support.pictures import TEMPLATE, asking, noise, save_tiny_vlm
 from support.tokenizers import add_tokenizer
@@ -57,6 +58,14 @@ def test_two_pictures_give_transformers_ids_and_logits(vlm, target, options):
     messages = [asking("the two", WIDE, TALL, **options)]
     inputs = processed(vlm.processor, messages, [WIDE, TALL], **options)
     assert_prompts(tlu.load_model(vlm.folder, **target).session(**EXACT), messages, vlm.oracle, inputs)
+
+
+def test_a_model_on_the_hub_gets_all_of_its_processors_files(vlm, tmp_path, monkeypatch):
+    messages = [asking("this", WIDE)]
+    with serving_hub(tmp_path, monkeypatch) as hub:
+        shutil.copytree(vlm.folder, hub.folder, dirs_exist_ok=True)
+        session = tlu.load_model("owner/model").session(**EXACT)
+        assert_prompts(session, messages, vlm.oracle, processed(vlm.processor, messages, [WIDE]))
 
 
 def test_smolvlm2_follows_its_own_processor(tmp_path):

@@ -32,7 +32,9 @@ class VisionEncoder:
     def processor(self) -> Any:
         """SmolVLM's, also for SmolVLM2. That one's own gives the same tiles, but needs torchvision."""
         transformers = import_extra("transformers", extra="vision")
-        settings = self._files.find("preprocessor_config.json") or self._files.find("processor_config.json")
+        # The processor reads both files, and on the hub only `find` downloads them.
+        paths = [self._files.find(name) for name in ("preprocessor_config.json", "processor_config.json")]
+        settings = paths[0] or paths[1]
         if not settings:
             raise FileNotFoundError(f"{self._files} has no preprocessor_config.json, which pictures need.")
         return transformers.Idefics3Processor.from_pretrained(settings.parent, **_NO_CODE)
