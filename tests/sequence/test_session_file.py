@@ -1,13 +1,16 @@
 import json
 import random
+import shutil
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
 from safetensors import safe_open
 
 import torch_lm_utils as tlu
+from support.gguf_files import gguf_model, with_weights_of
 from support.parity import (
     EXACT,
     assert_close,
@@ -189,6 +192,42 @@ def test_a_version_2_file_goes_on_from_each_of_its_snapshots(target):
         with step_sizes() as sizes:
             assert_close(session.feed([9]), reference_logits(oracle, [*ids[:end], 9])[-1])
         assert sizes == [computed]
+
+
+def assert_goes_on_as(oracle, model, name):
+    """The first release saved these sessions, of 20 tokens, from models that it read otherwise."""
+    session, ids = model.restore(FIXTURES / "sessions_v2" / name), [1 + i * i % 7 for i in range(20)]
+    assert session.tokens == ids
+    assert_close(session.feed([4]), reference_logits(oracle, [*ids, 4])[-1], atol=1e-3)
+
+
+def test_a_version_2_file_fits_its_gguf_model_with_mxfp4_and_unusual_llama_3_limits():
+    path = FIXTURES / "sessions_v2" / "mxfp4.gguf"
+    rope = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.5}
+    rope |= {"high_freq_factor": 7.0, "original_max_position_embeddings": 100}
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    reference = gguf_model(rope_parameters=rope, tie_word_embeddings=True, **sizes)
+    model = tlu.load_model(path, backend="torch")
+    assert_goes_on_as(with_weights_of(path, reference), model, "mxfp4.session")
+    with pytest.raises(tlu.FormatError, match="another model"):
+        model.restore(FIXTURES / "session_v2.safetensors")
+
+
+def test_a_version_2_file_goes_on_with_the_rope_that_its_release_ignored():
+    folder = FIXTURES / "sessions_v2" / "flat_rope"
+    fields = json.loads((folder / "config.json").read_text())
+    sliding = {"rope_type": "default", "rope_theta": 1e4}
+    fields["rope_parameters"] = {"full_attention": fields["rope_parameters"], "sliding_attention": sliding}
+    config = transformers.AutoConfig.for_model(**fields)
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(folder, config=config)
+    assert_goes_on_as(oracle, tlu.load_model(folder), "flat_rope.session")
+
+
+def test_a_version_2_file_goes_on_with_the_adapter_that_its_release_ignored(tmp_path):
+    base, adapter = FIXTURES / "programs_v1", FIXTURES / "programs_v1" / "adapter"
+    folder = shutil.copytree(adapter, shutil.copytree(base, tmp_path / "model"), dirs_exist_ok=True)
+    oracle = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(base), adapter)
+    assert_goes_on_as(oracle, tlu.load_model(folder), "own_adapter.session")
 
 
 def test_a_version_2_chat_goes_on_with_its_media_and_is_literal_otherwise(model, tmp_path):

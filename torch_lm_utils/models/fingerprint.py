@@ -2,19 +2,28 @@
 
 import hashlib
 import json
+from dataclasses import replace
 
 from torch_lm_utils.models.blocks import Attention, DeltaRule, Dense, Experts, Layer, Rope
 from torch_lm_utils.models.config.rope_scaling import LONG_FACTOR
+from torch_lm_utils.models.families.family import FULL
 from torch_lm_utils.models.readers.checkpoint import named_weights
+from torch_lm_utils.models.readers.config_file import parse_config
 from torch_lm_utils.models.readers.quantized_file import split_matrices
 from torch_lm_utils.models.weights import Weights
+from torch_lm_utils.quant.matrix import format_name, to_float32
 from torch_lm_utils.storage.hashing import in_threads, tensor_digest
 
 
-def fingerprint(weights: Weights) -> str:
-    """A SHA-256 of all that decides a model's keys and values. It must not change: session files hold it."""
+def fingerprint(weights: Weights, expanded_format: str | None = None) -> str:
+    """A SHA-256 of all that decides a model's keys and values. It must not change: session files hold it.
+
+    Matrices of the `expanded_format` count as their float32 values.
+    """
     weights.check_files()
-    config, tensors = weights.config, split_matrices(named_weights(weights))
+    config, named = weights.config, named_weights(weights)
+    expanded = {name: named.pop(name) for name in list(named) if format_name(named[name]) == expanded_format}
+    tensors = split_matrices(named)
     ropes = [rope and _rope_settings(rope) for rope in config.ropes]
     # Every family has one scale, soft cap and activation for all its layers.
     attention = next(iter(config.attention_layers.values()), None)
@@ -24,8 +33,20 @@ def fingerprint(weights: Weights) -> str:
     scales = (*scores, config.embedding_scale, config.norm_offset)
     settings = [config.head_dim, config.rms_norm_eps, activation, config.windows, ropes, scales]
     unusual = [found for layer in config.layers if (found := _unusual_settings(layer))]
-    digests = in_threads(lambda name: tensor_digest(tensors[name]), sorted(tensors), "Hashing")
+
+    def digest(name: str) -> str:
+        return tensor_digest(to_float32(expanded[name]) if name in expanded else tensors[name])
+
+    digests = in_threads(digest, sorted([*tensors, *expanded]), "Hashing")
     return hashlib.sha256(json.dumps([[*settings, *unusual], digests]).encode()).hexdigest()
+
+
+def older_fingerprint(weights: Weights) -> str:
+    """As in session files up to version 2, whose release expanded MXFP4 and ignored a flat rope table."""
+    fields = weights.config.fields
+    if list(fields.get("rope_parameters") or ()) == [FULL]:
+        weights = replace(weights, config=parse_config({**fields, "rope_parameters": {FULL: {}}}))
+    return fingerprint(weights, expanded_format="MXFP4")
 
 
 def _rope_settings(rope: Rope) -> list[object]:

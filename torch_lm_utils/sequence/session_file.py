@@ -25,6 +25,8 @@ Its tensors are:
                           `[taps - 1, channels]`, and then a delta rule's `[value_heads, value_dim, key_dim]`
 
 Version 2 has no `chat_end` or `markers`. Its messages are taken as literal, but for the markers of media.
+Its release ignored an adapter in the model's folder, and read a few models otherwise (`older_fingerprint`).
+The cache of such a file is computed again.
 Version 1 also has no `cache_dtype` or `keep_first`, and one `cache.<i>` for each chunk, with an axis for its
 layers after the first.
 """
@@ -45,6 +47,7 @@ from torch_lm_utils.extras import MissingExtraError
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.media.pictures import from_pixels, is_image, pictures_in, to_pixels
 from torch_lm_utils.models.config.fields import MAX_LAYERS
+from torch_lm_utils.models.fingerprint import older_fingerprint
 from torch_lm_utils.sequence.engine import Engine
 from torch_lm_utils.sequence.log import NO_TOKEN, Inputs, TokenLog
 from torch_lm_utils.sequence.sequence import TokenSequence
@@ -109,15 +112,17 @@ def restore_session(
     engine.bind(adapter)
     try:
         fields = json.loads(tensors.metadata["state"], object_hook=partial(_take_picture, tensors))
-        if fields["model"] != engine.fingerprint:
+        version = int(tensors.metadata[_FORMAT])
+        is_same_model = fields["model"] == engine.fingerprint
+        if not is_same_model and (version > 2 or fields["model"] != older_fingerprint(engine.weights)):
             raise FormatError(f"{path} was saved with another model, or another quantisation of this one.")
-        if fields["adapter"] != _fingerprint(adapter or engine.adapter):
+        is_same_adapter = fields["adapter"] == _fingerprint(adapter or engine.adapter)
+        if not is_same_adapter and (version > 2 or fields["adapter"] != _fingerprint(adapter)):
             wanted = "an adapter" if adapter is None else "another adapter"
             saved_with = "no adapter" if fields["adapter"] is None else wanted
             raise AdapterError(f"{path} was saved with {saved_with}. Restore it with the same adapter=.")
-        if int(tensors.metadata[_FORMAT]) == 1:
-            return _rebuild(engine, adapter, *_from_version_1(fields, tensors))
-        return _rebuild(engine, adapter, fields, tensors)
+        contents = _from_version_1(fields, tensors) if version == 1 else (fields, tensors)
+        return _rebuild(engine, adapter, *contents, keep_cache=is_same_model and is_same_adapter)
     except (FormatError, AdapterError, MissingExtraError):
         raise
     except (KeyError, TypeError, ValueError, RecursionError) as error:
@@ -149,7 +154,12 @@ def _from_version_1(
 
 
 def _rebuild(
-    engine: Engine, adapter: Adapter | None, fields: dict[str, Any], tensors: Mapping[str, Tensor]
+    engine: Engine,
+    adapter: Adapter | None,
+    fields: dict[str, Any],
+    tensors: Mapping[str, Tensor],
+    *,
+    keep_cache: bool,
 ) -> tuple[TokenSequence, Conversation]:
     options = {name: fields[name] for name in ("token_batch", "chunks", "max_length", "slide")}
     options["cache_dtype"] = {str(dtype): dtype for dtype in CACHE_DTYPES}[fields["cache_dtype"]]
@@ -168,10 +178,11 @@ def _rebuild(
     token_ids([token for i, token in enumerate(tokens) if i not in inputs.rows], sequence.weights.vocab_size)
     _require(type(fields["kept"]) is int and 0 <= fields["kept"] <= len(tokens), "kept")
 
-    state = sequence.cursor.state
+    state = sequence.cursor.state.copy()
     state.restore(tensors, len(tokens))
     sequence.replace(0, inputs)
-    sequence.adopt(state)
+    if keep_cache:
+        sequence.adopt(state)
     if fields["kept"]:
         sequence.log.set_stored(state.copy(), fields["kept"])
     return sequence, _conversation(fields, sequence.log)

@@ -122,12 +122,34 @@ def _from_divisors(metadata: Metadata, plain: Rope, divisors: Tensor) -> dict[st
     """
     turning = _fraction(2 * int((divisors == 1).sum()), plain.dim)
     proportional = {"rope_type": "proportional", "factor": 1.0, PARTIAL: turning}
+    llama3 = _LLAMA3 | {"factor": float(divisors[-1])}
     wanted = frequencies(plain).double() / divisors
-    for scaling in (proportional, _LLAMA3 | {"factor": float(divisors[-1])}):
+    for scaling in (proportional, llama3, llama3 | _llama3_limits(plain, divisors)):
         scaled = frequencies(Rope(plain.dim, plain.base, scaling)).double()
         if torch.allclose(scaled, wanted, rtol=1e-5, atol=1e-20):
             return scaling
     return _longrope(metadata, divisors, divisors, gain=1.0)
+
+
+def _llama3_limits(plain: Rope, divisors: Tensor) -> dict[str, float]:
+    """The limits of the Llama 3 scaling that may have given these divisors. Saved sessions depend on them.
+
+    Between the slowed pairs and the untouched ones, the share that is kept is linear in the frequency.
+    """
+    factor = float(divisors[-1])
+    blended = ((divisors > 1) & (divisors < factor)).nonzero().flatten()
+    if len(blended) < 2:
+        return {}
+    ends = blended[[0, -1]]
+    cycles = frequencies(plain).double()[ends] / (2 * math.pi)
+    kept = (factor / divisors[ends] - 1) / (factor - 1)
+    span = float(cycles.diff() / kept.diff())
+    start = float(cycles[1] - kept[1] * span)
+    if not (1e-8 < start < 0.5 and 0 < span < 1):
+        return {}
+    length = round(1 / start)
+    low, high = round(start * length, 6), round((start + span) * length, 6)
+    return {"low_freq_factor": low, "high_freq_factor": high, TRAINED_LENGTH: length}
 
 
 def _fraction(part: int, whole: int) -> float:
