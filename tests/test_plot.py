@@ -114,7 +114,7 @@ def test_a_wrong_shape_is_named(shape):
 
 def test_a_missing_extra_gives_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(ImportError, match=r'pip install "torch_lm_utils\[plot\]"'):
+    with pytest.raises(ImportError, match=r'pip install "\.\[plot\]"'):
         tlu.plot.mask(torch.zeros(2, 2))
 
 

@@ -33,7 +33,9 @@ def import_extra(name: str, *, extra: str | None = None) -> Any:
     except ImportError as error:
         package = name.partition(".")[0]
         extra = extra or _EXTRA_OF.get(package, package)
-        command = f'pip install "torch_lm_utils[{extra}]"'
+        command = f'pip install ".[{extra}]"'
         if extra == "executorch":
             command += " (it is built for torch 2.13, and pip replaces an older torch with a newer one)"
-        raise MissingExtraError(f"This needs the {package} package: {command}") from error
+        raise MissingExtraError(
+            f"This needs {package}. In your clone of torch_lm_utils, run: {command}"
+        ) from error

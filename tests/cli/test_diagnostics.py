@@ -97,7 +97,7 @@ def test_check_runs_no_code_from_the_folder(run, tmp_path):
 
 def test_check_names_its_extra(run, saved, monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
-    assert 'pip install "torch_lm_utils[check]"' in run("check", saved.model, status=2).err
+    assert 'pip install ".[check]"' in run("check", saved.model, status=2).err
 
 
 @pytest.mark.parametrize(("size", "fault"), [(5e3, "loses precision in"), (1e5, "overflows")])

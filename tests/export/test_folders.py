@@ -183,7 +183,7 @@ def test_a_missing_runtime_gives_the_install_command(original, exported, tmp_pat
         lambda: tlu.load_model(folder),
         lambda: tlu.load_model(original.folder).export(tmp_path, runtime="onnx"),
     ):
-        with pytest.raises(tlu.UnsupportedError, match=r'pip install "torch_lm_utils\[onnx\]"'):
+        with pytest.raises(tlu.UnsupportedError, match=r'pip install "\.\[onnx\]"'):
             call()
 
 

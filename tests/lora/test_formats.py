@@ -420,7 +420,7 @@ def test_litert_has_no_mlp(llama, trained, tmp_path):
 def test_a_missing_extra_gives_its_install_command(extra, llama, attention, tmp_path, monkeypatch):
     tlu.load_adapter(attention[0]).save(tmp_path / "file", extra, llama.config)
     monkeypatch.setitem(sys.modules, extra, None)
-    with pytest.raises(ImportError, match=rf'pip install "torch_lm_utils\[{extra}\]"'):
+    with pytest.raises(ImportError, match=rf'pip install "\.\[{extra}\]"'):
         tlu.load_adapter(tmp_path / "file")
 
 
