@@ -1,7 +1,7 @@
 """The subcommands and their flags. A flag has the name of the Python argument that it sets."""
 
 import re
-from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import SUPPRESS, Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -26,8 +26,17 @@ class _Once(Action):
         setattr(args, self.dest, value)
 
 
+class _Version(Action):
+    def __call__(self, parser: ArgumentParser, args: Namespace, value: Any, flag: str | None = None) -> None:
+        from importlib.metadata import version  # It takes longer to import than all of --help.
+
+        print(parser.prog, version("torch_lm_utils"))
+        parser.exit()
+
+
 def parse(argv: Sequence[str] | None) -> Namespace:
     parser = _Parser(prog="torch-lm", description="Run Hugging Face and GGUF models with any LoRA adapter.")
+    parser.add_argument("--version", action=_Version, nargs=0, default=SUPPRESS, help="show the version")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     _text_commands(commands)
     _serve_command(commands)

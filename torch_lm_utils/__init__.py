@@ -16,6 +16,7 @@ from torch_lm_utils.runtime.loading import load_model
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.session import Session
 from torch_lm_utils.storage import TensorMap, map_region, open_tensors, save_tensors
+from torch_lm_utils.version import __version__ as __version__
 
 __all__ = [
     "Adapter",

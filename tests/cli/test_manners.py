@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 
+import torch_lm_utils as tlu
 from support.tiny import tiny_model
 
 COMMANDS = [
@@ -31,6 +32,13 @@ def test_help_lists_the_commands_without_importing_torch():
     assert "torch_lm_cli" in imported
     assert not imported & {"torch", "torch_lm_utils", "numpy"}
     assert all(name in done.stdout for name in COMMANDS)
+
+
+def test_the_version_is_the_package_s_and_needs_no_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "torch_lm_cli", "--version"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout == f"torch-lm {tlu.__version__}\n"
+    assert "torch" not in {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
 
 
 @pytest.mark.parametrize("command", [*COMMANDS, "weights save", "weights move", "weights inline"])

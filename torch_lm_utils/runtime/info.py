@@ -1,12 +1,12 @@
 """What this install runs on."""
 
-from importlib.metadata import version
 from typing import Any
 
 import torch
 
 from torch_lm_utils import native
 from torch_lm_utils.display import Summarized, Summary
+from torch_lm_utils.version import __version__
 
 
 class Info(Summarized, dict[str, Any]):
@@ -35,7 +35,7 @@ def info() -> Info:
     """
     module = native.module
     return Info(
-        version=version("torch_lm_utils"),
+        version=__version__,
         torch=str(torch.__version__),
         backend="native" if module else "torch",
         fallback_reason=native.why_missing,
