@@ -1,4 +1,4 @@
-# Each target first sets up what it needs in $(VENV). docs/install.md describes them.
+# Each target first sets up what it needs in $(VENV). CONTRIBUTING.md describes them.
 PYTHON ?= python3
 VENV ?= .venv
 TORCH_LM_CUDA ?= AUTO
@@ -8,8 +8,11 @@ ARGS ?=
 BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test lint test-kernels test-emulated test-gpu bench release-check install clean
+.PHONY: help demo test-quick test lint docs test-kernels test-emulated test-gpu bench release-check install clean
 .NOTPARALLEL:
+
+help: ## list the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
 
 # Set-up. A stamp file stands for each finished step.
 
@@ -22,6 +25,8 @@ TOOLS := $(VENV)/tools.stamp
 MODULES := $(firstword $(shell find torch_lm_cli torch_lm_utils -name '*.py' | sort | cksum))
 PACKAGE := $(VENV)/package-$(TORCH_LM_CUDA)-$(MODULES).stamp
 EXTRAS := $(VENV)/extras.stamp
+QUICK := $(VENV)/quick.stamp
+MKDOCS := $(VENV)/mkdocs.stamp
 PEER := $(VENV)/peer.stamp
 MLX := $(VENV)/mlx.stamp
 
@@ -33,13 +38,23 @@ $(TOOLS): constraints.txt | $(BIN)/pip
 	$(PIP) cmake nanobind ninja scikit-build-core
 	@touch $@
 
-$(PACKAGE): $(TOOLS) pyproject.toml CMakeLists.txt $(shell find csrc)
+$(PACKAGE): $(TOOLS) pyproject.toml torch_lm_utils/version.py CMakeLists.txt $(shell find csrc)
 	@rm -f $(VENV)/package-*.stamp
 	$(INSTALL) .
 	@touch $@
 
 $(EXTRAS): pyproject.toml constraints.txt | $(PACKAGE)
 	$(INSTALL) '.[dev]'
+	@touch $@
+
+# transformers and PEFT are the oracles of most tests.
+$(QUICK): constraints.txt | $(PACKAGE)
+	$(PIP) hypothesis peft pytest pytest-xdist transformers
+	@touch $@
+
+# mkdocstrings reads the source without importing it, and formats signatures with ruff.
+$(MKDOCS): constraints.txt | $(BIN)/pip
+	$(PIP) mkdocs mkdocs-material mkdocstrings-python ruff
 	@touch $@
 
 # A ready-made or cached build of llama.cpp may be for an older processor, and no fair peer. Its converter
@@ -59,32 +74,37 @@ build/nvcc/bin/nvcc: | $(BIN)/pip
 	ln -sfn lib build/nvcc-wheels/nvidia/cu13/lib64
 	ln -sfn nvcc-wheels/nvidia/cu13 build/nvcc
 
-install: $(PACKAGE) $(EXTRAS)
+install: $(PACKAGE) $(EXTRAS) ## set up .venv with every extra
 
-clean:
+clean: ## remove what was built
 	rm -rf build dist $(VENV)/*.stamp
 
 # Python
 
-.DEFAULT_GOAL := demo
-demo: $(PACKAGE)
+demo: $(PACKAGE) ## chat with SmolLM2-135M-Instruct
 	$(BIN)/torch-lm chat HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
 
 # Each file stays in one worker, with its fixtures. Idle threads must sleep, or the workers would starve each other.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile
 
-test: install
+test-quick: $(PACKAGE) $(QUICK) ## run a sample of the tests, with no extras and no models: two minutes
+	HF_HUB_OFFLINE=1 $(PYTEST) -p support.quick -m 'not release and not hub' $(ARGS)
+
+test: install ## run the Python tests, three notebooks and the manual's examples
 	$(PYTEST) $(ARGS)
 
-lint: install
+lint: install ## run ruff, mypy and clang-format
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
+docs: $(MKDOCS) ## build the manual into build/site, and fail on a broken link
+	$(BIN)/mkdocs build
+
 # Without torch's caching allocator the sanitizer sees each tensor's bounds, but a graph capture cannot allocate.
 test-gpu: export HF_HUB_OFFLINE = 1
-test-gpu:
+test-gpu: ## run the tests and the benchmark that need a GPU
 	$(MAKE) install TORCH_LM_CUDA=ON
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA device.")'
 	$(BIN)/python -m pytest -m 'cuda and not hub'
@@ -92,10 +112,10 @@ test-gpu:
 	compute-sanitizer --error-exitcode 1 $(BIN)/python -m pytest -m 'cuda and captures' tests/ops
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
-bench: install $(PEER)
+bench: install $(PEER) ## compare speed with llama.cpp: hours
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-release-check: install $(PEER) $(MLX) test-emulated
+release-check: install $(PEER) $(MLX) test-emulated ## run the slow checks
 	$(call kernel-test,thread,-DSANITIZE=thread)
 	$(call kernel-test,clang,-DCMAKE_CXX_COMPILER=clang++)
 	$(PYTEST) -m release $(ARGS)
@@ -111,10 +131,10 @@ endef
 
 OTHER_ARCHITECTURE := $(if $(filter x86_64,$(shell uname -m)),aarch64,x86_64)
 
-test-kernels: $(TOOLS)
+test-kernels: $(TOOLS) ## run the C++ kernels' tests, with sanitizers
 	$(call kernel-test,address,-DSANITIZE=address)
 
-test-emulated: $(TOOLS)
+test-emulated: $(TOOLS) ## run the C++ kernels' tests for other processors
 	$(call kernel-test,$(OTHER_ARCHITECTURE),-DCMAKE_SYSTEM_NAME=Linux \
 		-DCMAKE_SYSTEM_PROCESSOR=$(OTHER_ARCHITECTURE) -DCMAKE_CXX_COMPILER=$(OTHER_ARCHITECTURE)-linux-gnu-g++)
 	$(call kernel-test,simde,-DEMULATE_AVX512=ON)

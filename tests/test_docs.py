@@ -8,7 +8,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
-    path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    path: path.read_text(encoding="utf-8") for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 }
 EXAMPLE = re.compile(r"^ *```python\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 
@@ -38,3 +38,10 @@ def test_the_links_of_a_page_lead_to_files_and_headings(page):
     for target, anchor in re.findall(r"\]\(([^):#]*)#([^)]+)\)", prose):
         headings = re.findall(r"^#+ (.*)", PAGES[(page.parent / target).resolve() if target else page], re.M)
         assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], target
+
+
+def test_the_files_that_contributors_are_sent_to_exist():
+    named = set(re.findall(r"`([\w/]+(?:/|\.(?:py|h|cpp|cmake|txt)))`", PAGES[ROOT / "CONTRIBUTING.md"]))
+    folders = [ROOT / name for name in ("torch_lm_utils", "csrc", "tests")]
+    missing = [name for name in named if not any(any(folder.rglob(name)) for folder in folders)]
+    assert not [name for name in missing if not (ROOT / name).exists()]

@@ -7,6 +7,7 @@ import nbformat
 import pytest
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
+IN_EVERY_RUN = ("tour", "adapters", "chunks")
 
 # What each notebook must print, for its prose to be true.
 EXPECTED = {
@@ -54,7 +55,8 @@ def test_the_committed_tour_gives_its_memory_back():
 
 @pytest.mark.hub
 @pytest.mark.parametrize(
-    "name", [name if name == "tour" else pytest.param(name, marks=pytest.mark.release) for name in EXPECTED]
+    "name",
+    [name if name in IN_EVERY_RUN else pytest.param(name, marks=pytest.mark.release) for name in EXPECTED],
 )
 def test_a_notebook_runs_from_top_to_bottom(name, tmp_path):
     subprocess.run([sys.executable, FOLDER / "run.py", name, "--out", tmp_path], check=True)

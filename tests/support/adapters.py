@@ -8,11 +8,8 @@ import re
 import warnings
 from copy import deepcopy
 
-import flatbuffers
-import gguf
 import numpy as np
 import peft
-import tflite
 import torch
 from packaging.version import Version
 from safetensors.torch import save_file
@@ -158,6 +155,8 @@ def save_torchtune_folder(adapted, folder, *, original="adapter_model.pt"):
 
 def save_gguf(adapted, file, *, alpha=None, dtype=np.float32, kind="adapter"):
     """As llama.cpp's converter writes it: with no head counts. With `alpha=0`, the scale goes into B."""
+    import gguf  # An extra, which most tests that use this file do without.
+
     config = adapted.config
     name = {"ministral": "llama", "ministral3": "mistral3", "olmo3": "olmo2"}.get(
         config.model_type, config.model_type
@@ -205,6 +204,9 @@ def litert_tensors(adapted, family):
 
 def save_tflite(tensors, file, *, inline=True, identifier=b"TFL3", signature=False):
     """With `signature`, a base model that takes the tensors as inputs and stores none."""
+    import flatbuffers
+    import tflite
+
     builder, tail, tail_start = flatbuffers.Builder(1024), b"", 2**16
 
     def listed(offsets):

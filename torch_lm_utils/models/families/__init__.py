@@ -1,4 +1,4 @@
-"""Every family and multimodal wrapper, by `model_type`. docs/architecture.md says how to add one."""
+"""Every family and multimodal wrapper, by `model_type`. CONTRIBUTING.md says how to add one."""
 
 from torch_lm_utils.models.families import (
     gemma,
