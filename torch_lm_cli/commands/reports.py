@@ -25,7 +25,8 @@ def info(args: Namespace) -> None:
 
 def bench(args: Namespace) -> None:
     model, adapter = flags.load(args, quantize=args.quantize, calibration=flags.calibration(args))
-    print(diagnostics.bench(model, adapter, **flags.given(args, "prompt_tokens", "new_tokens", "repeats")))
+    counts = flags.given(args, "prompt_tokens", "new_tokens", "repeats")
+    print(diagnostics.bench(model, adapter, **counts).text())
 
 
 def check(args: Namespace) -> int:

@@ -99,17 +99,18 @@ def _gguf_model(file: GgufFile) -> Summary:
 
 
 def _gguf_contents(file: GgufFile, include: Patterns = None, exclude: Patterns = None) -> Summary:
-    tensors = {name: file.tensors[name] for name in select(file.tensors, include, exclude)}
     sizes: Counter[str] = Counter()
-    for tensor in tensors.values():
+    rows = []
+    for name in select(file.tensors, include, exclude):
+        tensor = file.tensors[name]
         sizes[tensor.type] += tensor.data.nbytes
+        rows.append((name, tensor.type, list(tensor.shape), format_bytes(tensor.data.nbytes)))
     facts = {
-        "tensors": f"{len(tensors):,}",
+        "tensors": f"{len(rows):,}",
         "size": format_bytes(sizes.total()),
         "types": ", ".join(f"{kind} ({format_bytes(size)})" for kind, size in sizes.most_common()),
         **{f"metadata {key}": _shortened(value) for key, value in file.fields.items()},
     }
-    rows = [(name, own.type, list(own.shape), format_bytes(own.data.nbytes)) for name, own in tensors.items()]
     return Summary("GGUF", facts, ("name", "type", "shape", "size"), rows)
 
 

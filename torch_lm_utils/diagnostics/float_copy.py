@@ -28,7 +28,6 @@ def save_gguf_as_floats(file: GgufFile, folder: Path) -> None:
 
 def save_as_floats(weights: Weights, folder: Path) -> None:
     """The config and the dequantised weights, with no tokenizer. What is tied stays tied."""
-    matrices = {id(linear.weight): linear.weight for linear in weights.linears.values()}
-    floats = {key: own if isinstance(own, torch.Tensor) else to_float32(own) for key, own in matrices.items()}
-    linears = {path: replace(own, weight=floats[id(own.weight)]) for path, own in weights.linears.items()}
-    save_model(replace(weights, linears=linears), TextAssets(weights.config.fields, {}), Target(folder))
+    matrices = {path: linear.weight for path, linear in weights.linears.items()}
+    floats = {path: to_float32(matrix) for path, matrix in matrices.items() if not torch.is_tensor(matrix)}
+    save_model(weights.with_matrices(floats), TextAssets(weights.config.fields, {}), Target(folder))

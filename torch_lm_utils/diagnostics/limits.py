@@ -71,9 +71,9 @@ def step_cost(model: Model, tokens: int, context: int) -> StepCost:
         for block in (branch.block for branch in layer.walk()):
             for name in block.projections(config.hidden_size):
                 matrix = weights.linears[layer_prefix(index) + block.prefix + name].weight
-                share = (
-                    block.chosen / block.count if isinstance(block, Experts) and name != block.router else 1.0
-                )
+                share = 1.0
+                if isinstance(block, Experts) and name != block.router:
+                    share = block.chosen / block.count
                 costs.append(_product_cost(matrix, tokens if name.startswith(_FEED_STATE) else wanted, share))
         mixer = layer.mixer.block
         if isinstance(mixer, Attention):

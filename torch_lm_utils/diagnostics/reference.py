@@ -1,4 +1,4 @@
-"""Running a checkpoint and an adapter in transformers and PEFT. No other file of the package imports them."""
+"""Running a checkpoint and an adapter in transformers and PEFT."""
 
 from pathlib import Path
 from typing import Any

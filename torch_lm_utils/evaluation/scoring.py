@@ -132,7 +132,7 @@ def _walk(sequence: TokenSequence, branches: list[_Branch]) -> Iterator[_Branch]
 
 def _read(logits: Tensor, targets: list[list[_Target]]) -> Iterator[tuple[_Target, float, int]]:
     """Score the targets of each row of `logits` `[n, vocab]`."""
-    rows = [row for row, own in enumerate(targets) for _ in own]
-    flat = [target for own in targets for target in own]
+    rows = [row for row, row_targets in enumerate(targets) for _ in row_targets]
+    flat = [target for row_targets in targets for target in row_targets]
     logprobs = logits.log_softmax(-1)[rows, [target.token for target in flat]]
     return zip(flat, logprobs.tolist(), logits.argmax(-1)[rows].tolist(), strict=True)

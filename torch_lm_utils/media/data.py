@@ -18,10 +18,10 @@ class _MediaData(Summarized):
     per_layer_embeddings: Tensor | None = None
 
     def _check(self, ranks: Sequence[int], layout: str) -> None:
-        for name in ("embeddings", "per_layer_embeddings"):
-            tensor = getattr(self, name)
-            if tensor is None and name != "embeddings":
-                continue
+        tensors = {"embeddings": self.embeddings}
+        if self.per_layer_embeddings is not None:
+            tensors["per_layer_embeddings"] = self.per_layer_embeddings
+        for name, tensor in tensors.items():
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
             if tensor.ndim not in ranks:

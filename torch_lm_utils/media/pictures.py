@@ -23,9 +23,8 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 
 def pictures_in(messages: Sequence[Message]) -> list[Part]:
     """The parts that bring a picture. A bare `{"type": "image"}` only marks a place for `media=`."""
-    return [
-        part for message in filter(has_parts, messages) for part in message["content"] if _is_picture(part)
-    ]
+    parts = [part for message in messages if has_parts(message) for part in message["content"]]
+    return list(filter(_is_picture, parts))
 
 
 def with_pictures(messages: Sequence[Message], change: Callable[[Part], Part]) -> list[dict[str, Any]]:
@@ -78,9 +77,8 @@ def _read(source: str | os.PathLike[str]) -> Any:
         try:
             return _as_rgb(library.open(file, formats=_FORMATS))
         except library.UnidentifiedImageError:
-            raise FormatError(
-                f"{path} is not a picture in {', '.join(_FORMATS)}. Convert it to one."
-            ) from None
+            formats = ", ".join(_FORMATS)
+            raise FormatError(f"{path} is not a picture in {formats}. Convert it to one.") from None
         except (OSError, SyntaxError, ValueError, library.DecompressionBombError) as error:
             raise FormatError(f"{path} cannot be read as a picture: {error}") from None
 

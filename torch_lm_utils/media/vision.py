@@ -49,10 +49,8 @@ class VisionEncoder:
             model = kind(kind.config_class.from_dict(deepcopy(self._fields)))
         for name in _TOWER_MODULES:
             prefix = f"model.{name}."
-            keys = [key for key in self._tensors if key.startswith(prefix)]
-            state = {
-                key.removeprefix(prefix): self._tensors[key].to(torch.float32, copy=True) for key in keys
-            }
+            names = [key.removeprefix(prefix) for key in self._tensors if key.startswith(prefix)]
+            state = {key: self._tensors[prefix + key].to(torch.float32, copy=True) for key in names}
             try:
                 getattr(model, name).load_state_dict(state, assign=True)
             except RuntimeError as error:
@@ -95,8 +93,8 @@ def encoded(
     encoder: VisionEncoder, parts: Sequence[Part], known: Sequence[EncodedPicture]
 ) -> list[EncodedPicture]:
     """One for each part. A picture that is among the `known` ones is not encoded again."""
-    found: list[EncodedPicture] = []
+    pictures: list[EncodedPicture] = []
     for part in parts:
-        same = (picture for picture in (*known, *found) if picture.part == part)
-        found.append(next(same, None) or EncodedPicture(encoder, part))
-    return found
+        same = (picture for picture in (*known, *pictures) if picture.part == part)
+        pictures.append(next(same, None) or EncodedPicture(encoder, part))
+    return pictures

@@ -26,10 +26,8 @@ def write_origin(origin: Mapping[str, Any], folder: Path) -> None:
     text = json.dumps(origin, indent=1)
     if "weight_dir" in origin or Path(origin.get("source", "")).is_absolute():
         key = hashlib.sha256(text.encode()).hexdigest()
-        with (
-            suppress(OSError),
-            atomic_file(_cached(key)) as staged,
-        ):  # Without it, `check` asks for the model.
+        # Without this file, `check` asks for the model.
+        with suppress(OSError), atomic_file(_cached(key)) as staged:
             staged.write_text(text)
         text = json.dumps({"key": key, "has_adapter": origin["has_adapter"]}, indent=1)
     (folder / ORIGIN).write_text(text)

@@ -20,7 +20,7 @@ from torch_lm_utils.storage.formats.safetensors_file import saved_files
 from torch_lm_utils.storage.overwriting import FileStamp, FolderKind, Target, stamps
 from torch_lm_utils.storage.sources.source import Source
 from torch_lm_utils.storage.sources.tokenizer_files import tokenizer_parts, write_files
-from torch_lm_utils.text.tokenizer.assets import TextAssets
+from torch_lm_utils.text.tokenizer.assets import TextAssets, listed_eos
 
 WEIGHTS = "model.safetensors"
 _CONFIG, _GENERATION, _TEMPLATE = "config.json", "generation_config.json", "chat_template.jinja"
@@ -111,8 +111,7 @@ def _with_end_tokens(config: dict[str, Any], assets: TextAssets) -> dict[str, by
     """
     name = _GENERATION if _GENERATION in assets.files else _CONFIG
     fields = assets.generation_config.json() if name == _GENERATION else config
-    stated = fields.get("eos_token_id")
-    listed = stated if isinstance(stated, list) else [] if stated is None else [stated]
+    listed = listed_eos(fields, name)
     missing = sorted(token for token in assets.eos_token_ids if token not in listed)
     return {name: _encoded(fields | {"eos_token_id": listed + missing})} if missing else {}
 

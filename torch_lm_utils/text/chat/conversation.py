@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 
+from torch_lm_utils.prefixes import common_prefix_length
 from torch_lm_utils.text.chat.abridging import WHOLE, Abridgement
 from torch_lm_utils.text.replies.parsing import Reply
 from torch_lm_utils.text.templates.messages import Markers, Message, Turn, with_more_text, with_string
@@ -56,7 +57,8 @@ class Conversation(list[Turn]):
         if not continues:
             reply = Turn((parts or Reply(text, None, [])).message(), end, self.end)
             return Conversation([*self, reply], end, self.abridgement)
-        last, calls = self[-1], {"tool_calls": parts.tool_calls} if parts else {}
+        last = self[-1]
+        calls = {"tool_calls": parts.tool_calls} if parts else {}
         message = with_more_text(last.message, parts.content if parts else text) | calls
         return Conversation([*self[:-1], Turn(message, end, markers=last.markers)], end, self.abridgement)
 
@@ -80,14 +82,13 @@ class Conversation(list[Turn]):
 
 def prompted(before: Sequence[Turn], turns: Sequence[Turn], shared: int, end: int) -> list[Turn]:
     """The `turns` once they have become `end` tokens, of which the first `shared` held the turns `before`."""
+    count = common_prefix_length([turn.message for turn in before], [turn.message for turn in turns])
     same = []
-    for old, new in zip(before, turns, strict=False):
-        if old.message != new.message:
-            break
+    for old, new in zip(before[:count], turns, strict=False):
         # Past `shared`, the template has rewritten the turn, and its old end is only a bound.
         start = old.start if old.end <= shared else None
         same.append(new._replace(end=min(old.end, end), start=start))
-    return same + [turn._replace(end=end, start=None) for turn in turns[len(same) :]]
+    return same + [turn._replace(end=end, start=None) for turn in turns[count:]]
 
 
 def _key(message: Message) -> str:

@@ -78,8 +78,9 @@ def reply_form(
 ) -> ReplyForm:
     """How to read the reply to a prompt that ends at position `end`, with these `ids` and `last` message."""
     opener = open_reasoning(tokenizer.decode(ids[-_MARKER_TOKENS:]), at_end=True)
-    if continues := ending == "last message":
-        opener = opener or open_reasoning(str(with_string(last)["content"]), at_end=False)
+    continues = ending == "last message"
+    if continues and not opener:
+        opener = open_reasoning(str(with_string(last)["content"]), at_end=False)
     return ReplyForm(variables.get("tools"), opener, end, continues)
 
 

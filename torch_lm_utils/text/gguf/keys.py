@@ -3,7 +3,7 @@
 import math
 from typing import Any, TypeVar
 
-from torch_lm_utils.errors import FormatError
+from torch_lm_utils.errors import FormatError, UnsupportedError
 from torch_lm_utils.storage.formats.gguf_file import GgufFile
 
 T = TypeVar("T")
@@ -48,13 +48,9 @@ class Keys:
             raise self.fault(name, f"is {value:,}, outside the vocabulary of {count:,} tokens")
         return value
 
-    def token_ids(self, name: str, count: int) -> list[int]:
-        """The ids that a key lists, if it is there."""
-        ids = self.array(name, int) if name in self.values else []
-        if not all(0 <= i < count for i in ids):
-            raise self.fault(name, f"has an id outside the vocabulary of {count:,} tokens")
-        return ids
-
     def fault(self, name: str, cause: str) -> FormatError:
         key = self._prefix + name
         return FormatError(f"{self.origin}: {key!r:.80} {cause}. Download or convert the file again.")
+
+    def unsupported(self, cause: str) -> UnsupportedError:
+        return UnsupportedError(f"{self.origin} {cause}. Load the model's safetensors folder instead.")

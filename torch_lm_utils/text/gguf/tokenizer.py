@@ -19,19 +19,19 @@ _UNSUPPORTED_STEPS = (
 _WHOLE_TEXT = PreTokenizer((), add_bos=True)
 _PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+_METASPACE = {"type": "Metaspace", "replacement": _SPACE, "split": False}
 
 
 class GgufTokenizer:
     """The constructor is quick, and refuses what cannot be reproduced. `bpe` does the slow work."""
 
     def __init__(self, keys: Keys, model_type: str) -> None:
-        self._keys, self._model = keys, _kind(keys)
+        self._keys, self._model = keys, keys.get("model", str)
+        if self._model == "llama" and keys.values.get("pre") == "gemma4":
+            self._model = "gemma4"  # Ollama calls it `llama`, though its scores are only the tokens' ids.
         self._pre = _pre_tokenizer(keys, self._model, model_type)
         if step := next(filter(keys.values.get, _UNSUPPORTED_STEPS), None):
-            raise UnsupportedError(
-                f"{keys.origin} sets tokenizer.ggml.{step}, which is not supported. "
-                "Load the model's safetensors folder instead."
-            )
+            raise keys.unsupported(f"sets tokenizer.ggml.{step}, which is not supported")
         self.tokens = Tokens(keys, has_default_ids=self._model == "llama")
         self._strips = model_type == "phi3" and self._model == "llama"
         self._nfc = keys.get("normalizer.nfc", bool, model_type.startswith(self._pre.nfc_in))
@@ -43,12 +43,8 @@ class GgufTokenizer:
     def fields(self) -> dict[str, Any]:
         """What tokenizer.json holds beside its model."""
         steps = self._byte_level_steps() if self._pre.patterns else self._sentencepiece_steps()
-        return {
-            "version": "1.0",
-            "added_tokens": self._added_tokens(),
-            **steps,
-            "post_processor": self._post_processor(),
-        }
+        steps["post_processor"] = self._post_processor()
+        return {"version": "1.0", "added_tokens": self._added_tokens(), **steps}
 
     def _put_around(self, name: str, default: bool, *, always: bool = False) -> list[int]:
         """`[id]` of the BOS or the EOS if it is added to every text, or else `[]`."""
@@ -88,12 +84,7 @@ class GgufTokenizer:
         if scheme == "prepend":
             normalizers.append({"type": "Prepend", "prepend": _SPACE})
         elif scheme != "never":
-            pre_tokenizer = {
-                "type": "Metaspace",
-                "replacement": _SPACE,
-                "prepend_scheme": scheme,
-                "split": False,
-            }
+            pre_tokenizer = {**_METASPACE, "prepend_scheme": scheme}
         if scheme != "never":
             decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
         return {
@@ -103,24 +94,12 @@ class GgufTokenizer:
         }
 
     def _post_processor(self) -> dict[str, Any]:
-        texts = self.tokens.texts
-
-        def around(sequence: str) -> list[dict[str, Any]]:
-            before, after = (
-                [{"SpecialToken": {"id": texts[i], "type_id": 0}} for i in ids]
-                for ids in (self._before, self._after)
-            )
-            return [*before, {"Sequence": {"id": sequence, "type_id": 0}}, *after]
-
-        return {
-            "type": "TemplateProcessing",
-            "single": around("A"),
-            "pair": around("A") + around("B"),
-            "special_tokens": {
-                texts[i]: {"id": texts[i], "ids": [i], "tokens": [texts[i]]}
-                for i in self._before + self._after
-            },
-        }
+        texts = {i: self.tokens.texts[i] for i in self._before + self._after}
+        before = [{"SpecialToken": {"id": texts[i], "type_id": 0}} for i in self._before]
+        after = [{"SpecialToken": {"id": texts[i], "type_id": 0}} for i in self._after]
+        a, b = ([*before, {"Sequence": {"id": name, "type_id": 0}}, *after] for name in "AB")
+        tokens = {text: {"id": text, "ids": [i], "tokens": [text]} for i, text in texts.items()}
+        return {"type": "TemplateProcessing", "single": a, "pair": a + b, "special_tokens": tokens}
 
     def bpe(self) -> dict[str, Any]:
         """The arguments of `tokenizers.models.BPE`."""
@@ -167,19 +146,13 @@ class GgufTokenizer:
         ]
 
 
-def _kind(keys: Keys) -> str:
-    """Ollama calls Gemma 4's tokenizer `llama`, though its scores are only the tokens' ids."""
-    model = keys.get("model", str)
-    return "gemma4" if (model, keys.values.get("pre")) == ("llama", "gemma4") else model
-
-
 def _pre_tokenizer(keys: Keys, model: str, model_type: str) -> PreTokenizer:
     if model in ("llama", "gemma4"):
         return _WHOLE_TEXT
     if model != "gpt2":
-        raise UnsupportedError(
-            f"{keys.origin} has a tokenizer of the kind {model!r:.60} (tokenizer.ggml.model), and only "
-            "gpt2, llama and gemma4 are supported. Load the model's safetensors folder instead."
+        raise keys.unsupported(
+            f"has a tokenizer of the kind {model!r:.60} (tokenizer.ggml.model), and only gpt2, llama and "
+            "gemma4 are supported"
         )
     name = keys.get("pre", str, "default")
     if name == "default" and model_type == "ministral3":  # Ollama has no name for Mistral's.
@@ -190,9 +163,9 @@ def _pre_tokenizer(keys: Keys, model: str, model_type: str) -> PreTokenizer:
             "'default'), as in files from before May 2024. Get a newer file, or convert the model again."
         )
     if name not in PRE_TOKENIZERS:
-        raise UnsupportedError(
-            f"{keys.origin} needs the pre-tokenizer {name!r:.60} (tokenizer.ggml.pre), which is not among "
-            f"{', '.join(sorted(PRE_TOKENIZERS))}. Load the model's safetensors folder instead."
+        known = ", ".join(sorted(PRE_TOKENIZERS))
+        raise keys.unsupported(
+            f"needs the pre-tokenizer {name!r:.60} (tokenizer.ggml.pre), which is not among {known}"
         )
     # The converter takes Granite 3's tokenizer for Refact's, but it does not split digits off first.
     return PRE_TOKENIZERS["gpt-2" if name == "refact" and model_type.startswith("granite") else name]
@@ -210,9 +183,8 @@ def _leading_space(keys: Keys, model: str, model_type: str) -> str:
     if (scheme := keys.get(key, str)) not in ("first", "always", "never"):
         raise keys.fault(key, f"must be first, always or never, not {scheme!r:.60}")
     if model == "gpt2" and scheme != "never":
-        raise UnsupportedError(
-            f"{keys.origin} sets tokenizer.ggml.{key} for a byte-level tokenizer, which is not supported. "
-            "Load the model's safetensors folder instead."
+        raise keys.unsupported(
+            f"sets tokenizer.ggml.{key} for a byte-level tokenizer, which is not supported"
         )
     return scheme if adds or model != "llama" else "never"
 

@@ -51,7 +51,10 @@ class Tokens:
         by_text = [i for i, text in enumerate(texts) if text in _END_TEXTS]
         # In Gemma's and Qwen's vocabularies, "</s>" is an HTML tag.
         by_text = [i for i in by_text if texts[i] != "</s>" or self.types[i] == CONTROL]
-        by_key = [ids[name] for name in _END_NAMES if name in ids] + keys.token_ids("eos_token_ids", count)
+        listed = keys.array("eos_token_ids", int) if "eos_token_ids" in keys.values else []
+        if not all(0 <= i < count for i in listed):
+            raise keys.fault("eos_token_ids", f"has an id outside the vocabulary of {count:,} tokens")
+        by_key = [ids[name] for name in _END_NAMES if name in ids] + listed
         self.ends = list(dict.fromkeys(by_key + by_text))
         """The ids that end a text."""
 

@@ -13,13 +13,7 @@ from torch_lm_utils.text.gguf.tokenizer import GgufTokenizer
 from torch_lm_utils.text.tokenizer.assets import TextAssets
 from torch_lm_utils.text.tokenizer.fast_tokenizer import DescribedTokenizer
 
-_TOKEN_FIELDS = {
-    "bos": "bos_token",
-    "eos": "eos_token",
-    "unknown": "unk_token",
-    "padding": "pad_token",
-    "mask": "mask_token",
-}
+_SHORT_NAMES = {"unknown": "unk", "padding": "pad"}
 # Each key under `general.sampling`, with its name in generation_config.json and its type.
 _SAMPLING: dict[str, tuple[str, type]] = {
     "temp": ("temperature", float),
@@ -51,7 +45,8 @@ def gguf_text_assets(file: GgufFile, config_fields: Mapping[str, Any]) -> TextAs
     is_phi3 = re.search("(?i)phi-?3", Keys(file, "general.").get("name", str, ""))
     tokenizer = GgufTokenizer(keys, "phi3" if is_phi3 else config_fields["model_type"])
     tokens = tokenizer.tokens
-    config = {_TOKEN_FIELDS[name]: tokens.texts[i] for name, i in tokens.named.items() if i in tokens.whole}
+    named = {_SHORT_NAMES.get(name, name): i for name, i in tokens.named.items() if i in tokens.whole}
+    config = {f"{name}_token": tokens.texts[i] for name, i in named.items()}
     config["tokenizer_class"] = "PreTrainedTokenizerFast"  # This class takes tokenizer.json as it is.
     generation |= {"bos_token_id": tokens.named.get("bos"), "eos_token_id": tokens.ends or None}
     if "suppress_tokens" in keys.values:
@@ -85,7 +80,8 @@ def _templates(keys: Keys) -> dict[str, TextFile]:
     paths = {"chat_template": "chat_template.jinja"}
     for key in keys.values:
         if key.startswith("chat_template."):
-            if not re.fullmatch(r"[\w-]{1,100}", name := key.partition(".")[2], re.ASCII):
+            name = key.removeprefix("chat_template.")
+            if not re.fullmatch(r"[\w-]{1,100}", name, re.ASCII):
                 raise keys.fault(key, "must end in a name of letters, digits and underscores")
             paths[key] = f"{TEMPLATE_FOLDER}/{name}.jinja"
     sources = {path: keys.get(key, str, "") for key, path in paths.items()}

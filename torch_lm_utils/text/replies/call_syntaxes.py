@@ -24,14 +24,14 @@ class Call(NamedTuple):
 
 def read_json(text: str, tools: Parameters) -> list[Call]:
     """`{"name": "f", "arguments": {"x": 1}}`, or a list of those. Llama says "parameters"."""
-    found, calls = json.loads(text, strict=False), []
-    for item in found if isinstance(found, list) else [found]:
+    parsed, calls = json.loads(text, strict=False), []
+    for item in parsed if isinstance(parsed, list) else [parsed]:
         if not isinstance(item, dict) or item.keys() - {"name", "arguments", "parameters", "id", "type"}:
             raise ValueError(text)
         arguments: Any = item.get("arguments", item.get("parameters"))
-        calls.append(
-            Call(item.get("name", ""), json.loads(arguments) if type(arguments) is str else arguments)
-        )
+        if isinstance(arguments, str):
+            arguments = json.loads(arguments)
+        calls.append(Call(item.get("name", ""), arguments))
     return calls
 
 
@@ -69,12 +69,16 @@ def read_xml(text: str, tools: Parameters) -> list[Call]:
 
 def read_python(text: str, tools: Parameters) -> list[Call]:
     """`[f(x=1), g()]`, or one call on each line. The text is parsed, and never run."""
-    nodes = [line.value if isinstance(line, ast.Expr) else line for line in _syntax_tree(text)]
+    try:
+        nodes = [line.value if isinstance(line, ast.Expr) else line for line in ast.parse(text).body]
+    except (SyntaxError, MemoryError) as error:  # The second is for nesting that is too deep.
+        raise ValueError(text) from error
     calls = []
     for node in nodes[0].elts if len(nodes) == 1 and isinstance(nodes[0], ast.List) else nodes:
-        if not isinstance(node, ast.Call) or node.args or not all(each.arg for each in node.keywords):
+        if not isinstance(node, ast.Call) or node.args or not all(keyword.arg for keyword in node.keywords):
             raise ValueError(text)
-        calls.append(Call(ast.unparse(node.func), {str(k.arg): _literal(k.value) for k in node.keywords}))
+        arguments = {str(k.arg): ast.literal_eval(_JsonWords().visit(k.value)) for k in node.keywords}
+        calls.append(Call(ast.unparse(node.func), arguments))
     return calls
 
 
@@ -85,8 +89,9 @@ def write_python(call: Call) -> str:
 
 def _typed(text: str, schema: Any) -> Any:
     """The value that `text` stands for, or `text` itself if the schema wants a string or it is no value."""
-    options = _field(schema, "anyOf")
-    kinds = str([_field(each, "type") for each in [schema, *(options if isinstance(options, list) else [])]])
+    any_of = _field(schema, "anyOf")
+    options = [schema, *any_of] if isinstance(any_of, list) else [schema]
+    kinds = str([_field(option, "type") for option in options])
     if "string" in kinds:
         return None if "null" in kinds and text in ("null", "None") else text
     try:
@@ -99,16 +104,6 @@ def _field(schema: Any, name: str) -> Any:
     return schema.get(name) if isinstance(schema, Mapping) else None
 
 
-def _syntax_tree(text: str) -> list[ast.stmt]:
-    try:
-        return ast.parse(text).body
-    except (SyntaxError, MemoryError) as error:  # The second is for nesting that is too deep.
-        raise ValueError(text) from error
-
-
-def _literal(node: ast.expr) -> Any:
-    class JsonWords(ast.NodeTransformer):
-        def visit_Name(self, name: ast.Name) -> ast.expr:
-            return ast.Constant(_JSON_WORDS[name.id]) if name.id in _JSON_WORDS else name
-
-    return ast.literal_eval(JsonWords().visit(node))
+class _JsonWords(ast.NodeTransformer):
+    def visit_Name(self, name: ast.Name) -> ast.expr:
+        return ast.Constant(_JSON_WORDS[name.id]) if name.id in _JSON_WORDS else name

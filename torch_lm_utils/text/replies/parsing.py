@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -15,8 +15,9 @@ from torch_lm_utils.text.replies.formats import (
     UNMARKED_STARTS,
     CallFormat,
 )
+from torch_lm_utils.text.replies.stop_strings import before_partial
 
-_FORMAT_OF = {each.opener: each for each in CALL_FORMATS}
+_FORMAT_OF = {syntax.opener: syntax for syntax in CALL_FORMATS}
 _OPENER = re.compile("|".join(map(re.escape, _FORMAT_OF)))
 # How many of a format's markers may stand inside one call's arguments.
 _INNER_MARKERS = 8
@@ -52,9 +53,10 @@ class ReplyForm:
         """The parts of a whole reply. Unless all its calls parse and name a tool, they stay as text."""
         reasoning, text = _split_reasoning(self._opener + text, is_whole=True)
         for start in self._starts(text):
-            if found := _read_calls(text[start:], self._tools):
-                calls = [self._as_dict(call, index) for index, call in enumerate(found[0])]
-                return Reply((text[:start].rstrip() + found[1]).rstrip(), reasoning, calls)
+            calls, rest = _read_calls(text[start:], self._tools)
+            if calls:
+                tool_calls = [self._as_dict(call, index) for index, call in enumerate(calls)]
+                return Reply((text[:start].rstrip() + rest).rstrip(), reasoning, tool_calls)
         return Reply(text, reasoning, [])
 
     def certain(self, text: str) -> Reply:
@@ -62,15 +64,16 @@ class ReplyForm:
         reasoning, text = _split_reasoning(self._opener + text, is_whole=False)
         if self._tools:
             starts = self._starts(text)
-            text = (text[: starts[0]] if starts else _before_partial(text, _FORMAT_OF)).rstrip()
+            text = (text[: starts[0]] if starts else before_partial(text, _FORMAT_OF)).rstrip()
         return Reply(text, reasoning, [])
 
     def _starts(self, text: str) -> list[int]:
         """Where the calls may begin."""
         if not self._tools:
             return []
-        marked = _OPENER.search(text)
-        return [0] * text.lstrip().startswith(UNMARKED_STARTS) + ([marked.start()] if marked else [])
+        unmarked = [0] if text.lstrip().startswith(UNMARKED_STARTS) else []
+        opener = _OPENER.search(text)
+        return [*unmarked, opener.start()] if opener else unmarked
 
     def _as_dict(self, call: Call, index: int) -> dict[str, Any]:
         # Mistral's templates insist on nine letters or digits.
@@ -81,8 +84,8 @@ class ReplyForm:
 def open_reasoning(text: str, *, at_end: bool) -> str:
     """The marker of reasoning that `text` opens and does not close, or "". `at_end` wants it last."""
     for opener, closer in REASONING_MARKERS.items():
-        _, found, rest = text.rpartition(opener)
-        if found and closer not in rest and not (at_end and rest.strip()):
+        _, opened, rest = text.rpartition(opener)
+        if opened and closer not in rest and not (at_end and rest.strip()):
             return opener
     return ""
 
@@ -102,43 +105,34 @@ def _split_reasoning(text: str, *, is_whole: bool) -> tuple[str | None, str]:
         if start.startswith(opener):
             reasoning, closed, rest = start[len(opener) :].partition(closer)
             if not closed and not is_whole:
-                reasoning = _before_partial(reasoning, [closer])
+                reasoning = before_partial(reasoning, [closer])
             return reasoning.strip() or None, rest.lstrip()
         if not is_whole and opener.startswith(start):
             return None, ""
     return None, text
 
 
-def _before_partial(text: str, markers: Iterable[str]) -> str:
-    """`text` without an end that may become one of the markers."""
-    for marker in markers:
-        start = text.rfind(marker[0], -len(marker))
-        if start >= 0 and marker.startswith(text[start:]):
-            return text[:start]
-    return text
-
-
-def _read_calls(text: str, tools: Parameters) -> tuple[list[Call], str] | None:
-    """The calls in a text that starts with one, and the text between and after them."""
+def _read_calls(text: str, tools: Parameters) -> tuple[list[Call], str]:
+    """The calls in a text that starts with one, and the text around them. All must parse."""
     if not _OPENER.match(text):
-        return (calls, "") if (calls := _read(UNMARKED, text, tools)) else None
+        return _read(UNMARKED, text, tools), ""
     calls, between = [], ""
     while opener := _OPENER.search(text):
-        form, body = _FORMAT_OF[opener[0]], text[opener.end() :]
+        syntax, body = _FORMAT_OF[opener[0]], text[opener.end() :]
         between += text[: opener.start()].rstrip()
-        markers = "|".join(re.escape(marker) for marker in (form.closer, form.opener) if marker)
-        ends = [found.start() for found in re.finditer(markers, body)][:_INNER_MARKERS]
+        markers = "|".join(re.escape(marker) for marker in (syntax.closer, syntax.opener) if marker)
+        ends = [match.start() for match in re.finditer(markers, body)][:_INNER_MARKERS]
         for end in [*ends, len(body)]:
-            if found := _read(form, body[:end], tools):
+            if parsed := _read(syntax, body[:end], tools):
                 break
         else:
-            return None
-        calls, text = calls + found, body[end:].removeprefix(form.closer)
+            return [], ""
+        calls, text = calls + parsed, body[end:].removeprefix(syntax.closer)
     return calls, between + text
 
 
-def _read(form: CallFormat, text: str, tools: Parameters) -> list[Call]:
-    for reader in form.readers:
+def _read(syntax: CallFormat, text: str, tools: Parameters) -> list[Call]:
+    for reader in syntax.readers:
         with suppress(ValueError, TypeError, OverflowError, RecursionError):
             calls = reader(text.strip(), tools)
             if all(name in tools and isinstance(arguments, dict) for name, arguments in calls):

@@ -25,15 +25,20 @@ class StopStrings:
 
     def find(self, pending: str) -> int | None:
         """The index at which the earliest stop string in `pending` begins, or None."""
-        starts = [pending.find(string) for string in self._strings if string in pending]
-        return min(starts) if starts else None
+        return min((pending.find(string) for string in self._strings if string in pending), default=None)
 
     def could_start(self, pending: str) -> bool:
         """Whether `pending` ends with the first part of a stop string."""
-        for string in self._strings:
-            start = pending.find(string[0], max(0, len(pending) - len(string) + 1))
-            while start >= 0:
-                if string.startswith(pending[start:]):
-                    return True
-                start = pending.find(string[0], start + 1)
-        return False
+        return before_partial(pending, self._strings) != pending
+
+
+def before_partial(text: str, strings: Iterable[str]) -> str:
+    """`text` without an end that may become one of the `strings`."""
+    end = len(text)
+    for string in strings:
+        start = text.find(string[0], max(0, len(text) - len(string) + 1))
+        while start >= 0 and not string.startswith(text[start:]):
+            start = text.find(string[0], start + 1)
+        if start >= 0:
+            end = min(end, start)
+    return text[:end]

@@ -182,14 +182,14 @@ def _find_templates(files: Mapping[str, TextFile], config: Mapping[str, Any]) ->
     if isinstance(stored, list) and all(isinstance(entry, dict) for entry in stored):
         stored = {str(entry.get("name")): entry.get("template") for entry in stored}
     sources = stored if isinstance(stored, dict) else {"default": stored}
-    found = {name: (source, file.origin) for name, source in sources.items()} if file else {}
+    templates = {name: (source, file.origin) for name, source in sources.items()} if file else {}
     for name, file in files.items():
         if name.startswith(TEMPLATE_FOLDER):
-            found[PurePosixPath(name).stem] = file.text(), file.origin
-    if not found:
+            templates[PurePosixPath(name).stem] = file.text(), file.origin
+    if not templates:
         raise UnsupportedError(
             f"{files['tokenizer.json'].origin} comes with no chat template, as is usual for a base model: "
             "use generate() in place of chat(), or add a chat_template.jinja to its folder "
             "(for a GGUF file, to one that Model.save writes)"
         )
-    return found
+    return templates

@@ -57,12 +57,12 @@ def render_template(template: Template, variables: dict[str, Any]) -> str:
 class _Sandbox(ImmutableSandboxedEnvironment):
     @staticmethod
     def concat(pieces: Iterable[str]) -> str:
-        kept, length = [], 0
+        output, length = [], 0
         for piece in pieces:
-            kept.append(piece)
+            output.append(piece)
             length += len(piece)
             _check_length(length)
-        return "".join(kept)
+        return "".join(output)
 
     @staticmethod
     def within_limits(value: Any) -> Any:

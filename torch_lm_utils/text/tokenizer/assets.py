@@ -67,17 +67,16 @@ class TextAssets:
 
     @cached_property
     def _configured_eos(self) -> list[int]:
-        ids = []
-        configs = {
-            "config.json": self._fields,
-            self.generation_config.origin: self.generation_config.json(),
-        }
-        for origin, fields in configs.items():
-            value = fields.get("eos_token_id")
-            listed = value if isinstance(value, list) else [] if value is None else [value]
-            if any(type(item) is not int for item in listed):
-                raise FormatError(
-                    f"{origin}: eos_token_id must be an integer or a list of them, not {value!r}."
-                )
-            ids += listed
-        return ids
+        generation = self.generation_config
+        return listed_eos(self._fields, "config.json") + listed_eos(generation.json(), generation.origin)
+
+
+def listed_eos(fields: Mapping[str, Any], origin: str) -> list[int]:
+    """A config's `eos_token_id`, which may be null, an id or a list."""
+    value = fields.get("eos_token_id")
+    if value is None:
+        return []
+    ids = value if isinstance(value, list) else [value]
+    if any(type(item) is not int for item in ids):
+        raise FormatError(f"{origin}: eos_token_id must be an integer or a list of them, not {value!r}.")
+    return ids

@@ -61,14 +61,19 @@ def read_config(files: Mapping[str, TextFile]) -> dict[str, Any]:
     return config
 
 
+def token_text(value: Any) -> Any:
+    """A config's value with each token as its text. Older files describe a token in a dict."""
+    if isinstance(value, list):
+        return list(map(token_text, value))
+    return value.get("content", value) if isinstance(value, dict) else value
+
+
 def named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
     """The texts of `bos_token`, `eos_token` and the like, by those names."""
     named = {name: token for name, token in config.items() if name.endswith("_token")}
     if isinstance(extra := config.get("extra_special_tokens"), dict):
         named |= extra
-    texts = {
-        name: token.get("content") if isinstance(token, dict) else token for name, token in named.items()
-    }
+    texts = {name: token_text(token) for name, token in named.items()}
     return {name: text for name, text in texts.items() if isinstance(text, str)}
 
 
@@ -129,8 +134,9 @@ def follow_tokenizer_class(backend: Any, config: Mapping[str, Any], model_type: 
         backend.normalizer = normalizers.NFC()
         backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(pieces, "isolated"), to_bytes])
     elif name == "LlamaTokenizer" and "ByteLevel" not in repr(backend.decoder):
-        scheme = "never" if prefix_space is False else "always" if config.get("legacy") else "first"
-        strip = [] if prefix_space is False else [decoders.Strip(content=" ", left=1)]
+        scheme, strip = "always" if config.get("legacy") else "first", [decoders.Strip(content=" ", left=1)]
+        if prefix_space is False:
+            scheme, strip = "never", []
         backend.normalizer = None
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
         backend.decoder = decoders.Sequence(
@@ -148,14 +154,12 @@ def add_tokens(backend: Any, files: Mapping[str, TextFile]) -> None:
     origin = " or ".join(files[name].origin for name in _OPTION_FILES if name in files)
     try:
         extra = config.get("extra_special_tokens") or config.get("additional_special_tokens")
-        tokens = [*named_tokens(config).values(), *(extra if isinstance(extra, list) else [])]
-        special = [token["content"] if isinstance(token, dict) else token for token in tokens]
+        special = [*named_tokens(config).values(), *(token_text(extra) if isinstance(extra, list) else [])]
         described = config.get("added_tokens_decoder") or {}
         listed = {int(i): AddedToken(**fields) for i, fields in described.items()}
         listed |= {i: AddedToken(t, special=t in special) for t, i in older.items() if i not in present}
-        backend.add_tokens(
-            [token for i, token in sorted(listed.items()) if repr(present.get(i)) != repr(token)]
-        )
+        changed = [token for i, token in sorted(listed.items()) if repr(present.get(i)) != repr(token)]
+        backend.add_tokens(changed)
         added = {token.content for token in backend.get_added_tokens_decoder().values()}
         backend.add_special_tokens([text for text in special if text not in added])
     except (AttributeError, KeyError, TypeError, ValueError) as error:

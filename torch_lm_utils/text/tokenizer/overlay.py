@@ -8,7 +8,7 @@ from typing import Any
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.storage.formats.text_file import TextFile
 from torch_lm_utils.storage.sources.tokenizer_files import SLOW_VOCABULARY_FILES, TEMPLATE_FOLDER
-from torch_lm_utils.text.tokenizer.fast_tokenizer import add_tokens, named_tokens, read_backend, read_config
+from torch_lm_utils.text.tokenizer.fast_tokenizer import add_tokens, read_backend, read_config, token_text
 
 _FAST, _CONFIG = "tokenizer.json", "tokenizer_config.json"
 _DEFAULT_TEMPLATES = ("chat_template.jinja", "chat_template.json")
@@ -38,26 +38,20 @@ def overlay(base: Mapping[str, TextFile], adapter: Mapping[str, TextFile]) -> di
     else:
         changes.pop("chat_template", None)
     files |= adapter
-    config = {name: _as_text(value) for name, value in (config | changes).items()}
+    # tokenizer_config.json cannot hold the dicts of special_tokens_map.json.
+    config = {name: token_text(value) for name, value in (config | changes).items()}
     if _FAST in files and adapter.keys() & _TOKEN_FILES:
         backend = read_backend(files[_FAST])
         add_tokens(backend, base)
         add_tokens(backend, adapter)
         if _FAST not in adapter:
             _refuse_other_vocabulary(backend, adapter)
-            _follow_add_bos(backend, changes.get("add_bos_token"), named_tokens(config).get("bos_token"))
+            _follow_add_bos(backend, changes.get("add_bos_token"), config.get("bos_token"))
         added = backend.get_added_tokens_decoder()
         config["added_tokens_decoder"] = {i: token.__getstate__() for i, token in added.items()}
         files[_FAST] = TextFile(backend.to_str().encode(), files[_FAST].origin)
     origin = files[_CONFIG].origin if _CONFIG in files else _CONFIG
     return files | {_CONFIG: TextFile(json.dumps(config, indent=2).encode(), origin)}
-
-
-def _as_text(value: Any) -> Any:
-    """Each token as its text, since tokenizer_config.json cannot hold special_tokens_map.json's dicts."""
-    if isinstance(value, list):
-        return list(map(_as_text, value))
-    return value["content"] if isinstance(value, dict) and "content" in value else value
 
 
 def _refuse_other_vocabulary(backend: Any, adapter: Mapping[str, TextFile]) -> None:
@@ -74,20 +68,22 @@ def _is_same_vocabulary(backend: Any, name: str, file: TextFile) -> bool:
         merges = [line.split(" ") for line in file.text().splitlines() if not line.startswith("#version")]
         return merges == list(json.loads(backend.to_str())["model"].get("merges", []))
     if name == "vocab.json":
-        theirs = file.json()
+        vocabulary = file.json()
     else:
-        theirs = {piece.decode(errors="replace"): i for i, piece in enumerate(_PIECE.findall(file.content))}
+        vocabulary = {
+            piece.decode(errors="replace"): i for i, piece in enumerate(_PIECE.findall(file.content))
+        }
     # An added token may be in the one vocabulary and not in the other, or be spelt in another way.
     added = backend.get_added_tokens_decoder()
-    return all(i in added for _, i in backend.get_vocab().items() ^ theirs.items())
+    return all(i in added for _, i in backend.get_vocab().items() ^ vocabulary.items())
 
 
-def _follow_add_bos(backend: Any, add_bos: object, bos: str | None) -> None:
+def _follow_add_bos(backend: Any, add_bos: object, bos: object) -> None:
     """A slow tokenizer has `add_bos_token` in its config, where a fast one has a post-processor."""
     from tokenizers.processors import TemplateProcessing
 
     if add_bos is False:
         backend.post_processor = TemplateProcessing("$A")
-    elif add_bos and bos:
+    elif add_bos and bos and isinstance(bos, str):
         token = {"id": "bos", "ids": [backend.token_to_id(bos)], "tokens": [bos]}
         backend.post_processor = TemplateProcessing("bos $A", special_tokens=[token])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -138,8 +138,7 @@ class Tokenizer(ReadOnly):
         Returns:
             Its id, or None if the vocabulary has no such token.
         """
-        found: int | None = self._backend.token_to_id(text)
-        return found
+        return cast(int | None, self._backend.token_to_id(text))
 
     def render_chat(
         self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **template_kwargs: Any
@@ -173,9 +172,8 @@ class Tokenizer(ReadOnly):
                 f"{foreign[0]}= is an option of transformers, not of this tokenizer: "
                 "apply_chat_template gives a list of ids, and render_chat their text"
             )
-        return self._templates.render(
-            messages, {"add_generation_prompt": add_generation_prompt, **template_kwargs}
-        )
+        variables = {"add_generation_prompt": add_generation_prompt, **template_kwargs}
+        return self._templates.render(messages, variables)
 
     def apply_chat_template(
         self, messages: Sequence[Message], *, add_generation_prompt: bool = True, **template_kwargs: Any
