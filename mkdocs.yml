@@ -18,6 +18,7 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.sections]
+extra_css: [docs/site/wide.css]
 
 markdown_extensions:
   - pymdownx.superfences
@@ -38,10 +39,10 @@ plugins:
             filters: ["!^_"]
             heading_level: 3
             line_length: 90
-            merge_init_into_class: true
             separate_signature: true
             show_bases: false
-            show_root_toc_entry: false
+            show_root_full_path: false
+            show_root_heading: true
             show_source: false
 
 nav:

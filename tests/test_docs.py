@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+import torch_lm_utils as tlu
+
 ROOT = Path(__file__).parents[1]
 PAGES = {
     path: path.read_text(encoding="utf-8") for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -45,3 +47,8 @@ def test_the_files_that_contributors_are_sent_to_exist():
     folders = [ROOT / name for name in ("torch_lm_utils", "csrc", "tests")]
     missing = [name for name in named if not any(any(folder.rglob(name)) for folder in folders)]
     assert not [name for name in missing if not (ROOT / name).exists()]
+
+
+def test_the_api_reference_has_every_public_name():
+    listed = re.findall(r"^::: torch_lm_utils\.(\w+)$", PAGES[ROOT / "docs/api.md"], re.MULTILINE)
+    assert sorted(listed) == sorted(tlu.__all__)

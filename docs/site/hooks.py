@@ -35,8 +35,8 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
         return kind(path.relative_to(ROOT).as_posix(), str(ROOT), config.site_dir, config.use_directory_urls)
 
     theme = [file for file in files if file.src_dir != config.docs_dir]
-    pictures = [file_at(path, File) for path in ROOT.glob("docs/*.png")]
-    return Files([*theme, *pictures, *(file_at(path, _PageFile) for path in pages)])
+    assets = [file_at(path, File) for path in (*ROOT.glob("docs/*.png"), *ROOT.glob("docs/site/*.css"))]
+    return Files([*theme, *assets, *(file_at(path, _PageFile) for path in pages)])
 
 
 def on_page_read_source(page: Page, config: MkDocsConfig) -> str:
