@@ -226,7 +226,8 @@ def test_a_version_2_file_goes_on_with_the_rope_that_its_release_ignored():
 def test_a_version_2_file_goes_on_with_the_adapter_that_its_release_ignored(tmp_path):
     base, adapter = FIXTURES / "programs_v1", FIXTURES / "programs_v1" / "adapter"
     folder = shutil.copytree(adapter, shutil.copytree(base, tmp_path / "model"), dirs_exist_ok=True)
-    oracle = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(base), adapter)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    oracle = peft.PeftModel.from_pretrained(reference, adapter)
     assert_goes_on_as(oracle, tlu.load_model(folder), "own_adapter.session")
 
 
