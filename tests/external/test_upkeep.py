@@ -170,6 +170,14 @@ def test_prune_spares_the_weights_of(tmp_path, user):
     assert external.prune(store) == 0
 
 
+def test_a_second_prune_still_sees_a_manifest_that_was_renamed(tmp_path):
+    store, path = tmp_path / "store/weight", tmp_path / "models/m.json"
+    external.save(BASE, path, weight_dir=store)
+    renamed = path.rename(path.with_name("renamed.json"))
+    assert [external.prune(store), external.prune(store)] == [0, 0]
+    assert_same(external.load(renamed, weight_dir=store), BASE)
+
+
 def test_prune_spares_the_weights_that_a_lost_index_knew(tmp_path):
     store = tmp_path / "store/weight"
     external.save(BASE, tmp_path / "far/m.json", weight_dir=store)

@@ -76,8 +76,9 @@ class Index:
     def find(self, digest: str, size: int) -> Place | None:
         """Where a weight is, if it is listed and its bytes are still there."""
         place = self._places.get(digest)
-        if place is None or not (path := self._folder / place.file).is_file():
+        if place is None or not (self._folder / place.file).is_file():
             return None
+        path = self._folder / place.file
         whole = place.offset + size <= path.stat().st_size and file_digest(path, place.offset, size) == digest
         return place if whole else None
 
@@ -97,10 +98,11 @@ class Index:
         return {place.file for place in self._places.values()}.union(*self._models.values())
 
     def forget(self, files: set[str]) -> None:
-        """Drop these files, and the models that are gone."""
+        """Drop these files. A deleted model stays while its weights do, as its folder may have a copy."""
         self._places = {digest: place for digest, place in self._places.items() if place.file not in files}
+        remaining = {model: used - files for model, used in self._models.items()}
         self._models = {
-            model: used - files for model, used in self._models.items() if (self._folder / model).exists()
+            model: used for model, used in remaining.items() if used or (self._folder / model).exists()
         }
         if self._path.exists():
             self._write()
