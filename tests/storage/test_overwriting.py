@@ -189,3 +189,18 @@ def test_what_appears_during_a_save_is_checked_too(tmp_path, exists):
         staged.write_text("slow")
         (folder / "c").write_text("quick")
     assert contents(folder) == {folder / "b": b"quick", folder / "c": b"quick"}
+
+
+@pytest.mark.parametrize(
+    ("save", "name"), [(tlu.save_tensors, "model.safetensors"), (external.save, "model.weights.json")]
+)
+@pytest.mark.parametrize("opened", ["folder", "file"])
+def test_a_tensor_map_spares_its_source_however_it_was_opened(tmp_path, monkeypatch, save, name, opened):
+    path = tmp_path / "model" / name
+    save({"a": torch.ones(2), "b": torch.zeros(2)}, path)
+    monkeypatch.chdir(tmp_path)
+    tensors = tlu.open_tensors("model" if opened == "folder" else f"model/{name}")
+    monkeypatch.chdir(path.parent)
+    with pytest.raises(FileExistsError, match="were read from"):
+        save(tensors.filter("a"), path)
+    assert list(tlu.open_tensors(path)) == ["a", "b"]

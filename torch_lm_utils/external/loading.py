@@ -7,11 +7,10 @@ import torch
 
 from torch_lm_utils.progress import progress
 from torch_lm_utils.storage.formats.manifest import Reference, find_manifest, read_manifest
-from torch_lm_utils.storage.sources.locator import FileIds, Locator
+from torch_lm_utils.storage.sources.locator import FileIds, Locator, map_references
 from torch_lm_utils.storage.system.locks import folder_lock
 from torch_lm_utils.storage.system.paths import StrPath
-from torch_lm_utils.storage.system.region import map_bytes
-from torch_lm_utils.storage.tensor_map import StoredTensor, TensorMap
+from torch_lm_utils.storage.tensor_map import TensorMap
 from torch_lm_utils.storage.transfer import copy_blocks, flat_bytes, to_device
 
 
@@ -51,8 +50,9 @@ def load(
     manifest = find_manifest(path)
     with folder_lock(manifest.parent, shared=True):
         references, metadata = read_manifest(manifest)
-        locator = Locator(manifest.parent, weight_dir, file_ids, allow_outside)
-        tensors = TensorMap(str(manifest), locator.map(references, manifest), metadata)
+        files = Locator(manifest.parent, weight_dir, file_ids, allow_outside).locate_all(references, manifest)
+        stored = map_references(references, files)
+    tensors = TensorMap(str(manifest), [manifest.absolute(), *files.values()], stored, metadata)
     if torch.device(device).type == "cpu":
         return tensors
     copies: dict[tuple[str, Reference], torch.Tensor] = {}
@@ -76,15 +76,14 @@ def read(
 ) -> torch.Tensor:
     """Load one tensor, given its manifest entry.
 
+    `weight_dir`, `file_ids` and `allow_outside` are as in `load`, with `base` for the manifest's folder.
+
     Args:
         reference: The entry: `dtype` (such as `"F32"`), `shape`, `location` or `file_id`, and optionally
             `offset` and `length` in bytes.
         base: The folder that `location` is relative to.
         out: A tensor on any device to copy the values into. It may have the entry's dtype and shape. Or it
             may be a buffer: contiguous, large enough, and of that dtype or uint8.
-        weight_dir: A folder to look for the weights in first, as in `load`.
-        file_ids: The files of entries that have only a `file_id`, as in `load`.
-        allow_outside: Whether the entry may name a file outside `base` and `weight_dir`.
 
     Returns:
         A tensor of the entry's dtype and shape. It is memory-mapped, or `out`, or a view of a buffer's start.
@@ -93,11 +92,10 @@ def read(
         FormatError: The entry is invalid, or its file is missing, too short or outside the allowed folders.
         ValueError: `out` does not fit.
     """
-    where = "the reference"
-    parsed = Reference.parse(reference, where)
-    path = Locator(base, weight_dir, file_ids, allow_outside).locate(parsed, where)
-    spec = parsed.spec
-    stored = StoredTensor(spec, map_bytes(path, parsed.offset, spec.nbytes)[: spec.nbytes])
+    name = "the reference"
+    parsed = Reference.parse(reference, name)
+    path = Locator(base, weight_dir, file_ids, allow_outside).locate(parsed, name)
+    spec, stored = parsed.spec, map_references({name: parsed}, {name: path})[name]
     if out is None:
         return stored.tensor()
     fits_exactly = (out.dtype, out.shape) == spec

@@ -1,14 +1,9 @@
 """Which constants an exported program may write to while it runs."""
 
-from __future__ import annotations
-
 import operator
-from typing import TYPE_CHECKING
 
 from torch import fx
-
-if TYPE_CHECKING:
-    from torch.export import ExportedProgram
+from torch.export import ExportedProgram
 
 
 def written_constants(program: ExportedProgram) -> set[str]:

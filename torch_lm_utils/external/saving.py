@@ -91,9 +91,6 @@ def save(
         weight_dir: The weight folder. The default is `weight/` beside the manifest.
         overwrite: Also replace a file that is not a manifest, or the one that `weights` were loaded from.
 
-    Returns:
-        A report of which tensors were written and which were reused.
-
     Raises:
         FileExistsError: Such a file is at `path`.
         ValueError: `mode` is unknown, `path` ends in `.safetensors`, or the manifest would exceed 64 MB.
@@ -248,17 +245,19 @@ def _save_embedded(weights: _Weights, destination: Destination) -> set[str]:
 
 def _save_shared(weights: _Weights, destination: Destination, store: Path, combined: bool) -> set[str]:
     manifest = destination.manifest
-    names: dict[str, str] = {}
+    name_of: dict[str, str] = {}
     for name, digest in weights.digests.items():
-        names.setdefault(digest, name)
+        name_of.setdefault(digest, name)
+    sizes = {digest: weights.specs[name].nbytes for digest, name in name_of.items()}
     with staging(store) as folder:
         index = Index(store)
-        stored = in_threads(
-            lambda digest: index.find(digest, weights.specs[names[digest]].nbytes), names, "Checking"
-        )
+        stored = in_threads(lambda digest: index.find(digest, sizes[digest]), sizes, "Checking")
         places = {digest: place for digest, place in stored.items() if place}
-        new = {digest: weights.tensors[name] for digest, name in names.items() if digest not in places}
-        places |= _write_combined(new, folder, manifest) if combined and new else _write_separate(new, folder)
+        new = {digest: weights.tensors[name] for digest, name in name_of.items() if digest not in places}
+        if combined and new:
+            places |= _write_combined(new, folder, manifest)
+        else:
+            places |= _write_separate(new, folder)
         by_name = {name: places[digest] for name, digest in weights.digests.items()}
         encoded = weights.manifest(by_name, relative_path(store, manifest.parent))
         index.add(manifest, places)
@@ -266,7 +265,7 @@ def _save_shared(weights: _Weights, destination: Destination, store: Path, combi
             copy_permissions(store / file.name, file)
             file.replace(store / file.name)
         destination.write(encoded)
-    return {names[digest] for digest in new}
+    return {name_of[digest] for digest in new}
 
 
 def _write_separate(tensors: Mapping[str, torch.Tensor], folder: Path) -> dict[str, Place]:

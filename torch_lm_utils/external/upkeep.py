@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from torch_lm_utils.display import listing
 from torch_lm_utils.errors import Error, FormatError
 from torch_lm_utils.external import saving
 from torch_lm_utils.external.side_files import model_side_files
@@ -17,12 +18,10 @@ from torch_lm_utils.storage.formats.manifest import (
 from torch_lm_utils.storage.formats.safetensors_file import tensors_file, write_safetensors
 from torch_lm_utils.storage.hashing import file_digest, in_threads
 from torch_lm_utils.storage.overwriting import Target
-from torch_lm_utils.storage.sources.locator import FileIds, Locator
+from torch_lm_utils.storage.sources.locator import FileIds, Locator, map_references
 from torch_lm_utils.storage.sources.source import Source
 from torch_lm_utils.storage.system.paths import StrPath, local_path
 from torch_lm_utils.storage.tensor_map import TensorMap
-
-_NAMED_TENSORS = 20
 
 
 def verify(
@@ -30,11 +29,7 @@ def verify(
 ) -> int:
     """Check that every weight of a manifest is present and matches its SHA-256.
 
-    Args:
-        path: A manifest, a folder with `model.weights.json`, or a program from `externalize`.
-        weight_dir: A folder to look for the weights in first, as in `load`.
-        file_ids: The files of entries that have only a `file_id`, as in `load`.
-        allow_outside: Whether the manifest may read files anywhere, as in `load`.
+    The arguments are as in `load`.
 
     Returns:
         The number of tensors whose hash was checked. An entry with no `sha256` is checked only for length.
@@ -55,15 +50,9 @@ def inline(
     allow_outside: bool = False,
     overwrite: bool = False,
 ) -> None:
-    """Verify a manifest's tensors, and write them all to one ordinary safetensors file.
+    """Verify a manifest's tensors, and write them all to one ordinary safetensors file, `out`.
 
-    Args:
-        path: A manifest, a folder with `model.weights.json`, or a program from `externalize`.
-        out: The file to write.
-        weight_dir: A folder to look for the weights in first, as in `load`.
-        file_ids: The files of entries that have only a `file_id`, as in `load`.
-        allow_outside: Whether the manifest may read files anywhere, as in `load`.
-        overwrite: Replace any file at `out`, as in `save_tensors`.
+    `overwrite` is as in `save_tensors`, and the other arguments are as in `load`.
 
     Raises:
         FileExistsError: Another kind of file is at `out`.
@@ -93,28 +82,23 @@ def move(
 
     The model is verified and saved again in the same mode, with a copy of any config and tokenizer beside
     it. Only then is the old manifest removed. The old weights stay until `prune`, as a copy of the manifest
-    may need them.
+    may need them. `path`, `weight_dir`, `file_ids` and `allow_outside` find the old model, as in `load`.
 
     Args:
-        path: A manifest, a folder with `model.weights.json`, or a program from `externalize`.
-        new_path: Its new path.
-        weight_dir: A folder to look for the old weights in first, as in `load`.
+        new_path: The manifest's new path.
         new_weight_dir: The new weight folder. The default is `weight/` beside `new_path`.
-        file_ids: The files of entries that have only a `file_id`, as in `load`.
-        allow_outside: Whether the manifest may read files anywhere, as in `load`.
         overwrite: Replace another file at `new_path`, and a config that nothing else there uses.
-
-    Returns:
-        The report of the new save.
 
     Raises:
         FileExistsError: `new_path` holds something else, or its folder has another model's config.
         FileNotFoundError, FormatError: As in `verify`. Nothing has changed.
     """
     model = _SavedModel(path, weight_dir, file_ids, allow_outside)
-    old, program = model.manifest, model.manifest if is_program(model.manifest) else None
-    with Source(old.parent).reading():
-        side_files = {} if program else model_side_files(Source(old.parent))
+    old = model.manifest
+    program = old if is_program(old) else None
+    source = Source(old.parent)
+    with source.reading():
+        side_files = {} if program else model_side_files(source)
     destination = _MoveDestination(Target(new_path, overwrite), program, side_files, original=old)
     destination.check()
     model.verify()
@@ -151,9 +135,8 @@ def prune(weight_dir: StrPath) -> int:
         index = Index(store)
         folders = {store, store.parent, *(manifest.parent.resolve() for manifest in index.manifests())}
         used = {weight_id for folder in folders for weight_id in _weights_used_in(folder)}
-        weights = filter(
-            is_stored_weight, {*map(store.joinpath, index.files()), *store.glob("*.safetensors")}
-        )
+        candidates = {*map(store.joinpath, index.files()), *store.glob("*.safetensors")}
+        weights = filter(is_stored_weight, candidates)
         unused = [path for path in weights if used.isdisjoint(WEIGHT_ID.findall(path.name))]
         freed = sum(path.stat().st_size for path in unused)
         index.forget({path.name for path in unused})
@@ -199,16 +182,11 @@ class _SavedModel:
     ) -> None:
         self.manifest = saving.manifest_path(find_manifest(path))
         self.references, self._metadata = read_manifest(self.manifest)
-        self._locator = Locator(self.manifest.parent, weight_dir, file_ids, allow_outside)
-        self.files = {
-            name: self._locator.locate(reference, f"{self.manifest}: tensor {name!r}")
-            for name, reference in self.references.items()
-        }
+        locator = Locator(self.manifest.parent, weight_dir, file_ids, allow_outside)
+        self.files = locator.locate_all(self.references, self.manifest)
 
     def tensors(self) -> TensorMap:
-        return TensorMap(
-            str(self.manifest), self._locator.map(self.references, self.manifest), self._metadata
-        )
+        return TensorMap(str(self.manifest), (), map_references(self.references, self.files), self._metadata)
 
     def verify(self) -> int:
         spans = {
@@ -217,8 +195,9 @@ class _SavedModel:
             if reference.sha256
         }
         digests = in_threads(lambda span: file_digest(*span), set(spans.values()), "Verifying")
-        if changed := [name for name, span in spans.items() if digests[span] != self.references[name].sha256]:
-            listed = ", ".join(f"{name!r} in {self.files[name]}" for name in changed[:_NAMED_TENSORS])
+        changed = [name for name, span in spans.items() if digests[span] != self.references[name].sha256]
+        if changed:
+            listed = listing([f"{name!r} in {self.files[name]}" for name in changed], limit=20)
             raise FormatError(
                 f"{self.manifest}: {len(changed):,} of {len(spans):,} tensors do not match their sha256 "
                 f"hash: {listed}. Restore the files, or save the model again"

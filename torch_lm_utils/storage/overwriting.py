@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from torch_lm_utils.display import listing
 from torch_lm_utils.storage.sources.source import Source
@@ -19,19 +19,25 @@ from torch_lm_utils.storage.system.paths import StrPath, local_path
 
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".tflite", ".onnx", ".pte", ".pt2")
 
-
-class FileStamp(NamedTuple):
-    """Identifies a file under any name or link, until it is rewritten."""
-
-    device: int
-    inode: int
-    modified: int
+FileStamp: TypeAlias = tuple[int, int, int]
+"""Device, inode and modification time. They identify a file under any name or link, until it is rewritten."""
 
 
 def stamps(*paths: StrPath) -> frozenset[FileStamp]:
     """Of those `paths` that are files."""
     stats = map(os.stat, filter(os.path.isfile, paths))
-    return frozenset(FileStamp(stat.st_dev, stat.st_ino, stat.st_mtime_ns) for stat in stats)
+    return frozenset((stat.st_dev, stat.st_ino, stat.st_mtime_ns) for stat in stats)
+
+
+class FolderKind(NamedTuple):
+    """A kind of save that is a folder of files."""
+
+    parts: Callable[[Source], Iterable[str]]
+    """Lists the files that a loader would read with such a save. It must not lock the folder."""
+    ours: Callable[[Path], Iterable[str]]
+    """Lists the files that our earlier save of this kind wrote to the folder, if it still holds that save."""
+    advice: str = "Give a folder's name."
+    """For someone who named a file."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,8 @@ class Target:
         if path.is_dir():
             raise IsADirectoryError(f"{path} is a folder; give the name of a file to write")
         _check_writable(path.parent)
-        if self.overwrite or not path.exists() or (path.is_file() and not path.stat().st_size):
+        is_empty = path.is_file() and not path.stat().st_size
+        if self.overwrite or is_empty or not path.exists():
             return
         self._protect_sources([path])
         if not (path.is_file() and is_ours(path)):
@@ -65,7 +72,7 @@ class Target:
         self.check_file(is_ours)
         return atomic_file(self.path, lambda: self.check_file(is_ours))
 
-    def check_folder(self, kind: "FolderKind") -> None:
+    def check_folder(self, kind: FolderKind) -> None:
         """Raise unless a save of this kind may be written to this folder."""
         folder = local_path(self.path)
         if folder.suffix.lower() in _FILE_SUFFIXES and not folder.is_dir():
@@ -75,12 +82,12 @@ class Target:
             with folder_lock(folder, shared=True):
                 self._replaced(kind, ())
 
-    def folder(self, kind: "FolderKind") -> AbstractContextManager[Path]:
+    def folder(self, kind: FolderKind) -> AbstractContextManager[Path]:
         """Check now, and give `atomic_folder`, which checks again and removes the rest of the older save."""
         self.check_folder(kind)
         return atomic_folder(self.path, lambda names: self._replaced(kind, names))
 
-    def _replaced(self, kind: "FolderKind", new_names: Collection[str]) -> set[str]:
+    def _replaced(self, kind: FolderKind, new_names: Collection[str]) -> set[str]:
         """The files in the folder that the save takes the place of. Raises if it may not."""
         folder = local_path(self.path)
         names = {*kind.parts(Source(folder)), *(name for name in new_names if (folder / name).exists())}
@@ -94,17 +101,6 @@ class Target:
     def _protect_sources(self, paths: Iterable[Path]) -> None:
         if stamps(*paths) & self.sources:
             raise refusal(f"{self.path} is what these weights were read from.")
-
-
-class FolderKind(NamedTuple):
-    """A kind of save that is a folder of files."""
-
-    parts: Callable[[Source], Iterable[str]]
-    """Lists the files that a loader would read with such a save. It must not lock the folder."""
-    ours: Callable[[Path], Iterable[str]]
-    """Lists the files that our earlier save of this kind wrote to the folder, if it still holds that save."""
-    advice: str = "Give a folder's name."
-    """For someone who named a file."""
 
 
 def refusal(reason: str) -> FileExistsError:

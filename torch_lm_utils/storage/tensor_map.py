@@ -1,6 +1,7 @@
 """A lazy mapping from names to tensors that are views of mapped files."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -49,9 +50,14 @@ class TensorMap(Summarized, ReadOnly, Mapping[str, torch.Tensor]):
 
     metadata: dict[str, str]
 
-    def __init__(self, origin: str, stored: Mapping[str, StoredTensor], metadata: Mapping[str, str]) -> None:
-        self._origin = origin
-        self._stored = stored
+    def __init__(
+        self,
+        origin: str,
+        paths: Collection[Path],
+        stored: Mapping[str, StoredTensor],
+        metadata: Mapping[str, str],
+    ) -> None:
+        self._origin, self._paths, self._stored = origin, paths, stored
         vars(self).update(metadata=dict(metadata))
 
     def __getitem__(self, name: str) -> torch.Tensor:
@@ -67,17 +73,7 @@ class TensorMap(Summarized, ReadOnly, Mapping[str, torch.Tensor]):
         return len(self._stored)
 
     def spec(self, name: str) -> TensorSpec:
-        """Describe a tensor without reading it.
-
-        Args:
-            name: The tensor's name.
-
-        Returns:
-            An object with `.dtype`, `.shape` and `.nbytes`.
-
-        Raises:
-            KeyError: There is no such tensor.
-        """
+        """A tensor's `.dtype`, `.shape` and `.nbytes`, without reading it, or else `KeyError`."""
         return self._stored[name].spec
 
     def filter(self, include: Patterns = None, exclude: Patterns = None) -> "TensorMap":
@@ -95,7 +91,7 @@ class TensorMap(Summarized, ReadOnly, Mapping[str, torch.Tensor]):
             ValueError: A pattern is not a valid regular expression.
         """
         stored = {name: self._stored[name] for name in select(self, include, exclude)}
-        return TensorMap(self._origin, stored, self.metadata)
+        return TensorMap(self._origin, self._paths, stored, self.metadata)
 
     def prefetch(self) -> None:
         """Start reading these tensors from disk in the background, so that their first use is faster."""

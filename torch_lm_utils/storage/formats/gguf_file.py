@@ -19,7 +19,7 @@ from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.extras import import_extra
 from torch_lm_utils.storage.formats.gguf_header import MAGIC, OLDER_MAGICS, HeaderReader, TableEntry
 from torch_lm_utils.storage.formats.json_file import check_not_lfs_pointer
-from torch_lm_utils.storage.system.paths import StrPath, local_path
+from torch_lm_utils.storage.system.paths import StrPath, leading_bytes, local_path
 from torch_lm_utils.storage.system.region import MappedFile, Region, map_bytes
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -87,8 +87,7 @@ def open_gguf(path: StrPath) -> GgufFile:
 
 def is_gguf(path: Path) -> bool:
     """Whether the file starts as a GGUF file or one of its forerunners does, whatever its name."""
-    with path.open("rb") as file:
-        return file.read(len(MAGIC)) in (MAGIC, *OLDER_MAGICS)
+    return leading_bytes(path, len(MAGIC)) in (MAGIC, *OLDER_MAGICS)
 
 
 def _map_tensor(name: str, entry: TableEntry, data: Region, header: HeaderReader) -> GgufTensor:

@@ -3,10 +3,10 @@
 import json
 import re
 import reprlib
-from typing import IO, Any
+from typing import Any
 
 from torch_lm_utils.errors import FormatError
-from torch_lm_utils.storage.system.paths import StrPath, local_path
+from torch_lm_utils.storage.system.paths import StrPath, leading_bytes, local_path
 
 MAX_JSON_BYTES = 64_000_000
 MAX_JSON_DEPTH = 64
@@ -18,17 +18,16 @@ def read_json(path: StrPath) -> dict[str, Any]:
     """The object in a JSON file. Anything else, or a file past the limits, is a `FormatError`."""
     path = local_path(path)
     check_not_lfs_pointer(path)
-    with path.open("rb") as file:
-        return read_json_stream(file, path.stat().st_size, str(path))
+    return parse_json(leading_bytes(path, min(path.stat().st_size, MAX_JSON_BYTES) + 1), str(path))
 
 
-def read_json_stream(file: IO[bytes], size: int, where: str) -> dict[str, Any]:
-    """`read_json` for the next `size` bytes of an open file."""
-    if size > MAX_JSON_BYTES:
-        raise FormatError(f"{where} has {size:,} bytes, and the limit for JSON is {MAX_JSON_BYTES:,}")
+def parse_json(content: bytes, where: str) -> dict[str, Any]:
+    """`read_json` for a file's contents. Of a larger file, one byte past the limit is enough."""
+    if len(content) > MAX_JSON_BYTES:
+        raise FormatError(f"{where} is larger than the limit for JSON, {MAX_JSON_BYTES:,} bytes")
     too_deep = f"{where} is nested deeper than the limit of {MAX_JSON_DEPTH} levels"
     try:
-        document = json.loads(file.read(size))
+        document = json.loads(content)
     except RecursionError:
         raise FormatError(too_deep) from None
     except ValueError as error:
@@ -49,13 +48,13 @@ def check_stored_version(text: str, newest: int, where: str) -> None:
     check_version(int(text) if re.fullmatch("[0-9]{1,9}", text) else text, newest, where)
 
 
-def check_version(found: object, newest: int, where: str) -> None:
+def check_version(version: object, newest: int, where: str) -> None:
     """Refuse a file of one of our formats whose version this release cannot read."""
-    if type(found) is not int or found < 1:
-        raise FormatError(f"{where} has version {reprlib.repr(found)}; expected the integer {newest}")
-    if found > newest:
+    if type(version) is not int or version < 1:
+        raise FormatError(f"{where} has version {reprlib.repr(version)}; expected the integer {newest}")
+    if version > newest:
         raise FormatError(
-            f"{where} has version {found}, and this release reads up to {newest}; upgrade torch_lm_utils"
+            f"{where} has version {version}, and this release reads up to {newest}; upgrade torch_lm_utils"
         )
 
 
@@ -64,8 +63,7 @@ def check_not_lfs_pointer(path: StrPath) -> None:
     path = local_path(path)
     if path.exists() and not path.is_file():
         raise FormatError(f"{path} is not a regular file")
-    with path.open("rb") as file:
-        check_not_lfs_content(file.read(len(_LFS_POINTER)), str(path))
+    check_not_lfs_content(leading_bytes(path, len(_LFS_POINTER)), str(path))
 
 
 def check_not_lfs_content(content: bytes, where: str) -> None:

@@ -25,14 +25,9 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
 
 from torch_lm_utils.errors import FormatError
-from torch_lm_utils.storage.formats.json_file import (
-    MAX_JSON_BYTES,
-    check_version,
-    read_json,
-    read_json_stream,
-)
+from torch_lm_utils.storage.formats.json_file import MAX_JSON_BYTES, check_version, parse_json, read_json
 from torch_lm_utils.storage.spec import TensorSpec
-from torch_lm_utils.storage.system.paths import StrPath, local_path
+from torch_lm_utils.storage.system.paths import StrPath, leading_bytes, local_path
 
 VERSION = 2
 USUAL_NAME = "model.weights.json"
@@ -52,7 +47,6 @@ class Reference(NamedTuple):
     offset: int = 0
     sha256: str | None = None
     tied_to: str | None = None
-    """The tensor with which this one shared its memory when it was saved."""
     file_id: str | None = None
 
     @classmethod
@@ -64,12 +58,13 @@ class Reference(NamedTuple):
         file_id = None if location else _text(entry, "file_id", where)
         if not location and not file_id:
             raise FormatError(f"{where} has no location, file_path or file_id")
-        if (length := _count(entry, "length", where)) and length != spec.nbytes:
+        length, sha256 = _count(entry, "length", where), _text(entry, "sha256", where)
+        if length and length != spec.nbytes:
             raise FormatError(
                 f"{where} has length {length:,}, but {entry['dtype']} of shape {entry['shape']} "
                 f"takes {spec.nbytes:,} bytes"
             )
-        if (sha256 := _text(entry, "sha256", where)) and not _SHA256.fullmatch(sha256):
+        if sha256 and not _SHA256.fullmatch(sha256):
             raise FormatError(f"{where} has sha256 {reprlib.repr(sha256)}; expected 64 hexadecimal digits")
         offset, tied_to = _count(entry, "offset", where), _text(entry, "tied_to", where)
         return cls(spec, location, offset, sha256 and sha256.lower(), tied_to, file_id)
@@ -121,10 +116,7 @@ def find_manifest(path: StrPath) -> Path:
 
 def is_program(path: Path) -> bool:
     """Whether the file is a zip archive, as an exported program is, and not JSON."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(4) == b"PK\x03\x04"
+    return path.is_file() and leading_bytes(path, 4) == b"PK\x03\x04"
 
 
 def read_manifest(path: Path) -> Manifest:
@@ -144,15 +136,9 @@ def read_manifest(path: Path) -> Manifest:
 def manifest_text(path: Path) -> bytes:
     """The unparsed JSON of a file that may be a manifest, even a damaged or newer one. Otherwise nothing."""
     if is_program(path):
-        with (
-            suppress(LookupError, zipfile.BadZipFile),
-            zipfile.ZipFile(path) as archive,
-            archive.open(_member_name(archive)) as member,
-        ):
-            return member.read(MAX_JSON_BYTES)
-    with path.open("rb") as file:
-        start = file.read(256)
-        return start + file.read(MAX_JSON_BYTES) if _JSON_START.match(start) else b""
+        with suppress(LookupError, zipfile.BadZipFile):
+            return _member_bytes(path)
+    return leading_bytes(path, MAX_JSON_BYTES) if _JSON_START.match(leading_bytes(path, 256)) else b""
 
 
 def graph_checksums(path: Path) -> dict[str, int] | None:
@@ -165,14 +151,17 @@ def graph_checksums(path: Path) -> dict[str, int] | None:
 
 def _read_member(path: Path) -> dict[str, Any]:
     try:
-        with zipfile.ZipFile(path) as archive, archive.open(member := _member_name(archive)) as file:
-            return read_json_stream(file, archive.getinfo(member).file_size, f"the manifest in {path}")
-    except FormatError:
-        raise
+        content = _member_bytes(path)
     except LookupError:
         raise FormatError(f"{path} holds no manifest: external.externalize did not write it") from None
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
         raise FormatError(f"{path} is an incomplete or damaged archive: {error}") from None
+    return parse_json(content, f"the manifest in {path}")
+
+
+def _member_bytes(path: Path) -> bytes:
+    with zipfile.ZipFile(path) as archive, archive.open(_member_name(archive)) as member:
+        return member.read(MAX_JSON_BYTES + 1)
 
 
 def write_manifest(path: Path, encoded: bytes, program: Path | IO[bytes] | None) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch_lm_utils.errors import FormatError
 from torch_lm_utils.storage.formats.json_file import check_not_lfs_pointer
 from torch_lm_utils.storage.spec import TensorSpec
+from torch_lm_utils.storage.system.paths import leading_bytes
 from torch_lm_utils.storage.system.region import MappedFile
 from torch_lm_utils.storage.tensor_map import StoredTensor
 from torch_lm_utils.storage.transfer import flat_bytes
@@ -25,8 +26,7 @@ _MODEL_KEYS = {"model", "module", "state_dict", "model_state_dict"}
 def is_pickle(path: Path) -> bool:
     """Whether the file starts as those of `torch.save` do: as a zip archive or, in old ones, a pickle."""
     check_not_lfs_pointer(path)
-    with path.open("rb") as file:
-        start = file.read(9)
+    start = leading_bytes(path, 9)
     # A safetensors file starts with a length, which can be any bytes, and then JSON.
     return start.startswith((_ZIP, _PICKLE)) and start[8:] != b"{"
 
@@ -88,8 +88,7 @@ def _is_state_dict(value: object) -> bool:
 
 def _can_map(path: Path) -> bool:
     """Whether it is an uncompressed zip. torch would map compressed bytes as if they were the values."""
-    with path.open("rb") as file:
-        if file.read(len(_ZIP)) != _ZIP:
-            return False
-        with zipfile.ZipFile(file) as archive:
-            return all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())
+    if leading_bytes(path, len(_ZIP)) != _ZIP:
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return all(member.compress_type == zipfile.ZIP_STORED for member in archive.infolist())

@@ -13,15 +13,14 @@ import zipfile
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 import torch
+from torch.export import ExportedProgram
+from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from torch_lm_utils.errors import FormatError
-from torch_lm_utils.storage.formats.json_file import check_not_lfs_pointer, read_json_stream
-
-if TYPE_CHECKING:
-    from torch.export import ExportedProgram
+from torch_lm_utils.storage.formats.json_file import check_not_lfs_pointer, parse_json
 
 _GRAPH = "models/model.json"
 _TENSOR_LISTS = ("data/weights/model_weights_config.json", "data/constants/model_constants_config.json")
@@ -45,7 +44,7 @@ _GUARD = re.compile(
     r"|\b(and|or|not|max|min|abs|math\.(floor|ceil|trunc)|\d+(\.\d+)?)\b|[-+*/%<>=!(), ])*+"
 )
 _TREE_CONTEXT = re.compile(r'[\w.]*|(\[|\]|, |\d+|"[\w .-]*")*+')
-_OPERATOR = re.compile(r"torch\.ops\.((aten|prims|torch_lm_utils)\.\w+\.\w+)")
+_OPERATOR = re.compile(r"torch\.ops\.(aten|prims|torch_lm_utils)\.\w+\.\w+")
 _ARITHMETIC_OR_CONTROL_FLOW = re.compile(
     r"_operator\.(getitem|add|sub|mul|truediv|floordiv|mod|pow|neg|pos|eq|ne|lt|le|gt|ge|and_|or_|[lr]shift)"
     r"|math\.trunc|torch\.(sym_(not|int|float|ite|max|min)|_?sym_sqrt)"
@@ -57,7 +56,7 @@ class _UnsafeError(Exception):
     """Says what in an archive could run code."""
 
 
-def load_program(path: Path) -> "ExportedProgram":
+def load_program(path: Path) -> ExportedProgram:
     """What `torch.export.save` wrote, if it holds only plain tensors and a graph of known operators."""
     # `torch.export.load` would fall back on an older format, which is all pickles.
     from torch.export.pt2_archive._package import load_pt2
@@ -92,8 +91,7 @@ def _check_archive(file: IO[bytes], size: int) -> None:
         if member not in (_GRAPH, *_TENSOR_LISTS, _EXAMPLES) and not _INERT_MEMBER.fullmatch(member):
             raise _UnsafeError(f"its member {member!r}")
     for member in (_GRAPH, *_TENSOR_LISTS):
-        text = archive.read_bytes(member)
-        document = read_json_stream(io.BytesIO(text), len(text), member)
+        document = parse_json(archive.read_bytes(member), member)
         for fields, value in _strings(document):
             if not _is_harmless(fields, value):
                 raise _UnsafeError(f"the {fields[-1]} {value[:200]!r} in {member}")
@@ -106,8 +104,6 @@ def _check_archive(file: IO[bytes], size: int) -> None:
 
 def _check_examples(pickled: bytes) -> None:
     """torch unpickles these in full if `weights_only` fails, and pastes their keys into guards."""
-    from torch.utils._pytree import keystr, tree_leaves_with_path
-
     try:
         examples = torch.load(io.BytesIO(pickled), weights_only=True)
     except Exception:
@@ -139,9 +135,9 @@ def _is_harmless(fields: tuple[str, ...], text: str) -> bool:
 
 
 def _is_operator(target: str) -> bool:
-    if not (found := _OPERATOR.fullmatch(target)):
+    if not _OPERATOR.fullmatch(target):
         return bool(_ARITHMETIC_OR_CONTROL_FLOW.fullmatch(target))
-    operator = attrgetter(found[1])(torch.ops)
+    operator = attrgetter(target.removeprefix("torch."))(torch)
     return isinstance(operator, torch._ops.OpOverload) and "filename" not in str(operator._schema)
 
 

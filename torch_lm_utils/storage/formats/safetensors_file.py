@@ -123,8 +123,9 @@ def metadata_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
 
 
 def target_for(tensors: Mapping[str, torch.Tensor], path: StrPath, overwrite: bool) -> Target:
-    """Where to save tensors. The file that a `TensorMap` was opened from is not replaced unasked."""
-    return Target(path, overwrite, stamps(tensors._origin) if isinstance(tensors, TensorMap) else frozenset())
+    """Where to save tensors. The files that a `TensorMap` was opened from are not replaced unasked."""
+    sources = tensors._paths if isinstance(tensors, TensorMap) else ()
+    return Target(path, overwrite, stamps(*sources))
 
 
 def _may_replace(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str], path: Path) -> bool:

@@ -1,12 +1,11 @@
 """A tokenizer's or generation config's file, held in memory so that a model outlives its folder."""
 
 from dataclasses import dataclass
-from io import BytesIO
 from pathlib import Path
 from typing import Any, Self
 
 from torch_lm_utils.errors import FormatError
-from torch_lm_utils.storage.formats.json_file import MAX_JSON_BYTES, check_not_lfs_content, read_json_stream
+from torch_lm_utils.storage.formats.json_file import MAX_JSON_BYTES, check_not_lfs_content, parse_json
 
 
 @dataclass
@@ -22,14 +21,12 @@ class TextFile:
         return cls(path.read_bytes(), str(path))
 
     def text(self) -> str:
+        check_not_lfs_content(self.content, self.origin)
         try:
-            return self._checked().decode("utf-8-sig")
+            return self.content.decode("utf-8-sig")
         except UnicodeDecodeError as error:
             raise FormatError(f"{self.origin} is not UTF-8 text ({error}); save it as UTF-8") from None
 
     def json(self) -> dict[str, Any]:
-        return read_json_stream(BytesIO(self._checked()), len(self.content), self.origin)
-
-    def _checked(self) -> bytes:
         check_not_lfs_content(self.content, self.origin)
-        return self.content
+        return parse_json(self.content, self.origin)

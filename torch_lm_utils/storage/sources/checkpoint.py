@@ -10,7 +10,7 @@ from torch_lm_utils.storage.formats.json_file import read_json
 from torch_lm_utils.storage.formats.manifest import USUAL_NAME, read_manifest
 from torch_lm_utils.storage.formats.pickle_file import is_pickle, map_pickle
 from torch_lm_utils.storage.formats.safetensors_file import map_safetensors
-from torch_lm_utils.storage.sources.locator import Locator
+from torch_lm_utils.storage.sources.locator import Locator, map_references
 from torch_lm_utils.storage.sources.source import Source
 from torch_lm_utils.storage.system.paths import StrPath
 from torch_lm_utils.storage.tensor_map import StoredTensor, TensorMap
@@ -71,15 +71,16 @@ def is_weights_name(name: str) -> bool:
 def _open(source: Source, weight_dir: StrPath | None, allow_outside: bool) -> TensorMap:
     path = source.file or _weights_file(source)
     if path.suffix.lower() not in (".json", ".pt2"):
-        return TensorMap(str(source), *_map_file(path))
-    if path.suffix != ".pt2" and "weight_map" in (index := read_json(path)):
+        return TensorMap(str(source), [path], *_map_file(path))
+    index = read_json(path) if path.suffix.lower() == ".json" else {}
+    if "weight_map" in index:
         return _open_shards(source, path, index["weight_map"])
     references, metadata = read_manifest(path)
     if source.file is None and weight_dir is None:
-        for location in progress(sorted({each.location or "" for each in references.values()}), "Finding"):
+        for location in progress(sorted({entry.location or "" for entry in references.values()}), "Finding"):
             source.find(location)  # From the hub, this downloads it.
-    locator = Locator(path.parent, weight_dir, allow_outside=allow_outside)
-    return TensorMap(str(source), locator.map(references, path), metadata)
+    files = Locator(path.parent, weight_dir, allow_outside=allow_outside).locate_all(references, path)
+    return TensorMap(str(source), [path, *files.values()], map_references(references, files), metadata)
 
 
 def _map_file(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
@@ -92,9 +93,8 @@ def _weights_file(source: Source) -> Path:
             return path
     # macOS leaves a hidden "._" twin of each file on some drives.
     names = [name for name in source.names() if not name.startswith(".")]
-    candidates = [name for name in names if name.endswith(".safetensors.index.json")] or [
-        name for name in names if name.endswith(".safetensors")
-    ]
+    indexes = [name for name in names if name.endswith(".safetensors.index.json")]
+    candidates = indexes or [name for name in names if name.endswith(".safetensors")]
     if any(map(_SHARD.fullmatch, candidates)):
         raise FileNotFoundError(f"{source} has shards but no {_USUAL_NAMES[1]}; download that file too")
     if len(candidates) > 1:
@@ -125,7 +125,7 @@ def _no_weights(source: Source, names: list[str]) -> Exception:
 def _open_shards(source: Source, index: Path, weight_map: object) -> TensorMap:
     if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
         raise FormatError(f"{index}: weight_map must give a file name for each tensor name")
-    shards = {}
+    shards, paths = {}, [index]
     metadata: dict[str, str] = {}
     for file in sorted(set(weight_map.values())):
         if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
@@ -134,13 +134,14 @@ def _open_shards(source: Source, index: Path, weight_map: object) -> TensorMap:
             raise MissingShardError(f"{index} names the shard {file!r}, which is missing; download it")
         shards[file], shard_metadata = _map_file(path)
         metadata |= shard_metadata
+        paths.append(path)
     for name, file in weight_map.items():
         if name not in shards[file]:
             raise FormatError(f"{index} puts tensor {name!r} in {file!r}, which lacks it; get both again")
     # transformers loads every tensor of a shard, listed or not. Where two shards have one, the index decides.
     stored = {name: tensor for shard in shards.values() for name, tensor in shard.items()}
     stored |= {name: shards[file][name] for name, file in weight_map.items()}
-    return TensorMap(str(source), dict(sorted(stored.items())), metadata)
+    return TensorMap(str(source), paths, dict(sorted(stored.items())), metadata)
 
 
 class MissingShardError(FormatError, FileNotFoundError):

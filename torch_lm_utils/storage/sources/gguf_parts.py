@@ -3,11 +3,11 @@
 import re
 
 from torch_lm_utils.errors import FormatError
-from torch_lm_utils.storage.formats.gguf_file import GgufFile, GgufTensor, open_gguf
+from torch_lm_utils.storage.formats.gguf_file import GgufFile, open_gguf
 from torch_lm_utils.storage.sources.checkpoint import MissingShardError
 from torch_lm_utils.storage.sources.source import Source
 
-_PART_NUMBER = re.compile(r"-([0-9]{5})-of-([0-9]{5})(?=(\.gguf)?$)", re.IGNORECASE)
+_PART_NUMBER = re.compile(r"-[0-9]{5}-of-[0-9]{5}(?=(\.gguf)?$)", re.IGNORECASE)
 _KEYS = ("split.no", "split.count", "split.tensors.count")
 
 
@@ -23,23 +23,23 @@ def join_parts(given: GgufFile, name: str, source: Source) -> GgufFile:
         return given
     if not (type(index) is int and type(count) is int and type(total) is int and 0 <= index < count):
         raise FormatError(f"{given.origin} is a damaged GGUF file: {', '.join(_KEYS)} are no part's numbers.")
-    found = _PART_NUMBER.search(name)
-    if not found or (int(found[1]), int(found[2])) != (index + 1, count):
+    numbers = _PART_NUMBER.search(name)
+    if not numbers or numbers[0].lower() != _numbered(index, count):
         raise FormatError(
             f"{given.origin} is part {index + 1} of {count} of a split model, but has been renamed. Put all "
             f"the parts in one folder, with names such as model{_numbered(index, count)}.gguf."
         )
     parts = []
     for at in range(count):
-        own = _PART_NUMBER.sub(_numbered(at, count), name)
-        if (path := source.find(own)) is None:
+        part_name = _PART_NUMBER.sub(_numbered(at, count), name)
+        if (path := source.find(part_name)) is None:
             raise MissingShardError(
-                f"{given.origin} is part of a split model, whose part {own!r} is missing; download it."
+                f"{given.origin} is part of a split model, whose part {part_name!r} is missing; download it."
             )
         parts.append(given if at == index else open_gguf(path))
         if tuple(map(parts[-1].fields.get, _KEYS)) != (at, count, total):
             raise FormatError(f"{path} is not part {at + 1} of the model in {name!r}; get the parts again.")
-    tensors: dict[str, GgufTensor] = {key: own for part in parts for key, own in part.tensors.items()}
+    tensors = {key: tensor for part in parts for key, tensor in part.tensors.items()}
     if not len(tensors) == sum(len(part.tensors) for part in parts) == total:
         raise FormatError(
             f"The parts of {given.origin} do not hold its {total:,} tensors once each; get them all again."

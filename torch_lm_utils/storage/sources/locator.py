@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from torch_lm_utils.errors import FormatError
-from torch_lm_utils.storage.formats.json_file import check_not_lfs_pointer, read_json
+from torch_lm_utils.storage.formats.json_file import check_not_lfs_content, read_json
 from torch_lm_utils.storage.formats.manifest import Reference
 from torch_lm_utils.storage.sources.hub import blob_folders
 from torch_lm_utils.storage.system.paths import StrPath, local_path
@@ -21,6 +21,8 @@ FileIds: TypeAlias = Mapping[str, Any] | StrPath | None
 _NAMED_BY_CONTENTS = re.compile(r"weight_[0-9a-f]{64}")
 """A store's files are not watched. There may be thousands, and a copy over one has the same bytes."""
 _MAX_PATH_LENGTH = 4096
+_NOT_IN_PATHS = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")
+"""NUL, and the surrogates that stand for no byte of a file's name."""
 _MAX_LFS_POINTER_BYTES = 1024
 
 
@@ -40,22 +42,19 @@ class Locator:
         self._allowed = [self._base, *([self._weight_dir] if self._weight_dir else [])]
         self._file_ids = self._read_file_ids(file_ids)
         self._allowed += [blobs for folder in self._allowed for blobs in blob_folders(folder)]
-        self._found: dict[str, Path] = {}
+        self._real_paths: dict[str, Path] = {}
 
     def locate(self, reference: Reference, where: str) -> Path:
         """The real path of the reference's file, which must be allowed, present and long enough."""
         location = reference.location or self._file_ids.get(reference.file_id or "")
         if location is None:
             raise FormatError(f"{where} has the unknown file_id {reference.file_id!r}; give it in file_ids=")
-        if location not in self._found:
-            self._found[location] = self._find(location, where)
-        path, end = self._found[location], reference.offset + reference.spec.nbytes
+        if location not in self._real_paths:
+            self._real_paths[location] = self._find(location, where)
+        path, end = self._real_paths[location], reference.offset + reference.spec.nbytes
         size = path.stat().st_size
         if size < _MAX_LFS_POINTER_BYTES:
-            try:
-                check_not_lfs_pointer(path)
-            except FormatError as error:
-                raise FormatError(f"{where}: {error}") from None
+            check_not_lfs_content(path.read_bytes(), f"{where}: {path}")
         if size < end:
             raise FormatError(
                 f"{where} ends at byte {end:,} of {path}, which is too short at {size:,} bytes; "
@@ -63,32 +62,13 @@ class Locator:
             )
         return path
 
-    def map(self, references: Mapping[str, Reference], origin: object) -> dict[str, StoredTensor]:
-        """Map each file once. Tensors that were tied share their memory again."""
-        regions: dict[Path, Region] = {}
-        watched: dict[Path, MappedFile] = {}
-        views: dict[tuple[Path, int, int], dict[str, Region]] = {}
-        stored = {}
-        for name, reference in references.items():
-            path = self.locate(reference, f"{origin}: tensor {name!r}")
-            offset, size, owner = reference.offset, reference.spec.nbytes, reference.tied_to or name
-            if path not in regions:
-                if not _NAMED_BY_CONTENTS.fullmatch(path.name):
-                    watched[path] = MappedFile(path)
-                regions[path] = map_bytes(path)
-            owners = views.setdefault((path, offset, size), {})
-            if owner not in owners:
-                # Tensors that are only equal must not see each other's writes, so each gets a mapping of
-                # its own. Until one is written, they still use the same physical pages.
-                taken = bool(owners) and size > 0
-                owners[owner] = (
-                    map_bytes(path, offset, size) if taken else regions[path][offset : offset + size]
-                )
-            stored[name] = StoredTensor(reference.spec, owners[owner], watched.get(path))
-        return stored
+    def locate_all(self, references: Mapping[str, Reference], manifest: Path) -> dict[str, Path]:
+        return {
+            name: self.locate(entry, f"{manifest}: tensor {name!r}") for name, entry in references.items()
+        }
 
     def _find(self, location: str, where: str) -> Path:
-        if len(location) > _MAX_PATH_LENGTH or not _is_encodable(location):
+        if len(location) > _MAX_PATH_LENGTH or _NOT_IN_PATHS.search(location):
             raise FormatError(f"{where} is in {reprlib.repr(location)}, which is not a valid path")
         # os.path, because Path's methods raise for a link that loops or a name that is too long.
         candidates = [Path(os.path.realpath(self._base / location))]
@@ -117,7 +97,8 @@ class Locator:
             return {}
         if not isinstance(file_ids, Mapping):
             path = local_path(file_ids)
-            self._allowed.append(folder := path.parent.resolve())
+            folder = path.parent.resolve()
+            self._allowed.append(folder)
             return {key: str(folder / file) for key, file in _value_bins(read_json(path), str(path)).items()}
         if isinstance(file_ids.get("value_bins"), list):
             return _value_bins(file_ids, "file_ids")
@@ -125,6 +106,26 @@ class Locator:
         paths = {key: (self._base / local_path(file)).resolve() for key, file in file_ids.items()}
         self._allowed += paths.values()
         return {key: str(path) for key, path in paths.items()}
+
+
+def map_references(references: Mapping[str, Reference], files: Mapping[str, Path]) -> dict[str, StoredTensor]:
+    """Map each of the `files` from `locate_all` once. Tensors that were tied share their memory again."""
+    paths = set(files.values())
+    watched = {path: MappedFile(path) for path in paths if not _NAMED_BY_CONTENTS.fullmatch(path.name)}
+    regions = {path: map_bytes(path) for path in paths}
+    views: dict[tuple[Path, int, int], dict[str, Region]] = {}
+    stored = {}
+    for name, reference in references.items():
+        path, offset, size = files[name], reference.offset, reference.spec.nbytes
+        owner, owners = reference.tied_to or name, views.setdefault((path, offset, size), {})
+        if not owners or not size:
+            owners[owner] = regions[path][offset : offset + size]
+        elif owner not in owners:
+            # Tensors that are only equal must not see each other's writes, so each gets a mapping of
+            # its own. Until one is written, they still use the same physical pages.
+            owners[owner] = map_bytes(path, offset, size)
+        stored[name] = StoredTensor(reference.spec, owners[owner], watched.get(path))
+    return stored
 
 
 def _value_bins(document: Mapping[str, Any], where: str) -> dict[str, str]:
@@ -142,10 +143,3 @@ def _value_bins(document: Mapping[str, Any], where: str) -> dict[str, str]:
                     f"{where} lists {reprlib.repr(entry)}; expected strings value_bin_id and value_bin_file"
                 )
     return files
-
-
-def _is_encodable(location: str) -> bool:
-    try:
-        return b"\0" not in os.fsencode(location)
-    except UnicodeError:
-        return False

@@ -15,8 +15,6 @@ from torch_lm_utils.storage.sources.source import Source, hub_id
 from torch_lm_utils.storage.system.paths import StrPath, local_path
 
 _LISTED_FILES = 50
-_DEFAULT_CHOICES = ("Q4_K_M", "Q8_0")
-"""For a hub repository with several models, as in llama.cpp. A folder may hold unrelated ones."""
 # By general.type or general.architecture: what a GGUF file is if not a model, and what to do.
 _PROJECTOR = "a vision projector (mmproj), not a model. Give the language model's own GGUF file"
 _NOT_MODELS = {
@@ -58,15 +56,16 @@ class ModelSource(Source):
         names = self.names()
         if not self.choice and "config.json" in names and any(map(is_weights_name, names)):
             return None
-        files = list(filter(self._is_gguf, self._hub.names_under(self._subfolder) if self._hub else names))
-        files = [name for name in files if not PurePosixPath(name).name.startswith(".")]
-        files = [name for name in files if not name.endswith(UNFINISHED)]
+        names = self._hub.names_under(self._subfolder) if self._hub else names
+        visible = [name for name in names if not PurePosixPath(name).name.startswith(".")]
+        files = [name for name in visible if not name.endswith(UNFINISHED) and self._is_gguf(name)]
         # A split model is listed once, under the name of its first part.
         models = sorted({without_part_number(name): name for name in reversed(files)}.values())
         matches = _chosen(models, self.choice) if self.choice else models
         matches = _preferring(matches, self._seems_a_model)
         if self._hub and not self.choice:
-            matches = next(filter(None, (_chosen(matches, choice) for choice in _DEFAULT_CHOICES)), matches)
+            # As in llama.cpp. Only on the hub, because a folder may hold unrelated models.
+            matches = _chosen(matches, "Q4_K_M") or _chosen(matches, "Q8_0") or matches
         if len(matches) > 1:
             raise FormatError(
                 f"{self} has several GGUF models{f' that match {self.choice!r}' if self.choice else ''}: "
@@ -126,4 +125,5 @@ def _stem(name: str) -> str:
 
 def _preferring(names: list[str], test: Callable[[str], bool]) -> list[str]:
     """The names that pass `test`, or all of them if none does. A single name is not tested."""
-    return (len(names) > 1 and list(filter(test, names))) or names
+    passing = list(filter(test, names)) if len(names) > 1 else names
+    return passing or names

@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path, PurePosixPath
 
 from torch_lm_utils.storage.sources.hub import HubRepo
@@ -62,14 +61,12 @@ class Source:
             return [name for name in below if "/" not in name]
         return sorted(path.name for path in (self._folder / folder).glob("*") if path.is_file())
 
-    @contextmanager
-    def reading(self) -> Iterator[None]:
+    def reading(self) -> AbstractContextManager[None]:
         """Hold off saves to the folder, so that all the files read in the block belong to one save.
 
         What the block maps stays valid afterwards. Saves wait for it, so it must not save there itself.
         """
-        with nullcontext() if self._hub else folder_lock(self._folder, shared=True):
-            yield
+        return nullcontext() if self._hub else folder_lock(self._folder, shared=True)
 
     def __str__(self) -> str:
         return self._name

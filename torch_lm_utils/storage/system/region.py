@@ -44,9 +44,8 @@ class MappedFile:
             now, then = os.stat(self._handle), self._status  # noqa: PTH116
         except OSError:
             return
-        if (now.st_size != then.st_size or now.st_mtime_ns != then.st_mtime_ns) and os.path.samestat(
-            now, then
-        ):
+        is_changed = (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
+        if is_changed and os.path.samestat(now, then):
             raise FormatError(
                 f"{self._path} was overwritten after it was opened, so the weights mapped from it are gone. "
                 "Load it again. To replace a file that is in use, write another and rename it."

@@ -34,7 +34,7 @@ def staging_in(folder: Path) -> Iterator[Path]:
     while True:  # Until it is locked, another save may take it for abandoned.
         staging = folder / f"{_PREFIX}{uuid4().hex}"
         staging.mkdir()
-        with _claim(staging, own=True) as claimed:
+        with _claim(staging, is_new=True) as claimed:
             if claimed:
                 (staging / _NEW).mkdir()
                 yield staging / _NEW
@@ -44,7 +44,7 @@ def staging_in(folder: Path) -> Iterator[Path]:
 def _clear_abandoned(folder: Path) -> None:
     """Remove the staging folders whose writers are dead, apart from those that we may not touch."""
     for staging in _stagings(folder):
-        with suppress(OSError), _claim(staging, own=False):
+        with suppress(OSError), _claim(staging, is_new=False):
             pass
 
 
@@ -84,7 +84,7 @@ def _stagings(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def _claim(staging: Path, *, own: bool) -> Iterator[bool]:
+def _claim(staging: Path, *, is_new: bool) -> Iterator[bool]:
     """Yield whether we have the staging folder to ourselves. If so, settle and remove it afterwards."""
     with ExitStack() as stack:
         stack.callback(_remove_if_empty, staging)  # NFS keeps a folder until its files are closed.
@@ -93,7 +93,7 @@ def _claim(staging: Path, *, own: bool) -> Iterator[bool]:
             stack.callback(os.close, descriptor)
             locked = try_lock(descriptor)
             # Whoever had the lock before us may have removed its file.
-            claimed = own if locked is None else locked and _is_at(descriptor, staging / _LOCK)
+            claimed = is_new if locked is None else locked and _is_at(descriptor, staging / _LOCK)
         except FileNotFoundError:
             claimed = False
         if claimed:
@@ -120,12 +120,12 @@ def _discard(staging: Path) -> None:
 def _keep_old(staging: Path, names: list[str]) -> None:
     """Make `current` show the files that are about to be replaced."""
     for name in names:
-        file, kept = staging.parent / name, staging / _OLD / name
-        kept.parent.mkdir(parents=True, exist_ok=True)
+        file, backup = staging.parent / name, staging / _OLD / name
+        backup.parent.mkdir(parents=True, exist_ok=True)
         if file.is_symlink():
-            kept.symlink_to(os.path.realpath(file))
+            backup.symlink_to(os.path.realpath(file))
         elif file.exists():
-            kept.hardlink_to(file)
+            backup.hardlink_to(file)
     (staging / _CURRENT).symlink_to(_OLD)
 
 
