@@ -20,11 +20,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, by default the process's own, and give its exit status."""
     args = parse(argv)
     try:
-        from torch_lm_cli import commands
+        from torch_lm_cli.commands import COMMANDS
 
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: complain("warning", message)
-            status: int | None = getattr(commands, args.command)(args)
+            status = COMMANDS[args.command](args)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits.

@@ -9,5 +9,5 @@ MISTAKE = 2
 def complain(kind: str, message: object) -> None:
     """One line on stderr. It may quote names from files, so control characters are spelt out."""
     line = " ".join(map(str.strip, str(message).splitlines()))
-    printable = "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)
+    printable = "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
     print(f"torch-lm: {kind}: {printable}", file=sys.stderr)

@@ -33,8 +33,8 @@ def real_rows(rows: int, left_pad: int, right_pad: int) -> range:
 def hidden_rows(hidden: Tensor, size: int, device: torch.device) -> Tensor:
     """`[n, size]` or `[1, n, size]` as a new contiguous float32 `[n, size]` on `device`."""
     if not isinstance(hidden, Tensor) or not hidden.is_floating_point():
-        found = hidden.dtype if isinstance(hidden, Tensor) else type(hidden).__name__
-        raise TypeError(f"Hidden states must be a floating-point tensor, not {found}.")
+        kind = hidden.dtype if isinstance(hidden, Tensor) else type(hidden).__name__
+        raise TypeError(f"Hidden states must be a floating-point tensor, not {kind}.")
     if hidden.ndim < 2 or hidden.shape[:-2] not in ((), (1,)) or hidden.shape[-1] != size:
         raise ValueError(
             f"Hidden states must be [tokens, {size}] or [1, tokens, {size}], not {list(hidden.shape)}."

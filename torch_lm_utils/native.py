@@ -23,7 +23,7 @@ except ImportError as error:
 @lru_cache(maxsize=1)
 def kernels() -> Any:
     """The fastest kernels that this processor runs, or those that `TORCH_LM_ISA` names."""
-    supported = {found.name: found for found in module.supported_kernels()}
+    supported = {kernel_set.name: kernel_set for kernel_set in module.supported_kernels()}
     name = os.environ.get("TORCH_LM_ISA") or next(iter(supported))
     if name not in supported:
         raise UnsupportedError(f"TORCH_LM_ISA is {name!r}, but this processor runs {', '.join(supported)}.")

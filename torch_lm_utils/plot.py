@@ -1,7 +1,7 @@
 """Plots of attention weights, a mask, a cache and an adapter. They need the `plot` extra.
 
-Each function draws into `ax`, or else into a new figure that pyplot does not know of. A notebook shows such a
-figure once, as a cell's value, and it is freed like any other object.
+Each function draws into the axes `ax`, or else into a new figure that pyplot does not know of, and returns
+the figure. A notebook shows a new one once, as a cell's value, and it is freed like any other object.
 """
 
 import math
@@ -42,10 +42,6 @@ def attention(weights: Tensor, *, tokens: Sequence[str] | None = None, ax: "Axes
         weights: `[..., n, position]` from `Session.attention`. The mean is taken over any layers and heads in
             front, so index it to see one.
         tokens: The text of each of the `position` tokens, to label the axes. Past 64, only some are shown.
-        ax: The axes to draw into; by default a new figure's.
-
-    Returns:
-        The figure.
 
     Raises:
         ValueError: The weights have another shape, or there is not one text for each token.
@@ -82,10 +78,6 @@ def mask(mask: Tensor, *, ax: "Axes | None" = None) -> "Figure":
     Args:
         mask: `[queries, keys]` in any dtype, from `MaskBuilder.build` or `export_inputs`. Leading 1s are
             fine.
-        ax: The axes to draw into; by default a new figure's.
-
-    Returns:
-        The figure.
 
     Raises:
         ValueError: The mask has another shape.
@@ -121,10 +113,6 @@ def cache(holder: DecoderChunk | Session, *, ax: "Axes | None" = None) -> "Figur
     Args:
         holder: A chunk, whose cache fills from the right as in its mask. Or a session, which first computes
             any tokens that it has not cached yet.
-        ax: The axes to draw into; by default a new figure's.
-
-    Returns:
-        The figure.
     """
     if isinstance(holder, DecoderChunk):
         state = holder._state
@@ -159,19 +147,13 @@ def adapter(adapter: Adapter, *, ax: "Axes | None" = None) -> "Figure":
 
     A layer's experts are taken together. DoRA's magnitudes and replaced weights are not counted, and a module
     with no low-rank update is grey.
-
-    Args:
-        adapter: From `load_adapter`.
-        ax: The axes to draw into; by default a new figure's.
-
-    Returns:
-        The figure.
     """
     if not isinstance(adapter, Adapter):
         raise TypeError(f"adapter must come from load_adapter, but is {type(adapter).__name__}.")
     strengths: dict[tuple[str, int], float] = {}
     for path, update in adapter.items():
-        strengths[_place(path)] = math.hypot(strengths.get(_place(path), 0), _strength(update))
+        place = _place(path)
+        strengths[place] = math.hypot(strengths.get(place, 0), _strength(update))
     modules = list(dict.fromkeys(module for module, _ in strengths))
     layers = sorted({layer for _, layer in strengths})
     grid = [[strengths.get((module, layer), torch.nan) for layer in layers] for module in modules]
@@ -218,5 +200,6 @@ def _canvas(ax: "Axes | None", height: float) -> "tuple[Figure, Axes]":
 
 
 def _png(figure: "Figure") -> bytes:
-    figure.savefig(buffer := BytesIO(), format="png")
+    buffer = BytesIO()
+    figure.savefig(buffer, format="png")
     return buffer.getvalue()

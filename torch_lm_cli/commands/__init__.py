@@ -1,19 +1,11 @@
 """One function for each subcommand: it hands its flags to the library, and prints what comes back."""
 
+from argparse import Namespace
+from collections.abc import Callable
+
 from torch_lm_cli.commands.files import convert, export, quantize, weights
 from torch_lm_cli.commands.reports import bench, check, info, inspect
 from torch_lm_cli.commands.text import chat, generate, serve
 
-__all__ = [
-    "bench",
-    "chat",
-    "check",
-    "convert",
-    "export",
-    "generate",
-    "info",
-    "inspect",
-    "quantize",
-    "serve",
-    "weights",
-]
+_ALL = (bench, chat, check, convert, export, generate, info, inspect, quantize, serve, weights)
+COMMANDS: dict[str, Callable[[Namespace], int | None]] = {command.__name__: command for command in _ALL}

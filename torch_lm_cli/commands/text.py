@@ -13,6 +13,7 @@ from torch_lm_cli.commands import flags
 from torch_lm_cli.messages import MISTAKE, complain
 from torch_lm_utils.errors import ContextOverflowError
 from torch_lm_utils.generation.generation import Generation
+from torch_lm_utils.generation.options import Options
 from torch_lm_utils.lora import load_adapter
 from torch_lm_utils.media.pictures import loaded
 from torch_lm_utils.runtime.loading import load_model
@@ -22,21 +23,6 @@ from torch_lm_utils.storage.formats.json_file import read_json
 from torch_lm_utils.storage.system.paths import local_path
 from torch_lm_utils.text.templates.messages import text_part
 
-_GENERATION = (
-    "max_new_tokens",
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "seed",
-    "stop",
-    "ignore_eos",
-    "regex",
-)
-
 
 def generate(args: Namespace) -> None:
     options = _options(args)  # First, as calibrating the model can take minutes.
@@ -45,7 +31,8 @@ def generate(args: Namespace) -> None:
 
 def chat(args: Namespace) -> int:
     pictures = [loaded({"type": "image", "image": path}) for path in args.images]
-    options, session, status = _options(args) | flags.given(args, "system"), _session(args), 0
+    options = _options(args) | flags.given(args, "system")
+    session, status = _session(args), 0
 
     def reply(text: str) -> Generation:
         if pictures and not session.messages:
@@ -71,8 +58,8 @@ def serve(args: Namespace) -> None:
     from torch_lm_utils.server.service import Service
 
     path = local_path(args.model)
-    names = [args.name or ((path.name or path.resolve().name) if path.exists() else args.model)]
-    names += [name for name, _ in args.adapters]
+    default_name = (path.name or path.resolve().name) if path.exists() else args.model
+    names = [args.name or default_name, *(name for name, _ in args.adapters)]
     if twice := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"The name {twice[0]!r} is given twice. The model's own is {names[0]!r}.")
     key = os.environ.get("TORCH_LM_API_KEY") if args.api_key is None else args.api_key
@@ -101,7 +88,7 @@ def _session_options(args: Namespace) -> dict[str, Any]:
 
 def _options(args: Namespace) -> dict[str, Any]:
     schema = read_json(args.json_schema) if args.json_schema else None
-    return flags.given(args, *_GENERATION) | {"json_schema": schema, "draft": _draft(args)}
+    return flags.given(args, *Options.__annotations__) | {"json_schema": schema, "draft": _draft(args)}
 
 
 def _draft(args: Namespace) -> Model | Literal["lookup", False]:
@@ -121,7 +108,8 @@ def _lines() -> Iterator[str]:
     while True:
         if typing:
             print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := next(lines, "")):
+        line = next(lines, "")
+        if not line:
             break
         if line.strip():
             yield line.strip()

@@ -6,6 +6,7 @@ from torch.autograd.forward_ad import unpack_dual
 
 from torch_lm_utils.ops.join import check_dense, check_writable, materialize, overwrite
 from torch_lm_utils.ops.library import define, require_tensors
+from torch_lm_utils.storage.transfer import flat_bytes
 
 
 def copy_buffer(src: Tensor, dst: Tensor, src_offset: int = 0, dst_offset: int = 0, size: int = -1) -> None:
@@ -58,13 +59,9 @@ def _fake(src: Tensor, dst: Tensor, src_offset: int = 0, dst_offset: int = 0, si
 def _kernel(src: Tensor, dst: Tensor, src_offset: int = 0, dst_offset: int = 0, size: int = -1) -> None:
     _fake(src, dst, src_offset, dst_offset, size)
     size = _checked_size(src, dst, src_offset, dst_offset, size)
-    overwrite(_bytes(dst, dst_offset, size), _bytes(materialize(src), src_offset, size), rows=1)
+    source = flat_bytes(materialize(src))[src_offset : src_offset + size]
+    overwrite(flat_bytes(dst)[dst_offset : dst_offset + size], source, rows=1)
     torch.autograd.graph.increment_version(dst)
-
-
-def _bytes(tensor: Tensor, offset: int, size: int) -> Tensor:
-    # A contiguous tensor of one element may have any stride, which `view(-1)` would keep.
-    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)[offset : offset + size]
 
 
 _COPY = define(
