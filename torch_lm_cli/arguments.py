@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from torch_lm_cli.messages import MISTAKE, complain
 
-_KINDS = ("int8", "int4")
+_KINDS = ("int8", "int6", "int5", "int4", "int3")
 _MAX_THREADS = 1024
 
 
@@ -118,7 +118,7 @@ def _export_command(commands: Any) -> None:
     add = export.add_argument
     add("out", help="the folder to write")
     add("--runtime", choices=("executorch", "onnx"), required=True)
-    add("--quantize", choices=_KINDS, help="default: float32, or as an int8 or int4 model is")
+    add("--quantize", choices=_KINDS, help="int8 or int4 (default: float32, or as such a model is)")
     _calibration(export)
     add(
         "--token-batches",

@@ -82,6 +82,12 @@ def test_check_holds_quantised_weights_to_their_own_limit(run, saved):
     run("check", saved.model, "--quantize", "int8", "--max-kl", 1e-6, status=1)
 
 
+def test_check_takes_every_width_and_wants_calibration_for_int3(run, saved):
+    for kind in ("int6", "int5"):
+        assert f"within the limit for {kind}" in run("check", saved.model, "--quantize", kind).out
+    assert "int3 needs calibration" in run("check", saved.model, "--quantize", "int3", status=2).err
+
+
 def test_check_sends_a_quantised_folder_back_to_its_original(run, saved, tmp_path):
     tlu.load_model(saved.model, quantize="int4").save(tmp_path)
     assert "--quantize" in run("check", tmp_path, status=2).err

@@ -10,10 +10,20 @@ from support.matrices import random_quantized
 from torch_lm_utils import native
 from torch_lm_utils.ops.matvec import matvec, matvec_applies
 from torch_lm_utils.quant.encodings import ENCODINGS, mlx_encoding
-from torch_lm_utils.quant.layout import INT4, INT8
+from torch_lm_utils.quant.layout import INT3, INT4, INT5, INT6, INT8
 from torch_lm_utils.quant.matrix import to_float32
 
-FORMATS = [torch.bfloat16, torch.float16, torch.float32, INT8, INT4, ENCODINGS["Q5_1"].layout]
+FORMATS = [
+    torch.bfloat16,
+    torch.float16,
+    torch.float32,
+    INT8,
+    INT6,
+    INT5,
+    INT4,
+    INT3,
+    ENCODINGS["Q5_1"].layout,
+]
 LAYOUTS = [
     encoding.layout
     for encoding in (*ENCODINGS.values(), mlx_encoding(4, 64, "bfloat16"), mlx_encoding(8, 128, "float32"))

@@ -12,11 +12,12 @@ from support.instruction_sets import SUPPORTED, forced
 from support.matrices import native_rows, random_quantized
 from torch_lm_utils import native
 from torch_lm_utils.quant import quantizer as ours
-from torch_lm_utils.quant.layout import INT4, INT8
+from torch_lm_utils.quant.layout import PLAIN_LAYOUTS
 
 SHAPES = [(1, 1), (16, 32), (15, 31), (17, 33), (50, 200)]
-LAYOUTS = {8: INT8, 4: INT4}
-pytestmark = pytest.mark.parametrize("bits", [8, 4])
+LAYOUTS = {layout.bits: layout for layout in PLAIN_LAYOUTS.values()}
+PLANES = {8: [8], 6: [4, 2], 5: [4, 1], 4: [4], 3: [2, 1]}
+pytestmark = pytest.mark.parametrize("bits", LAYOUTS)
 
 
 @pytest.fixture(params=["torch", *SUPPORTED])
@@ -46,11 +47,11 @@ def read(matrix):
     codes, scales = matrix.codes.tolist(), matrix.scales.tolist()
     pairs = []
     for block, row, group, column in itertools.product(range(blocks), range(16), range(groups), range(32)):
-        if bits == 8:
-            code = codes[block][group][column // 4][row][column % 4]
-        else:
-            byte = codes[block][group][column % 16 // 4][row][column % 4]
-            code = byte % 16 if column < 16 else byte // 16
+        code, low_bits, step = 0, 0, column // 4
+        for width in PLANES[bits]:
+            byte = codes[block][group][low_bits + step % width][row][column % 4]
+            code += (byte >> step // width * width) % 2**width << low_bits
+            low_bits += width
         scale = scales[block][group][row]
         pairs.append((scale * (code - 2 ** (bits - 1)), scale))
     return torch.tensor(pairs).view(16 * blocks, 32 * groups, 2).unbind(-1)

@@ -13,6 +13,9 @@ from support.parity import assert_close, dequantized, edit_safetensors, logits_o
 from support.tiny import reference_logits, save_tiny, tiny_model
 from support.tokenizers import add_tokenizer
 from torch_lm_utils import native
+from torch_lm_utils.quant import calibration as rounding
+from torch_lm_utils.quant import quantizer
+from torch_lm_utils.quant.layout import INT5
 from torch_lm_utils.runtime import calibration
 
 IDS = random_ids(120)
@@ -51,6 +54,50 @@ def test_it_beats_plain_rounding_and_its_file_holds_the_weights_that_run(family,
     stored = reference_logits(dequantized(reference, saved), IDS)
     assert_close(logits_of(tlu.load_model(saved, backend="torch"), IDS), stored)
     assert mean_kl(logits_of(model, IDS), stored) < 0.2 * error
+
+
+@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+def test_each_narrower_width_is_smaller_and_runs_as_its_file_says(tied, tmp_path):
+    reference = tiny_model("llama", tie_word_embeddings=tied, num_hidden_layers=1)
+    source, expected = save_tiny(reference, tmp_path / "source"), reference_logits(reference, IDS)
+    sizes, errors = [], []
+    for bits, head_bits in {8: 8, 6: 6, 5: 6, 4: 5, 3: 4}.items():
+        kind, saved = f"int{bits}", tmp_path / str(bits)
+        tlu.load_model(source, quantize=kind, calibration="auto").save(saved)
+        codes = {
+            name: part for name, part in load_file(saved / "model.safetensors").items() if "codes" in name
+        }
+        assert {("layers" in name, part.shape[2]) for name, part in codes.items()} == {
+            (True, bits),
+            (False, head_bits),
+        }
+        stored = reference_logits(dequantized(reference, saved), IDS)
+        assert_close(logits_of(tlu.load_model(saved, quantize=kind, backend="torch"), IDS), stored)
+        assert mean_kl(logits_of(tlu.load_model(saved), IDS), stored) < 2e-3
+        sizes.append(sum(part.nbytes for part in codes.values()))
+        errors.append(mean_kl(stored, expected))
+    assert sizes == sorted(sizes, reverse=True) and errors == sorted(errors)
+    with pytest.raises(tlu.UnsupportedError, match="is already int"):
+        tlu.load_model(saved, quantize="int4")  # Only its head has 4 bits.
+
+
+def test_the_head_is_rounded_to_suit_its_input_in_pieces_of_any_size(monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    head, mixing = torch.randn(70, 75, generator=generator), torch.randn(9, 75, generator=generator)
+    inputs, moments = torch.randn(2000, 9, generator=generator) @ mixing, rounding.Moments(75)
+    moments.add(inputs)
+    plain, whole, pieces = (quantizer.quantize({"head": (head, INT5)})["head"] for _ in range(3))
+    rounding.quantize_unrotated("head", head, whole, moments)
+    monkeypatch.setattr(rounding, "_ROWS_AT_ONCE", 32)
+    rounding.quantize_unrotated("head", head, pieces, moments)
+    errors = [float(((matrix.dequantize() - head) @ inputs.T).norm()) for matrix in (plain, whole, pieces)]
+    assert errors[1] < 0.7 * errors[0] and errors[2] == pytest.approx(errors[1], rel=0.02)
+
+
+def test_some_of_its_own_text_begins_as_code(folder):
+    model = tlu.load_model(folder)
+    texts = [model.tokenizer.decode(ids) for ids in calibration.own_texts(model._engine, 24)]
+    assert sum("import os" in text for text in texts) == 1
 
 
 @pytest.fixture
@@ -108,7 +155,7 @@ def test_experts_that_no_text_reaches_are_rounded_soundly(tmp_path):
             assert (rounded - own).norm() < 0.12 * own.norm()
 
 
-def test_small_mixers_beside_experts_keep_eight_bits(tmp_path):
+def test_small_mixers_beside_experts_get_more_bits(tmp_path):
     source = save_tiny(
         tiny_model("granitemoe", num_local_experts=16, num_hidden_layers=1), tmp_path / "source"
     )
@@ -118,8 +165,8 @@ def test_small_mixers_beside_experts_keep_eight_bits(tmp_path):
         for name, own in load_file(tmp_path / "saved/model.safetensors").items()
         if "proj.codes" in name
     }
-    assert {("self_attn" in name, own.shape[2]) for name, own in codes.items()} == {(True, 8), (False, 4)}
-    assert "int4 + int8" in repr(tlu.load_model(tmp_path / "saved", quantize="int4"))
+    assert {("self_attn" in name, own.shape[2]) for name, own in codes.items()} == {(True, 6), (False, 4)}
+    assert "int4 + int6" in repr(tlu.load_model(tmp_path / "saved", quantize="int4"))
 
 
 def test_it_is_repeatable_and_leaves_the_callers_random_numbers_alone(folder):
@@ -166,6 +213,29 @@ def test_far_too_little_or_too_much_text_is_warned_of_before_the_work(folder, te
     monkeypatch.delattr(calibration, "Passage")
     with pytest.raises(UserWarning, match=message):
         tlu.load_model(folder, quantize="int4", calibration=texts)
+
+
+def test_int3_is_refused_without_it(folder, llama, tmp_path):
+    peft_adapter(llama, tmp_path)
+    with pytest.raises(ValueError, match="int3 needs calibration"):
+        tlu.load_model(folder, quantize="int3")
+    with pytest.raises(ValueError, match="int3 needs calibration"):
+        tlu.load_model(folder).merged(tlu.load_adapter(tmp_path), quantize="int3")
+
+
+@pytest.mark.parametrize("runtime", ["onnx", "executorch"])
+def test_an_export_refuses_a_width_that_its_runtime_lacks_before_any_work(
+    folder, runtime, tmp_path, monkeypatch
+):
+    monkeypatch.delattr(calibration, "Passage")
+    for kind in ("int3", "int5", "int6"):
+        with pytest.raises(tlu.UnsupportedError, match=f"{runtime} has no {kind}"):
+            tlu.load_model(folder).export(
+                tmp_path / "out", runtime=runtime, quantize=kind, calibration="auto"
+            )
+    with pytest.raises(tlu.UnsupportedError, match=f"{runtime} has no int5"):
+        tlu.load_model(folder, quantize="int5").export(tmp_path / "out", runtime=runtime)
+    assert not (tmp_path / "out").exists()
 
 
 def test_weights_that_cannot_be_calibrated_are_named(saved, own_folder):

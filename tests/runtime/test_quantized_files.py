@@ -62,7 +62,7 @@ def test_quantised_round_trip(family, kind, bound, target, tmp_path):
     assert contents(tmp_path / "again") == contents(saved)
 
 
-@pytest.mark.parametrize("kind", ["int8", "int4"])
+@pytest.mark.parametrize("kind", ["int8", "int6", "int5", "int4"])
 @pytest.mark.parametrize("sizes", [(6, 1, 2), (30, 33, 16), (66, 127, 34), (96, 128, 32)])
 def test_sizes_around_the_block_and_the_group(sizes, kind, target, tmp_path):
     fields = dict(zip(("hidden_size", "intermediate_size", "head_dim"), sizes, strict=True))

@@ -14,7 +14,7 @@ from torch_lm_utils.precision import no_autocast
 from torch_lm_utils.quant.layout import BLOCK_ROWS
 from torch_lm_utils.quant.matrix import Matrix, to_float32
 from torch_lm_utils.quant.quantized import Quantized
-from torch_lm_utils.quant.turning import turn_input
+from torch_lm_utils.quant.rotation import rotate_input
 
 # Weights upcast at once. On the CPU they should stay in cache; on a GPU, only the head exceeds the limit.
 _CPU_BLOCK = 2**20
@@ -28,7 +28,7 @@ def multiply(x: Tensor, weight: Matrix) -> Tensor:
     """`x @ weight.T`, with no float32 copy of more than a block of the weight."""
     rows, columns = weight.shape
     if isinstance(weight, Quantized) and weight.input_scales is not None:
-        x = turn_input(x, weight.input_scales)
+        x = rotate_input(x, weight.input_scales)
         weight = replace(weight, shape=(rows, x.shape[1]), input_scales=None)
     if isinstance(weight, Tensor) and matvec_applies(x, weight):
         return matvec(x, weight, None, rows)

@@ -41,6 +41,11 @@ class Passage:
         if any(block.kv_source == index for block in weights.config.attention_layers.values()):
             self._shared_caches = state.caches
 
+    def head_input(self) -> Tensor:
+        """What the head is given, once it has been through every layer."""
+        modules = Modules([self._weights], [len(self._hidden)])
+        return modules.norm(modules.config.final_norm, self._hidden)
+
 
 @dataclass(frozen=True, kw_only=True)
 class _Observed(Modules):

@@ -23,6 +23,8 @@ from torch_lm_utils.diagnostics.reference import reference_outputs
 from torch_lm_utils.display import Summarized, Summary
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.lora import Adapter, load_adapter
+from torch_lm_utils.models.weights import check_uncalibrated, layout_for
+from torch_lm_utils.quant.layout import PLAIN_LAYOUTS
 from torch_lm_utils.runtime.calibration import Calibration, check_calibration
 from torch_lm_utils.runtime.exported import ExportedModel, is_export
 from torch_lm_utils.runtime.loading import load_model
@@ -98,6 +100,8 @@ def check(
     An export is compared with its `original` instead, which by default is the model that it was made from.
     """
     check_calibration(quantize, calibration)
+    if calibration is None:
+        check_uncalibrated(layout_for(quantize))
     if max_kl is not None and not max_kl >= 0:
         raise ValueError(f"max_kl must be 0 or more, not {max_kl}.")
     files, options = _source(ModelSource, source, loading), adapter_options or {}
@@ -109,7 +113,7 @@ def check(
         raise ValueError(f"original is only for an export, and {source} is none.")
     weights = model._engine.weights
     gguf_file, stored = files.gguf(), weights.formats()[0]
-    if gguf_file is None and stored in ("int8", "int4"):
+    if gguf_file is None and stored in PLAIN_LAYOUTS:
         raise UnsupportedError(
             f"{source} is quantised, so transformers cannot read it. "
             f"Check the original with quantize={stored!r}, or the GGUF file that it was saved from."

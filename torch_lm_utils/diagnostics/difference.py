@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.runtime.model import Model
 
-MAX_KL = {None: 1e-6, "int8": 0.02, "int4": 0.5}
+MAX_KL = {None: 1e-6, "int8": 0.02, "int6": 0.06, "int5": 0.2, "int4": 0.5, "int3": 1.0}
 """Float32 rounding alone gives under 1e-8. The quantised limits tell a broken model from a lossy one."""
 LAYER_TOLERANCE = 1e-3
 _MAX_TOKENS = 1024

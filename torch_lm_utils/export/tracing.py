@@ -20,7 +20,7 @@ from torch_lm_utils.export.stages import Stage
 from torch_lm_utils.models.weights import Weights
 from torch_lm_utils.precision import no_autocast
 from torch_lm_utils.quant.layout import GROUP_COLUMNS
-from torch_lm_utils.quant.turning import hadamard
+from torch_lm_utils.quant.rotation import hadamard
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -63,8 +63,8 @@ class _ProgramModules(Modules):
     """The program's constants and inputs."""
     packed: Mapping[str, Packed]
     factors: Mapping[str, Sequence[Tensor]]
-    turned: dict[str, Tensor] = field(default_factory=dict)
-    """By their scales' name, the inputs that have been turned. Several matrices may share one."""
+    rotated: dict[str, Tensor] = field(default_factory=dict)
+    """By their scales' name, the inputs that have been rotated. Several matrices may share one."""
 
     def linear(self, name: str, x: Tensor) -> Tensor:
         path = self.prefix + name
@@ -86,17 +86,17 @@ class _ProgramModules(Modules):
         return rows + _product(a.index_select(0, ids), b)
 
     def _input_of(self, matrix: Packed, x: Tensor) -> Tensor:
-        """`x` padded to whole groups, and Hadamard-transformed if the matrix is: see `quant/turning.py`."""
+        """`x` padded to whole groups, and Hadamard-transformed if the matrix is: see `quant/rotation.py`."""
 
         def padded(rows: Tensor) -> Tensor:
             return F.pad(rows, (0, padding)) if (padding := -rows.shape[1] % GROUP_COLUMNS) else rows
 
         if (scales := matrix.input_scales) is None:
             return padded(x)
-        if scales not in self.turned:
+        if scales not in self.rotated:
             groups = padded(x * self.named[scales]).reshape(-1, GROUP_COLUMNS)
-            self.turned[scales] = F.linear(groups, self.named[_HADAMARD]).view(len(x), -1)
-        return self.turned[scales]
+            self.rotated[scales] = F.linear(groups, self.named[_HADAMARD]).view(len(x), -1)
+        return self.rotated[scales]
 
 
 def _product(x: Tensor, *matrices: Tensor) -> Tensor:

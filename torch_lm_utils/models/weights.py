@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -11,12 +12,12 @@ from torch import Tensor
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.models.blocks import Block, Shapes
 from torch_lm_utils.models.config.decoder import DecoderConfig
-from torch_lm_utils.quant.layout import INT4, INT8, Layout
+from torch_lm_utils.quant.layout import INT3, INT8, PLAIN_LAYOUTS, Layout
 from torch_lm_utils.quant.matrix import Matrix, format_name
 from torch_lm_utils.quant.quantized import Quantized
-from torch_lm_utils.quant.quantizer import Jobs, quantize
+from torch_lm_utils.quant.quantizer import quantize
 from torch_lm_utils.quant.repacking import Encoded, repack
-from torch_lm_utils.quant.turning import turn_matrix
+from torch_lm_utils.quant.rotation import rotate_matrix
 from torch_lm_utils.storage.system.region import MappedFile
 from torch_lm_utils.storage.transfer import to_device
 
@@ -65,8 +66,8 @@ def unused_modules(config: DecoderConfig) -> Shapes:
     blocks = blocks_of(config)
     return {
         prefix + name: shape
-        for prefix, own in blocks
-        for name, shape in own.unused(config.hidden_size).items()
+        for prefix, block in blocks
+        for name, shape in block.unused(config.hidden_size).items()
     }
 
 
@@ -137,41 +138,52 @@ class Weights:
         counts = Counter(format_name(linear.weight) for linear in self.linears.values())
         return [name for name, _ in counts.most_common()]
 
-    def quantized(self, kind: str | None, *, mixed: bool = False, int4: Layout = INT4) -> "Weights":
-        """These weights in `"int8"` or `"int4"`, or as they are for None.
+    def quantized(self, layout: Layout | None, *, mixed: bool = False) -> "Weights":
+        """These weights rounded to `layout`, or as they are for None.
 
-        A matrix that is quantised in another way is refused, or with `mixed` left as it is.
+        The head keeps 8 bits, as its errors reach the logits directly. A matrix that is quantised in another
+        way is refused, or with `mixed` left as it is.
         """
-        check_quantize(kind)
-        if kind is None:
+        if layout is None:
             return self
-        jobs = self.to_quantize(kind, mixed=mixed, int4=int4)
-        # After a merge, a float matrix may share its input with turned ones. Then it is turned alike.
-        scales: dict[str, Tensor] = {}
+        matrices = self.quantizable()
+        layouts = dict.fromkeys(matrices, layout) | {HEAD: INT8}
+        if not mixed:
+            self._check_stored_layouts(layouts, layout)
+        floats = {path: matrix for path, matrix in matrices.items() if isinstance(matrix, Tensor)}
+        if floats:
+            check_uncalibrated(layout)
+        # After a merge, a float matrix may share its input with rotated ones. Then it is rotated alike.
+        input_scales: dict[str, Tensor] = {}
         for group in shared_inputs(self.config):
-            if turned := [own for path in group if (own := _input_scales(self.linears[path])) is not None]:
-                scales |= {path: turned[0] for path in group if path in jobs}
-        jobs |= {path: (turn_matrix(jobs[path][0], own), jobs[path][1]) for path, own in scales.items()}
-        results = quantize(jobs)
-        for path, own in scales.items():
-            results[path] = replace(results[path], shape=(results[path].shape[0], len(own)), input_scales=own)
+            for scales in (_input_scales(self.linears[path]) for path in group):
+                if scales is not None:
+                    input_scales |= dict.fromkeys(floats.keys() & group, scales)
+        floats |= {path: rotate_matrix(floats[path], scales) for path, scales in input_scales.items()}
+        results = quantize({path: (matrix, layouts[path]) for path, matrix in floats.items()})
+        for path, scales in input_scales.items():
+            results[path] = replace(
+                results[path], shape=(len(floats[path]), len(scales)), input_scales=scales
+            )
         return self.with_matrices(results)
 
-    def to_quantize(self, kind: str, *, mixed: bool = False, int4: Layout = INT4) -> Jobs:
-        """What to quantise, and how. The head keeps 8 bits, as its errors reach the logits directly."""
-        floats = {prefix + name for prefix, block in blocks_of(self.config) for name in block.kept_in_float()}
-        # Calibrated int4 leaves the attention of a mixture of experts in int8.
-        jobs, spares_some = {}, self.is_calibrated and kind == "int4" and int4.name in self.formats()
-        for path, matrix in self._matrices(floats).items():
-            layout = INT8 if path == HEAD or kind == "int8" else int4
-            if isinstance(matrix, Tensor):
-                jobs[path] = matrix, layout
-            elif not mixed and matrix.layout not in (layout, *([INT8] if spares_some else [])):
+    def quantizable(self) -> dict[str, Matrix]:
+        """The matrices that `quantize=` applies to, by path. A tied pair comes once, as the head."""
+        blocks = blocks_of(self.config)
+        return self._matrices({prefix + name for prefix, block in blocks for name in block.kept_in_float()})
+
+    def _check_stored_layouts(self, wanted: Mapping[str, Layout], layout: Layout) -> None:
+        matrices = self.quantizable()
+        stored = {path: matrix.layout for path, matrix in matrices.items() if not isinstance(matrix, Tensor)}
+        # Calibration gives some matrices more bits than the format's name says, and none fewer.
+        if self.is_calibrated and min(stored.values(), key=attrgetter("bits")) == layout:
+            return
+        for path in stored:
+            if stored[path] != wanted[path]:
                 raise UnsupportedError(
-                    f"{path} is already {matrix.layout.name}. Leave quantize out, or quantise the original "
-                    f"checkpoint to {kind} instead."
+                    f"{path} is already {stored[path].name}. Leave quantize out, or quantise the original "
+                    f"checkpoint to {layout.name} instead."
                 )
-        return jobs
 
     def repacked(self) -> "Weights":
         """These weights with the matrices of a GGUF or mlx file in our own layout."""
@@ -180,7 +192,7 @@ class Weights:
 
     def _matrices(self, skipped: Collection[str] = ()) -> dict[str, Matrix]:
         """The matrices that get multiplied, by path. A tied pair comes once, as the head."""
-        paths = {id(own.weight): path for path, own in self.linears.items() if path not in skipped}
+        paths = {id(linear.weight): path for path, linear in self.linears.items() if path not in skipped}
         return {path: self.linears[path].weight for path in paths.values() if path != PER_LAYER_TABLE}
 
     def with_matrices(self, matrices: Mapping[str, Matrix]) -> "Weights":
@@ -221,7 +233,17 @@ def _input_scales(linear: Linear) -> Tensor | None:
     return linear.weight.input_scales if isinstance(linear.weight, Quantized) else None
 
 
-def check_quantize(kind: str | None) -> None:
-    """Refuse a wrong `quantize=` argument."""
-    if kind not in (None, "int8", "int4"):
-        raise ValueError(f"quantize must be 'int8', 'int4' or None, not {kind!r}.")
+def layout_for(quantize: str | None) -> Layout | None:
+    """What a `quantize=` argument stands for."""
+    if quantize not in (None, *PLAIN_LAYOUTS):
+        raise ValueError(f"quantize must be {', '.join(map(repr, PLAIN_LAYOUTS))} or None, not {quantize!r}.")
+    return None if quantize is None else PLAIN_LAYOUTS[quantize]
+
+
+def check_uncalibrated(layout: Layout | None) -> None:
+    """Refuse a layout that plain rounding would ruin a model in."""
+    if layout == INT3:
+        raise ValueError(
+            "int3 needs calibration, as plain rounding to 3 bits ruins a model. Add calibration='auto', or "
+            "save a folder to load with `torch-lm quantize MODEL OUT --quantize int3 --calibration auto`."
+        )

@@ -2,7 +2,7 @@
 
 That takes the second moments of their input over some text, and has two steps:
 
-1. The matrices are turned (see `turning.py`), with scales that make the columns whose input is large finer.
+1. The matrices are rotated (see `rotation.py`), with scales that make the columns whose input is large finer.
 2. Columns are rounded in order, and each one makes up for the errors of the earlier ones as far as its input
    goes together with theirs. This error feedback is GPTQ's, in the form that needs one Cholesky factor.
 """
@@ -17,7 +17,7 @@ from torch import Tensor
 from torch_lm_utils.quant.layout import BLOCK_ROWS, GROUP_COLUMNS, Layout
 from torch_lm_utils.quant.quantized import Quantized
 from torch_lm_utils.quant.quantizer import check_scales, pack_codes, search_scales
-from torch_lm_utils.quant.turning import hadamard, turn_matrix
+from torch_lm_utils.quant.rotation import hadamard, rotate_matrix
 from torch_lm_utils.storage.system.memory import drop_mapped_pages
 
 _SPAN_COLUMNS = 2048
@@ -29,7 +29,7 @@ _TRUST = 0.7
 _DAMPING = 0.01
 """The share of their mean that is added to the moments' diagonal, as in GPTQ, so that Cholesky succeeds."""
 _ROWS_AT_ONCE = 2**13
-"""Small matrices, such as experts, are rounded together up to this many rows."""
+"""Small matrices, such as experts, are rounded together up to this many rows, and a head in such pieces."""
 
 
 class Moments:
@@ -74,16 +74,16 @@ def quantize_together(
     Raises `UnsupportedError`, with the name, for a matrix whose scales do not fit in float16.
     """
     trusted, names = moments.trusted(), list(matrices)
-    input_scales = _input_scales(matrices.values(), torch.cat([own.diagonal() for own in trusted]))
+    input_scales = _input_scales(matrices.values(), torch.cat([part.diagonal() for part in trusted]))
     step = max(1, _ROWS_AT_ONCE // len(matrices[names[0]]))
-    for span, own_moments in zip(moments.spans, trusted, strict=True):
-        feedback = _feedback(own_moments, input_scales[span])
-        groups = slice(span.start // GROUP_COLUMNS, -(-span.stop // GROUP_COLUMNS))
+    for span, span_moments in zip(moments.spans, trusted, strict=True):
+        feedback = _feedback(_rotate_moments(span_moments, input_scales[span]))
+        groups = _groups_in(span)
         for batch in (names[first : first + step] for first in range(0, len(names), step)):
-            turned = [turn_matrix(matrices[name][:, span], input_scales[span]) for name in batch]
-            stacked = torch.cat([F.pad(own, (0, 0, 0, -len(own) % BLOCK_ROWS)) for own in turned])
+            rotated = [rotate_matrix(matrices[name][:, span], input_scales[span]) for name in batch]
+            stacked = torch.cat([_padded(matrix) for matrix in rotated])
             blocks = [len(outs[name].codes) for name in batch]
-            parts = (own.split(blocks) for own in _round(stacked, feedback, outs[names[0]].layout))
+            parts = (part.split(blocks) for part in _round(stacked, feedback, outs[names[0]].layout))
             for name, codes, scales in zip(batch, *parts, strict=True):
                 outs[name].codes[:, groups], outs[name].scales[:, groups] = codes, scales
     for name, matrix in matrices.items():
@@ -92,20 +92,48 @@ def quantize_together(
     return {name: replace(outs[name], input_scales=input_scales) for name in names}
 
 
+def quantize_unrotated(name: str, matrix: Tensor, out: Quantized, moments: Moments) -> None:
+    """Fill `out` by error feedback alone. This is for the head, whose rows a tied embedding looks up."""
+    blocks = _ROWS_AT_ONCE // BLOCK_ROWS
+    for span, span_moments in zip(moments.spans, moments.trusted(), strict=True):
+        padding = -len(span_moments) % GROUP_COLUMNS
+        feedback, groups = _feedback(F.pad(span_moments, (0, padding, 0, padding))), _groups_in(span)
+        parts = zip(
+            matrix.split(_ROWS_AT_ONCE), out.codes.split(blocks), out.scales.split(blocks), strict=True
+        )
+        for rows, codes, scales in parts:
+            codes[:, groups], scales[:, groups] = _round(_padded(rows[:, span].float()), feedback, out.layout)
+            drop_mapped_pages(matrix.data_ptr())
+    check_scales(name, out)
+
+
+def _groups_in(span: slice) -> slice:
+    return slice(span.start // GROUP_COLUMNS, -(-span.stop // GROUP_COLUMNS))
+
+
+def _padded(matrix: Tensor) -> Tensor:
+    """With zeros up to whole blocks and groups."""
+    return F.pad(matrix, (0, -matrix.shape[1] % GROUP_COLUMNS, 0, -len(matrix) % BLOCK_ROWS))
+
+
 def _input_scales(matrices: Iterable[Tensor], input_squares: Tensor) -> Tensor:
     """The scales that leave each column of the matrices as large as its input, given that one's mean square.
 
     A product's rounding error grows with the norm of the matrix times that of the input, which is then least.
     """
-    squares = torch.stack([own.float().square().sum(0).nan_to_num(0, 0) for own in matrices]).sum(0)
+    squares = torch.stack([matrix.float().square().sum(0).nan_to_num(0, 0) for matrix in matrices]).sum(0)
     squares = (squares / squares.mean()).nan_to_num(0) + 1e-3  # A column of zeros needs a scale too.
     scales: Tensor = (squares / input_squares) ** 0.25
     return scales
 
 
-def _feedback(moments: Tensor, input_scales: Tensor) -> Tensor:
-    """Row `j` says how much of each earlier turned column's error column `j` should take on."""
-    moments = hadamard(hadamard(moments * input_scales * input_scales[:, None]).T)
+def _rotate_moments(moments: Tensor, input_scales: Tensor) -> Tensor:
+    """From the moments of an input to those of its rotation."""
+    return hadamard(hadamard(moments * input_scales * input_scales[:, None]).T)
+
+
+def _feedback(moments: Tensor) -> Tensor:
+    """Row `j` says how much of each earlier column's error column `j` should take on. Damps `moments`."""
     moments.diagonal().add_(_DAMPING * moments.diagonal().mean())
     # The flips give the upper triangular factor U, with moments = U @ U.T.
     factor: Tensor = torch.linalg.cholesky(moments.flip(0, 1)).flip(0, 1)
@@ -127,4 +155,4 @@ def _round(matrix: Tensor, feedback: Tensor, layout: Layout) -> tuple[Tensor, Te
             target.addmv_(errors[first:column].T, feedback[column, first:column])
             code = torch.mul(target, inverse, out=codes[column]).clamp_(-half, half - 1).round_()
             errors[column].addcmul_(code, scale, value=-1)
-    return pack_codes(codes.T, layout.bits), torch.cat(scales, dim=1)
+    return pack_codes(codes.T, layout), torch.cat(scales, dim=1)

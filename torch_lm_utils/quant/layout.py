@@ -76,7 +76,8 @@ class Layout:
         return {name: spec for name, spec in specs.items() if name != "multipliers" or self.multipliers}
 
 
-INT8, INT4 = Layout("int8", 8), Layout("int4", 4)
-"""What the quantiser makes."""
+PLAIN_LAYOUTS = {f"int{bits}": Layout(f"int{bits}", bits) for bits in (8, 6, 5, 4, 3)}
+"""What the quantiser makes, by the value of `quantize=`."""
+INT8, INT6, INT5, INT4, INT3 = PLAIN_LAYOUTS.values()
 POSITIVE_INT4 = Layout("int4", 4, scale_dtype="bfloat16")
 """What it makes for XNNPACK, which takes no negative scale."""

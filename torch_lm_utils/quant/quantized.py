@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_lm_utils import native
 from torch_lm_utils.quant.layout import BLOCK_ROWS, GROUP_COLUMNS, Layout
-from torch_lm_utils.quant.turning import turn_back
+from torch_lm_utils.quant.rotation import rotate_back
 
 _CACHE_LINE = 64
 
@@ -24,7 +24,7 @@ class Quantized:
     scales: Tensor
     multipliers: Tensor | None = None
     input_scales: Tensor | None = None
-    """float32 `[columns]`, if it is turned (see `turning.py`). Matrices with one input share them."""
+    """float32 `[columns]`, if it is rotated (see `rotation.py`). Matrices with one input share them."""
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -84,7 +84,7 @@ class Quantized:
         else:
             values = codes.float().sub_(2 ** (layout.bits - 1)).mul_(factors)
         if self.input_scales is not None:
-            return turn_back(values.flatten(1), self.input_scales)
+            return rotate_back(values.flatten(1), self.input_scales)
         return values.flatten(1)[:, : self.shape[1]]
 
 
@@ -103,7 +103,7 @@ def allocate(wanted: Sequence[tuple[Layout, tuple[int, int]]], device: torch.dev
     """Empty matrices in one block of memory, which can have huge pages. Those are read a tenth faster."""
     starts, end = [], 0
     specs = [layout.specs(*shape) for layout, shape in wanted]
-    for dtype, shape in (spec for own in specs for spec in own.values()):
+    for dtype, shape in (spec for matrix in specs for spec in matrix.values()):
         starts.append(end // dtype.itemsize)
         end += -(-math.prod(shape) * dtype.itemsize // _CACHE_LINE) * _CACHE_LINE
     memory = torch.empty(end, dtype=torch.uint8, device=device)
@@ -115,6 +115,6 @@ def allocate(wanted: Sequence[tuple[Layout, tuple[int, int]]], device: torch.dev
 
     start = iter(starts)
     return [
-        Quantized(layout, size, **{name: view(*spec, next(start)) for name, spec in own.items()})
-        for (layout, size), own in zip(wanted, specs, strict=True)
+        Quantized(layout, size, **{name: view(*spec, next(start)) for name, spec in parts.items()})
+        for (layout, size), parts in zip(wanted, specs, strict=True)
     ]

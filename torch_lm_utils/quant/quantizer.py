@@ -1,10 +1,12 @@
-"""Turning float matrices into int8 or int4 ones.
+"""Rounding float matrices to integer codes of 3 to 8 bits.
 
 A group's scale is found by search. Each trial maps the group's largest weight to a point at or near the most
 negative code (so the scale has a sign, and the extra negative code is not wasted), rounds the weights, and
 refits the scale to those codes by least squares. The trial with the least squared error wins.
 """
 
+from functools import reduce
+from operator import or_
 from typing import TypeAlias
 
 import torch
@@ -20,10 +22,9 @@ from torch_lm_utils.quant.quantized import Quantized, allocate
 from torch_lm_utils.storage.system.memory import drop_mapped_pages
 
 Jobs: TypeAlias = dict[str, tuple[Tensor, Layout]]
-"""By name, a float matrix and what it is to become: `INT8`, `INT4` or `POSITIVE_INT4`."""
+"""By name, a float matrix and what it is to become: one of `PLAIN_LAYOUTS`, or `POSITIVE_INT4`."""
 
 _TRIALS = range(-8, 5)
-_TRIAL_SPACING = {8: 0.5, 4: 0.2}
 _STEP_ELEMENTS = 2**18
 
 
@@ -56,17 +57,19 @@ def search_scales(matrix: Tensor, layout: Layout) -> Tensor:
     return result.scales
 
 
-def pack_codes(levels: Tensor, bits: int) -> Tensor:
+def pack_codes(levels: Tensor, layout: Layout) -> Tensor:
     """The `codes` for weights of `scale * levels`, in a matrix of whole blocks and groups."""
-    codes = torch.unflatten((levels + 2 ** (bits - 1)).to(torch.uint8), 1, (-1, GROUP_COLUMNS))
-    if bits == 4:
-        codes = codes[..., :16] | codes[..., 16:] << 4
-    return codes.reshape(-1, BLOCK_ROWS, codes.shape[1], bits, 4).movedim(1, 3)
+    codes = (levels + 2 ** (layout.bits - 1)).to(torch.uint8).reshape(len(levels), -1, GROUP_COLUMNS // 4, 4)
+    planes = []
+    for width in layout.planes:
+        fields = (codes & 2**width - 1).split(width, dim=2)
+        planes.append(reduce(or_, (field << index * width for index, field in enumerate(fields))))
+        codes = codes >> width
+    return torch.unflatten(torch.cat(planes, dim=2), 0, (-1, BLOCK_ROWS)).movedim(1, 3)
 
 
 def _quantize_into(out: Quantized, matrix: Tensor) -> None:
-    positive = out.layout == POSITIVE_INT4
-    if native.module and matrix.is_cpu and not positive:
+    if native.module and matrix.is_cpu and out.layout != POSITIVE_INT4 and out.layout.bits in (4, 8):
         native.kernels().quantize(
             torch.get_num_threads(), native_matrix(matrix), out.codes, out.scales, out.layout.bits
         )
@@ -75,14 +78,14 @@ def _quantize_into(out: Quantized, matrix: Tensor) -> None:
     for part in zip(
         matrix.split(step * BLOCK_ROWS), out.codes.split(step), out.scales.split(step), strict=True
     ):
-        _quantize_blocks(*part, positive)
+        _quantize_blocks(*part, out.layout)
 
 
-def _quantize_blocks(matrix: Tensor, codes: Tensor, scales: Tensor, positive: bool) -> None:
+def _quantize_blocks(matrix: Tensor, codes: Tensor, scales: Tensor, layout: Layout) -> None:
     blocks, groups, bits = codes.shape[:3]
     padding = (0, groups * GROUP_COLUMNS - matrix.shape[1], 0, blocks * BLOCK_ROWS - matrix.shape[0])
     weights = F.pad(matrix.float(), padding).view(blocks, BLOCK_ROWS, groups, GROUP_COLUMNS).transpose(1, 2)
-    offset = 2 ** (bits - 1)
+    offset, spacing = 2 ** (bits - 1), 0.2 if bits <= 4 else 0.5
 
     def invert(x: Tensor) -> Tensor:
         return torch.where(x.abs() < 1e-18, 0, 1 / x)
@@ -91,16 +94,16 @@ def _quantize_blocks(matrix: Tensor, codes: Tensor, scales: Tensor, positive: bo
         return (weights * inverse_scale).clamp_(-offset, offset - 1).round_()
 
     peak = weights.gather(-1, weights.abs().argmax(-1, keepdim=True))
-    if positive:  # Then a positive peak has to fit under the largest code.
+    if layout == POSITIVE_INT4:  # Then a positive peak has to fit under the largest code.
         peak = weights.amin(-1, keepdim=True).minimum(weights.amax(-1, keepdim=True) * offset / (1 - offset))
     best, least_error = torch.zeros_like(peak), torch.full_like(peak, torch.inf)
     for trial in _TRIALS:
-        guess = nearest(invert(peak) * -(offset + _TRIAL_SPACING[bits] * trial))
+        guess = nearest(invert(peak) * -(offset + spacing * trial))
         fitted = (guess * weights).sum(-1, keepdim=True) * invert(guess.square().sum(-1, keepdim=True))
         scale = fitted.to(scales.dtype).float()
         error = (weights - scale * nearest(invert(scale))).square().sum(-1, keepdim=True)
         best, least_error = torch.where(error >= least_error, best, scale), torch.minimum(error, least_error)
 
     chosen = nearest(invert(best)).transpose(1, 2).reshape(blocks * BLOCK_ROWS, -1)
-    codes.copy_(pack_codes(chosen, bits))
+    codes.copy_(pack_codes(chosen, layout))
     scales.copy_(best.squeeze(-1))

@@ -2,9 +2,10 @@
 
 import random
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import TypeAlias, cast
+from itertools import chain
+from typing import NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -17,12 +18,12 @@ from torch_lm_utils.decoder.observing import Passage
 from torch_lm_utils.display import format_bytes
 from torch_lm_utils.errors import Error, UnsupportedError
 from torch_lm_utils.models.config.decoder import DecoderConfig
-from torch_lm_utils.models.weights import Weights, check_quantize, layer_prefix, shared_inputs
+from torch_lm_utils.models.weights import HEAD, Weights, layer_prefix, layout_for, outer_shapes, shared_inputs
 from torch_lm_utils.precision import no_autocast
 from torch_lm_utils.progress import progress
-from torch_lm_utils.quant.calibration import Moments, quantize_together
-from torch_lm_utils.quant.layout import INT4, INT8, Layout
-from torch_lm_utils.quant.quantizer import Jobs, allocate_for, quantize
+from torch_lm_utils.quant.calibration import Moments, quantize_together, quantize_unrotated
+from torch_lm_utils.quant.layout import INT3, INT4, INT5, INT6, INT8, Layout
+from torch_lm_utils.quant.quantizer import allocate_for, quantize
 from torch_lm_utils.sampling.sampler import Sampler
 from torch_lm_utils.sequence.engine import Engine
 from torch_lm_utils.sequence.log import Inputs
@@ -36,22 +37,53 @@ Calibration: TypeAlias = str | Sequence[str] | None
 _PASSAGE_TOKENS = 256
 _PASSAGES = 32
 """How many the model writes for itself."""
+_CODE_OPENINGS = (
+    "import os\nimport",
+    "def",
+    "class",
+    "#include <",
+    "export function",
+    "public static",
+    "#!/bin/bash\n",
+    '{\n  "',
+)
+"""How some of them begin. Left to itself a model writes mostly prose, and would round code worse."""
 _WRITTEN_AT_ONCE = 8
 """More would be little faster, and each has a KV cache."""
 _FEW_TOKENS, _MANY_TOKENS = 100, 100_000
 """Given texts outside this range get a warning."""
 _SMALL_SHARE = 0.1
-"""Beside experts, mixers that are under this share of the weights keep 8 bits."""
+"""Beside experts, mixers that are under this share of the weights get more bits."""
 _CPU = torch.device("cpu")
+
+
+class Widths(NamedTuple):
+    """The layouts that calibration gives a model's matrices."""
+
+    layers: Layout
+    ends: Layout
+    """Of those outside the layers. The head's errors reach the logits directly."""
+    small_mixers: Layout
+    """Of mixers beside experts, which have few of the bytes and much of the error."""
+
+
+WIDTHS = {
+    "int8": Widths(INT8, INT8, INT8),
+    "int6": Widths(INT6, INT6, INT8),
+    "int5": Widths(INT5, INT6, INT6),
+    "int4": Widths(INT4, INT5, INT6),
+    "int3": Widths(INT3, INT4, INT5),
+}
+"""By the value of `quantize=`. Every column falls with it, so a narrower format is never the larger one."""
 
 
 def check_calibration(kind: str | None, calibration: Calibration) -> None:
     """Refuse wrong `quantize=` and `calibration=` arguments."""
-    check_quantize(kind)
+    layout_for(kind)
     if calibration is None:
         return
     if kind is None:
-        raise ValueError("calibration needs quantize='int4' or quantize='int8'.")
+        raise ValueError("calibration needs quantize, such as quantize='int4'.")
     if isinstance(calibration, str):
         if calibration != "auto":
             raise ValueError(f"calibration must be 'auto' or a list of texts, not {calibration!r:.60}.")
@@ -63,12 +95,9 @@ def check_calibration(kind: str | None, calibration: Calibration) -> None:
 
 @no_autocast()
 def calibrated(
-    weights: Weights, assets: TextAssets, kind: str, calibration: str | Sequence[str], int4: Layout = INT4
+    weights: Weights, assets: TextAssets, widths: Widths, calibration: str | Sequence[str]
 ) -> Weights:
-    """Quantise float `weights` to `kind`, on the CPU, to suit the model's own text or the given ones.
-
-    `int4` is the layout that `"int4"` stands for, since an export's runtime may need another.
-    """
+    """Quantise float `weights` on the CPU, to suit the model's own text or the given ones."""
     if weights.is_quantized:
         raise UnsupportedError(
             f"calibration needs float weights, and these are {' + '.join(weights.formats())}. "
@@ -78,21 +107,26 @@ def calibrated(
     backend = (NativeBackend if native.module else TorchBackend)(config)
     length = min(_PASSAGE_TOKENS, config.max_length)
     if calibration == "auto":
-        texts = own_texts(Engine(weights.quantized(kind), assets, backend), length)
+        texts = own_texts(Engine(weights.quantized(INT4), assets, backend), length)
     else:
         texts = _cut_texts(assets, calibration, length, weights.vocab_size)
         _warn_of_length(sum(map(len, texts)), config)
     passages = [Passage(backend, weights, ids) for ids in texts]
 
-    jobs = _with_more_bits(config, weights.to_quantize(kind, int4=int4))
-    groups = [own for paths in shared_inputs(config) if (own := [path for path in paths if path in jobs])]
-    in_layers = {path: jobs.pop(path) for group in groups for path in group}
-    results = allocate_for(in_layers) | quantize(jobs)  # The others, such as the head, are rounded plainly.
+    matrices = cast(dict[str, Tensor], weights.quantizable())
+    layouts = _layouts(config, matrices, widths)
+    jobs = {path: (matrix, layouts[path]) for path, matrix in matrices.items()}
+    groups = [[path for path in group if path in jobs] for group in shared_inputs(config)]
+    observed = {path: jobs.pop(path) for path in chain(*groups, [HEAD])}
+    results = allocate_for(observed) | quantize(jobs)  # Such as an embedding that is not tied.
     for index in progress(range(config.num_hidden_layers), "Calibrating", unit="layer"):
-        in_layer = [group for group in groups if group[0].startswith(layer_prefix(index))]
+        in_layer = [group for group in groups if group and group[0].startswith(layer_prefix(index))]
         for group, moments in zip(in_layer, _observe(weights, passages, index, in_layer), strict=True):
-            matrices = {path: cast(Tensor, weights.linears[path].weight) for path in group}
-            results |= quantize_together(matrices, results, moments)
+            results |= quantize_together({path: matrices[path] for path in group}, results, moments)
+    moments = Moments(config.hidden_size)
+    for passage in passages:
+        moments.add(passage.head_input())
+    quantize_unrotated(HEAD, matrices[HEAD], results[HEAD], moments)
     return weights.with_matrices(results)
 
 
@@ -102,8 +136,8 @@ def _observe(weights: Weights, passages: list[Passage], layer: int, groups: list
     # A group shares its input, so only its first projection is watched. Each expert gets other tokens, so
     # there it is every projection with the first one's name.
     watched = {
-        path: own
-        for group, own in zip(groups, moments, strict=True)
+        path: sums
+        for group, sums in zip(groups, moments, strict=True)
         for path in group
         if path.rpartition(".")[2] == group[0].rpartition(".")[2]
     }
@@ -112,27 +146,36 @@ def _observe(weights: Weights, passages: list[Passage], layer: int, groups: list
     return moments
 
 
-def _with_more_bits(config: DecoderConfig, jobs: Jobs) -> Jobs:
-    """Keep small mixers beside experts in int8: they have few of the bytes, and much of the error."""
-    mixers = tuple(layer_prefix(i) + layer.mixer.block.prefix for i, layer in enumerate(config.layers))
-    chosen = {path: (matrix, INT8) for path, (matrix, _) in jobs.items() if path.startswith(mixers)}
-    size, whole = (sum(matrix.numel() for matrix, _ in own.values()) for own in (chosen, jobs))
-    return jobs | chosen if config.experts and size < _SMALL_SHARE * whole else jobs
+def _layouts(config: DecoderConfig, matrices: Mapping[str, Tensor], widths: Widths) -> dict[str, Layout]:
+    """The layout for each of the matrices, by path."""
+    layouts = dict.fromkeys(matrices, widths.layers) | dict.fromkeys(outer_shapes(config), widths.ends)
+    prefixes = tuple(layer_prefix(i) + layer.mixer.block.prefix for i, layer in enumerate(config.layers))
+    sizes = {path: matrix.numel() for path, matrix in matrices.items()}
+    mixers = [path for path in matrices if path.startswith(prefixes)]
+    if config.experts and sum(sizes[path] for path in mixers) < _SMALL_SHARE * sum(sizes.values()):
+        layouts |= dict.fromkeys(mixers, widths.small_mixers)
+    return layouts
 
 
 def own_texts(engine: Engine, length: int) -> list[list[int]]:
-    """Passages of `length` tokens that the model writes at temperature 1, from a fixed seed.
+    """Passages of about `length` tokens that the model writes at temperature 1, from a fixed seed.
 
-    Each starts from a random token, which brings up all kinds of text.
+    Most start from a random token, which brings up all kinds of text.
     """
-    firsts, start, texts = random.Random(0), _start(engine.assets), []
+    assets, vocab_size, rng, texts = engine.assets, engine.weights.vocab_size, random.Random(0), []
+    openings = [[*_start(assets), rng.randrange(vocab_size)] for _ in range(_PASSAGES)]
+    with suppress(Error):  # The model may have no tokenizer.
+        for index, text in zip(range(0, _PASSAGES, 4), _CODE_OPENINGS, strict=False):
+            ids = [*_start(assets), *assets.tokenizer.encode(text, add_special_tokens=False)]
+            if len(ids) < length and max(ids, default=vocab_size) < vocab_size:
+                openings[index] = ids
     settings = Settings.checked(engine.weights.config, max_length=length, cache_dtype=torch.float32)
     for done in progress(range(0, _PASSAGES, _WRITTEN_AT_ONCE), "Writing calibration text", unit="batch"):
         sequences = [TokenSequence(engine, None, settings) for _ in range(_WRITTEN_AT_ONCE)]
         samplers = [Sampler(seed=done + i) for i in range(_WRITTEN_AT_ONCE)]
-        for sequence in sequences:
-            sequence.replace(0, Inputs([*start, firsts.randrange(engine.weights.vocab_size)]))
-        while sequences[0].length < length:
+        for sequence, opening in zip(sequences, openings[done:], strict=False):
+            sequence.replace(0, Inputs(opening))
+        while max(sequence.length for sequence in sequences) < length:
             rows = as_array(next_logits(sequences))
             for sequence, sample, logits in zip(sequences, samplers, rows, strict=True):
                 sequence.log.append(sample(logits, sequence.log.tokens))

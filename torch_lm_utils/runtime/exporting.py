@@ -13,18 +13,19 @@ from torch import Tensor
 
 from torch_lm_utils.arguments import count_of
 from torch_lm_utils.decoder.binding import check_requantized, fold
+from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.export.description import DESCRIPTION, describe
 from torch_lm_utils.export.plan import MAX_TOKEN_BATCH, MAX_TOKEN_BATCHES, Plan, cut
 from torch_lm_utils.export.runtimes import PROGRAM_SUFFIXES, RUNTIMES
 from torch_lm_utils.export.writing import write_programs
 from torch_lm_utils.lora.update import MAX_RANK
 from torch_lm_utils.models.config.fields import MAX_LENGTH
-from torch_lm_utils.models.weights import EMBEDDING, HEAD, TABLES, Weights
-from torch_lm_utils.quant.layout import INT4, INT8, Layout
+from torch_lm_utils.models.weights import EMBEDDING, HEAD, TABLES, Weights, layout_for
+from torch_lm_utils.quant.layout import INT4, INT8, PLAIN_LAYOUTS, Layout
 from torch_lm_utils.quant.matrix import Matrix, to_float32
 from torch_lm_utils.quant.quantized import Quantized
 from torch_lm_utils.quant.quantizer import quantize
-from torch_lm_utils.runtime.calibration import Calibration, calibrated
+from torch_lm_utils.runtime.calibration import Calibration, Widths, calibrated
 from torch_lm_utils.runtime.origin import ORIGIN, write_origin
 from torch_lm_utils.runtime.saving import model_parts, write_side_files
 from torch_lm_utils.storage.formats.json_file import read_json
@@ -52,6 +53,7 @@ EXPORT_FOLDER = FolderKind(model_parts, _exported_files)
 def make_plan(
     weights: Weights,
     runtime: str,
+    kind: str | None,
     token_batches: Iterable[int],
     cache_length: int,
     chunks: int,
@@ -61,6 +63,11 @@ def make_plan(
     config = weights.config
     if runtime not in list(RUNTIMES):
         raise ValueError(f"runtime must be {' or '.join(map(repr, RUNTIMES))}, not {runtime!r}.")
+    width = kind or weights.formats()[0]
+    if PLAIN_LAYOUTS.get(width) not in (None, INT8, INT4):
+        raise UnsupportedError(
+            f"{runtime} has no {width}. Export the float checkpoint with quantize='int8' or quantize='int4'."
+        )
     if not isinstance(token_batches, Iterable):
         raise TypeError(f"token_batches must be a list, such as (128, 1), not {token_batches!r}.")
     batches = {count_of("a token batch", size, 1, MAX_TOKEN_BATCH) for size in token_batches}
@@ -143,10 +150,11 @@ def _exportable(
         weights = weights.with_matrices({path: to_float32(weights.linears[path].weight) for path in others})
     paths = TABLES if weights.is_tied else (*TABLES, HEAD)
     ends = {path: weights.linears[path].weight for path in paths if path in weights.linears}
-    if kind and calibration:
-        weights = calibrated(weights, assets, kind, calibration, int4)
+    wanted = int4 if kind == "int4" else layout_for(kind)
+    if wanted and calibration:
+        weights = calibrated(weights, assets, Widths(wanted, INT8, INT8), calibration)
     else:
-        weights = weights.quantized(kind, mixed=True, int4=int4)
+        weights = weights.quantized(wanted, mixed=True)
     jobs = {
         path: (own, INT8) for path, own in ends.items() if isinstance(own, Tensor) and layout(path) != INT8
     }

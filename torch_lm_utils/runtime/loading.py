@@ -11,7 +11,8 @@ from torch_lm_utils.decoder.backends.cuda_graphs import GraphBackend
 from torch_lm_utils.decoder.backends.eager import TorchBackend
 from torch_lm_utils.decoder.backends.native import NativeBackend
 from torch_lm_utils.errors import UnsupportedError
-from torch_lm_utils.runtime.calibration import Calibration, calibrated, check_calibration
+from torch_lm_utils.models.weights import layout_for
+from torch_lm_utils.runtime.calibration import WIDTHS, Calibration, calibrated, check_calibration
 from torch_lm_utils.runtime.exported import is_export, load_export
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.reading import read_model
@@ -49,7 +50,8 @@ def load_model(
               by type or file name, as in `"owner/name:Q4_K_M"`;
             - a manifest from `external.save`, with `config.json` beside it;
             - a folder from `Model.export`, which runs on the runtime that it was written for.
-        quantize: `"int8"` or `"int4"`, to quantise float weights while loading.
+        quantize: `"int8"`, `"int6"`, `"int5"`, `"int4"` or `"int3"`, to quantise float weights while loading.
+            `"int3"` needs `calibration`.
         calibration: Text that guides `quantize`, which lowers its error but takes minutes. With `"auto"` the
             model writes its own. A list of strings gives yours, of which 10,000 tokens are enough.
         device: `"cpu"`, `"cuda"` or `"mps"`, or a `torch.device`. Off the CPU, the weights are copied.
@@ -83,9 +85,9 @@ def load_model(
     sources = source_stamps(local_path(source) / (subfolder or ""))
     runner = backend_type(weights.config)
     weights = (
-        calibrated(weights, assets, quantize, calibration)
+        calibrated(weights, assets, WIDTHS[quantize], calibration)
         if quantize and calibration
-        else weights.quantized(quantize)
+        else weights.quantized(layout_for(quantize))
     )
     given = {
         "revision": revision,

@@ -21,8 +21,9 @@ from torch_lm_utils.lora import Adapter
 from torch_lm_utils.models.config.decoder import DecoderConfig
 from torch_lm_utils.models.readers.checkpoint import named_weights
 from torch_lm_utils.models.weight_map import WeightMap
+from torch_lm_utils.models.weights import layout_for
 from torch_lm_utils.read_only import ReadOnly
-from torch_lm_utils.runtime.calibration import Calibration, calibrated, check_calibration
+from torch_lm_utils.runtime.calibration import WIDTHS, Calibration, calibrated, check_calibration
 from torch_lm_utils.runtime.exporting import export_model, make_plan
 from torch_lm_utils.runtime.saving import save_model
 from torch_lm_utils.runtime.session import Session, Tokens, feed_together
@@ -349,7 +350,7 @@ class Model(Summarized, ReadOnly):
 
         Args:
             adapter: From `load_adapter`.
-            quantize: `"int8"` or `"int4"`, to quantise the result. What is quantised already stays so.
+            quantize: As in `load_model`, to quantise the result. What is quantised already stays so.
             calibration: As in `load_model`. It needs a float model.
 
         Returns:
@@ -364,9 +365,9 @@ class Model(Summarized, ReadOnly):
         binding = self._engine.bind(adapter)
         weights = fold(binding.weights)
         if quantize and calibration:
-            weights = calibrated(weights, binding.assets, quantize, calibration).to(self.device)
+            weights = calibrated(weights, binding.assets, WIDTHS[quantize], calibration).to(self.device)
         else:
-            weights = weights.quantized(quantize, mixed=True)
+            weights = weights.quantized(layout_for(quantize), mixed=True)
         check_requantized(binding.weights, weights)
         backend = type(self._engine.backend)(weights.config)
         engine = Engine(weights, binding.assets, backend, self._engine.vision)
@@ -418,12 +419,12 @@ class Model(Summarized, ReadOnly):
             overwrite: Also replace a checkpoint, a `config.json` or a tokenizer that is in the folder.
 
         Raises:
-            UnsupportedError: The model has experts, or the runtime is not installed.
+            UnsupportedError: The model has experts, or the runtime lacks the width or is not installed.
             FileExistsError: The folder holds such files. Nothing has changed.
         """
         check_calibration(quantize, calibration)
         binding = self._engine.bind(adapter)
-        plan = make_plan(binding.weights, runtime, token_batches, cache_length, chunks, lora_rank)
+        plan = make_plan(binding.weights, runtime, quantize, token_batches, cache_length, chunks, lora_rank)
         origin = {**(self._origin or {}), "has_adapter": adapter is not None}
         export_model(
             plan, binding.weights, binding.assets, Target(folder, overwrite), quantize, calibration, origin

@@ -18,7 +18,7 @@ from torch_lm_utils.models.config.decoder import DecoderConfig
 from torch_lm_utils.models.families import FAMILIES
 from torch_lm_utils.models.readers.names import strip_wrappers
 from torch_lm_utils.models.readers.quantized_file import (
-    check_turning,
+    check_rotations,
     describe_matrices,
     join_matrices,
     split_matrices,
@@ -74,7 +74,7 @@ def read_weights(
         for file in files:
             file.hold()
     weights = Weights(config, linears, parameters, files=tuple(files))
-    check_turning(weights, origin)
+    check_rotations(weights, origin)
     return weights.repacked()
 
 

@@ -14,8 +14,8 @@ The file's metadata has these keys:
 - `torch_lm_utils.layouts`, in version 2, is a JSON list of `{"layout": ..., "modules": [...]}`. A layout has
   the fields of `Layout`. Codes of 3, 5 and 6 bits lie in planes of 2 + 1, 4 + 1 and 4 + 2 bits. A multiplier
   covers 32 columns, or 16 with codes of 2, 3 or 6 bits. Scales may be negative.
-- `torch_lm_utils.turned`, in version 2, is a JSON list of lists of modules. These are the calibrated ones, in
-  groups that share an input.
+- `torch_lm_utils.turned`, in version 2, is a JSON list of lists of modules. These are the ones that
+  calibration has rotated, in groups that share an input. The head and the embedding are never among them.
 
 Each such group has one more tensor, `<its first module>.input_scales`, float32 `[columns]`. To get the
 weights of one of its modules, multiply each 32 decoded columns by the Hadamard matrix
@@ -43,7 +43,7 @@ from torch_lm_utils.storage import TensorMap
 from torch_lm_utils.storage.formats.json_file import check_stored_version
 
 _FORMAT, _VERSION = "torch_lm_utils.quantized", 2
-_SIZES, _LAYOUTS, _TURNED = "torch_lm_utils.sizes", "torch_lm_utils.layouts", "torch_lm_utils.turned"
+_SIZES, _LAYOUTS, _ROTATED = "torch_lm_utils.sizes", "torch_lm_utils.layouts", "torch_lm_utils.turned"
 
 CONFIG_FIELDS = {
     "transformers_weights": "quantised by torch_lm_utils, so open this folder with torch_lm_utils.load_model"
@@ -55,12 +55,13 @@ def join_matrices(config: DecoderConfig, tensors: TensorMap, origin: str) -> Map
     """A file's tensors, with each quantised matrix's parts as one `<module>.weight`, padding included."""
     version = tensors.metadata.get(_FORMAT, "1")
     check_stored_version(version, _VERSION, f"The quantised checkpoint {origin}")
-    if (found := tensors.metadata.get(_SIZES, _sizes(config))) != _sizes(config):
+    stored_sizes = tensors.metadata.get(_SIZES, _sizes(config))
+    if stored_sizes != _sizes(config):
         raise FormatError(
-            f"{origin}: config.json disagrees with the weights, which are for {found[:200]!r}, "
+            f"{origin}: config.json disagrees with the weights, which are for {stored_sizes[:200]!r}, "
             f"not {_sizes(config)!r}."
         )
-    layouts, turned = (
+    layouts, rotated = (
         (_layouts_of_version_1(tensors), []) if int(version) == 1 else _read_lists(tensors, origin)
     )
     if not layouts:
@@ -83,7 +84,7 @@ def join_matrices(config: DecoderConfig, tensors: TensorMap, origin: str) -> Map
                     f"{layout.name} needs."
                 )
         joined[f"{path}.weight"] = Quantized(layout, shape, **parts)
-    for paths in turned:
+    for paths in rotated:
         scales = joined.pop(f"{paths[0]}.input_scales", None)
         if scales is None or scales.dtype != torch.float32 or scales.ndim != 1:
             raise FormatError(f"{origin}: {paths[0]}.input_scales is missing, or is no float32 vector.")
@@ -91,13 +92,13 @@ def join_matrices(config: DecoderConfig, tensors: TensorMap, origin: str) -> Map
     return joined
 
 
-def check_turning(weights: Weights, origin: str) -> None:
-    """Refuse input scales that the kernels cannot apply: they turn each input of a layer in one way."""
+def check_rotations(weights: Weights, origin: str) -> None:
+    """Refuse input scales that the kernels cannot apply: they rotate each input of a layer in one way."""
     firsts = {path: group[0] for group in shared_inputs(weights.config) for path in group}
-    found: dict[str | None, Tensor | None] = {None: None}
+    by_input: dict[str | None, Tensor | None] = {None: None}
     for path, linear in weights.linears.items():
         if isinstance(matrix := linear.weight, Quantized):
-            scales = found.setdefault(firsts.get(path), matrix.input_scales)
+            scales = by_input.setdefault(firsts.get(path), matrix.input_scales)
             if scales is not matrix.input_scales or (scales is not None and len(scales) != matrix.shape[1]):
                 raise FormatError(f"{origin}: {path} has the wrong input_scales.")
 
@@ -108,10 +109,10 @@ def split_matrices(named: Mapping[str, Matrix]) -> dict[str, Tensor]:
     for name, matrix in named.items():
         [stored] = repack([matrix]) if isinstance(matrix, Encoded) else [matrix]
         if isinstance(stored, Quantized):
-            tensors |= {name.removesuffix("weight") + part: own for part, own in stored.tensors.items()}
+            tensors |= {name.removesuffix("weight") + suffix: part for suffix, part in stored.tensors.items()}
         else:
             tensors[name] = stored
-    return tensors | {f"{paths[0]}.input_scales": scales for scales, paths in _turned(named).items()}
+    return tensors | {f"{paths[0]}.input_scales": scales for scales, paths in _rotated(named).items()}
 
 
 def describe_matrices(config: DecoderConfig, named: Mapping[str, Matrix]) -> dict[str, str]:
@@ -123,11 +124,11 @@ def describe_matrices(config: DecoderConfig, named: Mapping[str, Matrix]) -> dic
     if not modules:
         return {}
     layouts = [{"layout": asdict(layout), "modules": paths} for layout, paths in modules.items()]
-    lists = {_LAYOUTS: json.dumps(layouts), _TURNED: json.dumps(list(_turned(named).values()))}
+    lists = {_LAYOUTS: json.dumps(layouts), _ROTATED: json.dumps(list(_rotated(named).values()))}
     return {"format": "torch_lm_utils", _FORMAT: str(_VERSION), _SIZES: _sizes(config)} | lists
 
 
-def _turned(named: Mapping[str, Matrix]) -> dict[Tensor, list[str]]:
+def _rotated(named: Mapping[str, Matrix]) -> dict[Tensor, list[str]]:
     """The modules that share each tensor of input scales."""
     sharers = defaultdict(list)
     for name, matrix in named.items():
@@ -144,19 +145,19 @@ def _layouts_of_version_1(tensors: TensorMap) -> dict[str, Layout]:
 
 
 def _read_lists(tensors: TensorMap, origin: str) -> tuple[dict[str, Layout], list[list[str]]]:
-    """Each quantised module's layout, and the groups of them that are turned together."""
+    """Each quantised module's layout, and the groups of them that are rotated together."""
     try:
         layouts: dict[str, Layout] = {}
         for entry in json.loads(tensors.metadata[_LAYOUTS]):
             layout = Layout(**entry["layout"] | {"table": tuple(entry["layout"]["table"])})
             layouts |= dict.fromkeys(map(str, entry["modules"]), layout)
-        turned = list(map(list, json.loads(tensors.metadata[_TURNED])))
-        if not all(paths and layouts.keys() >= set(paths) for paths in turned):
-            raise ValueError("a turned module is not quantised")
-        return layouts, turned
+        rotated = list(map(list, json.loads(tensors.metadata[_ROTATED])))
+        if not all(paths and layouts.keys() >= set(paths) for paths in rotated):
+            raise ValueError("a rotated module is not quantised")
+        return layouts, rotated
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise FormatError(
-            f"{origin} has damaged {_LAYOUTS} or {_TURNED} in its metadata: {error!r:.200}"
+            f"{origin} has damaged {_LAYOUTS} or {_ROTATED} in its metadata: {error!r:.200}"
         ) from None
 
 

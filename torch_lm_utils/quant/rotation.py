@@ -1,4 +1,4 @@
-"""Turning (rotating) a matrix and its input, so that both have fewer outliers and keep their product.
+"""Rotating a matrix and its input, so that both have fewer outliers and keep their product.
 
 The input is multiplied by `input_scales`, one for each column, and the matrix divided by them. Then each
 group of 32 columns, in both, goes through the orthonormal Hadamard transform, which is its own inverse.
@@ -14,19 +14,19 @@ from torch import Tensor
 from torch_lm_utils.quant.layout import GROUP_COLUMNS
 
 
-def turn_input(x: Tensor, input_scales: Tensor) -> Tensor:
-    """What a turned matrix multiplies for `x` `[n, columns]`, padded to whole groups."""
+def rotate_input(x: Tensor, input_scales: Tensor) -> Tensor:
+    """What a rotated matrix multiplies for `x` `[n, columns]`, padded to whole groups."""
     return hadamard(x * input_scales)
 
 
-def turn_matrix(matrix: Tensor, input_scales: Tensor) -> Tensor:
-    """`matrix` `[rows, columns]` turned, in float32 and padded to whole groups."""
+def rotate_matrix(matrix: Tensor, input_scales: Tensor) -> Tensor:
+    """`matrix` `[rows, columns]` rotated, in float32 and padded to whole groups."""
     return hadamard(matrix / input_scales)
 
 
-def turn_back(turned: Tensor, input_scales: Tensor) -> Tensor:
-    """The inverse of `turn_matrix`."""
-    return hadamard(turned)[:, : len(input_scales)] * input_scales
+def rotate_back(rotated: Tensor, input_scales: Tensor) -> Tensor:
+    """The inverse of `rotate_matrix`."""
+    return hadamard(rotated)[:, : len(input_scales)] * input_scales
 
 
 def hadamard(x: Tensor) -> Tensor:
