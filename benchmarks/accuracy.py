@@ -17,8 +17,8 @@ from benchmarks.settings import Format, Settings
 def mean_kl(reference: torch.Tensor, logits: torch.Tensor) -> float:
     """KL(reference || logits) in nats, averaged over the rows of two `[n, vocab]` logits."""
     total = 0.0
-    for expected, found in zip(reference.split(64), logits.split(64), strict=True):
-        p, q = expected.double().log_softmax(-1), found.double().log_softmax(-1)
+    for expected, actual in zip(reference.split(64), logits.split(64), strict=True):
+        p, q = expected.double().log_softmax(-1), actual.double().log_softmax(-1)
         total += (p.exp() * (p - q)).sum().item()
     return total / len(reference)
 

@@ -1,7 +1,5 @@
 """What `calibration="auto"` gains in accuracy, and what it costs in time, size and speed."""
 
-import inspect
-import json
 import shutil
 import time
 from collections.abc import Iterator
@@ -11,7 +9,7 @@ import torch
 
 import torch_lm_utils as tlu
 from benchmarks.accuracy import at_once, mean_kl, saved_bytes
-from benchmarks.checkpoints import MEDIUM, SMALL, SPARSE, checkpoint, prose_ids
+from benchmarks.checkpoints import MEDIUM, SMALL, SPARSE, checkpoint, held_out_texts, prose_ids
 from benchmarks.engines import Ours, Transformers, interleaved_medians, rates_trial
 from benchmarks.gguf_files import gguf_file, imatrix_file
 from benchmarks.llama_cpp_peer import LlamaCpp
@@ -49,17 +47,16 @@ def _divergence(name: str, plain: tlu.Model, model: tlu.Model, tokens: int) -> I
         for title, path in files.items()
     }
     oracle = Transformers(folder, torch.float32)
-    code = model.tokenizer.encode(inspect.getsource(json.decoder))[:tokens]
-    for text, ids in (("prose", prose_ids(tokens, name)), ("code", code)):
+    for text, ids in held_out_texts(tokens, name).items():
         reference = at_once(oracle, ids)
-        found = {
-            title: min(mean_kl(reference, at_once(own, ids)) for own in each)
-            for title, each in engines.items()
+        divergences = {
+            title: min(mean_kl(reference, at_once(engine, ids)) for engine in variants)
+            for title, variants in engines.items()
         }
-        ratio = found["calibrated"] / found[kind]
+        ratio = divergences["calibrated"] / divergences[kind]
         yield (
             {"model": name, "text": text, "against": kind}
-            | {title.replace(kind, "llama.cpp"): f"{kl:.3g}" for title, kl in found.items()}
+            | {title.replace(kind, "llama.cpp"): f"{kl:.3g}" for title, kl in divergences.items()}
             | {"ratio": f"{ratio:.2f}x", **verdict(f"under {target:g}x", ratio < target)}
         )
 
@@ -82,7 +79,7 @@ def _costs(
 
     ids = prose_ids(settings.prefill + settings.decode, name)
     lengths = {"prefill": settings.prefill, "context": settings.short_prompt, "decode": settings.decode}
-    trials = {own: rates_trial(Ours(own), ids, **lengths) for own in (plain, model)}
+    trials = {subject: rates_trial(Ours(subject), ids, **lengths) for subject in (plain, model)}
     rates = interleaved_medians(trials, 2 * settings.repeats + 1)
     for phase in ("decode", "prefill"):
         ratio = rates[model][phase] / rates[plain][phase]

@@ -1,6 +1,10 @@
 """The models, adapters and text that the comparison runs on."""
 
+import ast
+import hashlib
+import inspect
 import itertools
+import json.decoder
 import shutil
 from functools import cache
 from pathlib import Path
@@ -11,6 +15,9 @@ from huggingface_hub import snapshot_download
 from safetensors import safe_open
 
 import torch_lm_utils as tlu
+from torch_lm_utils.quant import calibration as rounding
+from torch_lm_utils.quant import quantizer, rotation
+from torch_lm_utils.runtime import calibration
 
 CACHE = Path.home() / ".cache" / "torch_lm_utils-benchmarks"
 
@@ -93,13 +100,43 @@ def checkpoint(name: str) -> Path:
     return Path(snapshot_download(f"{owner}/{name}", allow_patterns=["*.json", "model.safetensors"]))
 
 
+def cache_key(folder: Path, maker: str) -> str:
+    """For a file that is made from the checkpoint in `folder`. `maker` changes when the result would."""
+    stamps = [(str(path.resolve()), path.stat().st_mtime_ns) for path in sorted(folder.glob("*.safetensors"))]
+    return hashlib.sha256(repr([stamps, maker]).encode()).hexdigest()[:16]
+
+
+def calibrated_folder(name: str, kind: str) -> Path:
+    """A model saved with `quantize=kind, calibration="auto"`. It is cached until that code changes."""
+    folder = CACHE / f"{cache_key(checkpoint(name), _calibration_code())}-calibrated-{kind}"
+    if not folder.exists():
+        tlu.load_model(checkpoint(name), quantize=kind, calibration="auto").save(folder)
+    return folder
+
+
+def _calibration_code() -> str:
+    """Without imports, comments and layout, which change no result."""
+    trees = [ast.parse(inspect.getsource(module)) for module in (calibration, rounding, quantizer, rotation)]
+    nodes = [node for tree in trees for node in tree.body]
+    return "".join(ast.unparse(node) for node in nodes if not isinstance(node, ast.Import | ast.ImportFrom))
+
+
 def prose_ids(count: int, model: str = SMALL) -> list[int]:
     """The first `count` tokens of prose.txt, which repeats only after more than 1,024."""
+    ids = _encode(Path(__file__).with_name("prose.txt").read_text(encoding="utf-8"), model)
+    return list(itertools.islice(itertools.cycle(ids), count))
+
+
+def held_out_texts(count: int, model: str) -> dict[str, list[int]]:
+    """`count` tokens of prose and of code, which calibration does not see."""
+    return {"prose": prose_ids(count, model), "code": _encode(inspect.getsource(json.decoder), model)[:count]}
+
+
+def _encode(text: str, model: str) -> list[int]:
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(str(checkpoint(SMALL if model in _SHAPES else model) / "tokenizer.json"))
-    ids = tokenizer.encode(Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")).ids
-    return list(itertools.islice(itertools.cycle(ids), count))
+    return tokenizer.encode(text).ids
 
 
 def random_adapter(folder: Path, seed: int, rank: int = 16) -> tlu.Adapter:

@@ -1,7 +1,6 @@
 """GGUF files for llama.cpp, made by its own converter and quantiser from the checkpoint that we load."""
 
 import ctypes
-import hashlib
 import json
 import os
 import shutil
@@ -14,14 +13,12 @@ from tempfile import TemporaryDirectory
 import llama_cpp
 
 from benchmarks import llama_cpp_peer  # noqa: F401  (importing it quietens llama.cpp's log)
-from benchmarks.checkpoints import CACHE
+from benchmarks.checkpoints import CACHE, cache_key
 
 
 def gguf_file(folder: Path, kind: str = "F16") -> Path:
     """The checkpoint as a cached GGUF file. `kind` is llama.cpp's name, such as "F16" or "Q4_K_M"."""
-    stamps = [(str(path.resolve()), path.stat().st_mtime_ns) for path in sorted(folder.glob("*.safetensors"))]
-    key = hashlib.sha256(repr([stamps, llama_cpp.__version__]).encode()).hexdigest()[:16]
-    path = CACHE / f"{key}-{kind}.gguf"
+    path = CACHE / f"{cache_key(folder, llama_cpp.__version__)}-{kind}.gguf"
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{os.getpid()}.partial")

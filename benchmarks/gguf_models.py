@@ -15,18 +15,20 @@ from benchmarks.gguf_files import gguf_file
 from benchmarks.probes import in_fresh_process
 from benchmarks.report import OURS, PEER, Table, verdict
 from benchmarks.settings import Format, Settings
-from benchmarks.throughput import race
+from benchmarks.throughput import PASSING_DECODE_SHARE, race
 
-KINDS = ("Q4_K_M", "Q8_0")
+KINDS = ("Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0")
 
 
 def same_files(settings: Settings) -> Iterator[Table]:
     """A real mixture of experts, as llama.cpp's converter and quantiser write it."""
     settings = replace(settings, model=SPARSE, transformers=False)
-    prefill_target = 2.5 if "vnni" in tlu.info()["instruction_set"] else 1.3
+    prefill_target = 2.5 if "vnni" in tlu.info()["instruction_set"] else 2.3
     chosen = [Format(kind, None, kind, prefill_target, 1.5) for kind in KINDS]
     results, note = race(settings, chosen, settings.prefill, settings.short_prompt)
-    yield Table(f"{SPARSE} from GGUF files", note, [result.row(result.target) for result in results])
+    passing_shares = {"decode": PASSING_DECODE_SHARE, "prefill": None}
+    rows = [result.row(result.target, passing_shares[result.phase]) for result in results]
+    yield Table(f"{SPARSE} from GGUF files", note, rows)
     note = f"Mean KL against transformers in float32, over {settings.prose:,} tokens."
     yield Table("Accuracy from GGUF files", note, list(divergence_rows(SPARSE, chosen, settings.prose)))
     yield _starts(settings)
@@ -44,17 +46,17 @@ def _starts(settings: Settings) -> Table:
             OURS: partial(in_fresh_process, probes.first_token_ours, path, prompt),
             PEER: partial(in_fresh_process, probes.first_token_llama_cpp, path, prompt),
         }
-        found = interleaved_medians(trials, settings.repeats)
-        ours, theirs = (found[engine]["seconds"] for engine in trials)
+        medians = interleaved_medians(trials, settings.repeats)
+        ours, theirs = (medians[engine]["seconds"] for engine in trials)
         rows.append(
             {"file": kind, "figure": "ms to the first token"}
             | {OURS: f"{ours * 1e3:,.0f}", PEER: f"{theirs * 1e3:,.0f}", "ratio": f"{ours / theirs:.2f}x"}
             | verdict("at most 2x", ours <= 2 * theirs)
         )
-        size, peak = path.stat().st_size, found[OURS]["bytes"]
+        size, peak = path.stat().st_size, medians[OURS]["bytes"]
         rows.append(
             {"file": kind, "figure": "peak resident MB"}
-            | {engine: f"{found[engine]['bytes'] / 1e6:,.0f}" for engine in trials}
+            | {engine: f"{medians[engine]['bytes'] / 1e6:,.0f}" for engine in trials}
             | {"ratio": f"{peak / size:.2f}x the file"}
             | verdict("under 1.3x, plus the cache", peak < 1.3 * size + cache)
         )

@@ -2,20 +2,31 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
 OURS, PEER, TRANSFORMERS = "torch_lm_utils", "llama.cpp", "transformers"
 MISSED = "**missed**"
-_COLOURS = {OURS: "#d9541e", PEER: "#52708c", TRANSFORMERS: "#b4bcc4"}
+_COLOURS = {OURS: "#d9541e", PEER: "#52708c"}
+
+
+class Point(NamedTuple):
+    """One format of one engine. The rates are in tokens/s."""
+
+    engine: str
+    format: str
+    kl: float
+    decode: float
+    prefill: float
 
 
 @dataclass
 class Table:
-    """Rows of text by column name. `bars` holds tokens/s for the chart, by panel, format and engine."""
+    """Rows of text by column name. `points` are for the chart."""
 
     title: str
     note: str
     rows: list[dict[str, str]] = field(default_factory=list)
-    bars: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)
+    points: list[Point] = field(default_factory=list)
 
     def markdown(self) -> str:
         columns = list(dict.fromkeys(column for row in self.rows for column in row))
@@ -29,25 +40,38 @@ def verdict(target: str, met: bool) -> dict[str, str]:
 
 
 def draw_chart(table: Table, path: Path) -> None:
-    """One panel of horizontal bars for each entry of `table.bars`."""
+    """Tokens/s against KL, in a panel for decode and one for prefill."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    figure = Figure(figsize=(10, 4.4), layout="constrained")
     figure.suptitle(table.title)
-    for axes, (panel, formats) in zip(figure.subplots(1, len(table.bars)), table.bars.items(), strict=True):
-        position, centres, handles = 0.0, [], {}
-        for rates in formats.values():
-            centres.append(position + (len(rates) - 1) / 2)
-            for engine, rate in rates.items():
-                handles[engine] = axes.barh(position, rate, height=0.9, color=_COLOURS[engine])
-                ratio = f"  ({rate / rates[PEER]:.2f}x)" if engine == OURS else ""
-                axes.bar_label(handles[engine], [f"{rate:,.0f}{ratio}"], padding=3, fontsize=9)
-                position += 1
-            position += 0.6
-        axes.set_yticks(centres, formats)
-        axes.set_title(f"{panel}, tokens/s", fontsize=10)
-        axes.invert_yaxis()
-        axes.margins(x=0.3)
+    for axes, phase in zip(figure.subplots(1, 2), ("decode", "prefill"), strict=True):
+        for engine, colour in _COLOURS.items():
+            points = [(p.kl, getattr(p, phase), p.format) for p in table.points if p.engine == engine]
+            _draw_engine(axes, sorted(points), engine, colour)
+        axes.set_xscale("symlog", linthresh=1e-3, linscale=0.4)
+        axes.set_xticks([0, 1e-3, 1e-2, 1e-1], ["0", "0.001", "0.01", "0.1"])
+        axes.set_xlim(-4e-4, 2 * max(point.kl for point in table.points))
+        axes.set_ylim(0, 1.12 * max(getattr(point, phase) for point in table.points))
+        axes.set_title(f"{phase.capitalize()}, tokens/s", fontsize=11)
+        axes.set_xlabel("error: KL against float32 (lower is better)")
+        axes.grid(color="#eceff1")
         axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(handles.values(), handles, loc="outside lower center", ncols=len(handles), frameon=False)
+    handles, labels = axes.get_legend_handles_labels()
+    labels[0] += " (* calibrated)"
+    figure.legend(handles, labels, loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(path, dpi=150)
+
+
+def _draw_engine(axes: Any, points: list[tuple[float, float, str]], engine: str, colour: str) -> None:
+    """From `(kl, rate, format)`, in order. A line joins the formats that no more accurate one outruns."""
+    frontier: list[tuple[float, float]] = []
+    for kl, rate, name in points:
+        leads = not frontier or rate > frontier[-1][1]
+        if leads:
+            frontier.append((kl, rate))
+        else:
+            axes.plot(kl, rate, "o", color=colour, markerfacecolor="white")
+        offset = (0, 7 if leads else -14)
+        axes.annotate(name, (kl, rate), offset, textcoords="offset points", ha="center", color=colour, size=9)
+    axes.plot(*zip(*frontier, strict=True), "o-", color=colour, linewidth=1.2, label=engine)

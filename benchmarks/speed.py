@@ -1,7 +1,7 @@
 """Compare speed, accuracy, size and memory with llama.cpp and transformers, and judge each target.
 
 Writes results.md and speed.png, and exits with status 1 if a target is missed. llama_cpp_peer.py says
-how to install llama.cpp. Models are kept under ~/.cache, about 17 GB for all cells.
+how to install llama.cpp. Models are kept under ~/.cache, about 22 GB for all cells.
 """
 
 import argparse
@@ -23,15 +23,19 @@ from benchmarks import (
     gguf_models,
     llama_cpp_peer,
     overheads,
+    products,
     serving,
     sliding,
     throughput,
+    widths,
 )
 from benchmarks.checkpoints import SMALL
 from benchmarks.report import MISSED, draw_chart
 from benchmarks.settings import FORMATS, Settings
 
 CELLS = {
+    "widths": widths.speed_against_accuracy,
+    "types": products.packed_types,
     "formats": throughput.formats,
     "long": throughput.long_context,
     "1b": throughput.large_model,
@@ -91,7 +95,7 @@ def main() -> int:
             print(table.markdown(), flush=True)
             report += "\n" + table.markdown()
             (options.out / "results.md").write_text(report, encoding="utf-8")
-            if table.bars:
+            if table.points:
                 draw_chart(table, options.out / "speed.png")
     return int(MISSED in report and not options.smoke)
 

@@ -23,6 +23,8 @@ from torch_lm_utils.diagnostics.limits import Limits, measure_limits, step_cost
 
 PASSING_SHARE = 0.8
 """Being ahead of llama.cpp at this share of the limit meets a target too."""
+PASSING_DECODE_SHARE = 0.85
+"""The same for the targets of the widths and of GGUF files, where only decode can pass in this way."""
 
 
 @dataclass
@@ -32,10 +34,14 @@ class _Result:
     rates: dict[str, float]
     share: float
 
-    def row(self, target: float, passing_share: float = PASSING_SHARE) -> dict[str, str]:
+    def row(self, target: float, passing_share: float | None = PASSING_SHARE) -> dict[str, str]:
         ratio = self.rates[OURS] / self.rates[PEER]
-        met = ratio > 1 and (ratio >= target or self.share >= passing_share)
-        wanted = f"{target:g}x, or ahead at {passing_share:.0%}" if target > 1 else "ahead"
+        wanted, met = f"{target:g}x", ratio >= target
+        if target <= 1:
+            wanted, met = "ahead", ratio > 1
+        elif passing_share:
+            wanted += f", or ahead at {passing_share:.0%}"
+            met = met or (ratio > 1 and self.share >= passing_share)
         return {
             "format": self.format.title,
             "phase": self.phase,
@@ -53,12 +59,8 @@ class _Result:
 def formats(settings: Settings) -> Iterator[Table]:
     """Decode and prefill in each format."""
     results, note = race(settings, settings.formats, settings.prefill, settings.short_prompt)
-    table = Table(f"{settings.model} on {torch.get_num_threads()} threads", note)
-    for result in results:
-        table.rows.append(result.row(result.target))
-        panel = "Decode" if result.phase == "decode" else f"Prefill of {settings.prefill} tokens"
-        table.bars.setdefault(panel, {})[f"{result.format.name}\n{result.format.gguf}"] = result.rates
-    yield table
+    rows = [result.row(result.target) for result in results]
+    yield Table(f"{settings.model} on {torch.get_num_threads()} threads", note, rows)
     unquantized = [result for result in results if not result.format.quantize]
     if unquantized:
         rows = [result.row(1.15 if result.phase == "decode" else 1.3, 0.7) for result in unquantized]
@@ -112,8 +114,8 @@ def hybrids(settings: Settings) -> Iterator[Table]:
         replace(form, decode_target=1.4, prefill_target=2) for form in settings.formats if form.quantize
     ]
     for model in HYBRIDS:
-        own = replace(settings, model=model, transformers=False)
-        results, note = race(own, chosen, settings.prefill, settings.short_prompt)
+        for_model = replace(settings, model=model, transformers=False)
+        results, note = race(for_model, chosen, settings.prefill, settings.short_prompt)
         yield Table(f"Random weights in {model}", note, [result.row(result.target) for result in results])
 
 
