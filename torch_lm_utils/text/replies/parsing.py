@@ -116,7 +116,8 @@ def _read_calls(text: str, tools: Parameters) -> tuple[list[Call], str]:
     """The calls in a text that starts with one, and the text around them. All must parse."""
     if not _OPENER.match(text):
         return _read(UNMARKED, text, tools), ""
-    calls, between = [], ""
+    calls: list[Call] = []
+    between = ""
     while opener := _OPENER.search(text):
         syntax, body = _FORMAT_OF[opener[0]], text[opener.end() :]
         between += text[: opener.start()].rstrip()
