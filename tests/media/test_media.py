@@ -49,6 +49,13 @@ def test_vision_items_of_either_rank_give_four_dimensions():
     assert torch.equal(combined.rows(), expected.view(16, 3))
 
 
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_rows_of_joined_images_with_several_crops_come_image_by_image(packed):
+    a, b, c = (tlu.VisionData(numbered(start, 1, 2, tokens, 1)) for start, tokens in [(0, 3), (6, 1), (8, 2)])
+    for items in ([a, b, c], [tlu.combine_vision([a, b], packed=packed), c]):
+        assert tlu.combine_vision(items, packed=packed).rows().flatten().tolist() == list(range(12))
+
+
 def test_audio_puts_valid_rows_first_unless_packed():
     a, b, c = numbered(0, 1, 3, 1), numbered(10, 1, 2, 1), numbered(20, 1, 2, 1)
     items = [tlu.AudioData(a, -a, valid_tokens=2), tlu.AudioData(b, -b, valid_tokens=0), tlu.AudioData(c, -c)]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torch_lm_utils.display import Summarized, Summary
@@ -39,12 +40,18 @@ class _MediaData(Summarized):
 class VisionData(_MediaData):
     """An image's embeddings, `[batch, tokens, hidden]` or `[batch, crops, tokens, hidden]`."""
 
+    _image_tokens: tuple[int, ...] = field(default=(), kw_only=True)
+    """If it joins several images: how many of each crop's tokens belong to each."""
+
     def __post_init__(self) -> None:
         self._check((3, 4), "[batch, tokens, hidden] or [batch, crops, tokens, hidden]")
 
     def rows(self) -> Tensor:
-        """Every embedding in order, `[n, hidden]`."""
-        return self.embeddings.flatten(0, -2)
+        """Every embedding, `[n, hidden]`. All the crops of one image come before the next image."""
+        if not self._image_tokens:
+            return self.embeddings.flatten(0, -2)
+        images = self.embeddings.split(list(self._image_tokens), dim=2)
+        return torch.cat([image.flatten(1, 2) for image in images], dim=1).flatten(0, 1)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -86,7 +93,10 @@ def combine_vision(items: Sequence[VisionData], *, packed: bool = False) -> Visi
         return combine_embeddings([item.unsqueeze(1) if item.ndim == 3 else item for item in tensors], packed)
 
     per_layer = _per_layer_embeddings(items)
-    return VisionData(join([item.embeddings for item in items]), join(per_layer) if per_layer else None)
+    embeddings = join([item.embeddings for item in items])
+    counts = [count for item in items for count in item._image_tokens or [item.embeddings.shape[-2]]]
+    image_tokens = () if packed else tuple(counts)
+    return VisionData(embeddings, join(per_layer) if per_layer else None, _image_tokens=image_tokens)
 
 
 def combine_audio(items: Sequence[AudioData], *, packed: bool = False) -> AudioData:
