@@ -196,7 +196,11 @@ def test_an_edit_that_torch_does_not_count_reaches_the_model(
     running = model.session(adapter=adapter, cache_dtype=torch.float32)
     before = running.feed(IDS, all_logits=True)
     running.rollback(1)
+    chunk = model.chunk(range(2), token_batch=2, cache_length=8, adapter=adapter)
+    chunk.run(model.embed([5, 6]))
     edit(adapter)
+    with pytest.raises(tlu.AdapterError, match="edited in place"):
+        chunk.run(model.embed([7, 8]))
     adapter.save(tmp_path / "edited")
     expected = fed(model, tlu.load_adapter(tmp_path / "edited"))
     assert (expected - before).abs().max() > 0.01

@@ -327,10 +327,16 @@ class DecoderChunk(Summarized, ReadOnly):
     def _signature(self) -> Signature:
         return replace(self._exported, token_batch=self._token_batch, cache_dtype=self._state.dtype)
 
+    def _is_adapter_edited(self) -> bool:
+        """As in a session, only a run of several tokens has the time to read the whole adapter."""
+        if self._adapter is None or self._token_batch == 1:
+            return self._binding.is_stale(self._adapter)
+        return self._engine.bind(self._adapter) is not self._binding
+
     def _real_rows(self, hidden: Tensor) -> Tensor:
         """A copy of the rows that are not padding, if they can be run now."""
         config = self._engine.weights.config
-        if self._binding.is_stale(self._adapter):
+        if self._is_adapter_edited():
             raise AdapterError("The adapter was edited in place after this chunk was made. Make a new chunk.")
         rows = hidden_rows(hidden, config.hidden_size, self._engine.weights.device)
         if len(rows) != self._token_batch:
