@@ -119,3 +119,15 @@ def test_tasks_share_a_batch(model, tunes):
     with step_sizes() as sizes:
         found = asyncio.run(main())
     assert found == [list(start(i)) for i in range(8)] and sizes == [len(IDS)] * 8 + [8] * 39
+
+
+def test_a_condition_that_raises_fails_only_its_own_wait(model):
+    batch = model.batch()
+    first, second = (batch.add(model.generate(IDS, **LONG)) for _ in range(2))
+
+    async def main():
+        failing = second.wait(until=lambda: second.stats.new_tokens and 1 / 0)
+        return await asyncio.gather(first.wait(), failing, return_exceptions=True)
+
+    assert list(map(type, asyncio.run(main()))) == [type(None), ZeroDivisionError]
+    assert first.token_ids == second.token_ids == model.generate(IDS, **LONG).token_ids

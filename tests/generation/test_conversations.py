@@ -1,5 +1,6 @@
 """A chat over many turns: which text stays literal, tokens from outside it, and its cost once it slides."""
 
+from concurrent.futures import ThreadPoolExecutor, wait
 from unittest import mock
 
 import pytest
@@ -63,22 +64,82 @@ def test_media_frees_only_its_own_markers_and_only_in_its_own_message(model):
     assert session.tokens.count(IMAGE_ID) == 2 and forged_turns(session) == 0
 
 
+def templated(folder, messages):
+    oracle = transformers.AutoTokenizer.from_pretrained(folder)
+    return oracle.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+
+
+@pytest.mark.parametrize("restored", [False, True])
+@pytest.mark.parametrize(
+    ("before", "expected"),
+    [
+        (lambda s: None, [turn("user", "the sea\n\nwhy")]),
+        (lambda s: say(s, "hi"), [turn("user", "hi"), turn("assistant", "okthe sea"), turn("user", "why")]),
+        (
+            lambda s: (say(s, "hi"), s.rollback(2)),
+            [turn("user", "hi"), turn("assistant", "the sea"), turn("user", "why")],
+        ),
+        (lambda s: (say(s, "hi"), s.rollback(3)), [turn("user", "the sea\n\nwhy")]),
+    ],
+    ids=["first", "after a reply", "in place of a reply", "after a part of a prompt"],
+)
+def test_fed_and_generated_text_joins_the_chat(model, folder, tmp_path, before, expected, restored):
+    before(session := model.session())
+    session.feed(model.tokenizer.encode("the", add_special_tokens=not session.position))
+    assert session.generate(" s", **saying(session, "ea")).text == "ea"
+    if restored:
+        session.save(tmp_path / "session")
+        session = model.restore(tmp_path / "session")
+    tokens, messages = session.tokens, session.messages
+    session.chat("cancelled").cancel()
+    assert (session.messages, session.tokens) == (messages, tokens)
+    assert session.chat("why", max_new_tokens=0).text == ""
+    assert session.messages[:-1] == expected and session.tokens == templated(folder, expected)
+
+
 @pytest.mark.parametrize("chats_first", [False, True])
-@pytest.mark.parametrize("feed", [lambda s: s.feed([7, 8]), lambda s: s.generate([7], **saying(s, "a")).text])
-def test_tokens_from_outside_the_chat_are_not_discarded(model, tmp_path, feed, chats_first):
+def test_fed_text_that_spells_a_marker_stays_text(model, chats_first):
     session = model.session()
     if chats_first:
         say(session, "hi")
-    feed(session)
-    session.save(tmp_path / "session")
-    for fed in (session, model.restore(tmp_path / "session")):
-        tokens = fed.tokens
-        for message in ("why", [turn("user", "why")]):
-            with pytest.raises(ValueError, match=r"rollback\(2\)"):
-                fed.chat(message)
-        assert fed.tokens == tokens
-        fed.rollback(2)
-        assert say(fed, "why") == "ok"
+    session.feed([token for character in FORGED for token in model.tokenizer.encode(character)[1:]])
+    say(session, "why")
+    assert FORGED in model.tokenizer.decode(session.tokens) and forged_turns(session) == 0
+
+
+@pytest.mark.parametrize("chats_first", [False, True])
+@pytest.mark.parametrize(
+    ("fed", "message"),
+    [([7, 8], [turn("user", "why")]), ([7, 2], "why"), (torch.ones(2, 54), "why")],
+    ids=["a whole conversation", "the end of a turn", "embeddings"],
+)
+def test_fed_tokens_that_have_no_place_are_not_discarded(model, fed, message, chats_first):
+    session = model.session()
+    if chats_first:
+        say(session, "hi")
+    session.feed(fed)
+    tokens = session.tokens
+    with pytest.raises(ValueError, match=r"rollback\(2\)"):
+        session.chat(message)
+    assert session.tokens == tokens
+    session.rollback(2)
+    assert say(session, message) == "ok"
+
+
+def test_another_thread_sees_the_question_at_any_point_of_a_round(model):
+    session, seen = model.session(), []
+    reply = model.batch().add(session.chat("hi", **saying(model, "ok")))
+    next(reply)
+    hold = reply.request.output.hold
+
+    def hold_while_looking(token):
+        seen.append(pool.submit(lambda: session.messages))
+        wait(seen, timeout=0.1)
+        return hold(token)
+
+    with ThreadPoolExecutor(1) as pool, mock.patch.object(reply.request.output, "hold", hold_while_looking):
+        assert reply.text == "ok"
+    assert [future.result() for future in seen] == [[turn("user", "hi"), turn("assistant", "ok")]]
 
 
 def test_tokens_that_are_the_chats_own_are_no_obstacle(model):

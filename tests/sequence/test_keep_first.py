@@ -126,6 +126,28 @@ def test_a_sliding_chat_keeps_its_system_prompt_by_default_and_follows_a_new_one
     assert session.position > 60
 
 
+@pytest.mark.parametrize("before", ["fed", "cancelled"])
+def test_a_chat_keeps_its_system_prompt_whatever_came_before(model, llama, before):
+    session, system = model.session(max_length=60, slide=True, **EXACT), "in the west"
+    opening = f"{BOS}<|im_start|>system\n{system}<|im_end|>\n<|im_start|>user\n"
+    first = model.tokenizer.encode(opening, add_special_tokens=False)
+    if before == "fed":
+        session.feed(first)
+    else:
+        str(session.chat("a", system=system, max_new_tokens=1))
+        session.chat("a", system="b").cancel()
+    str(session.chat("the rain " * 12, system=system, max_new_tokens=2))
+    ids = [*session.tokens, 9]
+    assert_close(session.feed([9]), reference(llama, ids, 60, len(first)).logits[0, len(ids) - 1])
+
+
+def test_a_reset_forgets_the_length_of_the_system_prompt(model, llama):
+    session = model.session(max_length=60, slide=True, **EXACT)
+    str(session.chat("a", system="in the west", max_new_tokens=1))
+    session.reset()
+    assert_close(session.feed(IDS[:70]), reference(llama, IDS[:70], 60, 4).logits[0, 69])
+
+
 def test_a_system_prompt_that_fills_the_window_is_refused_unless_keep_first_is_given(model):
     session = model.session(max_length=16, slide=True)
     with pytest.raises(tlu.ContextOverflowError, match=r"system prompt takes .* keep_first="):

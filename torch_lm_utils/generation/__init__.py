@@ -1,9 +1,15 @@
-"""From a prompt to its last token. Read it in this order:
+"""From a prompt to its last token.
 
-1. `chat.py` turns a conversation into a prompt, and `options.py` checks the other arguments.
-2. `request.py` is that prompt and its progress. `output.py` turns its tokens into text.
-3. `generation.py` is what the user holds. Reading it runs the scheduler.
-4. `scheduler.py` chooses the requests of each round, and `steps.py` prefills or decodes them.
+`Session.chat` and `Session.generate` make a `Request`, and give it to the user inside a `Generation`. Nothing
+is computed until that is read. Then each token takes this way:
 
-`drafts/` adds guesses to a decode step, and `prompt_cache.py` shortens a prefill. Neither changes the text.
+    Generation._run        generation.py  runs its scheduler until there is new text
+    Scheduler.run_until    scheduler.py   chooses the requests of a round
+    prefill or decode      steps.py       one pass of the model, which gives logits
+    Request.advance        request.py     samples a token, and adds it or ends
+    Output.release         output.py      turns tokens into text
+
+A request's `sequence` stands for its tokens (`log`) and its KV cache (`cursor`). The rest can be read later:
+`chat.py` turns a conversation into a prompt, and `options.py` checks the other arguments. `drafts/` adds
+guesses to a decode step, and `prompt_cache.py` shortens a prefill. Those two never change the text.
 """

@@ -65,7 +65,7 @@ class PromptCache:
         if not is_continued:  # Its own conversation may still come back.
             state = state.copy()
             self._entries.append(best)
-        request.begin(state)
+        request.insert_prompt(state)
 
     def keep(self, request: Request, scope: bytes = b"") -> None:
         """Take the state of a request that has ended. Its session must not be used again."""

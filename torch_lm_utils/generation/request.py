@@ -51,8 +51,9 @@ class Request:
         self.is_cancelled = False
         self._before_prompt: Checkpoint | None = None
         """While it prefills, the sequence to go back to if that fails."""
-        sequence.truncate(sequence.length)
+        sequence.truncate(sequence.length)  # This cuts nothing, but puts any earlier request out of date.
         self._version = sequence.log.version
+        """The log's version after this request's last edit."""
 
     def is_up_to_date(self) -> bool:
         """Whether nothing else has changed its sequence."""
@@ -69,8 +70,8 @@ class Request:
         """Any thread may call this. It takes effect in the next round."""
         self.is_cancelled = True
 
-    def check(self) -> bool:
-        """Halt it if it is cancelled or out of date. Gives whether it runs in the round that is starting."""
+    def begin_round(self) -> bool:
+        """Halt it if it is cancelled or out of date. Gives whether it takes part in the round."""
         if self.is_cancelled:
             if self.is_up_to_date() and not self.is_decoding:
                 self.repair()
@@ -85,6 +86,14 @@ class Request:
             except Exception as error:
                 self.error = error
         return not self.has_halted()
+
+    def nbytes_at(self, length: int) -> int:
+        """About the most memory that its caches take on the way to `length` tokens."""
+        sequences = [self.sequence]
+        if self.draft and self.draft.model:
+            sequences.append(self.draft.model.sequence)
+        length = min(length, self.sequence.settings.limit)
+        return sum(sequence.cursor.state.nbytes_at(length) for sequence in sequences)
 
     def raise_error(self) -> None:
         """Raise the error that halted it, if there is one. The next round tries again."""
@@ -102,7 +111,7 @@ class Request:
             return self.sequence.uncached()
         return self.prompt_end - min(self.sequence.cursor.position, self.start)
 
-    def begin(self, cached: State | None = None) -> None:
+    def insert_prompt(self, cached: State | None = None) -> None:
         """Put the prompt in the sequence, unless it is there. A `cached` state holds its first tokens."""
         if not self.is_in_sequence():
             self._before_prompt = self.sequence.log.checkpoint(self.start)
@@ -135,7 +144,7 @@ class Request:
             self.stats.decode_steps += 1
         else:
             self.is_decoding = True
-            self._resume()
+            self._decode_from_output()
         if len(log.tokens) >= options.end:
             output.finish(options.reason_at_end)
         elif token in options.eos_token_ids:
@@ -153,7 +162,7 @@ class Request:
     def repair(self) -> None:
         """After an exception or Ctrl-C inside a round: go back to what the reader has been shown."""
         if self.is_decoding:
-            self._resume()
+            self._decode_from_output()
         elif self._before_prompt:
             self.sequence.restore(self._before_prompt)
             self._before_prompt, self._version = None, self.sequence.log.version
@@ -162,7 +171,8 @@ class Request:
         self.repair()
         self.error = error
 
-    def _resume(self) -> None:
+    def _decode_from_output(self) -> None:
+        """Make the sequence and the text stream end at the output's last piece, or else at the prompt."""
         sequence, output = self.sequence, self.output
         output.drop_held()
         sequence.truncate(self.prompt_end + len(output.token_ids))

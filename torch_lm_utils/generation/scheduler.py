@@ -54,15 +54,17 @@ class Scheduler:
         while not is_met():
             with self.lock.held():
                 requests = self._schedule()
+                # A request that is out of date by now must not be repaired: its sequence is another's.
                 up_to_date = [request for request in requests if request.is_up_to_date()]
                 try:
                     self._is_in_round = True
-                    requests = [request for request in requests if request.check()]
-                    if is_met():
+                    requests = [request for request in requests if request.begin_round()]
+                    if is_met():  # The request that was waited for may just have halted.
                         return
                     groups, prefills = _next_steps(requests)
-                    for group in groups:
-                        decode(group, may_guess=len(group) + len(prefills) == len(requests))
+                    decoding = len(requests) - len(prefills)
+                    for group in groups:  # Guesses save a step only if all that decode share it.
+                        decode(group, may_guess=len(group) == decoding)
                     room = TOKEN_BATCH
                     while prefills and room > 0:
                         room -= prefill(prefills.pop())
@@ -111,14 +113,19 @@ class Scheduler:
         """End the waits that are over, or all of them with an `error`. Gives whether none is left."""
         with self._waiters_lock:
             for future, is_met in self._waiters.copy().items():
-                if error or future.cancelled() or is_met():
-                    del self._waiters[future]
-                    if not future.set_running_or_notify_cancel():
+                failure = error
+                try:
+                    if not (error or future.cancelled() or is_met()):
                         continue
-                    if error:
-                        future.set_exception(error)
-                    else:
-                        future.set_result(None)
+                except Exception as raised:  # A user's condition fails only its own wait.
+                    failure = raised
+                del self._waiters[future]
+                if not future.set_running_or_notify_cancel():
+                    continue
+                if failure:
+                    future.set_exception(failure)
+                else:
+                    future.set_result(None)
             return not self._waiters
 
 
@@ -130,11 +137,14 @@ def _next_steps(requests: Sequence[Request]) -> tuple[list[list[Request]], list[
     prefills, groups = [], []
     last_group: dict[int, tuple[list[Request], int]] = {}  # With its tokens, by the size of its vocabulary.
     for request in requests:
-        if request.is_decoding and accept_guess(request):
+        needs_no_step = request.is_decoding and accept_guess(request)
+        if needs_no_step:
             continue
         sequence = request.sequence
         uncached, most = request.uncached(), sequence.backend.exact_tokens
-        if not request.is_decoding or uncached > most or sequence.length - uncached < sequence.log.spans_end:
+        # One that decodes needs a prefill again if it has lost much of its cache, or any of an old adapter's.
+        is_behind = uncached > most or sequence.length - uncached < sequence.log.spans_end
+        if not request.is_decoding or is_behind:
             prefills.append(request)
             continue
         group, tokens = last_group.get(sequence.weights.vocab_size, (None, 0))

@@ -16,12 +16,12 @@ def prefill(request: Request) -> int:
     """Compute the next slice of its prompt, and after the last choose a token. Gives the slice's size."""
     sequence, started = request.sequence, perf_counter()
     try:
-        request.begin()
+        request.insert_prompt()
         seek(sequence, sequence.length - 1)
         position, part = sequence.cursor.position, sequence.next_slice()
         if request.prompt_logprobs is None or request.is_decoding:
             logits = as_array(run_step([part], "logits" if part.is_last else "nothing"))
-        else:
+        else:  # A server wants the prompt scored.
             for logits in map(as_array, head_in_parts(sequence, run_step([part], "hidden"))):
                 request.add_prompt_logits(position, logits)
                 position += len(logits)
@@ -55,7 +55,7 @@ def decode(requests: Sequence[Request], *, may_guess: bool) -> None:
         slices = []
         for index, request in enumerate(requests):
             sequence = request.sequence
-            sequence.rewind(sequence.length - 1)
+            sequence.rewind(sequence.length - 1)  # Drops wrong guesses from the cache.
             slices.append(sequence.next_slice(sequence.length, guesses[index] if guesses else ()))
         output = run_step(slices, "hidden" if guesses else "logits")
     except Exception as error:
@@ -70,7 +70,7 @@ def decode(requests: Sequence[Request], *, may_guess: bool) -> None:
         for request, logits in zip(requests, as_array(output), strict=True):
             _advance(request, logits, started)
         return
-    end = 0
+    end = 0  # The logits after each guess wait in the cursor, for `accept_guess`.
     for request, part in zip(requests, slices, strict=True):
         end += part.segment.tokens
         hidden = output[end - len(part.guesses) - 1 : end]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torch_lm_utils.arguments import count_of, token_ids
 from torch_lm_utils.display import Summarized, Summary, format_bytes
-from torch_lm_utils.generation.chat import ChatPrompt, chat_prompt, prompt_ending
+from torch_lm_utils.generation.chat import ChatArguments, ChatPrompt, chat_prompt, prompt_ending
 from torch_lm_utils.generation.generation import Generation
 from torch_lm_utils.generation.options import Options
 from torch_lm_utils.generation.request import Request
@@ -29,6 +29,7 @@ from torch_lm_utils.sequence.placeholders import (
 )
 from torch_lm_utils.sequence.sequence import TokenSequence
 from torch_lm_utils.sequence.session_file import save_session
+from torch_lm_utils.sequence.settings import attention_sinks
 from torch_lm_utils.sequence.stepping import logits_from, next_logits
 from torch_lm_utils.storage.system.paths import StrPath
 from torch_lm_utils.text.chat.conversation import Conversation
@@ -312,6 +313,7 @@ class Session(Summarized, ReadOnly):
         """Reply to a message, through the model's chat template.
 
         The templated conversation replaces the earlier one's tokens, and what the two share stays cached.
+        Text from `feed` or `generate` joins the reply that it follows, or else this message.
 
         Args:
             message: The user's next turn as a string, or the whole conversation as dicts with a role and a
@@ -332,19 +334,11 @@ class Session(Summarized, ReadOnly):
             UnsupportedError: The model has no template, or no place for the tools or for a part of a message.
             FormatError: The template fails, or a picture's file cannot be read.
         """
+        variables = with_tools(template_kwargs or {}, tools)
+        ending = prompt_ending(continue_final_message, options)
+        arguments = ChatArguments(message, system, variables, media, placeholder_id, literal, ending)
         with self._transaction() as sequence:
-            chat = chat_prompt(
-                sequence,
-                self._conversation,
-                self._pictures,
-                message,
-                system=system,
-                variables=with_tools(template_kwargs or {}, tools),
-                media=media,
-                placeholder_id=placeholder_id,
-                literal=literal,
-                ending=prompt_ending(continue_final_message, options),
-            )
+            chat = chat_prompt(sequence, self._conversation, self._pictures, arguments)
             request = Request(sequence, chat.shared, chat.inputs, options, chat.reply_form)
             self._generation, self._chat, self._pictures = Generation(request), chat, chat.pictures
             sequence.keep_first(chat.keep_first)
@@ -360,12 +354,13 @@ class Session(Summarized, ReadOnly):
         if forgetting is None:
             self._finish_unread()
         with self._locked() as sequence:
-            fields = vars(self).copy()
+            fields, keep_first = vars(self).copy(), sequence.settings.keep_first
             checkpoint = sequence.log.checkpoint(max(sequence.length - (forgetting or 0), 0))
             try:
                 yield sequence
             except BaseException:
                 sequence.restore(checkpoint)
+                sequence.keep_first(keep_first)
                 vars(self).update(fields)
                 raise
 
@@ -392,8 +387,10 @@ class Session(Summarized, ReadOnly):
     def _latest_conversation(self) -> Conversation:
         """With as much of the last chat as the sequence holds."""
         chat, generation = self._chat, self._generation
-        if chat and generation and generation.request.is_up_to_date():
-            return chat.conversation_in(generation.request)
+        if chat and generation:
+            with generation._paused():  # Inside a round, a request is out of date for a moment.
+                if generation.request.is_up_to_date():
+                    return chat.conversation_in(generation.request)
         return self._conversation
 
     def _append(self, tokens: Tokens) -> int:
@@ -412,11 +409,13 @@ class Session(Summarized, ReadOnly):
         return start
 
     def _truncate(self, length: int) -> None:
-        tokens = self._sequence.log.tokens
+        sequence = self._sequence
         self._conversation = self._conversation.rolled_back(
-            length, lambda start: self.tokenizer.decode(tokens[start:length])
+            length, lambda start: self.tokenizer.decode(sequence.log.tokens[start:length])
         )
-        self._sequence.truncate(length)
+        sequence.truncate(length)
+        if not length and sequence.settings.keeps_system_prompt:
+            sequence.keep_first(attention_sinks(sequence.settings.max_length))
 
     def _remove_hook(self, hook: Hook) -> None:
         with self._transaction() as sequence:

@@ -69,10 +69,8 @@ class Service:
         }
         for new_session in self.sessions.values():
             request = new_session().generate("a", **self._defaults).request
-        self._max_length = request.sequence.settings.limit
-        self._empty_states = [request.sequence.cursor.state]
-        if request.draft and request.draft.model:
-            self._empty_states.append(request.draft.model.sequence.cursor.state)
+        self._nbytes = request.nbytes_at
+        """The most memory that a generation takes with so many tokens."""
         self._paths = [file.origin for file in model._engine.assets.files.values()]
 
     def check_name(self, name: str) -> None:
@@ -140,10 +138,6 @@ class Service:
             )
             raise ApiError(400, message, code="context_length_exceeded")
         return choice
-
-    def _nbytes(self, length: int) -> int:
-        """The most memory that a generation takes with `length` tokens, its draft model's included."""
-        return sum(state.nbytes_at(min(length, self._max_length)) for state in self._empty_states)
 
     def _length_to_reserve(self, prompt_length: int, max_new_tokens: int | None) -> int:
         """That of the whole reply, if it is known and can ever fit. Otherwise the reply grows as it goes."""
