@@ -126,6 +126,16 @@ def test_fed_tokens_that_have_no_place_are_not_discarded(model, fed, message, ch
     assert say(session, message) == "ok"
 
 
+@pytest.mark.parametrize(("count", "left"), [(1, "It is 日"), (2, "It is "), (4, "It is "), (5, "It is")])
+def test_a_rollback_into_a_continued_message_shortens_it(model, folder, count, left):
+    session, asked = model.session(), turn("user", "hi")
+    say(session, [asked, turn("assistant", "It")], " is 日.", continue_final_message=True)
+    session.rollback(count)
+    expected = [asked, turn("assistant", left), turn("user", "why")]
+    assert session.messages == expected[:2]
+    assert session.chat("why", max_new_tokens=0).text == "" and session.tokens == templated(folder, expected)
+
+
 def test_another_thread_sees_the_question_at_any_point_of_a_round(model):
     session, seen = model.session(), []
     reply = model.batch().add(session.chat("hi", **saying(model, "ok")))

@@ -49,7 +49,6 @@ class State:
         self.layers, self.length, self.dtype = layers, length, dtype
         self.position, self.keep_first = 0, keep_first
         self.bookmarks: tuple[int, ...] = ()
-        """Up to two positions to keep within reach of `rewind`, such as the start of a chat's reply."""
         self.plans: dict[range, Any] = {}
         """What the backend has prepared to run some of the layers. It is dropped when their memory moves."""
         self.caches: dict[int, KVCache] = {}
@@ -77,6 +76,10 @@ class State:
         extra = self._margin + BOOKMARK_TOKENS
         caches = sum(cache.nbytes_for(min(length, cache.reach + extra)) for cache in self.caches.values())
         return caches + self.snapshots.nbytes_in_use
+
+    def bookmark(self, *positions: int) -> None:
+        """Keep up to two positions within reach of `rewind`, such as the start of a chat's reply."""
+        self.bookmarks = positions
 
     def nearest(self, position: int) -> int:
         """The last position up to this one that `rewind` can go to."""

@@ -411,7 +411,7 @@ class Session(Summarized, ReadOnly):
     def _truncate(self, length: int) -> None:
         sequence = self._sequence
         self._conversation = self._conversation.rolled_back(
-            length, lambda start: self.tokenizer.decode(sequence.log.tokens[start:length])
+            length, lambda start, end: self.tokenizer.decode(sequence.log.tokens[start:end])
         )
         sequence.truncate(length)
         if not length and sequence.settings.keeps_system_prompt:

@@ -120,12 +120,12 @@ class TokenSequence:
 
     def adopt(self, state: State) -> None:
         """Go on from a state that was computed elsewhere, and is right for the start of the log."""
-        state.bookmarks = self.cursor.state.bookmarks
+        state.bookmark(*self.cursor.state.bookmarks)
         self.cursor = Cursor(state)
 
     def bookmark(self, *positions: int) -> None:
         """Keep it cheap to come back to one or two positions."""
-        self.cursor.state.bookmarks = positions
+        self.cursor.state.bookmark(*positions)
 
     def fork(self) -> Self:
         twin = copy.copy(self)

@@ -4,9 +4,13 @@ import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 
 from torch_lm_utils.prefixes import common_prefix_length
+from torch_lm_utils.prefixes import common_prefix_length
 from torch_lm_utils.text.chat.abridging import WHOLE, Abridgement
 from torch_lm_utils.text.replies.parsing import Reply
 from torch_lm_utils.text.templates.messages import Markers, Message, Turn, with_more_text, with_string
+
+# Enough for the text after them to be decoded as it is in the whole sequence.
+_CONTEXT_TOKENS = 8
 
 
 class Conversation(list[Turn]):
@@ -62,14 +66,13 @@ class Conversation(list[Turn]):
         message = with_more_text(last.message, parts.content if parts else text) | calls
         return Conversation([*self[:-1], Turn(message, end, markers=last.markers)], end, self.abridgement)
 
-    def rolled_back(self, position: int, text_from: Callable[[int], str]) -> "Conversation":
-        """The turns in the first `position` tokens. A reply that is cut short keeps `text_from` its start."""
+    def rolled_back(self, position: int, decode: Callable[[int, int], str]) -> "Conversation":
+        """The turns in the first `position` tokens. `decode` gives the text between two positions."""
         if position >= self.end:
             return self
         remaining = [turn for turn in self if turn.end <= position]
-        start = self[len(remaining)].start if len(remaining) < len(self) else None
-        if start is not None and start < position:
-            remaining.append(Turn({"role": "assistant", "content": text_from(start)}, position, start))
+        if len(remaining) < len(self):
+            remaining += _shortened(self[len(remaining)], position, decode)
         abridgement = self.abridgement if self.abridgement.position <= position else WHOLE
         return Conversation(remaining, position, abridgement)
 
@@ -89,6 +92,24 @@ def prompted(before: Sequence[Turn], turns: Sequence[Turn], shared: int, end: in
         start = old.start if old.end <= shared else None
         same.append(new._replace(end=min(old.end, end), start=start))
     return same + [turn._replace(end=end, start=None) for turn in turns[count:]]
+
+
+def _shortened(turn: Turn, position: int, decode: Callable[[int, int], str]) -> list[Turn]:
+    """What is left of a turn that is cut at `position`: the start of a reply, or else nothing."""
+    if turn.start is not None:
+        if turn.start >= position:
+            return []
+        return [Turn({"role": "assistant", "content": decode(turn.start, position)}, position, turn.start)]
+    text = turn.message.get("content")
+    if turn.message.get("role") != "assistant" or not isinstance(text, str):
+        return []
+    # A message that the model has continued has no known start, but its text ends where its tokens do.
+    context = max(position - _CONTEXT_TOKENS, 0)
+    ending = decode(context, turn.end)
+    lost = len(ending) - common_prefix_length(ending, decode(context, position))
+    if lost >= len(text) or not ending.endswith(text[-lost - 1 :]):
+        return []
+    return [turn._replace(message={**turn.message, "content": text[: len(text) - lost]}, end=position)]
 
 
 def _key(message: Message) -> str:
