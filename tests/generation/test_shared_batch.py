@@ -114,8 +114,8 @@ def test_a_generation_goes_on_for_as_long_as_its_session_is_kept(model, llama):
 
 
 def test_the_work_of_scheduling_grows_with_the_number_of_generations(native, monkeypatch):
-    calls, check = [], Request.check
-    monkeypatch.setattr(Request, "check", lambda request: calls.append(1) or check(request))
+    calls, check = [], Request.begin_round
+    monkeypatch.setattr(Request, "begin_round", lambda request: calls.append(1) or check(request))
 
     def checks(count):
         calls.clear()

@@ -56,6 +56,15 @@ def test_a_regex_holds_with_byte_fallback_and_padding_rows(tmp_path, pattern):
         assert re.fullmatch(pattern, start("a", regex=pattern, seed=seed, **SAMPLED).text)
 
 
+@pytest.mark.parametrize("marker", [END, START])
+def test_a_form_may_spell_a_special_token(native, marker):
+    text = f"é{marker}b"
+    assert native.generate(IDS, regex=re.escape(text)).text == text
+    assert json.loads(native.generate(IDS, json_schema={"enum": [[text, 1]]}).text) == [text, 1]
+    with pytest.raises(tlu.UnsupportedError, match="uniqueItems"):
+        native.generate(IDS, json_schema={"type": "array", "items": {"const": text}, "uniqueItems": True})
+
+
 def test_a_processor_cannot_break_the_form_and_an_interrupt_does_not_change_the_text(native):
     options = {"seed": 3, "logits_processor": lambda _, logits: torch.zeros_like(logits), **SAMPLED}
     start = partial(native.generate, IDS, regex="[a-z]é[0-9]日", **options)

@@ -218,3 +218,10 @@ def test_clients_at_once_each_get_what_they_would_alone(client, tiny):
     with ThreadPoolExecutor(12) as pool:
         found, expected = zip(*pool.map(reply, range(24)), strict=True)
     assert found == expected
+
+
+def test_an_earlier_refusal_is_its_messages_text(client, tiny):
+    answer = whole(client, messages=[*HI, {"role": "assistant", "refusal": "No."}, *HI], max_tokens=4)
+    expected = alone(tiny, [*HI, {"role": "assistant", "content": "No."}, *HI], max_new_tokens=4)
+    assert answer.choices[0].message.content == expected.text
+    assert answer.usage.prompt_tokens == expected.stats.prompt_tokens

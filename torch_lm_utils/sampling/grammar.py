@@ -1,6 +1,7 @@
 """Holding a text to a JSON schema or a regular expression, with llguidance."""
 
 import json
+import re
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -22,6 +23,8 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 _STRICT = {"lenient": False, "coerce_one_of": False}
 # For each byte of a bit mask, what to add to the logits of its eight tokens.
 _BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
+# What may spell a special token, such as `<|im_end|>` or `[INST]`.
+_TAG = re.compile(r"<[^<>]+>|\[/?\w+\]")
 
 _TRIAL_SECONDS = 5
 # Its stack is smaller than the 2 to 8 MiB of an ordinary thread, so a grammar that passes is safe on those.
@@ -51,6 +54,8 @@ class Grammar:
             source = matcher.grammar_from_regex(form)
         else:
             source = matcher.grammar_from_json_schema(json.dumps(form), _LAYOUT, _STRICT)
+        if any(tokenizer.token_id(tag) is not None for tag in _TAG.findall(source.replace("\\", ""))):
+            source = _without_forcing(source)
         _compile_in_subprocess(source, self._name)
         limits = llguidance.LLParserLimits(verbose_errors=False)
         self._matcher = matcher(_vocabulary(tokenizer, vocab_size), source, log_level=0, limits=limits)
@@ -77,6 +82,13 @@ class Grammar:
         masked: Floats = _BIASES.take(bits, axis=0).reshape(-1)[: len(logits)]
         masked += logits
         return masked
+
+
+def _without_forcing(source: str) -> str:
+    """By default llguidance tokenises a form's fixed text itself, which turns `</s>` into the text's end."""
+    (grammar,) = json.loads(source)["grammars"]
+    rules = grammar["lark_grammar"] or f"start: %json {json.dumps(grammar['json_schema'])}"
+    return f'%llguidance {{"no_forcing": true}}\n{rules}'
 
 
 @lru_cache(maxsize=16)

@@ -48,11 +48,10 @@ def _message(given: Any, path: str) -> Json:
     body = Body(given, path)
     role = body.one_of("role", "system", "developer", "user", "assistant", "tool")
     calls = body.take("tool_calls", list, default=[])
-    content = (
-        body.take("content", str, list, default="")
-        if role == "assistant"
-        else body.need("content", str, list)
-    )
+    if role == "assistant":
+        content = body.take("content", str, list) or body.take("refusal", str, default="")
+    else:
+        content = body.need("content", str, list)
     if isinstance(content, list):
         content = "\n".join(_text(part, f"{path}.content[{i}]") for i, part in enumerate(content))
     message = {"role": "system" if role == "developer" else role, "content": content}

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 
 from torch_lm_utils.prefixes import common_prefix_length
-from torch_lm_utils.prefixes import common_prefix_length
 from torch_lm_utils.text.chat.abridging import WHOLE, Abridgement
 from torch_lm_utils.text.replies.parsing import Reply
 from torch_lm_utils.text.templates.messages import Markers, Message, Turn, with_more_text, with_string
