@@ -423,6 +423,18 @@ def test_blocks_nest_and_a_handle_works_again():
         handle.adapter = second
 
 
+def test_adapters_that_have_no_sum_are_refused_when_they_meet():
+    module, dora, plain = stack(), lora(**{"0.lora_magnitude_vector": torch.ones(WIDTH)}), lora()
+    expected = with_delta(module, plain)(X)
+    handle = tlu.attach(module, dora)
+    with tlu.attach(module, None):
+        tlu.attach(module, plain)
+    with pytest.raises(tlu.AdapterError, match="DoRA"):
+        module(X)
+    handle.remove()
+    assert_close(module(X), expected)
+
+
 def test_adapters_on_a_module_and_on_its_child_come_off_in_any_order():
     module, outer, inner = nn.Sequential(stack()), lora("0.0"), lora()
     expected = with_delta(module[0], inner)

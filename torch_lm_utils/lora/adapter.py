@@ -132,9 +132,9 @@ class Adapter(Summarized, Mapping[str, Update]):
         Raises:
             AdapterError: A pattern is invalid or matches no module, a layer is negative, or nothing is left.
         """
-        kept = {path: self[path] for path in select(self, include, exclude, layers)}
-        removed = tuple(path for path in self if path not in kept)
-        return replace(self, _updates=kept, filtered_out=self.filtered_out + removed)
+        selected = {path: self[path] for path in select(self, include, exclude, layers)}
+        removed = tuple(path for path in self if path not in selected)
+        return replace(self, _updates=selected, filtered_out=self.filtered_out + removed)
 
     def scaled(self, strength: float) -> "Adapter":
         """Make the adapter stronger or weaker, by multiplying every module's scale.
@@ -245,13 +245,13 @@ class Adapter(Summarized, Mapping[str, Update]):
             litert.write(updates, target, base)
 
     def _summary(self) -> Summary:
-        low_rank = {path: update for path, update in self.items() if update.b is not None}
+        low_rank = [update for update in self.values() if update.rank]
         zero = [path for path, update in self.items() if update.b is not None and not update.b.any()]
         facts = {
             "format": self.format,
             "modules": f"{len(self):,} ({listing(dict.fromkeys(p.split('.')[-1] for p in self), limit=10)})",
-            "ranks": listing([str(rank) for rank in sorted({u.rank for u in low_rank.values()})]),
-            "scales": listing(dict.fromkeys(map(_scale, low_rank.values()))),
+            "ranks": listing([str(rank) for rank in sorted({update.rank for update in low_rank})]),
+            "scales": listing(dict.fromkeys(map(_scale, low_rank))),
             "size": format_bytes(sum(tensor.nbytes for tensor in self._tensors)),
             "tokenizer": listing(self.tokenizer_files),
             "filtered out": self.filtered_out
@@ -284,7 +284,8 @@ def _scale(update: Update) -> str:
 
 
 def _row(path: str, update: Update, zero: bool) -> tuple[object, ...]:
-    notes = ["all-zero B"] * zero + [PART_NAMES[part] for part in update.tensors() if part in PART_NAMES]
+    notes = ["all-zero B"] if zero else []
+    notes += [PART_NAMES[part] for part in update.tensors() if part in PART_NAMES]
     if not update.rank:
         return path, "", "", "", "", ", ".join(notes)
     *experts, outputs, inputs = update.shape

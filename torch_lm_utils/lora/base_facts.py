@@ -53,9 +53,8 @@ class BaseFacts:
         if all(fields.get(name) is None for name in _USUAL_FIELDS):
             raise AdapterError("config= is not a model's config: it has no model_type.")
         classes = whole.get("architectures")
-        return cls(
-            fields, name, str(classes[0]) if classes and isinstance(classes, list) else None, decoder_path
-        )
+        architecture = str(classes[0]) if classes and isinstance(classes, list) else None
+        return cls(fields, name, architecture, decoder_path)
 
     @property
     def given(self) -> bool:
@@ -67,12 +66,10 @@ class BaseFacts:
 
     def need(self, name: str, purpose: str) -> Any:
         """A field without which `purpose`, such as "Writing GGUF", cannot be done."""
-        if self.get(name) is None:
-            advice = (
-                "which config= lacks" if self.given else "so pass its folder, hub id or config as config="
-            )
-            raise AdapterError(f"{purpose} needs the base model's {name}, {advice}.")
-        return self.get(name)
+        if self.get(name) is not None:
+            return self.get(name)
+        advice = "which config= lacks" if self.given else "so pass its folder, hub id or config as config="
+        raise AdapterError(f"{purpose} needs the base model's {name}, {advice}.")
 
     def size(self, name: str, purpose: str) -> int:
         """A count or a width, with the defaults that all families share."""

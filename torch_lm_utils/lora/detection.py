@@ -28,28 +28,28 @@ _USUAL_NAMES = (*_PEFT_NAMES, "adapters.safetensors", "adapter_model.pt")
 _TORCHTUNE_NAME = re.compile(r"adapter_(model|[0-9]+)\.pt")
 
 
-def base_beside(source: Source) -> BaseFacts:
-    """What a torchtune folder says about the base model, whose `config.json` it has a copy of."""
-    config = source.find("config.json") if _is_from_torchtune(source) else None
-    fields = read_json(config) if config else {}
-    return BaseFacts.read(fields if "model_type" in fields else None)
+def read_source(source: Source, base: BaseFacts) -> tuple[RawAdapter, BaseFacts]:
+    """The adapter in a file or folder of any format, and `base` or else what the folder says of the model."""
+    with source.reading():
+        settings = source.find(CONFIG_FILE)
+        # PEFT and `Adapter.save` write more fields than torchtune, which also copies the model's config.
+        is_torchtune = settings is not None and not read_json(settings).keys() & {"bias", "lora_parameters"}
+        model_config = source.find("config.json") if is_torchtune else None
+        if model_config and not base.given and "model_type" in read_json(model_config):
+            base = BaseFacts.read(read_json(model_config))
+
+        path = source.file
+        if path is None or path.name in (CONFIG_FILE, *_PEFT_NAMES):
+            path = _torchtune_file(source) if is_torchtune else None
+        raw = _read_file(path or _weights_file(source), settings, base)
+        if model_config and path is None:
+            torchtune.refuse_wrong_rows_of_copy(raw, base)
+        if settings:  # Tokenizer files beside a loose weights file are not the adapter's.
+            raw.tokenizer_files = {name: file.content for name, file in read_tokenizer_files(source).items()}
+        return raw, base
 
 
-def read_source(source: Source, base: BaseFacts) -> RawAdapter:
-    """The adapter in a file or folder of any format."""
-    if source.file and source.file.name not in (CONFIG_FILE, *_PEFT_NAMES):
-        return _read_file(source.file, source, base)
-    original = _torchtune_file(source)
-    names = [name for name in unpickle(original) if isinstance(name, str)] if original else []
-    if original and any(map(torchtune.is_name, names)):
-        return _read_file(original, source, base)
-    raw = _read_file(_weights_file(source), source, base)
-    if _is_from_torchtune(source) and source.find("config.json"):
-        torchtune.refuse_wrong_rows_of_copy(raw, base)
-    return raw
-
-
-def _read_file(path: Path, source: Source, base: BaseFacts) -> RawAdapter:
+def _read_file(path: Path, settings: Path | None, base: BaseFacts) -> RawAdapter:
     check_not_lfs_pointer(path)
     with path.open("rb") as file:
         start = file.read(8)
@@ -59,7 +59,6 @@ def _read_file(path: Path, source: Source, base: BaseFacts) -> RawAdapter:
         raw = read_tensors(tflite.read(path), str(path), None, base)
     else:
         tensors = unpickle(path) if is_pickle(path) else open_tensors(path)
-        settings = source.find(CONFIG_FILE)
         raw = read_tensors(tensors, str(path), settings, base)
     values = sum(tensor.numel() for parts in raw.modules.values() for tensor in parts.values())
     if values > MAX_EXPANSION * path.stat().st_size:
@@ -94,25 +93,12 @@ def read_tensors(named: Mapping[Any, Any], origin: str, settings: Path | None, b
     return peft.read(tensors, origin, config, base)
 
 
-def read_tokenizer(source: Source) -> dict[str, bytes]:
-    """The tokenizer in an adapter's own folder. Files beside a loose weights file are ignored."""
-    if not source.find(CONFIG_FILE):
-        return {}
-    return {name: file.content for name, file in read_tokenizer_files(source).items()}
-
-
-def _is_from_torchtune(source: Source) -> bool:
-    """Whether torchtune may have written the folder's config. PEFT and `Adapter.save` write more fields."""
-    settings = source.find(CONFIG_FILE)
-    return settings is not None and not read_json(settings).keys() & {"bias", "lora_parameters"}
-
-
 def _torchtune_file(source: Source) -> Path | None:
-    """The last epoch's `.pt`, unless a newer adapter has been written to the folder."""
-    names = list(filter(_TORCHTUNE_NAME.fullmatch, source.names()))
-    if not names or not _is_from_torchtune(source):
-        return None
-    return source.find(max(names, key=lambda name: (len(name), name)))
+    """The last epoch's `.pt`, if it has torchtune's own names."""
+    names = filter(_TORCHTUNE_NAME.fullmatch, source.names())
+    latest = max(names, key=lambda name: (len(name), name), default=None)
+    path = source.find(latest) if latest else None
+    return path if path and any(torchtune.is_name(str(name)) for name in unpickle(path)) else None
 
 
 def _weights_file(source: Source) -> Path:

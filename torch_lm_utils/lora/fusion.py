@@ -8,7 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -54,10 +54,11 @@ def is_stacked(path: str) -> bool:
 
 def as_member(path: str) -> Member | None:
     """Where the module at `path` would lie in a model that fuses it, or None if no model does."""
-    if not (found := _MEMBER.fullmatch(current_name(path))):
+    match = _MEMBER.fullmatch(current_name(path))
+    if not match:
         return None
-    parent, *_, projection = filter(None, found.groups())
-    fused, expert = _FUSED[projection], found["expert"]
+    parent, *_, projection = filter(None, match.groups())
+    fused, expert = _FUSED[projection], match["expert"]
     return Member(f"{parent}.{fused}", int(expert) if expert else None, _PROJECTIONS[fused].index(projection))
 
 
@@ -65,7 +66,7 @@ def member_paths(fused: str, experts: int | None) -> list[list[str]]:
     """The projections in the weight `fused`, in row order: one list for each expert, or just one."""
     parent, _, name = fused.rpartition(".")
     parents = [parent] if experts is None else [f"{parent}.{expert}" for expert in range(experts)]
-    return [[f"{each}.{projection}" for projection in _PROJECTIONS[name]] for each in parents]
+    return [[f"{module}.{projection}" for projection in _PROJECTIONS[name]] for module in parents]
 
 
 def split(fused: str, update: Update, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, partial[Update]]:
@@ -75,8 +76,8 @@ def split(fused: str, update: Update, shapes: Mapping[str, tuple[int, ...]]) -> 
     """
     pieces = {}
     for expert, paths in enumerate(member_paths(fused, update.experts)):
-        stops = list(accumulate(shapes[path][0] for path in paths))
-        for path, start, stop in zip(paths, [0, *stops], stops, strict=False):
+        bounds = pairwise(accumulate((shapes[path][0] for path in paths), initial=0))
+        for path, (start, stop) in zip(paths, bounds, strict=True):
             pieces[path] = partial(_piece, update, expert, slice(start, stop))
     return pieces
 
@@ -91,11 +92,10 @@ def fuse(updates: Mapping[str, Update], shape: tuple[int, ...]) -> Update:
     experts, outputs, inputs = (1, *shape)[-3:]
     first = next(iter(members))
     heights = _heights(members[first], len(updates[first].factors[1]), outputs)
-    fits = 0 < min(heights) <= sum(heights) == outputs and all(
-        updates[path].shape == (heights[member.position], inputs)
-        and (len(shape) == 2 if member.expert is None else len(shape) == 3 and member.expert < experts)
-        for path, member in members.items()
-    )
+    fits = min(heights) > 0 and sum(heights) == outputs
+    for path, member in members.items():
+        has_place = len(shape) == 2 if member.expert is None else len(shape) == 3 and member.expert < experts
+        fits &= has_place and updates[path].shape == (heights[member.position], inputs)
     if not fits:
         shapes = [f"{path} {list(update.shape)}" for path, update in updates.items()]
         raise AdapterError(f"A fused weight of shape {list(shape)} has no place for {listing(shapes)}.")
@@ -103,7 +103,7 @@ def fuse(updates: Mapping[str, Update], shape: tuple[int, ...]) -> Update:
     ranks = [0] * len(heights)
     for path, member in members.items():
         ranks[member.position] = max(ranks[member.position], updates[path].rank)
-    blank = {
+    parts = {
         "a": torch.zeros(experts, sum(ranks), inputs),
         "b": torch.zeros(experts, outputs, sum(ranks)),
         "b_bias": torch.zeros(experts, outputs),
@@ -114,14 +114,14 @@ def fuse(updates: Mapping[str, Update], shape: tuple[int, ...]) -> Update:
         top, left = sum(heights[: member.position]), sum(ranks[: member.position])
         rows, columns = slice(top, top + heights[member.position]), slice(left, left + update.rank)
         a, b = update.factors
-        blank["a"][expert, columns] = a
-        blank["b"][expert, rows, columns] = update.scale * b
+        parts["a"][expert, columns] = a
+        parts["b"][expert, rows, columns] = update.scale * b
         if update.b_bias is not None:
-            blank["b_bias"][expert, rows] = update.scale * update.b_bias
+            parts["b_bias"][expert, rows] = update.scale * update.b_bias
         if update.magnitude is not None:
-            blank["magnitude"][expert, rows] = update.magnitude
+            parts["magnitude"][expert, rows] = update.magnitude
     used = {part for update in updates.values() for part in update.tensors()}
-    filled = {part: blank[part] if len(shape) == 3 else blank[part][0] for part in used}
+    filled = {part: parts[part] if len(shape) == 3 else parts[part][0] for part in used}
     return Update(filled["a"], filled["b"], b_bias=filled.get("b_bias"), magnitude=filled.get("magnitude"))
 
 

@@ -12,11 +12,12 @@ from torch_lm_utils.display import Summary, listing
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.adapter import Adapter
 from torch_lm_utils.lora.base_facts import BaseFacts
-from torch_lm_utils.lora.detection import base_beside, read_source, read_tensors, read_tokenizer
+from torch_lm_utils.lora.detection import read_source, read_tensors
 from torch_lm_utils.lora.formats.tflite import NoWeightsError
 from torch_lm_utils.lora.module_paths import Layers, select
 from torch_lm_utils.lora.raw_adapter import RawAdapter
 from torch_lm_utils.lora.update import Update
+from torch_lm_utils.models.readers.names import in_layer_order
 from torch_lm_utils.storage.overwriting import stamps
 from torch_lm_utils.storage.patterns import Patterns
 from torch_lm_utils.storage.sources.source import Source
@@ -74,36 +75,34 @@ def load_adapter(
         )
     base = BaseFacts.read(config)
     if isinstance(source, Mapping):
-        raw, tokenizer = read_tensors(source, "The state dict", None, base), {}
+        raw = read_tensors(source, "The state dict", None, base)
     else:
-        files = Source(source, revision=revision, subfolder=subfolder)
-        with files.reading():
-            base = base if base.given else base_beside(files)
-            raw, tokenizer = read_source(files, base), read_tokenizer(files)
-    names = dict.fromkeys([*sorted(raw.modules, key=_natural_order), *raw.strays])
-    kept = dict.fromkeys(select(names, include, exclude, layers))
-    if strays := [f"{name}: {raw.strays[name]}" for name in kept if name in raw.strays]:
+        raw, base = read_source(Source(source, revision=revision, subfolder=subfolder), base)
+    names = dict.fromkeys([*sorted(raw.modules, key=in_layer_order), *raw.strays])
+    selected = select(names, include, exclude, layers)
+    if strays := [f"{name}: {raw.strays[name]}" for name in selected if name in raw.strays]:
         lines = listing(strays, "\n  ", limit=12)
         raise AdapterError(
             f"{raw.origin} has tensors that cannot be applied:\n  {lines}\nTo do without them, pass exclude=."
         )
-    updates = _scaled(raw, {path: raw.update(path) for path in kept}, lora_scaling)
+    updates = _scaled(raw, {path: raw.update(path) for path in selected}, lora_scaling)
     for message in raw.warnings:
         warnings.warn(message, stacklevel=2)
     removed = tuple(name for name in names if name not in updates)
-    return Adapter(updates, raw.format, removed, tokenizer, base, raw.peft_fields, stamps(raw.origin))
+    return Adapter(
+        updates, raw.format, removed, raw.tokenizer_files, base, raw.peft_fields, stamps(raw.origin)
+    )
 
 
 def describe_adapter(source: Source) -> Summary:
     """What an adapter's file holds, even where `load_adapter` would need to be told more."""
     try:
-        with source.reading():
-            raw, tokenizer = read_source(source, base_beside(source)), read_tokenizer(source)
+        raw, _ = read_source(source, BaseFacts())
     except NoWeightsError as error:
         return error.summary
-    paths = sorted(raw.modules, key=_natural_order)
+    paths = sorted(raw.modules, key=in_layer_order)
     updates = {path: raw.update(path, reorder=False) for path in paths}
-    summary = Adapter(updates, raw.format, (), tokenizer)._summary()
+    summary = Adapter(updates, raw.format, (), raw.tokenizer_files)._summary()
     facts = {"source": source, **summary.facts}
     if raw.scale is None:
         facts["scales"] = "unknown: the file has none, so load it with lora_scaling (alpha / rank)"
@@ -132,8 +131,3 @@ def _scaled(raw: RawAdapter, updates: dict[str, Update], lora_scaling: float | N
         raise ValueError(f"lora_scaling must be a finite number, not {lora_scaling}.")
     scale = float(lora_scaling)
     return {path: replace(update, scale=scale) if update.rank else update for path, update in updates.items()}
-
-
-def _natural_order(path: str) -> list[str]:
-    """Layer 2 before layer 10."""
-    return [part.zfill(9) if part.isdigit() else part for part in path.split(".")]

@@ -190,8 +190,7 @@ def _misfits(update: Update, target: Target) -> Iterator[str]:
         elif update.embedding != (target.kind == "embedding"):
             yield f"is an embedding only in the {'adapter' if update.embedding else 'model'}"
         elif update.shape != wanted:
-            found, expected = _features(update.shape), _features(wanted)
-            yield _difference("maps", f"{found} features", expected)
+            yield _difference("maps", f"{_features(update.shape)} features", _features(wanted))
         elif update.b_bias is not None and target.kind == "parameter":
             yield "has a LoRA bias, for which the model has no place"
 
@@ -201,8 +200,8 @@ def _misfits(update: Update, target: Target) -> Iterator[str]:
         elif not target.vocabulary and target.kind != "embedding":
             yield "has trainable tokens, but is neither an embedding nor the head"
         elif update.token_rows.shape[1] != shape[1] or max(update.token_ids) >= shape[0]:
-            found = f"{update.token_rows.shape[1]} wide, with ids up to {max(update.token_ids)}"
-            yield f"the trainable tokens are {found}, and the model's matrix is {list(shape)}"
+            sizes = f"{update.token_rows.shape[1]} wide, with ids up to {max(update.token_ids)}"
+            yield f"the trainable tokens are {sizes}, and the model's matrix is {list(shape)}"
 
 
 def _features(shape: tuple[int, ...]) -> str:

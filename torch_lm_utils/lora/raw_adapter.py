@@ -38,6 +38,7 @@ class RawAdapter:
     """What the adapter will cost in memory."""
     peft_fields: Mapping[str, Any] = field(default_factory=dict)
     """What the file says about its base model and task, as fields of PEFT's config."""
+    tokenizer_files: Mapping[str, bytes] = field(default_factory=dict)
 
     def put(self, path: str, part: str, tensor: Tensor) -> None:
         first = self.modules.setdefault(path, {}).setdefault(part, tensor)

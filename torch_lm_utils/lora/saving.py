@@ -1,7 +1,6 @@
 """What a saved adapter replaces, and how a later save recognises it."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
@@ -43,11 +42,7 @@ def tokenizer_to_write(files: Mapping[str, bytes], target: Target) -> Mapping[st
     return changes
 
 
-def adapter_file(target: Target) -> AbstractContextManager[Path]:
-    """The path at which to write a GGUF or LiteRT adapter, which has to hold `MARK`."""
-    return target.file(_has_mark)
-
-
-def _has_mark(path: Path) -> bool:
+def has_mark(path: Path) -> bool:
+    """Whether we wrote this GGUF or LiteRT adapter."""
     with path.open("rb") as file:
         return MARK.encode() in file.read(_MARK_WITHIN)

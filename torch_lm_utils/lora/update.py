@@ -13,17 +13,16 @@ from torch_lm_utils.errors import AdapterError
 MAX_RANK = 4096
 
 PART_NAMES = {
-    "magnitude": "DoRA",
     "b_bias": "LoRA bias",
+    "magnitude": "DoRA",
     "weight": "replaced weight",
     "base_weight": "own base weight",
     "bias": "replaced bias",
     "token_rows": "token rows",
 }
-"""What users call each field of `Update` that goes beyond plain LoRA."""
+"""What users call each field of `Update` that goes beyond plain LoRA, in the order of fingerprints."""
 UNADDABLE = ("magnitude", "weight", "bias", "token_rows")
 """The fields that have no meaning in a sum or a multiple of updates."""
-_TENSOR_FIELDS = ("a", "b", "b_bias", "magnitude", "weight", "base_weight", "bias", "token_rows")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -84,7 +83,8 @@ class Update:
 
     def tensors(self) -> dict[str, Tensor]:
         """The tensors that are present, by field name."""
-        return {name: value for name in _TENSOR_FIELDS if (value := getattr(self, name)) is not None}
+        tensors = {name: getattr(self, name) for name in ("a", "b", *PART_NAMES)}
+        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
     def mapped(self, function: Callable[[str, Tensor], Tensor]) -> "Update":
         """The same update with `function(field name, tensor)` in place of each tensor."""

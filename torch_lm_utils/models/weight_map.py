@@ -9,8 +9,9 @@ from torch_lm_utils.display import Summarized, Summary
 from torch_lm_utils.models.blocks import Experts
 from torch_lm_utils.models.families import FAMILIES
 from torch_lm_utils.models.readers.checkpoint import named_weights
+from torch_lm_utils.models.readers.names import in_layer_order
 from torch_lm_utils.models.weights import HEAD, Weights, blocks_of
-from torch_lm_utils.quant.matrix import Matrix, format_name, to_float32
+from torch_lm_utils.quant.matrix import format_name, to_float32
 from torch_lm_utils.read_only import ReadOnly
 
 
@@ -30,13 +31,14 @@ class WeightMap(Summarized, ReadOnly, Mapping[str, Tensor]):
 
     def __getitem__(self, name: str) -> Tensor:
         self._weights.check_files()
-        return torch.cat(list(map(_values, self._parts[name]))).view(self._shapes[name])
+        parts = [part if isinstance(part, Tensor) else to_float32(part) for part in self._parts[name]]
+        return torch.cat(parts).view(self._shapes[name])
 
     def __contains__(self, name: object) -> bool:
         return name in self._parts
 
     def __iter__(self) -> Iterator[str]:
-        return iter(sorted(self._parts, key=_in_layer_order))
+        return iter(sorted(self._parts, key=in_layer_order))
 
     def __len__(self) -> int:
         return len(self._parts)
@@ -49,11 +51,3 @@ class WeightMap(Summarized, ReadOnly, Mapping[str, Tensor]):
     def _summary(self) -> Summary:
         rows = [(name, list(self._shapes[name]), format_name(self._parts[name][0])) for name in self]
         return Summary("Weights", {"tensors": f"{len(self):,}"}, ("name", "shape", "stored as"), rows)
-
-
-def _values(matrix: Matrix) -> Tensor:
-    return matrix if isinstance(matrix, Tensor) else to_float32(matrix)
-
-
-def _in_layer_order(name: str) -> list[str]:
-    return [part.zfill(9) if part.isdigit() else part for part in name.split(".")]

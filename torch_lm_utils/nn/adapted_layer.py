@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from torch_lm_utils.decoder.linear import adapt, updated_bias, widened, with_update
 from torch_lm_utils.lora.fusion import EXPERT_WEIGHTS
 from torch_lm_utils.lora.matching import Term, evaluate
-from torch_lm_utils.lora.update import Update, total
+from torch_lm_utils.lora.update import UNADDABLE, Update, refuse_parts, total
 from torch_lm_utils.nn.adapted_tensor import Adapted, stored
 from torch_lm_utils.nn.layers import holds_codes, is_router, is_transposed
 
@@ -91,7 +91,10 @@ class _Parameters(dict[str, nn.Parameter | None]):
 
 
 def _needs_hooks(layer: nn.Module) -> bool:
-    """A `Linear`'s own forward may use codes or a packed copy, or scale its result. PEFT adds to that."""
+    """A `Linear`'s own forward may use codes or a packed copy, or scale its result. PEFT adds to that.
+
+    It takes hooks, because accelerate gives an offloaded layer a `forward` that passes by its class's.
+    """
     if not isinstance(layer, nn.Linear) or is_router(layer):
         return False
     return type(layer).forward is not nn.Linear.forward or holds_codes(layer.weight)
@@ -150,10 +153,13 @@ def _unadapted(layer: AdaptedLayer, name: str) -> Any:
 
 def _update(layer: AdaptedLayer, name: str, device: torch.device) -> Update:
     """The sum of the updates to a parameter, but no LoRA inside a call whose output `_leave` will adapt."""
-    terms = active_terms(layer, name)
-    if not terms:
+    updates = evaluate(active_terms(layer, name))
+    if not updates:
         return Update()
-    update = total(evaluate(terms)).to(device)
+    if len(updates) > 1:  # `attach` cannot check those that an `attach(module, None)` has kept apart.
+        for update in updates:
+            refuse_parts({type(layer).__name__: update}, "be added to another", *UNADDABLE)
+    update = total(updates).to(device)
     if layer._callers and _thread() in layer._callers:
         return replace(update, a=None, b=None, b_bias=None, magnitude=None)
     return update

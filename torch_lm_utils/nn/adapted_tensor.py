@@ -140,9 +140,11 @@ class AdaptedTensor(Tensor):
                 return func(adapted.base, *args[1:], **kwargs)
             if name in _OF_THE_PARAMETER or (func.__name__ == "__get__" and name not in _VIEWS):
                 return func(adapted.parameter, *args[1:], **kwargs)
-            if (derived := _derived(adapted, name, func, _folded(args[1:]), kwargs)) is not None:
+            derived = _derived(adapted, name, func, _folded(args[1:]), kwargs)
+            if derived is not None:
                 return derived.tensor()
-        if (product := _low_rank_product(name, func, args, kwargs)) is not None:
+        product = _low_rank_product(name, func, args, kwargs)
+        if product is not None:
             return product
         result = func(*_folded(args), **_folded(kwargs))
         if name in _VIEWS and result._is_view():

@@ -5,7 +5,6 @@ from collections import defaultdict
 from functools import cached_property
 from typing import Literal, Self
 
-import torch
 from torch import nn
 
 from torch_lm_utils.errors import AdapterError
@@ -51,22 +50,17 @@ def attach(module: nn.Module, adapter: Adapter | None) -> "Attachment":
 class Attachment(ReadOnly):
     """An adapter on a module, until `remove` or the end of a `with` block."""
 
+    module: nn.Module
+    adapter: Adapter | None
+
     def __init__(self, module: nn.Module, adapter: Adapter | None) -> None:
-        self._module, self._adapter = module, adapter
+        vars(self).update(module=module, adapter=adapter)
         self._entries: dict[nn.Module, Entry] | None = None
         """By layer. It is None while the adapter is off."""
         self._unentered: _Undo | None = None
         """How to undo the latest `attach`, until a `with` block takes that over."""
         self._blocks: list[tuple[Attachment, _Undo]] = []
         """For each open `with` block, the handle that holds its adapter, and how to undo it."""
-
-    @property
-    def module(self) -> nn.Module:
-        return self._module
-
-    @property
-    def adapter(self) -> Adapter | None:
-        return self._adapter
 
     def remove(self) -> None:
         """Take the adapter off. Doing so again does nothing."""
@@ -75,16 +69,18 @@ class Attachment(ReadOnly):
         for layer, entry in self._entries.items():
             remove_entry(layer, entry)
         self._entries = self._unentered = None
-        attachments = vars(self._module)[_ATTACHMENTS]
+        attachments = vars(self.module)[_ATTACHMENTS]
         attachments.remove(self)
         if not attachments:
-            del vars(self._module)[_ATTACHMENTS]
-        layers.record_vocabulary_size(self._module)
+            del vars(self.module)[_ATTACHMENTS]
+        layers.record_vocabulary_size(self.module)
 
     def __enter__(self) -> Self:
         holder: Attachment = self
-        if self._unentered is None:
-            holder = (self if self._entries is None else Attachment(self._module, self._adapter))._apply()
+        if self._entries is None:
+            holder = self._apply()
+        elif self._unentered is None:  # It may be hidden by an `attach(module, None)`.
+            holder = Attachment(self.module, self.adapter)._apply()
         assert holder._unentered is not None
         self._blocks.append((holder, holder._unentered))
         holder._unentered = None
@@ -98,41 +94,41 @@ class Attachment(ReadOnly):
             holder._swap(undo)
 
     def __repr__(self) -> str:
-        subject = "no adapter" if self._adapter is None else f"an adapter of {len(self._adapter):,} modules"
+        subject = "no adapter" if self.adapter is None else f"an adapter of {len(self.adapter):,} modules"
         state = "removed from" if self._entries is None else "on"
-        return f"Attachment({subject}, {state} {type(self._module).__name__})"
+        return f"Attachment({subject}, {state} {type(self.module).__name__})"
 
     @cached_property
     def _fingerprint(self) -> str | None:
         """As it was when first compared, so that no adapter is hashed again for each one that is attached."""
-        return None if self._adapter is None else self._adapter.fingerprint
+        return None if self.adapter is None else self.adapter.fingerprint
 
     def _apply(self) -> "Attachment":
         """Put the adapter on, and give the handle that holds it: an earlier one, if its adapter is equal."""
-        attachments: list[Attachment] = vars(self._module).get(_ATTACHMENTS, [])
+        attachments: list[Attachment] = vars(self.module).get(_ATTACHMENTS, [])
         for earlier in reversed(attachments):
-            if earlier._adapter is None or self._adapter is None:
+            if earlier.adapter is None or self.adapter is None:
                 break
-            is_same = earlier._adapter is self._adapter
-            if is_same or self._fingerprint == earlier._fingerprint == earlier._adapter.fingerprint:
-                earlier._unentered = earlier._adapter
-                earlier._swap(self._adapter)
+            is_same = earlier.adapter is self.adapter
+            if is_same or self._fingerprint == earlier._fingerprint == earlier.adapter.fingerprint:
+                earlier._unentered = earlier.adapter
+                earlier._swap(self.adapter)
                 return earlier
-        self._entries = _entries_for(self._module, self._adapter, is_added=True)
+        self._entries = _entries_for(self.module, self.adapter, is_added=True)
         for layer, entry in self._entries.items():
             add_entry(layer, entry)
         attachments.append(self)
-        vars(self._module)[_ATTACHMENTS] = attachments
-        layers.record_vocabulary_size(self._module)
+        vars(self.module)[_ATTACHMENTS] = attachments
+        layers.record_vocabulary_size(self.module)
         self._unentered = "remove"
         return self
 
     def _swap(self, adapter: Adapter) -> None:
         """Read the tensors of an equal adapter from now on, since that is the one its caller will edit."""
-        if self._entries is not None and adapter is not self._adapter:
-            for layer, entry in _entries_for(self._module, adapter, is_added=False).items():
+        if self._entries is not None and adapter is not self.adapter:
+            for layer, entry in _entries_for(self.module, adapter, is_added=False).items():
                 self._entries[layer].terms = entry.terms
-            self._adapter = adapter
+            vars(self).update(adapter=adapter)
 
 
 def _entries_for(module: nn.Module, adapter: Adapter | None, *, is_added: bool) -> dict[nn.Module, Entry]:
@@ -149,7 +145,8 @@ def _entries_for(module: nn.Module, adapter: Adapter | None, *, is_added: bool) 
         updates = evaluate(terms)
         # Those that are attached add up, so one stands for all. Only base weights differ among them.
         most = 1 if all(update.base_weight is None for update in updates) else None
-        if is_added and (earlier := active_terms(layer, name, most)):
+        earlier = active_terms(layer, name, most)
+        if is_added and earlier:
             check_addable(path, [*evaluate(earlier), *updates])
         if layers.holds_codes(weight):
             _check_codes(path, layer, updates)
@@ -162,8 +159,12 @@ def _entries_for(module: nn.Module, adapter: Adapter | None, *, is_added: bool) 
     for path, target in targets.items():
         if target.tie is not None and target.tie in ties:
             entries.setdefault(module.get_submodule(path), Entry())
-    if len(devices) == 1:
-        _warn_of_copies(adapter, devices.pop())
+    device = devices.pop() if len(devices) == 1 else None
+    if device and device.type != "meta" and adapter._tensors[0].device != device:
+        warnings.warn(
+            f"Every call will copy the adapter to {device}. Attach adapter.to('{device}') to save that time.",
+            stacklevel=4,
+        )
     return dict(entries)
 
 
@@ -174,12 +175,4 @@ def _check_codes(path: str, layer: nn.Module, updates: list[Update]) -> None:
     for update in updates:
         refuse_parts(
             {path: update}, "go on a quantised layer", "magnitude", "weight", "base_weight", "token_rows"
-        )
-
-
-def _warn_of_copies(adapter: Adapter, device: torch.device) -> None:
-    if device.type != "meta" and adapter._tensors[0].device != device:
-        warnings.warn(
-            f"Every call will copy the adapter to {device}. Attach adapter.to('{device}') to save that time.",
-            stacklevel=5,
         )

@@ -38,12 +38,7 @@ def merge(module: AnyModule, adapter: Adapter) -> AnyModule:
     root = layers.checked_module(module, adapter)
     if any(isinstance(layer, AdaptedLayer) for layer in root.modules()):
         raise AdapterError("The module has an adapter attached. Call its handle's remove() before merging.")
-    parameters, error = _merged_parameters(root, adapter)
-    if error > MAX_ROUNDING:
-        raise AdapterError(
-            "The update is too small for the weights' dtype, which would round most of it away (an error of "
-            f"{error:.0%}). Merge into module.float() and keep that dtype, or use attach."
-        )
+    parameters = _merged_parameters(root, adapter)
     vocabulary = layers.vocabulary_layers(root)
     matrices = len({id(layer.weight) for layer in vocabulary})
     for (layer, name), parameter in parameters.items():
@@ -54,10 +49,8 @@ def merge(module: AnyModule, adapter: Adapter) -> AnyModule:
     return module
 
 
-def _merged_parameters(
-    module: nn.Module, adapter: Adapter
-) -> tuple[dict[tuple[nn.Module, str], nn.Parameter], float]:
-    """The new parameters by layer and name, and their rounding error as a share of the update."""
+def _merged_parameters(module: nn.Module, adapter: Adapter) -> dict[tuple[nn.Module, str], nn.Parameter]:
+    """The new parameters, by layer and name."""
     parameters = {}
     successors: dict[int, nn.Parameter] = {}
     errors, sizes = [], []
@@ -80,7 +73,13 @@ def _merged_parameters(
         bias = updated_bias(old_bias, update)
         if bias is not None and bias is not old_bias:
             parameters[layer, "bias"] = _parameter(bias, old if old_bias is None else old_bias)
-    return parameters, math.hypot(*errors) / math.hypot(*sizes) if any(sizes) else 0.0
+    error, size = math.hypot(*errors), math.hypot(*sizes)
+    if size and error > MAX_ROUNDING * size:
+        raise AdapterError(
+            "The update is too small for the weights' dtype, which would round most of it away (an error of "
+            f"{error / size:.0%}). Merge into module.float() and keep that dtype, or use attach."
+        )
+    return parameters
 
 
 def _check_mergeable(path: str, weight: Tensor) -> None:

@@ -35,12 +35,12 @@ def with_one_alpha(updates: Mapping[str, Update]) -> tuple[float, dict[str, Upda
     """
     alphas = [update.scale * update.rank for update in updates.values()]
     alpha = mode([alpha for alpha in alphas if alpha] or [1.0])
-    return alpha, {
-        path: _with_alpha(update, alpha) if update.rank else update for path, update in updates.items()
-    }
+    return alpha, {path: _with_alpha(update, alpha) for path, update in updates.items()}
 
 
 def _with_alpha(update: Update, alpha: float) -> Update:
+    if not update.rank:
+        return update
     factor = update.scale * update.rank / alpha
     update = update.mapped(lambda part, tensor: factor * tensor if part in ("b", "b_bias") else tensor)
     return replace(update, scale=alpha / update.rank)

@@ -10,15 +10,16 @@ from pathlib import Path
 import torch
 
 from torch_lm_utils.display import listing
-from torch_lm_utils.errors import AdapterError, FormatError, UnsupportedError
+from torch_lm_utils.errors import AdapterError, UnsupportedError
 from torch_lm_utils.extras import import_extra
 from torch_lm_utils.lora.base_facts import BaseFacts
 from torch_lm_utils.lora.formats.conversions import HEAD_COUNTS, rotary_rows, with_one_alpha, with_rows
 from torch_lm_utils.lora.formats.peft_config import is_number
 from torch_lm_utils.lora.module_paths import bare
 from torch_lm_utils.lora.raw_adapter import RawAdapter
-from torch_lm_utils.lora.saving import MARK, adapter_file
+from torch_lm_utils.lora.saving import MARK, has_mark
 from torch_lm_utils.lora.update import PART_NAMES, Update, refuse_parts
+from torch_lm_utils.models.config.fields import Fields
 from torch_lm_utils.models.readers.gguf.architectures import ARCHITECTURES, Architecture
 from torch_lm_utils.models.readers.gguf.conversions import value_head_order
 from torch_lm_utils.models.readers.gguf.names import OUTER_NAMES, PROJECTION_NAMES
@@ -44,20 +45,18 @@ _DELTA_RULE_SIZES = ("linear_num_key_heads", "linear_num_value_heads", "linear_v
 
 def read(path: Path, base: BaseFacts) -> RawAdapter:
     file = open_gguf(path)
-    fields = file.fields
-    if (kind := fields.get("general.type")) != "adapter":
+    fields, header = file.fields, Fields(file.fields, str(path))
+    kind = fields.get("general.type")
+    if kind != "adapter":
         raise AdapterError(f"{path} is a model, not an adapter: its general.type is {kind!r}.")
-    architecture, alpha = str(fields.get("general.architecture")), fields.get("adapter.lora.alpha", 0.0)
     if fields.get("adapter.type") != "lora":
-        raise UnsupportedError(f"{path} has adapter.type={fields.get('adapter.type')!r}; expected lora.")
+        raise header.unsupported("adapter.type", "Only lora is.")
     if fields.get("adapter.alora.invocation_tokens"):
-        raise UnsupportedError(f"{path} has adapter.alora.invocation_tokens, which is not supported.")
-    if architecture not in _ARCHITECTURES:
-        raise UnsupportedError(
-            f"{path} has general.architecture={architecture!r}, whose layout is not known."
-        )
+        raise header.unsupported("adapter.alora.invocation_tokens", "It acts only after certain tokens.")
+    architecture = header.choice("general.architecture", _ARCHITECTURES)
+    alpha = fields.get("adapter.lora.alpha", 0.0)
     if not is_number(alpha):
-        raise FormatError(f"{path} has adapter.lora.alpha={alpha!r}; expected a number.")
+        raise header.invalid("adapter.lora.alpha", "a number")
 
     def size(field: str) -> int:
         stored = fields.get(f"{architecture}.{_HEADER_KEYS.get(field)}")
@@ -98,7 +97,7 @@ def write(updates: Mapping[str, Update], target: Target, base: BaseFacts) -> Non
         arrays[f"{names[module]}.weight.lora_a"] = (a.T if update.embedding else a).numpy(force=True)
         arrays[f"{names[module]}.weight.lora_b"] = b.numpy(force=True)
 
-    with adapter_file(target) as staged:
+    with target.file(has_mark) as staged:
         with closing(import_extra("gguf").GGUFWriter(staged, architecture)) as writer:
             writer.add_type("adapter")
             writer.add_bool(MARK, True)

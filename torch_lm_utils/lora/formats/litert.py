@@ -51,8 +51,8 @@ def write(adapter: Mapping[str, Update], target: Target, base: BaseFacts) -> Non
     refuse_parts(adapter, "be written for LiteRT", *PART_NAMES)
     updates = {bare(module): update for module, update in adapter.items()}
     layers = base.size("num_hidden_layers", _PURPOSE) if base.given else len(updates) // len(_PROJECTIONS)
-    slots = {f"layers.{i}.self_attn.{name}": (i, name) for i in range(layers) for name in _PROJECTIONS}
-    if unknown := [module for module in adapter if bare(module) not in slots]:
+    modules = {f"layers.{i}.self_attn.{name}": (i, name) for i in range(layers) for name in _PROJECTIONS}
+    if unknown := [module for module in adapter if bare(module) not in modules]:
         raise AdapterError(
             f"LiteRT cannot express {listing(unknown)}: it takes only {', '.join(_PROJECTIONS)} of the base "
             "model's layers, and config= is needed unless the adapter has all four in each. "
@@ -60,9 +60,10 @@ def write(adapter: Mapping[str, Update], target: Target, base: BaseFacts) -> Non
         )
     rank = _file_rank(max(update.rank for update in updates.values()), base)
     tensors = {}
-    for module, (layer, projection) in slots.items():
+    for module, (layer, projection) in modules.items():
         update = updates.get(module) or _zeros(projection, base)
-        if base.given and update.shape != (shape := _shape(projection, base)):
+        shape = _shape(projection, base) if base.given else update.shape
+        if update.shape != shape:
             raise AdapterError(f"{module} is not {list(shape)}. Is config= its base model's?")
         (a, b), padding = update.factors, (0, rank - update.rank)
         tensors[input_name(layer, projection, "a")] = pad(update.scale * a.T, padding)

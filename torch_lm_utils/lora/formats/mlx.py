@@ -3,17 +3,16 @@
 Experts' factors are not transposed. They are stacked, as `[experts, rank, in]` and `[experts, out, rank]`.
 """
 
-import reprlib
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
-from torch_lm_utils.errors import AdapterError, FormatError
+from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.base_facts import BaseFacts
 from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE, is_number
 from torch_lm_utils.lora.raw_adapter import RawAdapter
-from torch_lm_utils.models.config.fields import MAX_EXPERTS
+from torch_lm_utils.models.config.fields import MAX_EXPERTS, Fields
 from torch_lm_utils.models.readers.mlx import expert_name, is_stacked, transformers_name
 
 _PARTS = {"lora_a": "a", "lora_b": "b", "m": "magnitude"}
@@ -34,10 +33,10 @@ def read(
     raw = RawAdapter("mlx-lm", origin)
     if isinstance(fields.get("model"), str):
         raw.peft_fields = {"base_model_name_or_path": fields["model"]}
-    if (parameters := fields.get("lora_parameters")) is not None:
+    parameters = fields.get("lora_parameters")
+    if parameters is not None:
         if not isinstance(parameters, dict) or not is_number(parameters.get("scale")):
-            found = reprlib.repr(parameters)
-            raise FormatError(f"{origin}: {CONFIG_FILE} has lora_parameters={found}; expected a scale in it.")
+            raise Fields(fields, f"{origin}: {CONFIG_FILE}").invalid("lora_parameters", "one with a scale")
         raw.scale = lambda path, rank: float(parameters["scale"])
 
     for name, tensor in tensors.items():

@@ -2,22 +2,22 @@
 
 import math
 import re
-import reprlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from torch_lm_utils.errors import AdapterError, FormatError, UnsupportedError
+from torch_lm_utils.errors import AdapterError
+from torch_lm_utils.models.config.fields import Fields
 
 CONFIG_FILE = "adapter_config.json"
 
 _REFUSED = {
-    "alora_invocation_tokens": "it acts only after certain tokens",
-    "arrow_config": "it routes each token among several adapters",
-    "kasa_config": "it truncates the base weights",
-    "layer_replication": "it adds layers to the base model",
-    "use_bdlora": "its factors are block-diagonal",
-    "use_qalora": "it pools each module's input",
+    "alora_invocation_tokens": "It acts only after certain tokens.",
+    "arrow_config": "It routes each token among several adapters.",
+    "kasa_config": "It truncates the base weights.",
+    "layer_replication": "It adds layers to the base model.",
+    "use_bdlora": "Its factors are block-diagonal.",
+    "use_qalora": "It pools each module's input.",
 }
 # All other initialisations subtract from the base weights, or may.
 _PLAIN_INITS = (None, True, False, "eva", "gaussian", "mica", "nora", "orthogonal")
@@ -55,44 +55,42 @@ class PeftConfig:
     """The `fields` of the file `origin`. A variant that cannot be reproduced is refused on construction."""
 
     def __init__(self, fields: Mapping[str, Any], origin: str) -> None:
-        self._fields, self.origin, self.given = fields, origin, bool(fields)
+        self._fields, self.origin = Fields(fields, origin), origin
+        self.given, self.has_scale = bool(fields), "lora_alpha" in fields
         self.carried = {name: fields[name] for name in _CARRIED if fields.get(name)}
         if fields.get("peft_type", "LORA") != "LORA":
-            raise self._refusal("peft_type", "only LORA is")
+            raise self._fields.unsupported("peft_type", "Only LORA is.")
         for name, reason in _REFUSED.items():
             if fields.get(name):
-                raise self._refusal(name, reason)
+                raise self._fields.unsupported(name, reason)
         # PEFT switches a feature on with true, a list or an object. A number or a string only tunes one, and
         # is written at its default while the feature is off.
         for name, value in fields.items():
             if name not in _KNOWN and value and isinstance(value, bool | list | dict):
-                raise self._refusal(name, "the field is unknown. If it affects only training, delete it")
+                raise self._fields.unsupported(name, "Delete it if it affects only training.")
         if fields.get("init_lora_weights") not in _PLAIN_INITS:
-            raise self._refusal(
+            raise self._fields.unsupported(
                 "init_lora_weights",
-                "the adapter was trained on top of rewritten base weights. Where PEFT can, save it as plain "
-                "LoRA with save_pretrained(path_initial_model_for_weight_conversion=...)",
+                "The adapter was trained on top of rewritten base weights. Where PEFT can, save it as plain "
+                "LoRA with save_pretrained(path_initial_model_for_weight_conversion=...).",
             )
         parameters = fields.get("target_parameters") or []
         if not isinstance(parameters, list) or not all(isinstance(name, str) for name in parameters):
-            raise self._invalid("target_parameters", "a list of names")
+            raise self._fields.invalid("target_parameters", "a list of names")
         if not all(map(_PARAMETER.fullmatch, parameters)):
-            raise self._refusal("target_parameters", "only the weights of experts and routers are")
+            raise self._fields.unsupported("target_parameters", "Only experts and routers are.")
         self.parameters = {tuple(name.split(".")) for name in parameters}
         self._patterns = {name: self._read_patterns(name) for name in ("rank_pattern", "alpha_pattern")}
         self._rslora = self.flag("use_rslora")
         for name in ("r", "lora_alpha"):
             if name in fields and not is_number(fields[name]):
-                raise self._invalid(name, "a number")
-
-    @property
-    def has_scale(self) -> bool:
-        return "lora_alpha" in self._fields
+                raise self._fields.invalid(name, "a number")
 
     @property
     def version(self) -> tuple[int, ...]:
         """The version of PEFT that wrote the file. It is empty before 0.18, which did not record it."""
-        return tuple(map(int, re.findall("[0-9]{1,9}", str(self._fields.get("peft_version")))[:3]))
+        numbers = re.findall("[0-9]{1,9}", str(self._fields.values.get("peft_version")))
+        return tuple(map(int, numbers[:3]))
 
     def targets(self, parameter: str) -> bool:
         """Whether `target_parameters` has the parameter with this full name."""
@@ -100,7 +98,7 @@ class PeftConfig:
 
     def rank(self, path: str) -> float | None:
         """The rank that the config states for a module or parameter, if any."""
-        return self._first_match("rank_pattern", path, self._fields.get("r"))
+        return self._first_match("rank_pattern", path, self._fields.values.get("r"))
 
     def scale(self, path: str, rank: int) -> float:
         """The scale of a module or parameter whose tensors have `rank`."""
@@ -110,17 +108,17 @@ class PeftConfig:
                 f"{self.origin} gives {path} rank {stated} in r or rank_pattern, but its tensors have rank "
                 f"{rank}. Is the config from another adapter?"
             )
-        alpha = self._first_match("alpha_pattern", path, self._fields["lora_alpha"])
+        alpha = self._first_match("alpha_pattern", path, self._fields.values["lora_alpha"])
         return alpha / (math.sqrt(rank) if self._rslora else rank)
 
     def flag(self, name: str) -> bool:
-        if self._fields.get(name) not in (None, True, False):
-            raise self._invalid(name, "true or false")
-        return bool(self._fields.get(name))
+        if self._fields.values.get(name) not in (None, True, False):
+            raise self._fields.invalid(name, "true or false")
+        return bool(self._fields.values.get(name))
 
     def token_ids(self, path: str) -> tuple[int, ...] | None:
         """The trainable tokens of a module, or None if the config names none."""
-        ids = self._fields.get("trainable_token_indices")
+        ids = self._fields.values.get("trainable_token_indices")
         if isinstance(ids, dict):
             named = [value for name, value in ids.items() if f".{path}".endswith(f".{name}")]
             # A head that is tied to the embedding has no entry of its own.
@@ -129,7 +127,7 @@ class PeftConfig:
             return None
         valid = isinstance(ids, list) and all(type(token) is int and token >= 0 for token in ids)
         if not valid or len(set(ids)) < len(ids):
-            raise self._invalid("trainable_token_indices", "distinct token ids")
+            raise self._fields.invalid("trainable_token_indices", "distinct token ids")
         return tuple(ids)
 
     def _first_match(self, name: str, path: str, default: _Default) -> float | _Default:
@@ -141,30 +139,21 @@ class PeftConfig:
         return default
 
     def _read_patterns(self, name: str) -> _Patterns:
-        entries = self._fields.get(name) or {}
+        entries = self._fields.values.get(name) or {}
         if not isinstance(entries, dict) or not all(map(is_number, entries.values())):
-            raise self._invalid(name, "an object of numbers")
+            raise self._fields.invalid(name, "an object of numbers")
         if not all(map(_is_quick, entries)):
             limits = f"{_MAX_REPEATS} repeats in a row and {_MAX_CHOICES} groups"
-            raise self._invalid(name, f"keys with at most {limits}, and no repeated group or comment")
+            raise self._fields.invalid(name, f"keys with at most {limits}, and no repeated group or comment")
         patterns = defaultdict(list)
         for position, (key, value) in enumerate(entries.items()):
             try:
                 regex = re.compile(rf"(.*\.)?({key})$")
             except (re.error, OverflowError) as error:
-                raise self._invalid(name, f"regular expressions as keys ({error})") from None
+                raise self._fields.invalid(name, f"regular expressions as keys ({error})") from None
             ending = _words(key) if _PLAIN_NAME.fullmatch(key) else ()
             patterns[ending].append((position, regex, value))
         return patterns
-
-    def _refusal(self, name: str, reason: str) -> Exception:
-        value = reprlib.repr(self._fields[name])
-        return UnsupportedError(f"{self.origin} has {name}={value}, which is not supported: {reason}.")
-
-    def _invalid(self, name: str, expected: str) -> Exception:
-        return FormatError(
-            f"{self.origin} has {name}={reprlib.repr(self._fields[name])}; expected {expected}."
-        )
 
 
 def _words(name: str) -> tuple[str, ...]:

@@ -63,8 +63,9 @@ def flatten(path: str, update: Update, paths: Container[str]) -> tuple[str, Upda
     """PEFT's wrapper and flat factors for the stacked weight `path`, in an adapter that has `paths`."""
     module, _, name = path.rpartition(".")
     a, b = update.factors
-    inner = name == _GATE_UP and f"{module}.{_DOWN}" in paths
-    return module + ".base_layer" * inner, Update(a.flatten(0, 1), b.permute(1, 2, 0).flatten(1))
+    if name == _GATE_UP and f"{module}.{_DOWN}" in paths:
+        module += ".base_layer"
+    return module, Update(a.flatten(0, 1), b.permute(1, 2, 0).flatten(1))
 
 
 def _weight_of(wrapper: str, wrappers: Container[str], block: str, config: PeftConfig, where: str) -> str:

@@ -65,9 +65,12 @@ def _under(decoder_path: str, updates: Mapping[str, Update]) -> dict[str, Update
     """The updates by the base model's own paths. PEFT skips a tensor with another prefix."""
     renamed: dict[str, Update] = {}
     for path, update in updates.items():
-        root = bare(path).partition(".")[0]
-        in_decoder = f"{decoder_path}.{bare(path)}" if root in ("embed_tokens", "layers", "norm") else path
-        add_update(renamed, root if bare(path) == "lm_head" else in_decoder, update)
+        name = bare(path)
+        if name == "lm_head":
+            path = name
+        elif name.partition(".")[0] in ("embed_tokens", "layers", "norm"):
+            path = f"{decoder_path}.{name}"
+        add_update(renamed, path, update)
     return renamed
 
 

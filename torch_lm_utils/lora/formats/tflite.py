@@ -15,7 +15,7 @@ from torch_lm_utils.errors import AdapterError, Error, FormatError, UnsupportedE
 from torch_lm_utils.extras import import_extra
 from torch_lm_utils.lora.litert_names import parse_input_name
 from torch_lm_utils.lora.module_paths import layer_of
-from torch_lm_utils.lora.saving import MARK, adapter_file
+from torch_lm_utils.lora.saving import MARK, has_mark
 from torch_lm_utils.storage.overwriting import Target
 from torch_lm_utils.storage.system.region import map_bytes
 
@@ -97,7 +97,7 @@ def write(tensors: Mapping[str, Tensor], target: Target, rank: int) -> None:
     for index, start in enumerate(starts, 1):
         buffer = model.Buffers(index)._tab
         struct.pack_into("<Q", data, buffer.Pos + buffer.Offset(_OFFSET_SLOT), len(data) - start + 4)
-    with adapter_file(target) as staged:
+    with target.file(has_mark) as staged:
         staged.write_bytes(data.ljust(max(_MIN_BYTES, len(data) + -len(data) % _BLOCK_BYTES), b"\0"))
 
 
@@ -122,7 +122,8 @@ def _stored(model: Any, tensor: Any, data: Any) -> Any:
 def _values(tensor: Any, stored: Any, where: str) -> Tensor:
     if tensor.Type() not in _DTYPES:
         raise UnsupportedError(f"{where} has TFLite type {tensor.Type()}; expected floats.")
-    dtype, shape = _DTYPES[tensor.Type()], _all(tensor, "Shape") if tensor.ShapeLength() <= 8 else [0]
+    dtype = _DTYPES[tensor.Type()]
+    shape = _all(tensor, "Shape") if tensor.ShapeLength() <= 8 else [0]
     if min(shape, default=1) < 1 or stored.size != math.prod(shape) * dtype.itemsize:
         raise FormatError(f"{where} has {stored.size:,} bytes for {dtype} {shape}. Is the file incomplete?")
     values = torch.from_numpy(stored)
@@ -135,10 +136,10 @@ def _model_error(model: Any, path: Path) -> NoWeightsError:
     for signature in _all(model, "SignatureDefs"):
         graph = model.Subgraphs(signature.SubgraphIndex())
         inputs = {entry.Name().decode(): entry.TensorIndex() for entry in _all(signature, "Inputs")}
-        lora = {name: found[0] for name in inputs if (found := parse_input_name(name))}
+        lora = list(filter(parse_input_name, inputs))
         # The rank is the first size, except in litert-torch's `a`.
         ranks = {str(graph.Tensors(inputs[name]).Shape(int("_a_prime" in name))) for name in lora}
-        layers = len(set(map(layer_of, lora.values())))
+        layers = len({layer_of(module) for module, _ in filter(None, map(parse_input_name, lora))})
         details = f" of rank {listing(sorted(ranks))}, in {layers} layers" if lora else ""
         facts[signature.SignatureKey().decode()] = f"{len(lora):,} LoRA inputs{details}"
     takes = listing([f"{name} takes {fact}" for name, fact in list(facts.items())[2:]], "; ")

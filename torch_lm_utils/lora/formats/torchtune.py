@@ -58,8 +58,10 @@ def read(tensors: Mapping[str, Tensor], origin: str, config: PeftConfig, base: B
             )
         return with_rows(update, rotary_rows(path, update, base.size(field, purpose)))
 
-    raw = RawAdapter("torchtune", origin, reordered=reordered, peft_fields=config.carried)
-    raw.scale, raw.scale_is_default = config.scale if config.has_scale else None, True
+    raw = RawAdapter(
+        "torchtune", origin, scale_is_default=True, reordered=reordered, peft_fields=config.carried
+    )
+    raw.scale = config.scale if config.has_scale else None
     for name, tensor in tensors.items():
         match = _NAME.fullmatch(name)
         if not match or (match[2] and match[2] not in _MODULES):

@@ -13,3 +13,8 @@ def strip_wrappers(name: str) -> str:
     `module.base_model.model.model._orig_mod.norm.weight` becomes `model.norm.weight`.
     """
     return _OUTERMOST.sub("", _ANYWHERE.sub("", name), count=1)
+
+
+def in_layer_order(name: str) -> list[str]:
+    """A key for sorting that puts layer 2 before layer 10."""
+    return [part.zfill(9) if part.isdigit() else part for part in name.split(".")]
