@@ -1,6 +1,7 @@
 """The attention block."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -20,11 +21,12 @@ def attend(block: Attention, modules: Modules, layer: int, histories: Sequence[H
         if block.value_norm:
             value = F.rms_norm(value, [block.head_dim], eps=modules.config.rms_norm_eps)
         keys = _by_sequence(modules, _heads(block, modules, key, block.norm_names[1]))
-        for history, own_key, own_value in zip(histories, keys, _by_sequence(modules, value), strict=True):
-            history.extend_cache(layer, _rotate(block, history, own_key), own_value)
+        values = _by_sequence(modules, value)
+        for history, key, value in zip(histories, keys, values, strict=True):
+            history.extend_cache(layer, _rotate(block, history, key), value)
 
     owner = block.cache_owner(layer)
-    attended = modules.join([_attend_one(block, owner, *own) for own in zip(histories, queries, strict=True)])
+    attended = modules.join(list(map(partial(_attend_one, block, owner), histories, queries)))
     return modules.linear(block.output_name, attended if gate is None else attended * gate.sigmoid())
 
 
@@ -60,13 +62,14 @@ def _heads(block: Attention, modules: Modules, rows: Tensor, norm: str | None = 
 
 
 def _by_sequence(modules: Modules, heads: Tensor) -> list[Tensor]:
-    return [own.transpose(0, 1) for own in modules.split(heads)]
+    return [rows.transpose(0, 1) for rows in modules.split(heads)]
 
 
 def _attend_one(block: Attention, owner: int, history: History, query: Tensor) -> Tensor:
     """From one sequence's queries `[heads, tokens, head_dim]` to `[tokens, heads * head_dim]`."""
     queries = {view: _positioned(block, view, query) for view in history.views(owner)}
-    if (fused := history.fused_attention(block, owner, queries[history])) is not None:
+    fused = history.fused_attention(block, owner, queries[history])
+    if fused is not None:
         return fused
     weights, values = _weigh(block, owner, queries)
     attended = weights.view(block.kv_heads, -1, weights.shape[-1]).bmm(values.float())
@@ -77,9 +80,9 @@ def _weigh(block: Attention, owner: int, queries: Mapping[History, Tensor]) -> t
     """The weights `[heads, tokens, n]`, and the values `[kv_heads, n, head_dim]` that they are for."""
     scores, values = [], []
     for view, query in queries.items():
-        keys, own_values, mask = view.read_cache(owner)
+        keys, view_values, mask = view.read_cache(owner)
         scores.append(_scores(block, query, keys, mask))
-        values.append(own_values)
+        values.append(view_values)
     if len(queries) == 1:
         return scores[0].softmax(-1), values[0]
     return torch.cat(scores, dim=2).softmax(-1), torch.cat(values, dim=1)

@@ -69,7 +69,8 @@ def fold(weights: Weights) -> Weights:
     if _needs_float32(weights, linears):
         fields |= {"dtype": "float32", "torch_dtype": "float32"}
     if config.per_layer_inputs:
-        fields["vocab_size_per_layer_input"] = rows = linears[PER_LAYER_TABLE].weight.shape[0]
+        rows = linears[PER_LAYER_TABLE].weight.shape[0]
+        fields["vocab_size_per_layer_input"] = rows
         config = replace(config, per_layer_inputs=config.per_layer_inputs._replace(vocab_size=rows))
     config = replace(config, vocab_size=weights.vocab_size, tie_word_embeddings=tied, fields=fields)
     return _with_declared_biases(replace(weights, config=config, linears=linears, unadapted=None))
@@ -101,7 +102,8 @@ def _targets(weights: Weights) -> dict[str, Target]:
         for path, shape in unused_modules(weights.config).items()
     }
     for name, tensor in weights.parameters.items():
-        if (path := name.removesuffix(".weight")) != name:
+        if name.endswith(".weight"):
+            path = name.removesuffix(".weight")
             bias = weights.parameters.get(f"{path}.bias")
             targets[path] = Target("other", tensor.shape, None if bias is None else bias.shape)
     for path, linear in weights.linears.items():
@@ -149,7 +151,8 @@ def _with_declared_biases(weights: Weights) -> Weights:
     needed = {names[path] for path, linear in linears.items() if linear.bias is not None}
     for flag in ("attention_bias", "mlp_bias"):
         fields = {**config.fields, flag: True}
-        if (gained := parse_config(fields).biased - config.biased) & needed:
+        gained = parse_config(fields).biased - config.biased
+        if gained & needed:
             config = replace(config, biased=config.biased | gained, fields=fields)
     if homeless := sorted(needed - config.biased):
         raise AdapterError(

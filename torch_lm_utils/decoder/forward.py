@@ -31,11 +31,11 @@ def embed(modules: Modules, ids: Tensor) -> Tensor:
 def run_layers(modules: Modules, layers: range, histories: Sequence[History], hidden: Tensor) -> Tensor:
     """Run `hidden` `[tokens, hidden]` through these layers. Each sequence's history gains its new tokens."""
     for index in layers:
-        layer, own = modules.config.layers[index], modules.under(layer_prefix(index))
+        layer, in_layer = modules.config.layers[index], modules.under(layer_prefix(index))
         for branch in layer.branches:
-            hidden = hidden + _run_branch(branch, own, index, histories, hidden)
+            hidden = hidden + _run_branch(branch, in_layer, index, histories, hidden)
         if layer.output_scale:
-            hidden = hidden * own.parameter(layer.output_scale)
+            hidden = hidden * in_layer.parameter(layer.output_scale)
     return hidden
 
 
@@ -69,22 +69,23 @@ def _run_branch(
     histories: Sequence[History],
     x: Tensor,
 ) -> Tensor:
-    x, own = modules.norm(branch.norm_before, x), modules.under(branch.block.prefix)
-    match block := branch.block:
+    block, in_block = branch.block, modules.under(branch.block.prefix)
+    x = modules.norm(branch.norm_before, x)
+    match block:
         case blocks.Attention():
-            y = attend(block, own, layer, histories, x)
+            y = attend(block, in_block, layer, histories, x)
         case blocks.ShortConvolution():
-            y = run_convolution(block, own, layer, histories, x)
+            y = run_convolution(block, in_block, layer, histories, x)
         case blocks.DeltaRule():
-            y = run_delta_rule(block, own, layer, histories, x)
+            y = run_delta_rule(block, in_block, layer, histories, x)
         case blocks.Dense():
-            y = run_dense(block, own, x)
+            y = run_dense(block, in_block, x)
         case blocks.Experts():
-            y = run_experts(block, own, x)
+            y = run_experts(block, in_block, x)
         case blocks.Parallel():
-            y = reduce(add, (_run_branch(inner, own, layer, histories, x) for inner in block.branches))
+            y = reduce(add, (_run_branch(inner, in_block, layer, histories, x) for inner in block.branches))
         case blocks.PerLayerGate():
-            inputs = own.join([history.per_layer_input(layer) for history in histories])
-            y = run_per_layer_gate(block, own, inputs, x)
+            inputs = in_block.join([history.per_layer_input(layer) for history in histories])
+            y = run_per_layer_gate(block, in_block, inputs, x)
     y = modules.norm(branch.norm_after, y)
     return y if branch.scale == 1 else y * branch.scale

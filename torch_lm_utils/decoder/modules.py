@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, pairwise
 
 import torch
 import torch.nn.functional as F
@@ -34,12 +34,13 @@ class Modules:
         """The same modules for a batch of only these rows, which are in rising order."""
         bounds = [bisect_left(rows, bound) for bound in accumulate(self.counts, initial=0)]
         counts = [stop - start for start, stop in pairwise(bounds)]
-        weights = [own for own, count in zip(self.weights, counts, strict=True) if count]
+        weights = list(compress(self.weights, counts))
         return replace(self, weights=weights, counts=[count for count in counts if count])
 
     def sequences(self) -> list["Modules"]:
         """Each sequence's own modules."""
-        return [Modules([own], [n], self.prefix) for own, n in zip(self.weights, self.counts, strict=True)]
+        pairs = zip(self.weights, self.counts, strict=True)
+        return [Modules([weights], [count], self.prefix) for weights, count in pairs]
 
     def parameter(self, name: str) -> Tensor:
         """The first sequence's tensor, in float32. An adapter can replace only a `weight` or a `bias`."""
@@ -47,7 +48,7 @@ class Modules:
 
     def linear(self, name: str, x: Tensor) -> Tensor:
         """A linear layer, from `[tokens, in]` to `[tokens, out]`. A shared base matrix is read once."""
-        linears, inputs = [own.linears[self.prefix + name] for own in self.weights], self.split(x)
+        linears, inputs = [weights.linears[self.prefix + name] for weights in self.weights], self.split(x)
         if all(linear.weight is linears[0].weight for linear in linears):
             products = self.split(multiply(x, linears[0].weight))
         else:
@@ -59,14 +60,14 @@ class Modules:
         if name is None:
             return x
         offset, epsilon = self.config.norm_offset, self.config.rms_norm_eps
-        stored = [own.parameters[f"{self.prefix}{name}.weight"].float() for own in self.weights]
-        gains = [weight + offset for weight in stored] if offset else stored
+        gains = [weights.parameters[f"{self.prefix}{name}.weight"].float() for weights in self.weights]
+        gains = [gain + offset for gain in gains] if offset else gains
         pairs = zip(self.split(x), gains, strict=True)
         return self.join([F.rms_norm(rows, x.shape[-1:], gain, epsilon) for rows, gain in pairs])
 
     def look_up(self, name: str, ids: Tensor) -> Tensor:
         """An embedding's rows `[tokens, features]`."""
-        tables = [own.linears[self.prefix + name] for own in self.weights]
+        tables = [weights.linears[self.prefix + name] for weights in self.weights]
         return self.join(list(map(look_up, tables, self.split(ids))))
 
     # A single sequence skips these two, which keeps them out of exported graphs.

@@ -22,9 +22,8 @@ def run_convolution(
     """The block's output `[tokens, hidden]`: a convolution with a gate before it and a gate after it."""
     before, after, values = modules.linear("in_proj", x).chunk(3, dim=1)
     outputs = []
-    for sequence, history, rows in zip(
-        modules.sequences(), histories, modules.split(before * values), strict=True
-    ):
+    gated = modules.split(before * values)
+    for sequence, history, rows in zip(modules.sequences(), histories, gated, strict=True):
         convolved, recent = _convolve(sequence.parameter("conv.weight"), history.recall(layer), rows, history)
         history.remember(layer, recent)
         outputs.append(convolved + sequence.parameter("conv.bias") if block.has_bias else convolved)
@@ -56,7 +55,8 @@ def _run_sequence(
 
     log_decay = -modules.parameter("A_log").exp() * F.softplus(a + modules.parameter("dt_bias"))
     rate, value = b.sigmoid(), torch.unflatten(value, 1, (block.value_heads, -1))
-    if (real := history.token_mask()) is not None:
+    real = history.token_mask()
+    if real is not None:
         rate, log_decay = rate * real, log_decay * real  # Padding neither corrects the memory nor fades it.
     inputs = (unit_heads(query) * block.key_dim**-0.5, unit_heads(key), value, rate, log_decay)
     memory, outputs = memory.view(block.value_heads, block.value_dim, block.key_dim), []

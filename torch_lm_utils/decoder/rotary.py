@@ -93,7 +93,7 @@ class RotaryTable(ReadOnly):
             raise ValueError(
                 f"layer must be under the model's {config.num_hidden_layers} layers, not {layer}."
             )
-        ropes = {rope for rope in (config.ropes if layer is None else [config.ropes[layer]]) if rope}
+        ropes = set(filter(None, config.ropes if layer is None else [config.ropes[layer]]))
         if len(ropes) > 1:
             raise ValueError(f"This {config.model_type} model has {len(ropes)} rotary tables. Pass layer=.")
         if not ropes:

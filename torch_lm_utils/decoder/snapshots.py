@@ -59,10 +59,11 @@ class Snapshots:
             self.slots = {0: 0}
         earlier = self._up_to(position - 1)
         marked = {self.nearest(mark - _BOOKMARK_SLACK) for mark in bookmarks if mark <= position}
-        crowded = {own for before, own in pairwise(earlier) if own - before < SPACING} - {self._pinned}
+        crowded = {after for before, after in pairwise(earlier) if after - before < SPACING} - {self._pinned}
         spare = SLOTS - 2 - len(marked)
-        history = [own for own in earlier if own not in crowded and own not in marked][-spare:]
-        self.slots = {own: slot for own, slot in self.slots.items() if own in (*history, *marked, position)}
+        history = [past for past in earlier if past not in crowded and past not in marked][-spare:]
+        needed = (*history, *marked, position)
+        self.slots = {past: slot for past, slot in self.slots.items() if past in needed}
         self.source, self.target = self.slots[position], min(set(range(SLOTS)) - set(self.slots.values()))
 
     def copy(self, end: int) -> Self:
@@ -81,10 +82,10 @@ class Snapshots:
 
     def restore(self, saved: Mapping[str, Tensor], end: int) -> None:
         """Take what `saved` gave at `end`. Raises KeyError or ValueError."""
-        found = saved["snapshot_positions"]
-        if found.dtype != torch.int64 or found.ndim != 1 or len(found) > SLOTS:
+        stored = saved["snapshot_positions"]
+        if stored.dtype != torch.int64 or stored.ndim != 1 or len(stored) > SLOTS:
             raise ValueError("wrong snapshot positions")
-        positions = found.tolist()
+        positions = stored.tolist()
         if positions != sorted(set(positions)) or min([0, *positions]) or max([0, *positions]) != end:
             raise ValueError("wrong snapshot positions")
         self._allocate()

@@ -73,7 +73,7 @@ class Backend(ABC):
             inputs = output = self._run(segments, inputs, layers, last if layers is chunks[-1] else "hidden")
             if taps and layers[-1] in taps:
                 taps[layers[-1]](output)
-        if wanted == "logits" != last:
+        if wanted == "logits" and last != "logits":
             ends = zip(segments, accumulate(segment.tokens for segment in segments), strict=True)
             output = torch.cat([self.head(segment.weights, output[end - 1 : end]) for segment, end in ends])
         segments[0].weights.check_files()  # A write during the step has changed its result.
@@ -84,7 +84,7 @@ class Backend(ABC):
     def cut(self, chunks: Sequence[range], layers: Iterable[int]) -> list[range]:
         """`chunks`, with a cut after each of `layers`. Raises `UnsupportedError` if there cannot be one."""
         ends = {chunks[0].start, *(chunk.stop for chunk in chunks), *(layer + 1 for layer in layers)}
-        return [range(*own) for own in pairwise(sorted(ends))]
+        return [range(start, stop) for start, stop in pairwise(sorted(ends))]
 
     def input_rows(self, weights: Weights, ids: Sequence[int]) -> Tensor:
         """`embed`, with any per-layer embeddings after it in each row: `[n, input_size]`."""

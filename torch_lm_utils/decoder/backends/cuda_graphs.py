@@ -28,8 +28,9 @@ class GraphBackend(TorchBackend):
             "recurrent layers, where each step writes to another snapshot": config.recurrent_layers,
             "per-layer embeddings, which are looked up on the CPU": config.per_layer_inputs,
         }
-        for obstacle in filter(obstacles.get, obstacles):
-            raise UnsupportedError(f"cuda_graphs=True cannot replay {obstacle}.")
+        for obstacle, is_present in obstacles.items():
+            if is_present:
+                raise UnsupportedError(f"cuda_graphs=True cannot replay {obstacle}.")
         super().__init__(config)
 
     def _run_layers(self, segments: Sequence[Segment], hidden: Tensor, layers: range) -> Tensor:

@@ -83,15 +83,10 @@ class NativeBackend(Backend):
             plan = state.plans.get(layers)
             if plan is None or plan.weights is not weights:
                 plan = state.plans[layers] = self._plan(weights, state, layers)
-            own = (
-                None
-                if per_layer is None
-                else to_dlpack(per_layer[:, layers.start : layers.stop].contiguous())
-            )
-            slots = state.snapshots
-            arguments.append(
-                (plan.decoder, plan.states, state.position, tokens, slots.source, slots.target, own)
-            )
+            if per_layer is not None:
+                per_layer = to_dlpack(per_layer[:, layers.start : layers.stop].contiguous())
+            source, target = state.snapshots.source, state.snapshots.target
+            arguments.append((plan.decoder, plan.states, state.position, tokens, source, target, per_layer))
             needs_rows, vocab_size = needs_rows or not plan.has_plain_ends, plan.vocab_size
         if needs_rows and isinstance(inputs, list):
             inputs = self._embed_each(segments, inputs)
@@ -106,14 +101,16 @@ class NativeBackend(Backend):
             raise CacheOverflowError from None
         if isinstance(inputs, list):
             return logits
-        for row, segment in enumerate(segments if wanted == "logits" else ()):
-            _replace_token_logits(segment.weights, inputs[row : row + 1], logits[row : row + 1])
+        if wanted == "logits":
+            for row, segment in enumerate(segments):
+                _replace_token_logits(segment.weights, inputs[row : row + 1], logits[row : row + 1])
         return inputs if wanted == "hidden" else logits
 
     def _embed_each(self, segments: Sequence[Segment], ids: list[int]) -> Tensor:
-        rows, end = [], 0
+        rows, start = [], 0
         for weights, _, tokens, _ in segments:
-            rows.append(self.embed(weights, ids[end : (end := end + tokens)]))
+            rows.append(self.embed(weights, ids[start : start + tokens]))
+            start += tokens
         return rows[0] if len(rows) == 1 else torch.cat(rows)
 
     def _plan(self, weights: Weights, state: State, layers: range) -> _Plan:
@@ -122,10 +119,10 @@ class NativeBackend(Backend):
         return _Plan(weights, self._decoder(weights, layers), states, weights.vocab_size, is_plain)
 
     def _decoder(self, weights: Weights, layers: range) -> Any:
-        made = self._decoders.setdefault(weights, {})
-        if layers not in made:
-            made[layers] = decoder_handle(weights, layers, self.rotary_tables)
-        return made[layers]
+        by_layers = self._decoders.setdefault(weights, {})
+        if layers not in by_layers:
+            by_layers[layers] = decoder_handle(weights, layers, self.rotary_tables)
+        return by_layers[layers]
 
 
 def _empty(rows: int, columns: int) -> Tensor:
@@ -142,7 +139,6 @@ def _replace_token_logits(weights: Weights, hidden: Tensor, logits: Tensor) -> N
     if head.token_rows is not None:
         ids, rows = head.token_rows
         b, gain, bias = (None if part is None else part[ids] for part in (head.b, head.gain, head.bias))
-        small = Weights(
-            weights.config, {HEAD: Linear(rows, bias, head.a, b, head.scale, gain)}, weights.parameters
-        )
+        small_head = Linear(rows, bias, head.a, b, head.scale, gain)
+        small = Weights(weights.config, {HEAD: small_head}, weights.parameters)
         logits[:, ids] = forward.head(Modules([small], [len(hidden)]), hidden)

@@ -50,21 +50,19 @@ def states_handle(config: DecoderConfig, state: State, layers: range) -> Any:
 
 def linear_handle(linear: Linear) -> Any:
     """It is made once, as it may hold a copy of the adapter, and many ranges of layers can share it."""
-    if linear not in _linear_handles:
-        _linear_handles[linear] = _new_linear_handle(linear)
-    return _linear_handles[linear]
-
-
-def _new_linear_handle(linear: Linear) -> Any:
+    if linear in _linear_handles:
+        return _linear_handles[linear]
     a, b = linear.a, linear.b
     if a is not None and b is not None:
         if isinstance(linear.weight, Quantized) and a.dtype == torch.float32:
             # Beside 8-bit activations, 16 bits are plenty, and halve what the adapter adds to each step.
             a, b = a.bfloat16(), b.bfloat16()
-        # Rows of whole vectors load several times faster.
-        a, b = a.contiguous(), F.pad(b, (0, -b.shape[1] % 16)) if b.shape[1] % 16 else b.contiguous()
+        if b.shape[1] % 16:  # Rows of whole vectors load several times faster.
+            b = F.pad(b, (0, -b.shape[1] % 16))
+        a, b = a.contiguous(), b.contiguous()
     gain, bias = (None if part is None else part.float().contiguous() for part in (linear.gain, linear.bias))
-    return native.module.linear(native_matrix(linear.weight), a, b, linear.scale, gain, bias)
+    handle = native.module.linear(native_matrix(linear.weight), a, b, linear.scale, gain, bias)
+    return _linear_handles.setdefault(linear, handle)
 
 
 @dataclass(frozen=True)
@@ -84,30 +82,32 @@ class _Handles:
 
     def branch(self, branch: blocks.Branch[blocks.Mixer | blocks.FeedForward]) -> Any:
         before, after = self.norm(branch.norm_before), self.norm(branch.norm_after)
-        return native.module.branch(self.block(branch.block), before, after, branch.scale)
+        block = self.under(branch.block.prefix).block(branch.block)
+        return native.module.branch(block, before, after, branch.scale)
 
     def block(self, block: blocks.Mixer | blocks.FeedForward) -> Any:
-        own, make = self.under(block.prefix), native.module
+        """`prefix` has to end with the block's."""
+        make = native.module
         match block:
             case blocks.Attention():
-                return own.attention(block)
+                return self.attention(block)
             case blocks.ShortConvolution():
-                bias = own.floats("conv.bias") if block.has_bias else None
-                return make.convolution(own.linears(block), own.kernel("conv.weight"), bias)
+                bias = self.floats("conv.bias") if block.has_bias else None
+                return make.convolution(self.linears(block), self.kernel("conv.weight"), bias)
             case blocks.DeltaRule():
-                vectors = -own.floats("A_log").exp(), own.floats("dt_bias"), own.floats("norm.weight")
-                return make.delta_rule(
-                    own.linears(block), own.kernel("conv1d.weight"), block.key_dim, *vectors
-                )
+                vectors = -self.floats("A_log").exp(), self.floats("dt_bias"), self.floats("norm.weight")
+                kernel = self.kernel("conv1d.weight")
+                return make.delta_rule(self.linears(block), kernel, block.key_dim, *vectors)
             case blocks.Dense():
-                gate = own.linear(block.output_gate) if block.output_gate else None
-                return make.dense(list(map(own.linear, block.names)), gate, make.Activation[block.activation])
+                gate = self.linear(block.output_gate) if block.output_gate else None
+                projections = list(map(self.linear, block.names))
+                return make.dense(projections, gate, make.Activation[block.activation])
             case blocks.Experts():
-                return own.experts(block)
+                return self.experts(block)
             case blocks.Parallel():
-                return make.parallel(list(map(own.branch, block.branches)))
+                return make.parallel(list(map(self.branch, block.branches)))
             case blocks.PerLayerGate():
-                return make.per_layer_gate(own.linears(block), make.Activation[block.activation])
+                return make.per_layer_gate(self.linears(block), make.Activation[block.activation])
 
     def attention(self, block: blocks.Attention) -> Any:
         table = self.tables[block.rope] if block.rope else None
@@ -115,6 +115,7 @@ class _Handles:
         present = block.projections(self.weights.config.hidden_size)
         names = ("q_proj", "k_proj", "v_proj", "g_proj", block.output_name)
         query_norm, key_norm = block.norm_names if block.qk_norm else (None, None)
+        unit_gain = torch.ones(block.head_dim, dtype=torch.float32, device="cpu")
         return native.module.attention(
             [self.linear(name) if name in present else None for name in names],
             kv_heads=block.kv_heads,
@@ -123,9 +124,7 @@ class _Handles:
             softcap=block.softcap or 0.0,
             query_norm=self.norm(query_norm),
             key_norm=self.norm(key_norm if block.kv_source is None else None),
-            value_norm=torch.ones(block.head_dim, dtype=torch.float32, device="cpu")
-            if block.value_norm
-            else None,
+            value_norm=unit_gain if block.value_norm else None,
             frequencies=table.frequencies if table else None,
             amplitude=table.amplitude if table else 1.0,
             growth=beta,
@@ -135,9 +134,10 @@ class _Handles:
     def experts(self, block: blocks.Experts) -> Any:
         scales = torch.full((block.count,), block.scale, dtype=torch.float32, device="cpu")
         length = self.weights.config.hidden_size**0.5
+        experts = map(block.expert, range(block.count))
         return native.module.experts(
             self.linear(block.router),
-            [self.block(block.expert(index)) for index in range(block.count)],
+            [self.under(expert.prefix).block(expert) for expert in experts],
             chosen=block.chosen,
             renormalize=block.renormalize,
             sigmoid=block.scoring == "sigmoid",

@@ -37,7 +37,7 @@ class Dense(Block):
 class Experts(Block):
     """A mixture of `count` gated MLPs, of which a router picks `chosen` for each token.
 
-    The router's scores become shares, by `scoring`, and each chosen expert's output is weighted by its share.
+    The router's logits become weights, by `scoring`, which multiply the chosen experts' outputs.
     """
 
     router: str
@@ -46,15 +46,15 @@ class Experts(Block):
     width: int
     activation: Activation
     renormalize: bool
-    """The chosen experts' shares are scaled to add up to 1."""
+    """The chosen experts' weights are scaled to add up to 1."""
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     scale: float = 1.0
-    """Multiplies all shares, last of all."""
+    """Multiplies all router weights, last of all."""
     # The names of tensors that only some families have.
     choice_bias: str | None = None
-    """Added to the shares to choose the experts, but not to weight them."""
+    """Added to the router weights, only to choose the experts."""
     expert_scales: str | None = None
-    """Multiplies each expert's share."""
+    """Multiplies each expert's router weight."""
     router_gain: str | None = None
     """The router's input is scaled to length 1, and multiplied by this."""
     input_norm: str | None = None

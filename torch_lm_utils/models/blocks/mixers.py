@@ -56,18 +56,19 @@ class Attention(Block):
 
     def projections(self, hidden: int) -> Shapes:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        own = (
-            () if self.kv_source is not None else ("k_proj",) if self.keys_as_values else ("k_proj", "v_proj")
-        )
-        return {
-            "q_proj": (2 * queries if self.gate == "channel" else queries, hidden),
-            **dict.fromkeys(own, (keys, hidden)),
-            **({"g_proj": (self.heads, hidden)} if self.gate == "head" else {}),
-            self.output_name: (hidden, queries),
-        }
+        shapes: Shapes = {"q_proj": (2 * queries if self.gate == "channel" else queries, hidden)}
+        if self.kv_source is None:
+            shapes["k_proj"] = keys, hidden
+            if not self.keys_as_values:
+                shapes["v_proj"] = keys, hidden
+        if self.gate == "head":
+            shapes["g_proj"] = self.heads, hidden
+        return shapes | {self.output_name: (hidden, queries)}
 
     def parameters(self, hidden: int) -> Shapes:
-        names = self.norm_names[: 2 if self.kv_source is None else 1] if self.qk_norm else ()
+        if not self.qk_norm:
+            return {}
+        names = self.norm_names if self.kv_source is None else self.norm_names[:1]
         heads = (self.heads, self.kv_heads) if self.qk_norm == "projection" else (1, 1)
         return {f"{name}.weight": (n * self.head_dim,) for name, n in zip(names, heads, strict=False)}
 
@@ -96,9 +97,8 @@ class ShortConvolution(Block):
         return {"in_proj": (3 * hidden, hidden), "out_proj": (hidden, hidden)}
 
     def parameters(self, hidden: int) -> Shapes:
-        return {"conv.weight": (hidden, 1, self.kernel_size)} | (
-            {"conv.bias": (hidden,)} if self.has_bias else {}
-        )
+        bias: Shapes = {"conv.bias": (hidden,)} if self.has_bias else {}
+        return {"conv.weight": (hidden, 1, self.kernel_size), **bias}
 
     def state_size(self, hidden: int) -> int:
         """The convolution's last inputs, `[kernel_size - 1, hidden]`."""

@@ -48,11 +48,11 @@ class Fields:
             raise self.invalid(name, "an object")
         return Fields(value, self.origin, f"{self.path}{name}.")
 
-    def entries(self, name: str, count: int, each: str) -> list[tuple["Fields", str]]:
-        """A list of `count` values, one for `each`, as the fields and the name to read each one by."""
+    def entries(self, name: str, count: int, unit: str) -> list[tuple["Fields", str]]:
+        """A list of `count` values, one for each `unit`, as the fields and the name to read each one by."""
         value = self.values.get(name)
         if not isinstance(value, list | tuple) or len(value) != count:
-            raise self.invalid(name, f"a list of {count} values, one for each {each}")
+            raise self.invalid(name, f"a list of {count} values, one for each {unit}")
         listed = Fields({f"{name}[{i}]": entry for i, entry in enumerate(value)}, self.origin, self.path)
         return [(listed, entry) for entry in listed.values]
 

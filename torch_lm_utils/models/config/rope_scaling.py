@@ -91,9 +91,8 @@ def max_length(config: DecoderConfig) -> int:
 
 def frequencies(rope: Rope) -> Tensor:
     """Radians per position for each pair of channels, up to `static_length`: float32 `[dim / 2]`."""
-    periods: Tensor = rope.base ** (
-        torch.arange(0, rope.dim, 2, dtype=torch.float32, device="cpu") / rope.dim
-    )
+    channels = torch.arange(0, rope.dim, 2, dtype=torch.float32, device="cpu")
+    periods: Tensor = rope.base ** (channels / rope.dim)
     scaling = rope.scaling or {}
     match scaling.get("rope_type"):
         case "linear":

@@ -58,9 +58,9 @@ class Wrapper:
 
     model_type: str
     text_type: str
-    tied: bool
-    placeholder_field: str
     placeholder_id: int
+    placeholder_field: str = "image_token_id"
+    tied: bool = True
     audio_placeholder_id: int | None = None
     caps_logits: bool = False
     """Whether its head has the decoder's soft cap."""

@@ -33,10 +33,8 @@ def _traits(fields: Fields) -> dict[str, Any]:
 
 
 def _layer(usual: Layer, fields: Fields, index: int) -> Layer:
-    scale, cap = (
-        fields.number("query_pre_attn_scalar") ** -0.5,
-        fields.optional_number("attn_logit_softcapping"),
-    )
+    scale = fields.number("query_pre_attn_scalar") ** -0.5
+    cap = fields.optional_number("attn_logit_softcapping")
     return with_gemma_norms(with_attention(usual, scale=scale, softcap=cap))
 
 
@@ -71,6 +69,4 @@ GEMMA3_TEXT = Family(
     slides=lambda fields, index: (index + 1) % fields.integer("sliding_window_pattern") != 0,
     sliding_theta=lambda fields: read_base(fields, "rope_local_base_freq"),
 )
-GEMMA3 = Wrapper(
-    "gemma3", "gemma3_text", tied=True, placeholder_field="image_token_index", placeholder_id=262144
-)
+GEMMA3 = Wrapper("gemma3", "gemma3_text", 262144, placeholder_field="image_token_index")

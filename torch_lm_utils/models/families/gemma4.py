@@ -57,11 +57,9 @@ def _derived(fields: Fields) -> dict[str, Any]:
     types = [SLIDING if (index + 1) % 6 else FULL for index in range(count)]
     if fields.has("layer_types"):
         types = [listed.values[name] for listed, name in fields.entries("layer_types", count, "layer")]
+    ropes = fields.values["rope_parameters"] if fields.has("rope_parameters") else _ROPES
     # transformers makes the last layer full, whatever the file says.
-    return {
-        "layer_types": [*types[:-1], FULL],
-        **({} if fields.has("rope_parameters") else {"rope_parameters": _ROPES}),
-    }
+    return {"layer_types": [*types[:-1], FULL], "rope_parameters": ropes}
 
 
 def _traits(fields: Fields) -> dict[str, Any]:
@@ -84,16 +82,16 @@ def _layer_fields(fields: Fields, index: int) -> dict[str, Any]:
         layers = fields.section("per_layer_config")
         # Its keys are the layers' numbers, perhaps padded with zeros.
         keys = (key for key in layers.values if str(key).lstrip("0") == str(index).lstrip("0"))
-        own = layers.section(next(keys, ""))
-        for name in own.values.keys() - {"head_dim", "num_key_value_heads"}:
-            raise own.unsupported(name, "Layers may differ only in head_dim and num_key_value_heads.")
-        return {name: own.integer(name, high=MAX_HEAD_DIM) for name in own.values}
+        layer = layers.section(next(keys, ""))
+        for name in layer.values.keys() - {"head_dim", "num_key_value_heads"}:
+            raise layer.unsupported(name, "Layers may differ only in head_dim and num_key_value_heads.")
+        return {name: layer.integer(name, high=MAX_HEAD_DIM) for name in layer.values}
     if layer_type(fields, index) != FULL:
         return {}
-    found = {"head_dim": fields.integer("global_head_dim", high=MAX_HEAD_DIM)}
+    heads = {"head_dim": fields.integer("global_head_dim", high=MAX_HEAD_DIM)}
     if fields.flag("attention_k_eq_v") and fields.has("num_global_key_value_heads"):
-        found["num_key_value_heads"] = fields.integer("num_global_key_value_heads")
-    return found
+        heads["num_key_value_heads"] = fields.integer("num_global_key_value_heads")
+    return heads
 
 
 def _kv_source(fields: Fields, index: int) -> int | None:
@@ -123,9 +121,8 @@ def _layer(usual: Layer, fields: Fields, index: int) -> Layer:
             Branch(dense, "pre_feedforward_layernorm", "post_feedforward_layernorm_1"),
             Branch(_experts(fields), None, "post_feedforward_layernorm_2"),
         )
-        layer = replace(
-            layer, feed_forward=Branch(Parallel("", branches), None, "post_feedforward_layernorm")
-        )
+        both = Branch(Parallel("", branches), None, "post_feedforward_layernorm")
+        layer = replace(layer, feed_forward=both)
     if fields.values.get("hidden_size_per_layer_input"):
         gate = PerLayerGate("", fields.integer("hidden_size_per_layer_input"), activation)
         layer = replace(layer, per_layer_gate=Branch(gate, None, "post_per_layer_input_norm"))
@@ -173,7 +170,5 @@ GEMMA4_UNIFIED_TEXT = replace(
         "use_bidirectional_attention": "vision",
     },
 )
-GEMMA4 = Wrapper(
-    "gemma4", "gemma4_text", True, "image_token_id", 258880, audio_placeholder_id=258881, caps_logits=True
-)
+GEMMA4 = Wrapper("gemma4", "gemma4_text", 258880, audio_placeholder_id=258881, caps_logits=True)
 GEMMA4_UNIFIED = replace(GEMMA4, model_type="gemma4_unified", text_type="gemma4_unified_text")

@@ -42,10 +42,7 @@ _LFM3_ROPES = {
 
 def _derived(fields: Fields) -> dict[str, Any]:
     fields.entries("layer_types", fields.integer("num_hidden_layers"), "layer")
-    return {
-        "rms_norm_eps": fields.number("norm_eps"),
-        "layer_types": fields.values["layer_types"],
-    }
+    return {"rms_norm_eps": fields.number("norm_eps"), "layer_types": fields.values["layer_types"]}
 
 
 def _derived_2(fields: Fields) -> dict[str, Any]:
@@ -64,10 +61,8 @@ def _derived_2(fields: Fields) -> dict[str, Any]:
 
 def _derived_3(fields: Fields) -> dict[str, Any]:
     if not fields.has("layer_types"):
-        later = [
-            (SLIDING, _CONV, FULL, _CONV)[index % 4]
-            for index in range(1, fields.integer("num_hidden_layers"))
-        ]
+        period = (SLIDING, _CONV, FULL, _CONV)
+        later = [period[index % 4] for index in range(1, fields.integer("num_hidden_layers"))]
         fields = fields.updated({"layer_types": [_CONV, *later]})
     return _derived(fields) | {"rope_parameters": _ropes_3(fields)}
 
@@ -90,9 +85,8 @@ def _traits(fields: Fields) -> dict[str, Any]:
 def _layer(usual: Layer, fields: Fields, index: int) -> Layer:
     mixer: Mixer = with_attention(usual, qk_norm="head").mixer.block
     if layer_type(fields, index) == _CONV:
-        mixer = ShortConvolution(
-            "conv", fields.integer("conv_L_cache", low=2, high=MAX_TAPS), fields.flag("conv_bias")
-        )
+        kernel_size = fields.integer("conv_L_cache", low=2, high=MAX_TAPS)
+        mixer = ShortConvolution("conv", kernel_size, fields.flag("conv_bias"))
     dense = Dense("feed_forward", fields.integer("intermediate_size"), "silu", names=("w1", "w3", "w2"))
     after = ("post_operator_norm", "post_ffn_norm") if fields.flag("use_sandwich_norm") else (None, None)
     return Layer(Branch(mixer, "operator_norm", after[0]), Branch(dense, "ffn_norm", after[1]))
@@ -186,5 +180,5 @@ LFM3 = Family(
     stored_names={"self_attn.g_proj.weight": "self_attn.gate_proj.weight"},
     standalone=lambda fields: {"rope_parameters": fields.values["rope_parameters"]},
 )
-LFM2_VL = Wrapper("lfm2_vl", "lfm2", True, "image_token_id", 396)
-LFM3_VL = Wrapper("lfm3_vl", "lfm3", True, "image_token_id", 125030)
+LFM2_VL = Wrapper("lfm2_vl", "lfm2", 396)
+LFM3_VL = Wrapper("lfm3_vl", "lfm3", 125030)

@@ -12,10 +12,10 @@ _WINDOWED = {**_SHARED, "max_position_embeddings": 131072, "sliding_window": 409
 
 def _growing_queries(usual: Layer, fields: Fields, index: int) -> Layer:
     rope = rope_settings(fields).over({TRAINED_LENGTH: fields.integer("max_position_embeddings")})
-    beta = rope.number("llama_4_scaling_beta") if rope.values.get("llama_4_scaling_beta") else 0.0
-    return with_attention(
-        usual, query_growth=QueryGrowth(beta, rope.integer(TRAINED_LENGTH)) if beta else None
-    )
+    if not rope.values.get("llama_4_scaling_beta"):
+        return usual
+    growth = QueryGrowth(rope.number("llama_4_scaling_beta"), rope.integer(TRAINED_LENGTH))
+    return with_attention(usual, query_growth=growth)
 
 
 MISTRAL = Family("mistral", "MistralForCausalLM", _WINDOWED)
@@ -43,4 +43,4 @@ MINISTRAL3 = Family(
     },
     layer=_growing_queries,
 )
-MISTRAL3 = Wrapper("mistral3", "mistral", tied=True, placeholder_field="image_token_index", placeholder_id=10)
+MISTRAL3 = Wrapper("mistral3", "mistral", 10, placeholder_field="image_token_index")

@@ -99,6 +99,4 @@ QWEN3_VL_TEXT = Family(
     layer=_layer_3,
     standalone=_as_qwen3,
 )
-QWEN3_VL = Wrapper(
-    "qwen3_vl", "qwen3_vl_text", tied=False, placeholder_field="image_token_id", placeholder_id=151655
-)
+QWEN3_VL = Wrapper("qwen3_vl", "qwen3_vl_text", 151655, tied=False)

@@ -108,5 +108,5 @@ QWEN3_5_MOE_TEXT = Family(
     ),
     layer_types=(FULL, _LINEAR),
 )
-QWEN3_5 = Wrapper("qwen3_5", "qwen3_5_text", False, "image_token_id", 248056)
-QWEN3_5_MOE = Wrapper("qwen3_5_moe", "qwen3_5_moe_text", False, "image_token_id", 248056)
+QWEN3_5 = Wrapper("qwen3_5", "qwen3_5_text", 248056, tied=False)
+QWEN3_5_MOE = Wrapper("qwen3_5_moe", "qwen3_5_moe_text", 248056, tied=False)

@@ -38,5 +38,5 @@ SMOLLM3 = Family(
     slides=lambda fields, index: not _rotates(fields, index),
     rotates=_rotates,
 )
-IDEFICS3 = Wrapper("idefics3", "llama", False, "image_token_id", 128257, decoder_name="text_model")
+IDEFICS3 = Wrapper("idefics3", "llama", 128257, tied=False, decoder_name="text_model")
 SMOLVLM = replace(IDEFICS3, model_type="smolvlm")

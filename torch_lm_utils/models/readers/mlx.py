@@ -64,13 +64,13 @@ def mlx_tensors(config: DecoderConfig, fields: Fields, tensors: TensorMap, origi
     parts = {name.removesuffix("weight") + part for name in encoded for part in _PARTS}
     floats = _restored(config, {name: tensors[name] for name in names if name not in parts})
 
-    found: dict[str, Matrix] = {}
+    matrices: dict[str, Matrix] = {}
     for name, stored in (floats | encoded).items():
         if is_stacked(name):
-            found |= _experts(name, stored, tensors.spec(name).shape, origin)
+            matrices |= _experts(name, stored, tensors.spec(name).shape, origin)
         else:
-            found[transformers_name(name)] = stored
-    return found
+            matrices[transformers_name(name)] = stored
+    return matrices
 
 
 def is_stacked(name: str) -> bool:
@@ -90,10 +90,10 @@ def transformers_name(name: str) -> str:
 
 def _restored(config: DecoderConfig, floats: dict[str, Tensor]) -> dict[str, Tensor]:
     """mlx stores a convolution as `[channels, taps, 1]`. Undo that, and the 1 added to Qwen3.5's norms."""
-    turned = [name for name, own in floats.items() if name.endswith(_CONVOLUTIONS) and own.shape[2:] == (1,)]
-    restored = {name: floats[name].flatten(1)[:, None] for name in turned}
-    if turned and config.model_type.startswith("qwen3_5"):
-        restored |= {name: own.float() - 1 for name, own in floats.items() if name.endswith(_QWEN3_5_NORMS)}
+    kernels = [name for name in floats if name.endswith(_CONVOLUTIONS) and floats[name].shape[2:] == (1,)]
+    restored = {name: floats[name].flatten(1)[:, None] for name in kernels}
+    if kernels and config.model_type.startswith("qwen3_5"):
+        restored |= {name: floats[name].float() - 1 for name in floats if name.endswith(_QWEN3_5_NORMS)}
     return floats | restored
 
 
@@ -101,7 +101,8 @@ def _experts(name: str, stack: Tensor | Encoded, shape: tuple[int, ...], origin:
     """Each expert's matrix, from the tensor of `shape` that holds them all."""
     if len(shape) != 3 or shape[0] > MAX_EXPERTS:
         raise FormatError(f"{origin}: {name} is {list(shape)}, and not a matrix for each expert.")
-    rows, (count, height, _) = stack if isinstance(stack, Encoded) else stack.flatten(0, 1), shape
+    count, height, _ = shape
+    rows = stack if isinstance(stack, Encoded) else stack.flatten(0, 1)
     return {expert_name(name, i): rows[i * height : (i + 1) * height] for i in range(count)}
 
 

@@ -22,10 +22,11 @@ def layer_rope(config: Fields, family: Family, head_dim: int, *, slides: bool) -
             if "rope_theta" not in settings.values:
                 settings = settings.over({"rope_theta": family.sliding_theta(config)})
         else:
-            settings = (
-                parameters.section(FULL) if parameters.values else parameters.over({"rope_type": "default"})
-            )
-            settings = scaling.over(settings.values) if scaling.values else settings
+            settings = parameters.section(FULL)
+            if not parameters.values:
+                settings = parameters.over({"rope_type": "default"})
+            if scaling.values:
+                settings = scaling.over(settings.values)
         return _rope(config, family, head_dim, settings)
 
     settings = rope_settings(config)

@@ -46,15 +46,14 @@ class Metadata:
         everything = Fields(file.fields, file.origin)
         name = everything.choice("general.architecture", ARCHITECTURES)
         # The matrices of such a file work on inputs that have gone through a Hadamard transform.
-        for key in (key for key in file.fields if key.startswith("prism.")):
-            raise everything.unsupported(key, _RISK)
+        for key in file.fields:
+            if key.startswith("prism."):
+                raise everything.unsupported(key, _RISK)
         file, prefix = in_llama_cpp_layout(file, name), f"{name}."
-        own = {
-            key.removeprefix(prefix): value for key, value in file.fields.items() if key.startswith(prefix)
-        }
+        values = {key.removeprefix(prefix): file.fields[key] for key in file.fields if key.startswith(prefix)}
         self.file, self.architecture = file, ARCHITECTURES[name]
-        self._fields = Fields(own, file.origin, prefix).over(self.architecture.assumed)
-        self._unread = set(own)
+        self._fields = Fields(values, file.origin, prefix).over(self.architecture.assumed)
+        self._unread = set(values)
         self.blocks = self.integer("block_count", high=MAX_LAYERS)
         self.layers = self.blocks - self.integer("nextn_predict_layers", 0, low=0, high=self.blocks - 1)
         """The decoder's layer count. Later blocks are for multi-token prediction, and are not used."""
@@ -89,11 +88,12 @@ class Metadata:
 
     def pattern(self, key: str, default: int | None = None) -> list[bool]:
         """A flag for each layer, from a list, or from a period whose last layer is false. 0 has no end."""
-        if not isinstance(flags := self.value(key), list):
+        flags = self.value(key)
+        if not isinstance(flags, list):
             period = self.integer(key, default, low=0)
             return [not period or (index + 1) % period != 0 for index in range(self.layers)]
         if len(flags) != self.blocks or any(flag not in (0, 1) for flag in flags):
-            raise self.invalid(key, f"a list of {self.blocks} flags, one for each block")
+            raise self._fields.invalid(key, f"a list of {self.blocks} flags, one for each block")
         return [bool(flag) for flag in flags[: self.layers]]
 
     def has_tensor(self, *endings: str) -> bool:
@@ -113,9 +113,6 @@ class Metadata:
         for key, value in self._fields.values.items():
             if key in required and value != required[key]:
                 raise self.unsupported(key)
-
-    def invalid(self, key: str, expected: str) -> FormatError:
-        return self._fields.invalid(key, expected)
 
     def unsupported(self, key: str, advice: str = _RISK) -> UnsupportedError:
         return self._fields.unsupported(key, advice)

@@ -100,5 +100,5 @@ def stored_name(name: str, exceptions: Mapping[str, str]) -> str:
     """What a file calls transformers' tensor `name`. `exceptions` are its architecture's own names."""
     layer, inner = split_layer(name)
     module, _, ending = inner.rpartition(".")
-    own = _TENSOR_NAMES.get(inner) or f"{exceptions.get(module) or _MODULE_NAMES[module]}.{ending}"
-    return own if layer is None else f"blk.{layer}.{own}"
+    stored = _TENSOR_NAMES.get(inner) or f"{exceptions.get(module) or _MODULE_NAMES[module]}.{ending}"
+    return stored if layer is None else f"blk.{layer}.{stored}"

@@ -44,7 +44,7 @@ class _Wanted(NamedTuple):
 def read_tensors(metadata: Metadata, config: DecoderConfig, quantize: str | None) -> dict[str, Matrix]:
     """Views of the file, except for the floats that have to be reordered or expanded."""
     file, architecture = metadata.file, metadata.architecture
-    wanted = _as_stored(file, {stored_name(each.name, architecture.names): each for each in _wanted(config)})
+    wanted = _as_stored(file, {stored_name(part.name, architecture.names): part for part in _wanted(config)})
     unused = [stored_name(f"{module}.weight", architecture.names) for module in unused_modules(config)]
     _refuse_leftovers(metadata, {*wanted, *unused, *ROPE_TENSORS})
     _check_expansion(file, wanted, quantize)  # First, as the memory may run out.
@@ -53,9 +53,9 @@ def read_tensors(metadata: Metadata, config: DecoderConfig, quantize: str | None
     for key, parts in wanted.items():
         where = f"{file.origin}: {key}"
         for part, rows in zip(parts, _read_parts(file, key, parts), strict=True):
-            for index, own in enumerate(rows.unbind() if part.is_stacked else [rows]):
-                name = part.name.replace("*", str(index))
-                stored = Encoded(ENCODINGS[file.tensors[key].type], own) if own.dtype == torch.uint8 else own
+            for index, values in enumerate(rows.unbind() if part.is_stacked else [rows]):
+                name, is_packed = part.name.replace("*", str(index)), values.dtype == torch.uint8
+                stored = Encoded(ENCODINGS[file.tensors[key].type], values) if is_packed else values
                 tensors[name] = undo_conversion(name, stored, config, architecture, where)
     for tensor in file.tensors.values():  # What was copied should not stay in memory beside its copy.
         drop_mapped_pages(tensor.data.data_ptr())
@@ -82,10 +82,11 @@ def _wanted(config: DecoderConfig) -> Iterator[_Wanted]:
 
 def _as_stored(file: GgufFile, wanted: Mapping[str, _Wanted]) -> dict[str, list[_Wanted]]:
     """What each of the file's tensors should hold: one of `wanted`, or several if it is fused."""
-    groups = {key: [each] for key, each in wanted.items()}
+    groups = {key: [part] for key, part in wanted.items()}
     for key in file.tensors:
-        if (found := _IN_BLOCK.fullmatch(key)) and found[2] in FUSIONS:
-            parts = [found[1] + part + found[3] for part in FUSIONS[found[2]]]
+        match = _IN_BLOCK.fullmatch(key)
+        if match and match[2] in FUSIONS:
+            parts = [match[1] + part + match[3] for part in FUSIONS[match[2]]]
             if all(part in wanted and (part == key or part not in file.tensors) for part in parts):
                 groups[key] = [groups.pop(part)[0] for part in parts]
     # Weights come first, as they show that the sizes are true before an absent bias is allocated.
