@@ -123,3 +123,9 @@ def test_check_tells_when_the_default_cache_is_the_fault(run, tmp_path, size, fa
     assert out.startswith("DIFFERS")
     assert f"{fault} the default float16 cache; run it with --cache-dtype float32" in out
     run("generate", tmp_path, "a", "--max-new-tokens", 2, "--cache-dtype", "float32")
+
+
+def test_check_gives_peft_only_the_adapter_that_replaces_the_folders_own(run, saved, tmp_path):
+    peft_adapter(saved.base, save_tiny(saved.base, tmp_path / "model"), seed=7)
+    peft_adapter(saved.base, tmp_path / "other", target_modules=["q_proj"])
+    assert run("check", tmp_path / "model", "--adapter", tmp_path / "other").out.startswith("Agrees")

@@ -1,26 +1,23 @@
 """How far our results are from those of transformers and PEFT, on a user's own files."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any
 
 from torch_lm_utils.decoder.kv_cache import CacheOverflowError
 from torch_lm_utils.diagnostics.difference import (
-    COLUMNS,
     LAYER_TOLERANCE,
     MAX_KL,
+    Agreement,
     Difference,
-    first_past,
     ids_to_compare,
     outputs_of,
 )
-from torch_lm_utils.diagnostics.exports import ExportAgreement, check_export
+from torch_lm_utils.diagnostics.exports import check_export
 from torch_lm_utils.diagnostics.float_copy import save_as_floats, save_gguf_as_floats
 from torch_lm_utils.diagnostics.reference import reference_outputs
-from torch_lm_utils.display import Summarized, Summary
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.lora import Adapter, load_adapter
 from torch_lm_utils.models.weights import check_uncalibrated, layout_for
@@ -33,8 +30,6 @@ from torch_lm_utils.storage.sources.model_source import ModelSource
 from torch_lm_utils.storage.sources.source import Source
 from torch_lm_utils.storage.system.paths import StrPath
 
-Files = TypeVar("Files", bound=Source)
-
 # A float16 cache usually costs under 1e-5.
 _MAX_CACHE_KL = 1e-3
 # For weights that came quantised, on kernels that round their activations to 8 bits.
@@ -42,44 +37,6 @@ _MAX_ROUNDING_KL = 0.02
 _PEFT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _GGUF_REFERENCE = "transformers on what the gguf package decodes, so the config and names are not checked"
 _DEQUANTIZED_REFERENCE = "transformers on the weights as we dequantise them, so their reading is not checked"
-
-
-@dataclass(frozen=True, repr=False)
-class Agreement(Summarized):
-    facts: Mapping[str, object]
-    differences: list[Difference]
-    """With the weights as they are stored, and then quantised if that was asked for, on a float32 cache."""
-    default_cache: Difference | None
-    """The stored weights on the model's default cache, or None if their keys or values overflow it."""
-
-    @property
-    def agrees(self) -> bool:
-        return self._weights_agree and self.default_cache is not None and self.default_cache.agrees
-
-    @property
-    def _weights_agree(self) -> bool:
-        return all(difference.agrees for difference in self.differences)
-
-    def _summary(self) -> Summary:
-        columns = (*COLUMNS, "first layer that differs")
-        rows = [
-            (*difference.cells(), first_past(LAYER_TOLERANCE, difference.distances.amax(1), count()))
-            for difference in filter(None, [*self.differences, self.default_cache])
-        ]
-        verdict = "Agrees with" if self.agrees else "DIFFERS from"
-        peft = " + PEFT" if "adapter" in self.facts else ""
-        lossy = "".join(
-            f", within the limit for {difference.weights}"
-            for difference in self.differences[1:]
-            if self.agrees
-        )
-        facts = dict(self.facts)
-        if self._weights_agree and not self.agrees:
-            fault = "loses precision in" if self.default_cache else "overflows"
-            facts["cause"] = (
-                f"this model {fault} the default float16 cache; run it with --cache-dtype float32"
-            )
-        return Summary(f"{verdict} transformers{peft}{lossy}", facts, columns, rows)
 
 
 def check(
@@ -93,7 +50,7 @@ def check(
     max_kl: float | None = None,
     original: StrPath | None = None,
     **loading: Any,
-) -> Agreement | ExportAgreement:
+) -> Agreement:
     """Run the same token ids here and in transformers. `loading` goes to `load_model`.
 
     With `quantize`, the stored weights must still agree exactly, and `max_kl` is for the quantised ones.
@@ -104,11 +61,11 @@ def check(
         check_uncalibrated(layout_for(quantize))
     if max_kl is not None and not max_kl >= 0:
         raise ValueError(f"max_kl must be 0 or more, not {max_kl}.")
-    files, options = _source(ModelSource, source, loading), adapter_options or {}
+    files, options = _source(source, loading), adapter_options or {}
     model = load_model(source, quantize=quantize if is_export(files) else None, **loading)
-    ours = None if adapter is None else load_adapter(adapter, config=model.config.fields, **options)
+    loaded = None if adapter is None else load_adapter(adapter, config=model.config.fields, **options)
     if isinstance(model, ExportedModel):
-        return check_export(model, files, original, ours, text, max_kl)
+        return check_export(model, files, original, loaded, text, max_kl)
     if original is not None:
         raise ValueError(f"original is only for an export, and {source} is none.")
     weights = model._engine.weights
@@ -118,8 +75,8 @@ def check(
             f"{source} is quantised, so transformers cannot read it. "
             f"Check the original with quantize={stored!r}, or the GGUF file that it was saved from."
         )
-    ids = ids_to_compare(model, ours, text)
-    outputs = outputs_of(model, ours, ids)
+    ids = ids_to_compare(model, loaded, text)
+    outputs = outputs_of(model, loaded, ids)
 
     facts: dict[str, object] = {"model": source, "backend": f"{model.backend} on {model.device}"}
     with TemporaryDirectory() as scratch:
@@ -129,15 +86,21 @@ def check(
             save_gguf_as_floats(gguf_file, folder)
         elif weights.is_quantized or is_mlx_checkpoint(files, loading.get("weight_dir")):
             facts["compared with"] = _DEQUANTIZED_REFERENCE
-            save_as_floats(weights if ours else model._engine.folded(), folder)
+            save_as_floats(model._engine.folded() if loaded is None else weights, folder)
+        elif loaded is not None and model._engine.adapter is not None:
+            # transformers would apply the folder's adapter as well.
+            facts["compared with"] = "transformers on a copy of the weights, so their reading is not checked"
+            save_as_floats(weights, folder)
         elif config := files.find("config.json"):
             folder = config.parent
         peft_folder = None
-        if adapter is not None and ours is not None:
-            facts["adapter"], peft_folder = adapter, _peft_folder(_source(Source, adapter, options), ours)
+        if adapter is not None and loaded is not None:
+            facts["adapter"] = adapter
+            peft_folder = _peft_folder(_source(adapter, options), loaded)
             if peft_folder is None:
                 facts["adapter"] = f"{adapter} (converted for PEFT, so how it was read is not checked)"
-                ours.save(peft_folder := Path(scratch, "adapter"), "peft", model.config.fields)
+                peft_folder = Path(scratch, "adapter")
+                loaded.save(peft_folder, "peft", model.config.fields)
         expected = reference_outputs(folder, peft_folder, ids, outputs.logits.shape[1])
 
     limits = dict(MAX_KL)
@@ -148,20 +111,40 @@ def check(
         limits[quantize] = max_kl
     differences = [Difference.of(stored, outputs, expected, limits[None])]
     try:
-        outputs = outputs_of(model, ours, ids, cache_dtype=model._engine.cache_dtype)
+        outputs = outputs_of(model, loaded, ids, cache_dtype=model._engine.cache_dtype)
         row = f"{stored}, {str(model._engine.cache_dtype).removeprefix('torch.')} cache"
         default_cache = Difference.of(row, outputs, expected, max(_MAX_CACHE_KL, limits[None]))
     except CacheOverflowError:
         default_cache = None
     if quantize:
         quantized = load_model(source, quantize=quantize, calibration=calibration, **loading)
-        outputs = outputs_of(quantized, ours, ids)
+        outputs = outputs_of(quantized, loaded, ids)
         differences.append(Difference.of(quantize, outputs, expected, limits[quantize]))
-    return Agreement(facts | {"tokens": f"{len(ids):,}"}, differences, default_cache)
+    return _verdict(facts | {"tokens": f"{len(ids):,}"}, differences, default_cache)
 
 
-def _source(kind: type[Files], source: StrPath, options: Mapping[str, Any]) -> Files:
-    return kind(source, revision=options.get("revision"), subfolder=options.get("subfolder"))
+def _verdict(
+    facts: dict[str, object], differences: list[Difference], default_cache: Difference | None
+) -> Agreement:
+    """`differences` are those of the stored weights and of any quantised ones, on a float32 cache.
+
+    `default_cache` is that of the stored weights on the model's default cache, or None if they overflow it.
+    """
+    weights_agree = all(difference.agrees for difference in differences)
+    agrees = weights_agree and default_cache is not None and default_cache.agrees
+    if weights_agree and not agrees:
+        fault = "loses precision in" if default_cache else "overflows"
+        facts["cause"] = f"this model {fault} the default float16 cache; run it with --cache-dtype float32"
+    reference = "transformers + PEFT" if "adapter" in facts else "transformers"
+    if agrees and len(differences) > 1:
+        reference += f", within the limit for {differences[1].weights}"
+    runs = filter(None, [*differences, default_cache])
+    rows = [run.cells(LAYER_TOLERANCE, run.distances.amax(1), count()) for run in runs]
+    return Agreement(agrees, reference, facts, differences, "layer", rows)
+
+
+def _source(source: StrPath, options: Mapping[str, Any]) -> ModelSource:
+    return ModelSource(source, revision=options.get("revision"), subfolder=options.get("subfolder"))
 
 
 def _peft_folder(files: Source, adapter: Adapter) -> Path | None:

@@ -1,12 +1,13 @@
 """The tokens that two models are compared on, and how far apart their outputs are."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from torch_lm_utils.display import Summarized, Summary
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.runtime.model import Model
 
@@ -51,9 +52,9 @@ class Difference:
     @classmethod
     def of(cls, weights: str, actual: Outputs, expected: Outputs, max_kl: float) -> "Difference":
         kl = 0.0
-        for ours, theirs in zip(actual.logits, expected.logits, strict=True):
+        for logits, reference in zip(actual.logits, expected.logits, strict=True):
             # In float32, the rounding of this sum would be larger than the divergence.
-            log_q, log_p = ours.double().log_softmax(0), theirs.double().log_softmax(0)
+            log_q, log_p = logits.double().log_softmax(0), reference.double().log_softmax(0)
             kl += float((log_p.exp() * (log_p - log_q)).sum())
         lengths = expected.hidden.norm(dim=-1).clamp_min(torch.finfo(torch.float32).tiny)
         return cls(
@@ -69,21 +70,36 @@ class Difference:
     def agrees(self) -> bool:
         return self.kl <= self.max_kl
 
-    def cells(self) -> list[str]:
-        """Under `COLUMNS`."""
+    def cells(self, tolerance: float, errors: Tensor, names: Iterable[object]) -> list[str]:
+        """A row of an `Agreement`. It ends with the first of the named errors that is too large, or NaN."""
+        pairs = zip(names, errors.tolist(), strict=False)
+        first = next((f"{name} (by {error:.1%})" for name, error in pairs if not error <= tolerance), "none")
         figures = f"{self.kl:.1e}", f"{self.max_kl:.1e}", f"{self.top1:.1%}", f"{self.logit_error:.1e}"
-        return [self.weights, *figures]
+        return [self.weights, *figures, first]
 
 
-COLUMNS = ("weights", "mean KL", "limit", "top-1", "max logit error")
+@dataclass(frozen=True, repr=False)
+class Agreement(Summarized):
+    """Whether a model agrees with the `reference`, and a table that names the first `part` that does not."""
 
+    agrees: bool
+    reference: str
+    facts: Mapping[str, object]
+    differences: list[Difference]
+    part: str
+    rows: list[list[str]]
 
-def first_past(tolerance: float, errors: Tensor, names: Iterable[object]) -> str:
-    """The name of the first error that is past the tolerance, or NaN, and its size."""
-    for name, error in zip(names, errors.tolist(), strict=False):
-        if not error <= tolerance:
-            return f"{name} (by {error:.1%})"
-    return "none"
+    def _summary(self) -> Summary:
+        verdict = "Agrees with" if self.agrees else "DIFFERS from"
+        columns = (
+            "weights",
+            "mean KL",
+            "limit",
+            "top-1",
+            "max logit error",
+            f"first {self.part} that differs",
+        )
+        return Summary(f"{verdict} {self.reference}", self.facts, columns, self.rows)
 
 
 def ids_to_compare(model: Model, adapter: Adapter | None, text: str | None) -> list[int]:

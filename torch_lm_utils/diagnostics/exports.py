@@ -1,21 +1,18 @@
 """How far an exported folder is from the model that it was made from, program by program."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from torch_lm_utils.diagnostics.difference import (
-    COLUMNS,
     LAYER_TOLERANCE,
+    Agreement,
     Difference,
     Outputs,
-    first_past,
     ids_to_compare,
     outputs_of,
 )
-from torch_lm_utils.display import Summarized, Summary
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.models.config.fields import Fields
@@ -32,23 +29,6 @@ from torch_lm_utils.storage.system.paths import StrPath
 _LIMITS = {"int4": (0.75, 0.5), "int8": (0.2, 0.25), "float32": (1e-6, LAYER_TOLERANCE)}
 
 
-@dataclass(frozen=True, repr=False)
-class ExportAgreement(Summarized):
-    facts: Mapping[str, object]
-    difference: Difference
-    first: str
-    """The first program that differs, or `"none"`."""
-
-    @property
-    def agrees(self) -> bool:
-        return self.difference.agrees
-
-    def _summary(self) -> Summary:
-        title = f"{'Agrees with' if self.agrees else 'DIFFERS from'} the original"
-        row = (*self.difference.cells(), self.first)
-        return Summary(title, self.facts, (*COLUMNS, "first chunk that differs"), [row])
-
-
 def check_export(
     model: ExportedModel,
     files: Source,
@@ -56,7 +36,7 @@ def check_export(
     adapter: Adapter | None,
     text: str | None,
     max_kl: float | None,
-) -> ExportAgreement:
+) -> Agreement:
     """Against the original at `source`. `adapter` is the one that was built in, or else one for both."""
     origin = Fields(read_origin(files), ORIGIN)
     built_in = origin.values.get("has_adapter")
@@ -65,10 +45,8 @@ def check_export(
     if source is not None and is_export(ModelSource(source)):
         raise ValueError(f"{source} is an export too. Give the model that it was made from as --original.")
     original = _original(files, origin) if source is None else load_model(source, backend="torch")
-    if (original.config.layers, original.config.hidden_size) != (
-        model.config.layers,
-        model.config.hidden_size,
-    ):
+    config = model.config
+    if original.config.layers != config.layers or original.config.hidden_size != config.hidden_size:
         raise UnsupportedError(f"{files} cannot be an export of {original._name}, whose layers differ.")
 
     chunks, swapped_in = model._engine.backend.plan.chunks, None if built_in else adapter
@@ -80,14 +58,14 @@ def check_export(
     limit, tolerance = _LIMITS[next((kind for kind in _LIMITS if kind in formats), "float32")]
     difference = Difference.of(formats, outputs, expected, limit if max_kl is None else max_kl)
     names = ["embedding", *(f"chunk_{i}, layers {chunk[0]}-{chunk[-1]}" for i, chunk in enumerate(chunks))]
-    first = first_past(tolerance, difference.distances.mean(1), names)
+    row = difference.cells(tolerance, difference.distances.mean(1), names)
     facts = {
         "export": model._name,
         "runtime": model.backend,
         "original": original._name,
         "tokens": f"{len(ids):,}",
     }
-    return ExportAgreement(facts, difference, first)
+    return Agreement(difference.agrees, "the original", facts, [difference], "chunk", [row])
 
 
 def _original(files: Source, origin: Fields) -> Model:
