@@ -15,7 +15,7 @@ from torch_lm_utils.decoder.state import State
 from torch_lm_utils.display import Summarized, Summary, format_bytes
 from torch_lm_utils.errors import AdapterError, ContextOverflowError, UnsupportedError
 from torch_lm_utils.export.program import Program, run_programs
-from torch_lm_utils.export.signature import Run, Signature
+from torch_lm_utils.export.signature import Run, Signature, refuse_experts
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.models.config.decoder import DecoderConfig
 from torch_lm_utils.models.config.fields import MAX_LENGTH
@@ -286,10 +286,9 @@ class DecoderChunk(Summarized, ReadOnly):
         run = Run(state, self.token_index, rows, per_layer, self._left)
         if self._programs:
             return tuple(value.clone() for value in self._programs[self._token_batch].inputs(run))
-        signature = self._signature()
-        signature.check_blocks()
+        refuse_experts(self._engine.weights.config, self.layers)
         _, factors = attention_lora(self._binding.weights, self.layers, self._lora_rank)
-        return (*signature.values(run), *factors)
+        return (*self._signature().values(run), *factors)
 
     def __copy__(self) -> Self:
         """An independent chunk in the same state. Weights and programs are shared."""

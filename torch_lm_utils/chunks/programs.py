@@ -14,8 +14,8 @@ from torch_lm_utils.errors import AdapterError, FormatError, UnsupportedError
 from torch_lm_utils.export.constants import adapter_constants, flatten, is_layer_constant, layer_paths
 from torch_lm_utils.export.lora_inputs import LoraInput, lora_inputs, lora_values
 from torch_lm_utils.export.program import Program
-from torch_lm_utils.export.signature import Signature, Slot
-from torch_lm_utils.export.stages import head_stage, layers_stage
+from torch_lm_utils.export.signature import Signature, Spec
+from torch_lm_utils.export.stages import Stage, layers_stage
 from torch_lm_utils.export.tracing import trace
 from torch_lm_utils.external import internalize
 from torch_lm_utils.lora import is_lora_input_name
@@ -39,18 +39,15 @@ _ONLY_ATTENTION = (
 def export_layers(weights: Weights, signature: Signature, lora_rank: int | None) -> "ExportedProgram":
     """Trace the layers. With `lora_rank`, LoRA factors are inputs; without it, the adapter is built in."""
     signature.check()
-    weights.check_files()
     lora, _ = attention_lora(weights, signature.layers, lora_rank)
     source = weights.unadapted if lora and weights.unadapted else weights
-    stage = layers_stage("chunk", source, signature)
-    _check_floats(source, stage.paths)
-    return trace(stage, source, lora)
+    return trace_floats(replace(layers_stage("chunk", source, signature), lora=lora), source)
 
 
-def export_head(weights: Weights, token_batch: int) -> "ExportedProgram":
-    stage = head_stage(weights, token_batch)
+def trace_floats(stage: Stage, weights: Weights) -> "ExportedProgram":
+    weights.check_files()
     _check_floats(weights, stage.paths)
-    return trace(stage, weights, [])
+    return trace(stage, weights, {})
 
 
 def attention_lora(weights: Weights, layers: range, rank: int | None) -> tuple[list[LoraInput], list[Tensor]]:
@@ -94,20 +91,21 @@ def load_programs(
 def _load_program(
     source: ProgramSource, weights: Weights, plain: Signature, cache_dtype: torch.dtype | None
 ) -> Program:
-    name, function = f"The program for token batch {plain.token_batch}", None
+    name = f"The program for token batch {plain.token_batch}"
     plain.check()
+    if _is_callable(source):
+        return _program(name, plain, source, [])
+    function = None
     if isinstance(source, tuple) and len(source) == 2 and callable(source[1]):
         source, function = source
-    elif _is_callable(source):
-        return _program(name, plain, source, [])
     program = _loaded(source)
     name = name if program is source else str(source)
-    inputs, outputs = _slots(program)
-    step = [slot for slot in inputs if not is_lora_input_name(slot.name)]
+    inputs, outputs = _specs(program)
+    step = [spec for spec in inputs if not is_lora_input_name(spec.name)]
     lora = inputs[len(step) :]
     signature = _exported_with(step, plain, cache_dtype)
-    _check_slots(name, "input", step, signature.inputs())
-    _check_slots(name, "output", outputs, signature.outputs())
+    _check_specs(name, "input", step, signature.inputs())
+    _check_specs(name, "output", outputs, signature.outputs())
     built_in = weights.unadapted if lora and weights.unadapted else weights
     _check_weights(name, program.state_dict, built_in, plain.layers)
     values = _lora_values(name, lora, weights, plain.layers)
@@ -134,30 +132,30 @@ def _program(name: str, signature: Signature, function: Callable[..., Any], lora
         if not isinstance(results, Sequence):
             raise FormatError(f"{name} gave {type(results).__name__}, not a list or a tuple of outputs.")
         outputs = [torch.as_tensor(value, device=inputs[0].device) for value in results]
-        slots = [Slot("", tuple(value.shape), value.dtype) for value in outputs]
-        _check_slots(name, "output", slots, signature.outputs())
+        specs = [Spec("", tuple(value.shape), value.dtype) for value in outputs]
+        _check_specs(name, "output", specs, signature.outputs())
         return outputs
 
     return Program(signature, call, lora)
 
 
-def _exported_with(inputs: Sequence[Slot], plain: Signature, cache_dtype: torch.dtype | None) -> Signature:
+def _exported_with(inputs: Sequence[Spec], plain: Signature, cache_dtype: torch.dtype | None) -> Signature:
     """`plain`, with the options of `export` that the names and dtypes of a program's inputs record."""
-    dtypes = {slot.name: slot.dtype for slot in inputs}
+    dtypes = {spec.name: spec.dtype for spec in inputs}
     stored = next((dtypes[name] for name in dtypes if name.startswith("k_cache_")), plain.cache_dtype)
     mask_dtype, is_split = dtypes.get("mask", plain.mask_dtype), "cos" in dtypes
     return replace(plain, cache_dtype=cache_dtype or stored, mask_dtype=mask_dtype, split_rotary=is_split)
 
 
-def _check_slots(name: str, kind: str, slots: Sequence[Slot], expected: Sequence[Slot]) -> None:
+def _check_specs(name: str, kind: str, specs: Sequence[Spec], expected: Sequence[Spec]) -> None:
     advice = "Export it from a chunk with the same layers, token_batch and cache_length."
-    if len(slots) != len(expected):
-        raise FormatError(f"{name} has {len(slots)} {kind}s, but the chunk needs {len(expected)}. {advice}")
-    for index, (slot, wanted) in enumerate(zip(slots, expected, strict=True)):
-        if (slot.shape, slot.dtype) != (wanted.shape, wanted.dtype):
+    if len(specs) != len(expected):
+        raise FormatError(f"{name} has {len(specs)} {kind}s, but the chunk needs {len(expected)}. {advice}")
+    for index, (spec, wanted) in enumerate(zip(specs, expected, strict=True)):
+        if (spec.shape, spec.dtype) != (wanted.shape, wanted.dtype):
             raise FormatError(
-                f"{name}: {kind} {index} ({wanted.name.removeprefix('next_')}) has shape {list(slot.shape)} "
-                f"and {slot.dtype}, but the chunk needs {list(wanted.shape)} and {wanted.dtype}. {advice}"
+                f"{name}: {kind} {index} ({wanted.name.removeprefix('next_')}) has shape {list(spec.shape)} "
+                f"and {spec.dtype}, but the chunk needs {list(wanted.shape)} and {wanted.dtype}. {advice}"
             )
 
 
@@ -193,15 +191,15 @@ def _check_weights(name: str, held: Mapping[str, Tensor], weights: Weights, laye
         )
 
 
-def _lora_values(name: str, slots: Sequence[Slot], weights: Weights, layers: range) -> list[Tensor]:
+def _lora_values(name: str, specs: Sequence[Spec], weights: Weights, layers: range) -> list[Tensor]:
     """The adapter's values for a program's LoRA inputs, which are matched by name."""
-    rank = next((slot.shape[-1] for slot in slots if "_a_" in slot.name and slot.shape), 1)
+    rank = next((spec.shape[-1] for spec in specs if "_a_" in spec.name and spec.shape), 1)
     paths = layer_paths(weights, layers)
-    known = {factor.slot.name: factor for factor in lora_inputs(weights, paths, rank, attention_only=True)}
-    if unknown := [slot.name for slot in slots if slot.name not in known]:
+    known = {factor.spec.name: factor for factor in lora_inputs(weights, paths, rank, attention_only=True)}
+    if unknown := [spec.name for spec in specs if spec.name not in known]:
         raise FormatError(f"{name} ends in inputs that are no LoRA factors of {layers}: {listing(unknown)}.")
-    inputs = [known[slot.name] for slot in slots]
-    _check_slots(name, "LoRA input", slots, [factor.slot for factor in inputs])
+    inputs = [known[spec.name] for spec in specs]
+    _check_specs(name, "LoRA input", specs, [factor.spec for factor in inputs])
     return lora_values(weights, paths, inputs, _ONLY_ATTENTION)
 
 
@@ -215,19 +213,17 @@ def _loaded(source: object) -> "ExportedProgram":
     path = local_path(source)
     program = load_program(path)
     # `externalize` leaves an empty tensor in the place of each weight.
-    is_hollow = any(
-        is_layer_constant(name) and not value.numel() for name, value in program.state_dict.items()
-    )
-    return internalize(path, into=program) if is_hollow else program
+    constants = [tensor for name, tensor in program.state_dict.items() if is_layer_constant(name)]
+    return program if all(map(Tensor.numel, constants)) else internalize(path, into=program)
 
 
-def _slots(program: "ExportedProgram") -> tuple[list[Slot], list[Slot]]:
+def _specs(program: "ExportedProgram") -> tuple[list[Spec], list[Spec]]:
     """The caller's inputs and outputs. One that is no tensor has the shape `()`."""
     values = {node.name: node.meta.get("val") for node in program.graph.nodes}
 
-    def slot(name: object) -> Slot:
+    def spec(name: object) -> Spec:
         value = values.get(name)
-        return Slot(str(name), tuple(getattr(value, "shape", ())), getattr(value, "dtype", torch.int64))
+        return Spec(str(name), tuple(getattr(value, "shape", ())), getattr(value, "dtype", torch.int64))
 
     signature = program.graph_signature
-    return list(map(slot, signature.user_inputs)), list(map(slot, signature.user_outputs))
+    return list(map(spec, signature.user_inputs)), list(map(spec, signature.user_outputs))

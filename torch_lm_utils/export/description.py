@@ -28,16 +28,14 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch_lm_utils.export.lora_inputs import LoraInput, lora_inputs
 from torch_lm_utils.export.plan import MAX_TOKEN_BATCH, MAX_TOKEN_BATCHES, Plan
 from torch_lm_utils.export.runtimes import RUNTIMES
 from torch_lm_utils.export.runtimes.base import Location
-from torch_lm_utils.export.signature import Signature, Slot
+from torch_lm_utils.export.signature import Signature, Spec
 from torch_lm_utils.export.stages import Stage
 from torch_lm_utils.lora.update import MAX_RANK
 from torch_lm_utils.models.config.decoder import DecoderConfig
 from torch_lm_utils.models.config.fields import Fields
-from torch_lm_utils.models.weights import Weights
 from torch_lm_utils.storage.formats.json_file import check_version
 
 DESCRIPTION = "export.json"
@@ -45,11 +43,10 @@ _FORMAT, _VERSION = "torch_lm_utils.export", 1
 _FILE_NAME = re.compile(r"\w[\w.-]{0,200}", re.ASCII)
 
 
-def describe(plan: Plan, weights: Weights, locations: Mapping[tuple[str, int], Location]) -> dict[str, Any]:
-    """The fields that describe the programs. `locations` is keyed by stage name and token batch."""
-    stages = plan.all_stages(weights)
+def describe(plan: Plan, stages: Sequence[Stage], locations: Mapping[str, Location]) -> dict[str, Any]:
+    """The fields that describe the programs. `locations` is keyed by their names."""
     signature = next(stage.signature for stage in stages if stage.signature)
-    lora = lora_inputs(weights, list(weights.linears), plan.lora_rank)
+    lora = [factor for stage in stages for factor in stage.lora]
     return {
         "format": _FORMAT,
         "version": _VERSION,
@@ -60,13 +57,8 @@ def describe(plan: Plan, weights: Weights, locations: Mapping[tuple[str, int], L
         "chunk_starts": [layers.start for layers in plan.chunks],
         "lora_rank": plan.lora_rank,
         **_position_inputs(signature),
-        "lora": {slot.name: {"module": path, "factor": side} for slot, path, side in lora},
-        "programs": [
-            {"name": stage.name, "token_batch": stage.token_batch}
-            | locations[stage.name, stage.token_batch]._asdict()
-            | _slots(stage, lora_inputs(weights, stage.paths, plan.lora_rank))
-            for stage in stages
-        ],
+        "lora": {spec.name: {"module": path, "factor": side} for spec, path, side in lora},
+        "programs": [_program_fields(stage) | locations[stage.program_name]._asdict() for stage in stages],
     }
 
 
@@ -76,9 +68,8 @@ def read_plan(description: Fields, config: DecoderConfig) -> Plan:
         raise description.invalid("format", repr(_FORMAT))
     check_version(description.values.get("version"), _VERSION, description.origin)
     batches, starts = description.integers("token_batches"), description.integers("chunk_starts")
-    if not 0 < len(set(batches)) == len(batches) <= MAX_TOKEN_BATCHES or not all(
-        0 < size <= MAX_TOKEN_BATCH for size in batches
-    ):
+    are_different = 0 < len(set(batches)) == len(batches) <= MAX_TOKEN_BATCHES
+    if not are_different or not all(0 < size <= MAX_TOKEN_BATCH for size in batches):
         raise description.invalid("token_batches", f"different numbers from 1 to {MAX_TOKEN_BATCH:,}")
     chunks = tuple(map(range, starts, [*starts[1:], config.num_hidden_layers]))
     if starts[:1] != [0] or not all(chunks):
@@ -88,23 +79,20 @@ def read_plan(description: Fields, config: DecoderConfig) -> Plan:
     return Plan(RUNTIMES[description.choice("runtime", RUNTIMES)](), tuple(batches), length, chunks, rank)
 
 
-def read_locations(description: Fields, plan: Plan, weights: Weights) -> dict[tuple[str, int], Location]:
-    """Where each program is. Raises `FormatError` if its inputs or outputs are not what the plan implies."""
-    stages = plan.all_stages(weights)
+def read_locations(description: Fields, stages: Sequence[Stage]) -> dict[str, Location]:
+    """Where each program is, by name. Raises `FormatError` if its inputs or outputs are not its stage's."""
     entries = description.entries("programs", len(stages), "stage and token batch")
     locations = {}
     for stage, program in zip(stages, (fields.section(name) for fields, name in entries), strict=True):
-        for name in Location._fields:
-            value = program.values.get(name)
-            if (value is not None or name == "file") and not (
-                isinstance(value, str) and _FILE_NAME.fullmatch(value)
-            ):
+        location = Location._make(map(program.values.get, Location._fields))
+        for name, value in location._asdict().items():
+            is_needed = value is not None or name == "file"
+            if is_needed and not (isinstance(value, str) and _FILE_NAME.fullmatch(value)):
                 raise program.invalid(name, "a plain name, for something inside the folder")
-        slots = _slots(stage, lora_inputs(weights, stage.paths, plan.lora_rank))
-        for name, value in ({"name": stage.name, "token_batch": stage.token_batch} | slots).items():
+        for name, value in _program_fields(stage).items():
             if program.values.get(name) != value:
                 raise program.invalid(name, "what config.json and the other fields imply")
-        locations[stage.name, stage.token_batch] = Location._make(map(program.values.get, Location._fields))
+        locations[stage.program_name] = location
     return locations
 
 
@@ -121,11 +109,12 @@ def _position_inputs(signature: Signature) -> dict[str, Any]:
     }
 
 
-def _slots(stage: Stage, lora: Sequence[LoraInput]) -> dict[str, Any]:
-    def listed(slots: Sequence[Slot]) -> list[dict[str, Any]]:
+def _program_fields(stage: Stage) -> dict[str, Any]:
+    def listed(specs: Sequence[Spec]) -> list[dict[str, Any]]:
         return [
             {"name": name, "shape": list(shape), "dtype": str(dtype).removeprefix("torch.")}
-            for name, shape, dtype in slots
+            for name, shape, dtype in specs
         ]
 
-    return {"inputs": listed([*stage.inputs, *(own.slot for own in lora)]), "outputs": listed(stage.outputs)}
+    inputs, outputs = listed(stage.all_inputs), listed(stage.outputs)
+    return {"name": stage.name, "token_batch": stage.token_batch, "inputs": inputs, "outputs": outputs}

@@ -11,16 +11,16 @@ from torch_lm_utils.arguments import count_of
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.export.constants import adapter_constants, constant_name
-from torch_lm_utils.export.signature import Slot
+from torch_lm_utils.export.signature import Spec
 from torch_lm_utils.lora.litert_names import Side, input_name
 from torch_lm_utils.lora.update import MAX_RANK
 from torch_lm_utils.models.weights import TABLES, Weights, layer_prefix
 
 
 class LoraInput(NamedTuple):
-    """The `slot` that takes one factor of the module at `path`."""
+    """The `spec` that takes one factor of the module at `path`."""
 
-    slot: Slot
+    spec: Spec
     path: str
     side: Side
 
@@ -39,12 +39,14 @@ def lora_inputs(
     }
     for path in paths:
         if path in (attention if attention_only else weights.linears):
-            rows, columns = weights.linears[path].weight.shape[:: -1 if path in TABLES else 1]
+            rows, columns = weights.linears[path].weight.shape
+            if path in TABLES:
+                rows, columns = columns, rows
             shapes: dict[Side, tuple[int, int]] = {"a": (columns, rank), "b": (rank, rows)}
             for side, shape in shapes.items():
                 plain = constant_name("lora", path.removeprefix("model."), side)
                 name = input_name(*attention[path], side) if path in attention else plain
-                inputs.append(LoraInput(Slot(name, shape), path, side))
+                inputs.append(LoraInput(Spec(name, shape), path, side))
     return inputs
 
 
@@ -62,16 +64,17 @@ def lora_values(
     if others := sorted(factors.keys() - {constant_name(path, side) for _, path, side in inputs}):
         raise AdapterError(advice.format(listing(others)))
     values = []
-    for slot, path, side in inputs:
-        factor, rank_axis = factors.get(constant_name(path, side)), 1 if side == "a" else 0
+    for spec, path, side in inputs:
+        factor = factors.get(constant_name(path, side))
         if factor is None:
-            values.append(torch.zeros(slot.shape, dtype=slot.dtype, device=weights.device))
+            values.append(torch.zeros(spec.shape, dtype=spec.dtype, device=weights.device))
             continue
-        if factor.T.shape[rank_axis] > slot.shape[rank_axis]:
+        rank, most = (factor.shape[0], spec.shape[1]) if side == "a" else (factor.shape[1], spec.shape[0])
+        if rank > most:
             raise AdapterError(
-                f"The adapter has rank {factor.T.shape[rank_axis]} in {slot.name}, but the program takes "
-                f"at most {slot.shape[rank_axis]}. Export it with a larger lora_rank."
+                f"The adapter has rank {rank} in {spec.name}, but the program takes at most {most}. "
+                "Export it with a larger lora_rank."
             )
-        padding = (0, slot.shape[1] - factor.shape[0], 0, slot.shape[0] - factor.shape[1])
-        values.append(F.pad(factor.T.to(slot.dtype), padding).contiguous())
+        padding = (0, spec.shape[1] - factor.shape[0], 0, spec.shape[0] - factor.shape[1])
+        values.append(F.pad(factor.T.to(spec.dtype), padding).contiguous())
     return values

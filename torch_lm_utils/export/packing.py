@@ -30,7 +30,8 @@ class Packed(ABC):
         unscaled = replace(matrix, shape=shape, scales=torch.ones_like(matrix.scales), input_scales=None)
         levels = unscaled.dequantize().unflatten(1, (-1, GROUP_COLUMNS))
         scales = matrix.scales.transpose(1, 2).flatten(0, 1)[: self.rows, :, None].float()
-        self.constants = {constant_name(name, part): own for part, own in self._pack(levels, scales).items()}
+        parts = self._pack(levels, scales)
+        self.constants = {constant_name(name, part): tensor for part, tensor in parts.items()}
         if input_scales and matrix.input_scales is not None:
             self.constants[input_scales] = matrix.input_scales
 

@@ -1,10 +1,10 @@
 """The options of an export, and the stages that they cut a model into."""
 
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from torch_lm_utils.errors import UnsupportedError
+from torch_lm_utils.export.lora_inputs import lora_inputs
 from torch_lm_utils.export.runtimes.base import Runtime
 from torch_lm_utils.export.signature import FolderSignature
 from torch_lm_utils.export.stages import Stage, embedding_stage, head_stage, layers_stage, per_layer_stage
@@ -28,27 +28,27 @@ class Plan:
         """The entries in a cache, which has room for the padding after the last token."""
         return self.cache_length + max(self.token_batches) - 1
 
-    def all_stages(self, weights: Weights) -> list[Stage]:
-        """The stages of every token batch, in the order of `export.json`."""
-        return [stage for tokens in self.token_batches for stage in self.stages(weights, tokens)]
-
-    def stages(self, weights: Weights, tokens: int) -> list[Stage]:
-        """The stages of one token batch, in the order in which they run."""
+    def stages(self, weights: Weights) -> list[Stage]:
+        """For each token batch, its stages in the order in which they run. `export.json` has this order."""
         config, attention = weights.config, self.runtime.fused_attention(weights.config)
-        signature = partial(
-            FolderSignature,
-            capacity=self.capacity,
-            in_place=bool(attention),
-            trims_caches=self.runtime.has_dynamic_shapes,
-        )
-        chunks = [
-            layers_stage(
-                f"chunk_{i}", weights, signature(config, layers, tokens, self.cache_length), attention
-            )
-            for i, layers in enumerate(self.chunks)
-        ]
-        per_layer = [per_layer_stage(weights, tokens)] if config.per_layer_inputs else []
-        return [embedding_stage(weights, tokens), *per_layer, *chunks, head_stage(weights, tokens)]
+        stages = []
+        for tokens in self.token_batches:
+            stages.append(embedding_stage(weights, tokens))
+            if config.per_layer_inputs:
+                stages.append(per_layer_stage(weights, tokens))
+            for i, layers in enumerate(self.chunks):
+                signature = FolderSignature(
+                    config,
+                    layers,
+                    tokens,
+                    self.cache_length,
+                    capacity=self.capacity,
+                    in_place=bool(attention),
+                    trims_caches=self.runtime.has_dynamic_shapes,
+                )
+                stages.append(layers_stage(f"chunk_{i}", weights, signature, attention))
+            stages.append(head_stage(weights, tokens))
+        return [replace(stage, lora=lora_inputs(weights, stage.paths, self.lora_rank)) for stage in stages]
 
 
 def cut(config: DecoderConfig, count: int) -> tuple[range, ...]:

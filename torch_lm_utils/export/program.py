@@ -49,6 +49,6 @@ def run_programs(programs: Mapping[int, Program], segment: Segment, hidden: Tens
         per_layer = None if segment.per_layer is None else segment.per_layer[rows]
         program = programs[size]
         run = Run(segment.state, segment.state.position + rows.start, hidden[rows], per_layer, left)
-        outputs.append(program.signature.keep(run, program.function(program.inputs(run))))
+        outputs.append(program.signature.store(run, program.function(program.inputs(run))))
     segment.weights.check_files()
     return torch.cat(outputs)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, cast
 
 import torch
@@ -19,8 +19,8 @@ from torch_lm_utils.models.config.decoder import DecoderConfig
 _MASKED = torch.finfo(torch.float32).min
 
 
-class Slot(NamedTuple):
-    """One input or output."""
+class Spec(NamedTuple):
+    """The name, shape and dtype of one input or output."""
 
     name: str
     shape: tuple[int, ...]
@@ -80,16 +80,8 @@ class Signature:
     def tables(self) -> dict[Rope, RotaryTable]:
         return rotary_tables(self.config)
 
-    def check_blocks(self) -> None:
-        branches = (branch for index in self.layers for branch in self.config.layers[index].walk())
-        if any(isinstance(branch.block, Experts) for branch in branches):
-            raise UnsupportedError(
-                "A fixed-shape program cannot hold a mixture of experts, "
-                f"which this {self.config.model_type} model has."
-            )
-
     def check(self) -> None:
-        self.check_blocks()
+        refuse_experts(self.config, self.layers)
         MaskBuilder(self.cache_length, dtype=self.mask_dtype)  # Refuses a dtype that masks cannot have.
         if self.token_batch > self.cache_length:
             raise UnsupportedError(
@@ -97,33 +89,30 @@ class Signature:
                 f"{self.cache_length}: it returns its new keys and values inside the cache."
             )
 
-    def inputs(self) -> list[Slot]:
+    def inputs(self) -> list[Spec]:
         config, tokens, rows = self.config, self.token_batch, 1 if self.split_rotary else 2
-        slots = [Slot("hidden", (1, tokens, config.hidden_size))]
+        specs = [Spec("hidden", (1, tokens, config.hidden_size))]
         mask = (1, 1, tokens, self.cache_length + tokens if self.capacity is None else self.capacity)
-        slots += [Slot(name, mask, self.mask_dtype) for name in self.masks.values()]
+        specs += [Spec(name, mask, self.mask_dtype) for name in self.masks.values()]
         for rope, names in self.rotaries.items():
-            slots += [Slot(name, (1, rows, tokens, rope.dim)) for name in names]
+            specs += [Spec(name, (1, rows, tokens, rope.dim)) for name in names]
         if self.query_growth:
-            slots.append(Slot("query_scale", (1, tokens, 1)))
+            specs.append(Spec("query_scale", (1, tokens, 1)))
         if per_layer := config.per_layer_inputs:
-            slots.append(Slot("per_layer_inputs", (1, tokens, config.num_hidden_layers, per_layer.size)))
+            specs.append(Spec("per_layer_inputs", (1, tokens, config.num_hidden_layers, per_layer.size)))
         if self._states:
-            slots.append(Slot("token_mask", (1, tokens, 1)))
-        return [*slots, *self._cache_inputs(), *self._states.values()]
+            specs.append(Spec("token_mask", (1, tokens, 1)))
+        return [*specs, *self._cache_inputs(), *self._states.values()]
 
-    def outputs(self) -> list[Slot]:
-        hidden = Slot("next_hidden", (1, self.token_batch, self.config.hidden_size))
-        states = [slot._replace(name=f"next_{slot.name}") for slot in self._states.values()]
+    def outputs(self) -> list[Spec]:
+        hidden = Spec("next_hidden", (1, self.token_batch, self.config.hidden_size))
+        states = [spec._replace(name=f"next_{spec.name}") for spec in self._states.values()]
         return [hidden, *self._cache_outputs(), *states]
 
     def values(self, run: Run) -> list[Tensor]:
         """The `inputs` for a run."""
         left, right = run.left, self.token_batch - run.left - len(run.rows)
-
-        def padded(rows: Tensor) -> Tensor:
-            return F.pad(rows, (0, 0) * (rows.ndim - 1) + (left, right))
-
+        padded = partial(pad_rows, left=left, size=self.token_batch)
         values = [padded(run.rows), *(self._mask(run, window)[None] for window in self.masks)]
         for rope in self.rotaries:
             both = self.tables[rope].lookup(run.position, self.token_batch, left_pad=left, right_pad=right)
@@ -135,11 +124,11 @@ class Signature:
         if self._states:
             values.append(padded(run.rows.new_ones(len(run.rows), 1)))
         snapshots = run.state.snapshots
-        slot = snapshots.source if run.position == run.state.position else snapshots.target
-        states = [snapshots.buffers[layer][slot][None].clone() for layer in self._states]
+        latest = snapshots.source if run.position == run.state.position else snapshots.target
+        states = [snapshots.buffers[layer][latest][None].clone() for layer in self._states]
         return [*(value[None].to(run.rows.device) for value in values), *self._cache_values(run), *states]
 
-    def keep(self, run: Run, outputs: Sequence[Tensor]) -> Tensor:
+    def store(self, run: Run, outputs: Sequence[Tensor]) -> Tensor:
         """Store a run's new cache entries and states, and return its hidden rows, all without the padding."""
         hidden, *rest = outputs
         caches, snapshots = rest[: len(rest) - len(self._states)], run.state.snapshots
@@ -165,26 +154,25 @@ class Signature:
         return sorted(self.config.attention_layers.values(), key=lambda block: block.window or 0)
 
     @cached_property
-    def _states(self) -> dict[int, Slot]:
+    def _states(self) -> dict[int, Spec]:
         return {
-            index: Slot(f"state_{index}", (1, block.state_size(self.config.hidden_size)))
+            index: Spec(f"state_{index}", (1, block.state_size(self.config.hidden_size)))
             for index, block in self.config.recurrent_layers.items()
             if index in self.layers
         }
 
-    def _caches(self, prefix: str, length: int) -> list[Slot]:
+    def _caches(self, prefix: str, length: int) -> list[Spec]:
+        shapes = {index: (1, block.kv_heads, length, block.head_dim) for index, block in self.owners.items()}
         return [
-            Slot(
-                f"{prefix}{kind}_cache_{index}", (1, block.kv_heads, length, block.head_dim), self.cache_dtype
-            )
+            Spec(f"{prefix}{kind}_cache_{index}", shape, self.cache_dtype)
             for kind in "kv"
-            for index, block in self.owners.items()
+            for index, shape in shapes.items()
         ]
 
-    def _cache_inputs(self) -> list[Slot]:
+    def _cache_inputs(self) -> list[Spec]:
         return self._caches("", self.cache_length)
 
-    def _cache_outputs(self) -> list[Slot]:
+    def _cache_outputs(self) -> list[Spec]:
         return self._caches("next_", self.cache_length)
 
     def _cache_values(self, run: Run) -> list[Tensor]:
@@ -209,13 +197,13 @@ class FolderSignature(Signature):
     capacity: int = field()
     in_place: bool
 
-    def _cache_inputs(self) -> list[Slot]:
+    def _cache_inputs(self) -> list[Spec]:
         caches = self._caches("", self.capacity)
         if self.in_place:  # The same memory, as the runtime's operator takes it.
-            caches = [slot._replace(shape=(*slot.shape[1:3], 1, slot.shape[3])) for slot in caches]
-        return [Slot("position", (1,), torch.int64), *caches] if caches else []
+            caches = [spec._replace(shape=(*spec.shape[1:3], 1, spec.shape[3])) for spec in caches]
+        return [Spec("position", (1,), torch.int64), *caches] if caches else []
 
-    def _cache_outputs(self) -> list[Slot]:
+    def _cache_outputs(self) -> list[Spec]:
         return [] if self.in_place else self._caches("new_", self.token_batch)
 
     def _cache_values(self, run: Run) -> list[Tensor]:
@@ -230,6 +218,19 @@ class FolderSignature(Signature):
         keys = torch.arange(self.capacity, device="cpu")
         sees = visible(keys[run.position : run.position + self.token_batch], keys, window)
         return torch.where(sees, 0, _MASKED).float()
+
+
+def refuse_experts(config: DecoderConfig, layers: range) -> None:
+    if any(isinstance(branch.block, Experts) for index in layers for branch in config.layers[index].walk()):
+        raise UnsupportedError(
+            "A fixed-shape program cannot hold a mixture of experts, "
+            f"which this {config.model_type} model has."
+        )
+
+
+def pad_rows(rows: Tensor, left: int, size: int) -> Tensor:
+    """`size` rows: `left` rows of zeros, then `rows`, and then more zeros."""
+    return F.pad(rows, (0, 0) * (rows.ndim - 1) + (left, size - left - len(rows)))
 
 
 def _keys_then_values(run: Run, layers: Iterable[int], first: int, end: int) -> list[Tensor]:

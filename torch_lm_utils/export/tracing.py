@@ -13,9 +13,8 @@ from torch.utils.dlpack import from_dlpack
 from torch_lm_utils.decoder.linear import adapt
 from torch_lm_utils.decoder.modules import Modules
 from torch_lm_utils.export.constants import flatten, unflatten
-from torch_lm_utils.export.lora_inputs import LoraInput
 from torch_lm_utils.export.packing import Packed
-from torch_lm_utils.export.signature import Slot
+from torch_lm_utils.export.signature import Spec
 from torch_lm_utils.export.stages import Stage
 from torch_lm_utils.models.weights import Weights
 from torch_lm_utils.precision import no_autocast
@@ -29,14 +28,14 @@ _HADAMARD = "hadamard"
 
 
 @no_autocast()
-def trace(
-    stage: Stage, weights: Weights, lora: Sequence[LoraInput], packed: Mapping[str, Packed] | None = None
-) -> "ExportedProgram":
-    """The stage, with `lora` after its inputs. `packed` has its quantised matrices, by path."""
-    packed, slots = packed or {}, [*stage.inputs, *(own.slot for own in lora)]
+def trace(stage: Stage, weights: Weights, packed: Mapping[str, Packed]) -> "ExportedProgram":
+    """`packed` has the stage's quantised matrices by path, and may have others."""
+    packed = {path: packed[path] for path in stage.paths if path in packed}
     # XNNPACK takes a product only if a float32 constant goes straight into it, with no cast or slice.
-    constants = flatten(weights, stage.paths)
-    constants = {name: own.float() if own.is_floating_point() else own for name, own in constants.items()}
+    constants = {
+        name: tensor.float() if tensor.is_floating_point() else tensor
+        for name, tensor in flatten(weights, stage.paths).items()
+    }
     for matrix in packed.values():
         constants |= matrix.constants
         if matrix.input_scales:
@@ -44,15 +43,15 @@ def trace(
 
     def run(named: Mapping[str, Tensor]) -> Any:
         factors: dict[str, list[Tensor]] = {}
-        for slot, path, _ in lora:
-            factors.setdefault(path, []).append(named[slot.name])
-        own = unflatten(weights, stage.paths, named)
-        modules = _ProgramModules([own], [stage.token_batch], named=named, packed=packed, factors=factors)
-        found = zip(stage.compute(modules, named), stage.outputs, strict=True)
-        outputs = tuple(value.reshape(slot.shape).contiguous() for value, slot in found)
+        for spec, path, _ in stage.lora:
+            factors.setdefault(path, []).append(named[spec.name])
+        traced = unflatten(weights, stage.paths, named)
+        modules = _ProgramModules([traced], [stage.token_batch], named=named, packed=packed, factors=factors)
+        results = zip(stage.compute(modules, named), stage.outputs, strict=True)
+        outputs = tuple(value.reshape(spec.shape).contiguous() for value, spec in results)
         return outputs[0] if stage.name == "head" else outputs
 
-    return _export(run, constants, slots, weights.device)
+    return _export(run, constants, stage.all_inputs, weights.device)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,9 +76,8 @@ class _ProgramModules(Modules):
         return y + _product(x, *self.factors[path]) if path in self.factors else y
 
     def look_up(self, name: str, ids: Tensor) -> Tensor:
-        rows = (
-            self.packed[name].look_up(ids, self.named) if name in self.packed else super().look_up(name, ids)
-        )
+        matrix = self.packed.get(name)
+        rows = matrix.look_up(ids, self.named) if matrix else super().look_up(name, ids)
         if name not in self.factors:
             return rows
         a, b = self.factors[name]
@@ -87,9 +85,10 @@ class _ProgramModules(Modules):
 
     def _input_of(self, matrix: Packed, x: Tensor) -> Tensor:
         """`x` padded to whole groups, and Hadamard-transformed if the matrix is: see `quant/rotation.py`."""
+        padding = -x.shape[1] % GROUP_COLUMNS
 
         def padded(rows: Tensor) -> Tensor:
-            return F.pad(rows, (0, padding)) if (padding := -rows.shape[1] % GROUP_COLUMNS) else rows
+            return F.pad(rows, (0, padding)) if padding else rows
 
         if (scales := matrix.input_scales) is None:
             return padded(x)
@@ -110,28 +109,26 @@ def _product(x: Tensor, *matrices: Tensor) -> Tensor:
 def _export(
     function: Callable[[Mapping[str, Tensor]], Any],
     constants: Mapping[str, Tensor],
-    slots: Sequence[Slot],
+    specs: Sequence[Spec],
     device: torch.device,
 ) -> "ExportedProgram":
-    """Trace a function of the constants, which become buffers, and the slots, which become named inputs."""
+    """Trace a function of the constants, which become buffers, and the specs, which become named inputs."""
     module = torch.nn.Module()
     for name, tensor in constants.items():
         # The same memory as a storage of its own: torch cannot reliably save a slice, such as a fused q_proj.
         module.register_buffer(name, from_dlpack(tensor.contiguous()))
 
     def call(*inputs: Tensor) -> Any:
-        given = {slot.name: value for slot, value in zip(slots, inputs, strict=True)}
+        given = {spec.name: value for spec, value in zip(specs, inputs, strict=True)}
         return function({name: getattr(module, name) for name in constants} | given)
 
     # torch.export names a program's inputs after the parameters of `forward`.
-    parameters = [inspect.Parameter(slot.name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for slot in slots]
+    parameters = [inspect.Parameter(spec.name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for spec in specs]
     call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     module.forward = call
-    examples = tuple(torch.empty(slot.shape, dtype=slot.dtype, device=device) for slot in slots)
+    examples = tuple(torch.empty(spec.shape, dtype=spec.dtype, device=device) for spec in specs)
     program = torch.export.export(module, examples, strict=False)
     program.example_inputs = None  # They would put a whole cache into the saved file.
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # It would put this machine's paths there.
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # It has paths on this computer, and programs are for shipping.
     return program

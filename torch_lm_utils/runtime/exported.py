@@ -54,22 +54,21 @@ def is_export(files: ModelSource) -> bool:
 
 def load_export(name: str, files: Source, backend: str, **unused: object) -> "ExportedModel":
     """Load an exported folder. `unused` holds arguments of `load_model` that are refused if they are set."""
-    for argument in filter(unused.get, unused):
+    if argument := next(filter(unused.get, unused), None):
         raise UnsupportedError(f"{files} is an export, and runs as it was written. Leave {argument} out.")
     with files.reading():
         path, config_path = _find(files, DESCRIPTION), _find(files, "config.json")
         description = Fields(read_json(path), str(path))
         fields = read_json(config_path)
-        config = replace(
-            parse_config(fields, str(config_path)), fields=fields
-        )  # The fingerprint hashes them.
+        # The fingerprint hashes the fields as they are stored.
+        config = replace(parse_config(fields, str(config_path)), fields=fields)
         plan = read_plan(description, config)
         if backend not in ("auto", plan.runtime.name):
             raise UnsupportedError(f"{files} is an export for {plan.runtime.name}. Leave backend out.")
         reason = "the cache_length that it was exported with"
         weights = _outline(replace(config, max_length=plan.cache_length, why_no_longer=reason))
-        locations = read_locations(description, plan, weights)
-        names = sorted({name for own in locations.values() for name in (own.file, own.data) if name})
+        locations = read_locations(description, plan.stages(weights))
+        names = sorted({name for file, data, _ in locations.values() for name in (file, data) if name})
         paths = {name: _checked(_find(files, name), description.section("sizes")) for name in names}
         weights = replace(weights, files=tuple(map(MappedFile, paths.values())))
         runner = FolderBackend(plan, weights, locations, paths)
@@ -120,8 +119,8 @@ class _ExportedEngine(Engine):
         weights = super()._adapted(adapter)
         linears, digests = dict(weights.linears), self.description.section("digests").values
         for path in (EMBEDDING, HEAD):
-            own, base = linears[path].weight, self.weights.linears[path].weight
-            if own is not base and matrix_digest(own) == digests.get(path):
+            matrix, base = linears[path].weight, self.weights.linears[path].weight
+            if matrix is not base and matrix_digest(matrix) == digests.get(path):
                 linears[path] = replace(linears[path], weight=base)
         weights = replace(weights, linears=linears)
         self.backend.lora_of(weights)
@@ -173,7 +172,8 @@ def _checked(path: Path, sizes: Fields) -> Path:
     if not any(map(real.is_relative_to, [folder, *blob_folders(folder)])):
         raise FormatError(f"{path} is a link to {real}, outside the export. Put the file itself there.")
     check_not_lfs_pointer(path)
-    if (size := path.stat().st_size) != (expected := sizes.integer(path.name, low=0, high=2**63)):
+    size, expected = path.stat().st_size, sizes.integer(path.name, low=0, high=2**63)
+    if size != expected:
         raise FormatError(
             f"{path} has {size:,} bytes, but {DESCRIPTION} says {expected:,}. Copy or export it again."
         )

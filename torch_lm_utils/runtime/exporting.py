@@ -17,6 +17,7 @@ from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.export.description import DESCRIPTION, describe
 from torch_lm_utils.export.plan import MAX_TOKEN_BATCH, MAX_TOKEN_BATCHES, Plan, cut
 from torch_lm_utils.export.runtimes import PROGRAM_SUFFIXES, RUNTIMES
+from torch_lm_utils.export.signature import refuse_experts
 from torch_lm_utils.export.writing import write_programs
 from torch_lm_utils.lora.update import MAX_RANK
 from torch_lm_utils.models.config.fields import MAX_LENGTH
@@ -76,8 +77,7 @@ def make_plan(
     layers = cut(config, count_of("chunks", chunks, 1, config.num_hidden_layers))
     rank = None if lora_rank is None else count_of("lora_rank", lora_rank, 1, MAX_RANK)
     plan = Plan(RUNTIMES[runtime](), tuple(sorted(batches, reverse=True)), length, layers, rank)
-    for signature in filter(None, (stage.signature for stage in plan.stages(weights, 1))):
-        signature.check_blocks()
+    refuse_experts(config, range(config.num_hidden_layers))
     plan.runtime.check_exporter()
     return plan
 
@@ -98,9 +98,10 @@ def export_model(
         side_files = file_names(staging)
         exported = _exportable(weights, assets, kind, calibration, plan.runtime.packed.int4)
         check_requantized(bound, exported)
-        locations = write_programs(plan, exported, staging)
+        stages = plan.stages(exported)
+        locations = write_programs(plan.runtime, stages, exported, staging)
         programs = sorted(path for path in staging.iterdir() if path.suffix in PROGRAM_SUFFIXES)
-        description = describe(plan, exported, locations) | {
+        description = describe(plan, stages, locations) | {
             "eos_token_ids": sorted(assets.eos_token_ids),
             "weights": _formats(exported),
             "calibrated": exported.is_calibrated,
@@ -125,7 +126,9 @@ def matrix_digest(matrix: Matrix) -> str:
 def _formats(weights: Weights) -> str:
     """What the programs hold, the commonest first. Whatever its file called it, Q4_0 is int4 here."""
     matrices = (linear.weight for linear in weights.linears.values())
-    counts = Counter(f"int{own.layout.bits}" if isinstance(own, Quantized) else "float32" for own in matrices)
+    counts = Counter(
+        f"int{matrix.layout.bits}" if isinstance(matrix, Quantized) else "float32" for matrix in matrices
+    )
     return " + ".join(name for name, _ in counts.most_common())
 
 
@@ -156,6 +159,8 @@ def _exportable(
     else:
         weights = weights.quantized(wanted, mixed=True)
     jobs = {
-        path: (own, INT8) for path, own in ends.items() if isinstance(own, Tensor) and layout(path) != INT8
+        path: (matrix, INT8)
+        for path, matrix in ends.items()
+        if isinstance(matrix, Tensor) and layout(path) != INT8
     }
     return weights.with_matrices(quantize(jobs)) if weights.is_quantized else weights

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from torch_lm_utils.arguments import count_of, hidden_rows, id_list, token_ids
 from torch_lm_utils.chunks.chunk import DecoderChunk
-from torch_lm_utils.chunks.programs import ProgramSource, export_head
+from torch_lm_utils.chunks.programs import ProgramSource, trace_floats
 from torch_lm_utils.decoder.binding import check_requantized, fold
 from torch_lm_utils.display import Summarized, Summary, format_bytes
 from torch_lm_utils.errors import UnsupportedError
+from torch_lm_utils.export.stages import head_stage
 from torch_lm_utils.generation.batch import Batch
 from torch_lm_utils.generation.generation import Generation
 from torch_lm_utils.generation.options import Options
@@ -78,17 +79,13 @@ class Model(Summarized, ReadOnly):
         """`"native"` or `"torch"`, or for an export its runtime, `"executorch"` or `"onnx"`."""
         return self._engine.backend.name
 
-    @property
+    @cached_property
     def weights(self) -> Mapping[str, Tensor]:
         """A read-only mapping from the names in transformers' `state_dict()` to copies of those tensors.
 
         A quantised matrix is dequantised to float32 when it is asked for. A multimodal checkpoint has only
         its text decoder, named as in a text-only model. An export raises `UnsupportedError`.
         """
-        return self._weight_map
-
-    @cached_property
-    def _weight_map(self) -> WeightMap:
         return WeightMap(self._engine.folded())
 
     def session(
@@ -275,10 +272,10 @@ class Model(Summarized, ReadOnly):
         tokens = [padding if token in placeholders else token for token in id_list(ids)]
         rows = backend.input_rows(weights, token_ids(tokens, weights.vocab_size))
         if embeddings is not None:
-            given = hidden_rows(embeddings, self.config.hidden_size, self.device)
+            given = hidden_rows(embeddings, config.hidden_size, self.device)
             if len(given) != len(rows):
                 raise ValueError(f"There are {len(given)} embeddings for {len(rows)} ids.")
-            rows[:, : self.config.hidden_size] = given
+            rows[:, : config.hidden_size] = given
         if not len(rows):
             return rows.new_empty(0, config.num_hidden_layers, size)
         return backend.per_layer_inputs(weights, rows)
@@ -341,7 +338,8 @@ class Model(Summarized, ReadOnly):
         Returns:
             A program from `[1, token_batch, hidden]` to `[1, token_batch, vocab]`.
         """
-        return export_head(self._engine.bind(adapter).weights, count_of("token_batch", token_batch, 1))
+        weights = self._engine.bind(adapter).weights
+        return trace_floats(head_stage(weights, count_of("token_batch", token_batch, 1)), weights)
 
     def merged(
         self, adapter: Adapter, *, quantize: str | None = None, calibration: Calibration = None
@@ -426,9 +424,8 @@ class Model(Summarized, ReadOnly):
         binding = self._engine.bind(adapter)
         plan = make_plan(binding.weights, runtime, quantize, token_batches, cache_length, chunks, lora_rank)
         origin = {**(self._origin or {}), "has_adapter": adapter is not None}
-        export_model(
-            plan, binding.weights, binding.assets, Target(folder, overwrite), quantize, calibration, origin
-        )
+        target = Target(folder, overwrite)
+        export_model(plan, binding.weights, binding.assets, target, quantize, calibration, origin)
 
     def __copy__(self) -> Self:
         return self
@@ -439,10 +436,9 @@ class Model(Summarized, ReadOnly):
     def _check_batch(self, sessions: Sequence[Session], inputs: Sequence[object]) -> None:
         if isinstance(inputs, str) or not sessions or len(sessions) != len(inputs):
             raise ValueError(f"A batch needs a list of inputs, one for each of its {len(sessions)} sessions.")
-        if not all(
-            isinstance(session, Session) and session._sequence.engine is self._engine for session in sessions
-        ):
-            raise ValueError("Every session of a batch must come from this model.")
+        for session in sessions:
+            if not isinstance(session, Session) or session._sequence.engine is not self._engine:
+                raise ValueError("Every session of a batch must come from this model.")
         if len(set(sessions)) != len(sessions):
             raise ValueError("A session can be in a batch only once. Use fork() for a second copy.")
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 from torch_lm_utils.export.input_history import FusedAttention
 from torch_lm_utils.export.packing import Packed
 from torch_lm_utils.export.program import Function
-from torch_lm_utils.export.signature import Slot
+from torch_lm_utils.export.signature import Spec
 from torch_lm_utils.models.config.decoder import DecoderConfig
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def quietly() -> Iterator[None]:
 
 class Traced(NamedTuple):
     program: "ExportedProgram"
-    outputs: list[Slot]
+    outputs: list[Spec]
 
 
 class Location(NamedTuple):
@@ -77,5 +77,5 @@ class Runtime(ABC):
     @abstractmethod
     def load(
         self, file: Path, data: Path | None, method: str | None
-    ) -> tuple[Function, list[Slot], list[Slot]]:
+    ) -> tuple[Function, list[Spec], list[Spec]]:
         """A program that threads can share, and the shapes and dtypes of its inputs and outputs."""

@@ -16,7 +16,7 @@ from torch_lm_utils.export.input_history import FusedAttention
 from torch_lm_utils.export.packing import Packed
 from torch_lm_utils.export.program import Function
 from torch_lm_utils.export.runtimes.base import Location, Runtime, Traced, quietly
-from torch_lm_utils.export.signature import Slot
+from torch_lm_utils.export.signature import Spec
 from torch_lm_utils.extras import import_extra
 from torch_lm_utils.models.blocks import Attention
 from torch_lm_utils.models.config.decoder import DecoderConfig
@@ -100,12 +100,13 @@ class ExecuTorch(Runtime):
         exir = import_extra("executorch.exir")
         xnnpack = import_extra("executorch.backends.xnnpack.partition.xnnpack_partitioner")
         decompositions: Any = {torch.ops.aten.rms_norm.default: _rms_norm, torch.ops.aten.gelu.default: _gelu}
-        graphs = {name: own.program.run_decompositions(decompositions) for name, own in programs.items()}
+        graphs = {name: program.run_decompositions(decompositions) for name, (program, _) in programs.items()}
         # Delegates and other operators can share a weight only through a data file.
         data = f"{stem}.ptd" if tied else None
-        for program in graphs.values() if tied else ():
-            for node in program.graph.find_nodes(op="placeholder"):
-                node.meta["custom"] = {"delegate_constant_tag": data}
+        if tied:
+            for program in graphs.values():
+                for node in program.graph.find_nodes(op="placeholder"):
+                    node.meta["custom"] = {"delegate_constant_tag": data}
         edge = exir.to_edge_transform_and_lower(
             graphs,
             partitioner=[xnnpack.XnnpackPartitioner()],
@@ -125,7 +126,7 @@ class ExecuTorch(Runtime):
 
     def load(
         self, file: Path, data: Path | None, method: str | None
-    ) -> tuple[Function, list[Slot], list[Slot]]:
+    ) -> tuple[Function, list[Spec], list[Spec]]:
         if file not in self._modules:
             self._modules[file] = self._library._load_for_executorch(str(file), data and str(data))
         module = self._modules[file]
@@ -140,11 +141,11 @@ class ExecuTorch(Runtime):
 
         inputs = map(meta.input_tensor_meta, range(meta.num_inputs()))
         outputs = map(meta.output_tensor_meta, range(meta.num_outputs()))
-        return run, list(map(_slot, inputs)), list(map(_slot, outputs))
+        return run, list(map(_spec, inputs)), list(map(_spec, outputs))
 
 
-def _slot(info: Any) -> Slot:
-    return Slot("", tuple(info.sizes()), _DTYPES.get(info.dtype(), torch.uint8))
+def _spec(info: Any) -> Spec:
+    return Spec("", tuple(info.sizes()), _DTYPES.get(info.dtype(), torch.uint8))
 
 
 def _mean(x: Tensor) -> Tensor:
@@ -178,12 +179,12 @@ def _attend(
     """
     tokens, size = query.shape[1:]
     grouped = query.reshape(block.kv_heads, -1, tokens, size).transpose(1, 2).contiguous()
-    entries = [own.contiguous().view(block.kv_heads, tokens, 1, size) for own in new]
+    entries = [rows.contiguous().view(block.kv_heads, tokens, 1, size) for rows in new]
     window = mask if block.window else None
-    found = _stand_in()(
+    mixed = _stand_in()(
         grouped, *entries, *caches, position, tokens, window, 0.0, window is None, block.scale
     )
-    return found.transpose(0, 1).reshape(tokens, -1)  # type: ignore[no-any-return]
+    return mixed.transpose(0, 1).reshape(tokens, -1)  # type: ignore[no-any-return]
 
 
 @cache

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_lm_utils.export.packing import Packed
 from torch_lm_utils.export.program import Function
 from torch_lm_utils.export.runtimes.base import Location, Runtime, Traced
-from torch_lm_utils.export.signature import Slot
+from torch_lm_utils.export.signature import Spec
 from torch_lm_utils.extras import import_extra
 from torch_lm_utils.quant.layout import GROUP_COLUMNS
 from torch_lm_utils.storage.system.region import map_bytes
@@ -68,24 +68,25 @@ class Onnx(Runtime):
         ir, data, offsets = import_extra("onnx_ir"), f"{stem}.data", dict[bytes, int]()
         with (folder / data).open("wb") as file:
             for name, (program, outputs) in programs.items():
-                names = [slot.name for slot in outputs]
+                names = [spec.name for spec in outputs]
                 # The optimiser would fold weights into new ones. ONNX Runtime has its own.
                 converted: Any = torch.onnx.export(program, output_names=names, optimize=False, verbose=False)
                 model = converted.model
                 # The metadata has the exporter's stack traces, which give away local paths.
                 import_extra("onnx_ir.passes.common").ClearMetadataAndDocStringPass()(model)
                 for value in model.graph.initializers.values():
-                    if (own := value.const_value).nbytes > _INLINE_BYTES:
-                        place = data, _store(own.tobytes(), file, offsets), own.nbytes
+                    tensor = value.const_value
+                    if tensor.nbytes > _INLINE_BYTES:
+                        offset = _store(tensor.tobytes(), file, offsets)
                         value.const_value = ir.ExternalTensor(
-                            *place, own.dtype, shape=own.shape, name=own.name
+                            data, offset, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=tensor.name
                         )
                 ir.save(model, folder / f"{name}.onnx")
         return {name: Location(f"{name}.onnx", data) for name in programs}
 
     def load(
         self, file: Path, data: Path | None, method: str | None
-    ) -> tuple[Function, list[Slot], list[Slot]]:
+    ) -> tuple[Function, list[Spec], list[Spec]]:
         options = self._library.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = self.threads, 3
         # Each program has its own threads, which would otherwise spin while the next one runs.
@@ -95,17 +96,17 @@ class Onnx(Runtime):
             content = map_bytes(data)
             options.add_external_initializers_from_files_in_memory([data.name], [content], [len(content)])
         session = self._library.InferenceSession(file, options, providers=["CPUExecutionProvider"])
-        names = [own.name for own in session.get_inputs()]
+        specs = list(map(_spec, session.get_inputs()))
 
         def run(inputs: Sequence[Tensor]) -> list[Tensor]:
-            feeds = {name: value.numpy() for name, value in zip(names, inputs, strict=True)}
+            feeds = {spec.name: value.numpy() for spec, value in zip(specs, inputs, strict=True)}
             return list(map(torch.from_numpy, session.run(None, feeds)))
 
-        return run, list(map(_slot, session.get_inputs())), list(map(_slot, session.get_outputs()))
+        return run, specs, list(map(_spec, session.get_outputs()))
 
 
-def _slot(info: Any) -> Slot:
-    return Slot(info.name, tuple(info.shape), _DTYPES.get(info.type, torch.uint8))
+def _spec(info: Any) -> Spec:
+    return Spec(info.name, tuple(info.shape), _DTYPES.get(info.type, torch.uint8))
 
 
 def _store(content: bytes, file: BinaryIO, offsets: dict[bytes, int]) -> int:
