@@ -122,6 +122,17 @@ def test_half_a_resize_is_refused(model, llama, tmp_path):
         tlu.attach(model, tlu.load_adapter(tmp_path, exclude="lm_head"))
 
 
+def test_the_base_model_is_saved_under_an_adapter_that_resizes_it(model, llama, tmp_path):
+    expected = peft_adapter(llama, tmp_path / "adapter", vocab_size=140)
+    with tlu.attach(model, tlu.load_adapter(tmp_path / "adapter")):
+        for module in (model, deepcopy(model)):
+            module.save_pretrained(tmp_path / "saved")
+            assert_same_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved"), llama)
+            assert module.config.vocab_size == 140
+            assert_same_logits(module, expected)
+    assert vars(model).keys() == vars(llama).keys()
+
+
 def test_a_copy_keeps_its_adapter_and_a_dropped_module_is_freed(llama, trained):
     model, adapter = deepcopy(llama), tlu.load_adapter(trained[0])
     tlu.attach(model, adapter)

@@ -1,7 +1,7 @@
 """Torch's layers as an adapter's targets. transformers' classes are known by name, to avoid importing it."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -93,6 +93,25 @@ def record_vocabulary_size(module: nn.Module) -> None:
         if not holds_codes(layer.weight) and getattr(layer, size) != len(layer.weight):
             setattr(layer, size, len(layer.weight))
             set_config(module, "vocab_size", len(layer.weight))
+            if isinstance(vars(module).get("save_pretrained"), _BaseModelSaver):
+                del module.save_pretrained
+            base_size = len(stored(layer.weight))
+            if base_size != len(layer.weight) and hasattr(module, "save_pretrained"):
+                vars(module).setdefault("save_pretrained", _BaseModelSaver(module, base_size))
+
+
+class _BaseModelSaver(NamedTuple):
+    """`save_pretrained` under an adapter that resizes the vocabulary. The config must fit the weights."""
+
+    module: Any
+    vocab_size: int
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        set_config(self.module, "vocab_size", self.vocab_size)
+        try:
+            return type(self.module).save_pretrained(self.module, *args, **kwargs)
+        finally:
+            set_config(self.module, "vocab_size", len(vocabulary_layers(self.module)[0].weight))
 
 
 def set_config(module: nn.Module, field: str, value: object) -> None:
