@@ -63,7 +63,7 @@ def _command(
 
 
 def _text_commands(commands: Any) -> None:
-    groups = (_model, _running, _adapter, _generation, _drafts, _own_session)
+    groups = (_model, _running, _adapter, _generation, _drafts, _sliding_session)
     generate = _command(commands, "generate", "Continue a text, with no chat template.", *groups)
     generate.add_argument("prompt", help="the text, or - to read it from stdin")
     chat = _command(commands, "chat", "Answer one message, or each line of stdin.", *groups)
@@ -273,7 +273,7 @@ def _drafts(parser: ArgumentParser) -> None:
     add("--draft-quantize", choices=_KINDS, help="quantise that model while loading")
 
 
-def _own_session(parser: ArgumentParser) -> None:
+def _sliding_session(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("session")
     _session(group.add_argument)
     group.add_argument("--slide", action="store_true", help="past --max-length, forget the oldest tokens")
@@ -316,8 +316,9 @@ def _named(text: str) -> tuple[str, str]:
 def _layers(text: str) -> list[int]:
     layers: list[int] = []
     for part in text.split(","):
-        found = re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", part.strip())
-        if not found or not (span := range(int(found[1]), int(found[2] or found[1]) + 1)):
+        ends = re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", part.strip())
+        span = range(int(ends[1]), int(ends[2] or ends[1]) + 1) if ends else range(0)
+        if not span:
             raise ArgumentTypeError(f"expected layer numbers and rising ranges, such as 0-3,7, not {text!r}")
         layers += span
     return layers
