@@ -153,12 +153,13 @@ def test_an_edit_in_place_reaches_new_and_running_sessions(backend, llama, check
         model.chunk(range(1), token_batch=1, cache_length=4, adapter=adapter),
     )
     running.feed(IDS[:9])
-    unread = running.generate([5])
+    unread = running.generate([5], max_new_tokens=4, ignore_eos=True)
     for update in adapter.values():
         update.b.zero_()
     expected = reference_logits(llama, IDS)
-    with pytest.raises(RuntimeError, match="session has changed"):
-        _ = unread.token_ids
+    continued = [*IDS[:9], 5, *unread.token_ids]
+    assert unread.token_ids == reference_logits(llama, continued)[9:13].argmax(-1).tolist()
+    running.rollback(5)
     assert_equal(running.feed(IDS[9:]), expected[-1])
     assert_equal(fed(model, adapter), expected)
     assert_equal(fed(model.merged(adapter)), expected)
