@@ -87,7 +87,7 @@ demo: $(PACKAGE) ## chat with SmolLM2-135M-Instruct
 # Each file stays in one worker, with its fixtures. Idle threads must sleep, or the workers would starve each other.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses logical --maxprocesses 4 --dist loadfile
 
-test-quick: $(PACKAGE) $(QUICK) ## run a sample of the tests, with no extras and no models: two minutes
+test-quick: $(PACKAGE) $(QUICK) ## run a sample of the tests, with no extras and no models: a minute or two
 	HF_HUB_OFFLINE=1 $(PYTEST) -p support.quick -m 'not release and not hub' $(ARGS)
 
 test: install ## run the Python tests, three notebooks and the manual's examples
