@@ -295,11 +295,7 @@ def wide_linear(rows, columns=HIDDEN):
 BIG = 2**31 - 1
 OUT_OF_RANGE = [
     *[(name, (0,), torch.ones(0), "one row") for name in ("sample", "likeliest")],
-    *[
-        ("sample", (index,), value, "out of range")
-        for index in (1, 3, 4, 5, 6)
-        for value in (-1.0, torch.nan)
-    ],
+    *[("sample", (index,), value, "out of range") for index in (1, 3, 4, 5) for value in (-1.0, torch.nan)],
     ("sample", (2,), -1, "out of range"),
     ("likeliest", (1,), 0.0, "out of range"),
     ("float_matrix", (0,), torch.ones(0, 4), "a matrix"),

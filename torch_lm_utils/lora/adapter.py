@@ -254,10 +254,11 @@ class Adapter(Summarized, Mapping[str, Update]):
             "scales": listing(dict.fromkeys(map(_scale, low_rank))),
             "size": format_bytes(sum(tensor.nbytes for tensor in self._tensors)),
             "tokenizer": listing(self.tokenizer_files),
-            "filtered out": self.filtered_out
-            and f"{len(self.filtered_out):,} ({listing(self.filtered_out)})",
-            "warning": zero and f"B is all zero (untrained?) in {len(zero):,} modules: {listing(zero)}",
         }
+        if self.filtered_out:
+            facts["filtered out"] = f"{len(self.filtered_out):,} ({listing(self.filtered_out)})"
+        if zero:
+            facts["warning"] = f"B is all zero (untrained?) in {len(zero):,} modules: {listing(zero)}"
         rows = [_row(path, update, path in zero) for path, update in self.items()]
         columns = ("module", "in", "out", "rank", "scale", "notes")
         return Summary("Adapter", {name: fact for name, fact in facts.items() if fact}, columns, rows)

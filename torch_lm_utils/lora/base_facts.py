@@ -88,7 +88,8 @@ def _contents(config: object) -> tuple[Mapping[str, Any], str | None]:
     if isinstance(config, str | os.PathLike):
         source = ModelSource(config)
         path = source.file if source.file and source.file.suffix == ".json" else source.find("config.json")
-        if (path is None or source.file or source.choice) and (file := source.gguf()):
+        file = source.gguf() if path is None or source.file or source.choice else None
+        if file:
             return read_gguf_config(file).fields, None
         if path is None:
             raise FileNotFoundError(f"config={source} has no config.json")

@@ -35,9 +35,11 @@ def read_source(source: Source, base: BaseFacts) -> tuple[RawAdapter, BaseFacts]
         # PEFT and `Adapter.save` write more fields than torchtune, which also copies the model's config.
         is_torchtune = settings is not None and not read_json(settings).keys() & {"bias", "lora_parameters"}
         model_config = source.find("config.json") if is_torchtune else None
-        if model_config and not base.given and "model_type" in read_json(model_config):
-            base = BaseFacts.read(read_json(model_config))
+        if model_config and not base.given:
+            fields = read_json(model_config)
+            base = BaseFacts.read(fields if "model_type" in fields else None)
 
+        # torchtune's original goes before its copy in PEFT's layout.
         path = source.file
         if path is None or path.name in (CONFIG_FILE, *_PEFT_NAMES):
             path = _torchtune_file(source) if is_torchtune else None

@@ -94,8 +94,11 @@ def fuse(updates: Mapping[str, Update], shape: tuple[int, ...]) -> Update:
     heights = _heights(members[first], len(updates[first].factors[1]), outputs)
     fits = min(heights) > 0 and sum(heights) == outputs
     for path, member in members.items():
-        has_place = len(shape) == 2 if member.expert is None else len(shape) == 3 and member.expert < experts
-        fits &= has_place and updates[path].shape == (heights[member.position], inputs)
+        if member.expert is None:
+            fits &= len(shape) == 2
+        else:
+            fits &= len(shape) == 3 and member.expert < experts
+        fits &= updates[path].shape == (heights[member.position], inputs)
     if not fits:
         shapes = [f"{path} {list(update.shape)}" for path, update in updates.items()]
         raise AdapterError(f"A fused weight of shape {list(shape)} has no place for {listing(shapes)}.")

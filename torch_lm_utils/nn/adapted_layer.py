@@ -49,10 +49,9 @@ def add_entry(layer: nn.Module, entry: Entry) -> None:
     if not isinstance(layer, AdaptedLayer):
         hooks = []
         if _needs_hooks(layer):
-            hooks.append(layer.register_forward_pre_hook(_enter))
-            hooks.append(
-                layer.register_forward_hook(_leave, prepend=True, with_kwargs=True, always_call=True)
-            )
+            before = layer.register_forward_pre_hook(_enter)
+            after = layer.register_forward_hook(_leave, prepend=True, with_kwargs=True, always_call=True)
+            hooks = [before, after]
         vars(layer).update(_entries=[], _hooks=hooks, _callers=[], _parameters=_Parameters(layer._parameters))
         layer.__class__ = _adapted_class(cast(Any, type(layer)))
     cast(AdaptedLayer, layer)._entries.append(entry)
@@ -128,7 +127,7 @@ def _adapted_property(base: type[nn.Module], name: str) -> property:
             return parameter
         if name == "bias":
             return _bias(layer, parameter)
-        adapted = _adapted(layer, name, parameter)
+        adapted = Adapted(parameter, _update(layer, name, parameter.device), is_transposed(layer))
         return adapted.tensor() if adapted.is_changed else parameter
 
     def assign(layer: AdaptedLayer, value: object) -> None:
@@ -165,8 +164,9 @@ def _update(layer: AdaptedLayer, name: str, device: torch.device) -> Update:
     return update
 
 
-def _adapted(layer: AdaptedLayer, name: str, parameter: Tensor) -> Adapted:
-    return Adapted(parameter, _update(layer, name, parameter.device), is_transposed(layer))
+def _weight(layer: AdaptedLayer) -> Adapted:
+    parameter = _unadapted(layer, "weight")
+    return Adapted(parameter, _update(layer, "weight", parameter.device), is_transposed(layer))
 
 
 def _bias(layer: AdaptedLayer, parameter: Tensor | None) -> Tensor | None:
@@ -178,16 +178,16 @@ def _bias(layer: AdaptedLayer, parameter: Tensor | None) -> Tensor | None:
 
 
 def _linear_forward(layer: Any, input: Tensor) -> Tensor:
-    return _adapted(layer, "weight", _unadapted(layer, "weight")).times(input, layer.bias)
+    return _weight(layer).times(input, layer.bias)
 
 
 def _conv1d_forward(layer: Any, x: Tensor) -> Tensor:
-    return _adapted(layer, "weight", _unadapted(layer, "weight")).transpose().times(x, layer.bias)
+    return _weight(layer).transpose().times(x, layer.bias)
 
 
 def _embedding_forward(layer: Any, input: Tensor) -> Tensor:
     options = layer.padding_idx, layer.max_norm, layer.norm_type, layer.scale_grad_by_freq, layer.sparse
-    return _adapted(layer, "weight", _unadapted(layer, "weight")).rows(input, *options)
+    return _weight(layer).rows(input, *options)
 
 
 def _thread() -> int:

@@ -39,8 +39,6 @@ class Family:
     """What the field of that name may list."""
     slides: Callable[[Fields, int], bool] = lambda fields, index: True
     """Whether a layer takes the window, if there is one and `layer_types` does not say."""
-    rotates: Callable[[Fields, int], bool] = lambda fields, index: True
-    """Whether a layer has rope."""
     sliding_theta: Callable[[Fields], float] | None = None
     """Set if sliding layers have a rope of their own: its base, unless `rope_parameters` gives one."""
     rope_aliases: Mapping[str, str] = field(default_factory=dict)

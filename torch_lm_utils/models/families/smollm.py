@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from torch_lm_utils.models.config.fields import Fields
-from torch_lm_utils.models.families.family import Family, Wrapper
+from torch_lm_utils.models.families.family import Family, Wrapper, with_attention
 
 
 def _rotates(fields: Fields, index: int) -> bool:
@@ -36,7 +36,7 @@ SMOLLM3 = Family(
         "layer_types": None,
     },
     slides=lambda fields, index: not _rotates(fields, index),
-    rotates=_rotates,
+    layer=lambda usual, fields, index: usual if _rotates(fields, index) else with_attention(usual, rope=None),
 )
 IDEFICS3 = Wrapper("idefics3", "llama", 128257, tied=False, decoder_name="text_model")
 SMOLVLM = replace(IDEFICS3, model_type="smolvlm")

@@ -84,15 +84,14 @@ def parameter_shapes(config: DecoderConfig) -> Shapes:
     if config.per_layer_inputs:
         shapes[f"{PER_LAYER_NORM}.weight"] = (config.per_layer_inputs.size,)
     for index, layer in enumerate(config.layers):
-        own: Shapes = {layer.output_scale: (1,)} if layer.output_scale else {}
+        prefix = layer_prefix(index)
+        if layer.output_scale:
+            shapes[prefix + layer.output_scale] = (1,)
         for branch in layer.walk():
-            norms = filter(None, (branch.norm_before, branch.norm_after))
-            own |= {f"{name}.weight": (config.hidden_size,) for name in norms}
-            own |= {
-                branch.block.prefix + name: shape
-                for name, shape in branch.block.parameters(config.hidden_size).items()
-            }
-        shapes |= {layer_prefix(index) + name: shape for name, shape in own.items()}
+            for norm in filter(None, (branch.norm_before, branch.norm_after)):
+                shapes[f"{prefix}{norm}.weight"] = (config.hidden_size,)
+            for name, shape in branch.block.parameters(config.hidden_size).items():
+                shapes[prefix + branch.block.prefix + name] = shape
     return shapes
 
 
@@ -105,8 +104,8 @@ def _read_projections(
         if reader.holds(prefix + name):
             rows, columns = [shapes[member][0] for member in members], shapes[members[0]][1]
             whole = reader.rows(prefix + name, *leading, sum(rows) // math.prod(leading), columns)
-            ends = pairwise(accumulate(rows, initial=0))
-            matrices |= {member: whole[slice(*own)] for member, own in zip(members, ends, strict=True)}
+            for member, (start, stop) in zip(members, pairwise(accumulate(rows, initial=0)), strict=True):
+                matrices[member] = whole[start:stop]
     for name in filter(shapes.get, block.kept_in_float()):
         matrices[name] = reader.floats(f"{prefix}{name}.weight", *shapes[name])
     return {
@@ -161,10 +160,10 @@ def _concatenated(parts: Sequence[Tensor]) -> Tensor:
 def _renamed(named: Mapping[str, Value], names: Mapping[str, str]) -> dict[str, Value]:
     """`named` with other keys, where `names` has one for the part after a layer's prefix."""
 
-    def rename(found: re.Match[str]) -> str:
-        expert = _EXPERT.search(found[2])
-        new = names.get(_EXPERT.sub("*", found[2]), found[2])
-        return found[1] + (new.replace("*", expert[0]) if expert else new)
+    def rename(match: re.Match[str]) -> str:
+        expert = _EXPERT.search(match[2])
+        new = names.get(_EXPERT.sub("*", match[2]), match[2])
+        return match[1] + (new.replace("*", expert[0]) if expert else new)
 
     return {_IN_LAYER.sub(rename, name) if names else name: value for name, value in named.items()}
 
@@ -188,7 +187,8 @@ class _Reader:
         prefix = min(prefixes, key=_unlikeliness, default="model.")
         names = {}
         for name in stored:
-            if (start := name.find(f"{HEAD}.")) >= 0:
+            start = name.find(f"{HEAD}.")
+            if start >= 0:
                 names[name[start:]] = stored[name]
             elif name.startswith(prefix):
                 names[f"model.{name.removeprefix(prefix)}"] = stored[name]
@@ -203,13 +203,13 @@ class _Reader:
         return self._take(f"{path}.weight", (rows, columns))
 
     def floats(self, name: str, *shape: int) -> Tensor:
-        found = self._take(name, shape)
-        return found if isinstance(found, Tensor) else to_float32(found)
+        matrix = self._take(name, shape)
+        return matrix if isinstance(matrix, Tensor) else to_float32(matrix)
 
     def rows(self, name: str, *shape: int) -> Tensor | Encoded:
         """A fused tensor as one matrix, which can be cut at any row."""
-        found = self._take(name, shape)
-        return found if isinstance(found, Encoded) else self.floats(name, *shape).view(-1, shape[-1])
+        matrix = self._take(name, shape)
+        return matrix if isinstance(matrix, Encoded) else self.floats(name, *shape).view(-1, shape[-1])
 
     def refuse_leftovers(self, unused: Collection[str]) -> None:
         """What is unread would be a part left out, but for `unused` modules and stored rope frequencies."""
@@ -224,16 +224,17 @@ class _Reader:
         disagreement = f"{self._origin}: config.json disagrees with the weights"
         if name not in self._names:
             raise FormatError(f"{disagreement}, which have no tensor {name}.")
-        found = self._tensors[self._names[name]]
-        if isinstance(found, Tensor) and found.dtype not in _FLOATS:
+        matrix = self._tensors[self._names[name]]
+        if isinstance(matrix, Tensor) and matrix.dtype not in _FLOATS:
             raise UnsupportedError(
-                f"{self._origin}: {name} is {found.dtype}, not {' or '.join(map(str, _FLOATS))}. "
+                f"{self._origin}: {name} is {matrix.dtype}, not {' or '.join(map(str, _FLOATS))}. "
                 "Load the original float checkpoint, with quantize= if it should be small."
             )
-        if isinstance(found, Quantized) and len(shape) == 2:  # A file does not say how much of it is padding.
-            specs = found.layout.specs
-            found = replace(found, shape=shape) if specs(*shape) == specs(*found.shape) else found
-        if tuple(found.shape) != shape:
-            raise FormatError(f"{disagreement}: {name} is {list(found.shape)}, not {list(shape)}.")
+        # A file does not say how much of it is padding.
+        if isinstance(matrix, Quantized) and len(shape) == 2:
+            specs = matrix.layout.specs
+            matrix = replace(matrix, shape=shape) if specs(*shape) == specs(*matrix.shape) else matrix
+        if tuple(matrix.shape) != shape:
+            raise FormatError(f"{disagreement}: {name} is {list(matrix.shape)}, not {list(shape)}.")
         self._unread.discard(name)
-        return found
+        return matrix

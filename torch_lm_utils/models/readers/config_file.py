@@ -68,16 +68,17 @@ def parse_config(fields: Mapping[str, Any], origin: str = "config.json") -> Deco
 def decoder_fields(fields: Mapping[str, Any], origin: str) -> dict[str, Any]:
     """The decoder's fields with its family's defaults, for any config of a known `model_type`. Unchecked."""
     config = _with_usual_tie(Fields(fields, origin))
-    if wrapper := WRAPPERS.get(config.choice("model_type", [*FAMILIES, *WRAPPERS])):
-        config = _unwrap(config, wrapper)
+    model_type = config.choice("model_type", [*FAMILIES, *WRAPPERS])
+    if model_type in WRAPPERS:
+        config = _unwrap(config, WRAPPERS[model_type])
     return {**_COMMON_DEFAULTS, **FAMILIES[config.values["model_type"]].defaults, **config.values}
 
 
 def _checked(config: Fields, by_mlx: bool) -> Fields:
     """`config` without mlx's quantisation, which describes only a file. Any other kind is refused."""
     if by_mlx:
-        kept = {name: value for name, value in config.values.items() if name not in QUANTIZATION_FIELDS}
-        config = replace(config, values=kept)
+        values = {name: value for name, value in config.values.items() if name not in QUANTIZATION_FIELDS}
+        config = replace(config, values=values)
     advice = "Load the unquantised checkpoint, with quantize='int8' or 'int4' to make it small."
     quantization = config.section("quantization_config")
     if quantization.has("quant_method"):
@@ -99,7 +100,7 @@ def _with_usual_tie(config: Fields) -> Fields:
     if "tie_embedding" in values:
         values["tie_word_embeddings"] = config.flag("tie_embedding")
         del values["tie_embedding"]
-    return Fields(values, config.origin, config.path)
+    return replace(config, values=values)
 
 
 def _unwrap(config: Fields, wrapper: Wrapper) -> Fields:
@@ -122,7 +123,7 @@ def _unwrap(config: Fields, wrapper: Wrapper) -> Fields:
     values["image_token_id"] = config.integer(placeholder, low=0)
     if wrapper.audio_placeholder_id:
         values["audio_token_id"] = config.values.get("audio_token_id", wrapper.audio_placeholder_id)
-    return Fields(values, text.origin, text.path)
+    return replace(text, values=values)
 
 
 def _read_decoder(given: Fields) -> DecoderConfig:
@@ -132,7 +133,7 @@ def _read_decoder(given: Fields) -> DecoderConfig:
     given = with_nested_rope(given, family)
     defaults = {**_COMMON_DEFAULTS, **family.defaults}
     known = {name: given.values.get(name, default) for name, default in defaults.items()}
-    config = Fields(known, given.origin, given.path)
+    config = replace(given, values=known)
     config.integer("num_hidden_layers", high=MAX_LAYERS)  # Before anything is made for each.
     config = config.updated(family.derived(config))
 
@@ -165,14 +166,13 @@ def _read_decoder(given: Fields) -> DecoderConfig:
 def _usual_layer(config: Fields, family: Family, index: int, window: int | None) -> Layer:
     """The layer as llama has it."""
     kv_heads, head_dim = _heads(config.updated(family.layer_fields(config, index)), family)
-    rope = layer_rope(config, family, head_dim, slides=window is not None)
     attention = Attention(
         "self_attn",
         heads=config.integer("num_attention_heads"),
         kv_heads=kv_heads,
         head_dim=head_dim,
         scale=head_dim**-0.5,
-        rope=rope if family.rotates(config, index) else None,
+        rope=layer_rope(config, family, head_dim, slides=window is not None),
         window=window,
     )
     dense = Dense("mlp", config.integer("intermediate_size"), read_activation(config))
