@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from torch_lm_utils import native
 from torch_lm_utils.decoder import forward
 from torch_lm_utils.decoder.backends.base import Backend, Segment
 from torch_lm_utils.decoder.backends.eager import StateHistory
+from torch_lm_utils.decoder.backends.native_handles import linear_handle
 from torch_lm_utils.decoder.kv_cache import KVCache
 from torch_lm_utils.decoder.modules import Modules
 from torch_lm_utils.decoder.state import State
@@ -53,4 +55,10 @@ class _Observed(Modules):
 
     def linear(self, name: str, x: Tensor) -> Tensor:
         self.observer(self.prefix + name, x)
-        return super().linear(name, x)
+        if not native.module:
+            return super().linear(name, x)
+        # The kernels read 16-bit weights as they are, and take under half of torch's time.
+        linear = self.weights[0].linears[self.prefix + name]
+        y = x.new_empty(len(x), linear.weight.shape[0])
+        native.kernels().project(torch.get_num_threads(), linear_handle(linear), x.contiguous(), y)
+        return y

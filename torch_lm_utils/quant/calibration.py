@@ -22,6 +22,8 @@ from torch_lm_utils.storage.system.memory import drop_mapped_pages
 
 _SPAN_COLUMNS = 2048
 """Errors are fed back within this many columns, which keeps time and memory linear in the width."""
+_STRIP_COLUMNS = 256
+"""Moments are symmetric, so they are summed in strips that end at the diagonal."""
 _LONGEST_ROW = 3
 """Input rows are cut to this many times the median norm. A text's first token would drown the rest."""
 _TRUST = 0.7
@@ -48,7 +50,9 @@ class Moments:
         lengths = x.norm(dim=1, keepdim=True)
         x = x * (_LONGEST_ROW * lengths.median() / lengths).nan_to_num().clamp(max=1)
         for span, total in zip(self.spans, self.sums, strict=True):
-            total.addmm_(x[:, span].T, x[:, span])
+            for first in range(0, len(total), _STRIP_COLUMNS):
+                strip, stop = slice(first, first + _STRIP_COLUMNS), first + _STRIP_COLUMNS
+                total[strip, :stop].addmm_(x[:, span][:, strip].T, x[:, span][:, :stop])
         self.count += len(x)
 
     def trusted(self) -> list[Tensor]:
@@ -59,7 +63,7 @@ class Moments:
         mean = torch.cat([total.diagonal() for total in self.sums]).mean()
         results = []
         for total in self.sums:
-            relative = (total / mean).nan_to_num_(0, 0, 0)
+            relative = ((total.tril() + total.tril(-1).T) / mean).nan_to_num_(0, 0, 0)
             squares = (self.count * relative.diagonal() + GROUP_COLUMNS) / (self.count + GROUP_COLUMNS)
             relative.mul_(_TRUST * self.count / (self.count + len(total))).diagonal().copy_(squares)
             results.append(relative)
