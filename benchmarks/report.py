@@ -67,11 +67,10 @@ def _draw_engine(axes: Any, points: list[tuple[float, float, str]], engine: str,
     """From `(kl, rate, format)`, in order. A line joins the formats that no more accurate one outruns."""
     frontier: list[tuple[float, float]] = []
     for kl, rate, name in points:
-        leads = not frontier or rate > frontier[-1][1]
-        if leads:
+        if not frontier or rate > frontier[-1][1]:
             frontier.append((kl, rate))
-        else:
-            axes.plot(kl, rate, "o", color=colour, markerfacecolor="white")
-        offset = (0, 7 if leads else -14)
+        axes.plot(kl, rate, "o", color=colour)
+        is_under_a_neighbour = any(kl / 2 < x < 2 * kl and y > rate for x, y, _ in points)
+        offset = (0, -14 if is_under_a_neighbour else 7)
         axes.annotate(name, (kl, rate), offset, textcoords="offset points", ha="center", color=colour, size=9)
     axes.plot(*zip(*frontier, strict=True), "o-", color=colour, linewidth=1.2, label=engine)
