@@ -195,6 +195,7 @@ def test_it_needs_no_native_module(tmp_path, monkeypatch):
         ({"quantize": "int4", "calibration": True}, TypeError, "list of strings"),
         ({"quantize": "int4", "calibration": []}, ValueError, "no text"),
         ({"quantize": "int4", "calibration": ["", "\n"]}, ValueError, "no text"),
+        ({"quantize": "int4", "calibration": [__file__]}, ValueError, "names of files"),
     ],
 )
 def test_wrong_arguments_are_refused_before_anything_is_read(options, error, message):
@@ -205,8 +206,8 @@ def test_wrong_arguments_are_refused_before_anything_is_read(options, error, mes
 @pytest.mark.filterwarnings("error:the calibration text has")
 @pytest.mark.parametrize(
     ("texts", "message"),
-    [(["notes.txt"], "too few.*not a file's name"), (TEXTS * 400, r"slow, and need \d.* MB")],
-    ids=["a file's name", "a whole data set"],
+    [(["Some notes"], "too few.*text itself"), (TEXTS * 400, r"slow, and need \d.* MB")],
+    ids=["a few words", "a whole data set"],
 )
 def test_far_too_little_or_too_much_text_is_warned_of_before_the_work(folder, texts, message, monkeypatch):
     tlu.load_model(folder, quantize="int4", calibration=TEXTS)

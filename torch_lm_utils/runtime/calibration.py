@@ -1,5 +1,6 @@
 """`quantize=` with `calibration=`: the text to calibrate on, and the walk through the layers."""
 
+import os
 import random
 import warnings
 from collections.abc import Mapping, Sequence
@@ -91,6 +92,8 @@ def check_calibration(kind: str | None, calibration: Calibration) -> None:
         raise TypeError("calibration must be 'auto' or a list of strings.")
     elif not any(map(str.strip, calibration)):
         raise ValueError("calibration has no text in it.")
+    elif all(map(os.path.isfile, calibration)):
+        raise ValueError("calibration takes texts, and these are names of files. Pass their contents.")
 
 
 @no_autocast()
@@ -194,9 +197,9 @@ def _cut_texts(assets: TextAssets, texts: Sequence[str], length: int, vocab_size
 
 
 def _warn_of_length(tokens: int, config: DecoderConfig) -> None:
-    """A file's name in place of its text, or a whole data set, would otherwise show only much later."""
+    """A few words, or a whole data set, would otherwise show only much later."""
     if tokens < _FEW_TOKENS:
-        problem = "which is too few to learn from. Give the text itself (not a file's name), about 40 kB"
+        problem = "which is too few to learn much from. Give the text itself, about 40 kB"
     elif tokens > _MANY_TOKENS:
         size = format_bytes(4 * tokens * config.hidden_size)
         problem = f"which will be slow, and need {size} for their hidden states. About 40 kB is enough"
