@@ -50,10 +50,10 @@ TLU_SHARED static constexpr int low_plane(int bits) { return bits == 8 ? 8 : bit
 // How many parts of a group have a multiplier each.
 TLU_SHARED static constexpr int group_parts(int bits) { return bits < 4 || bits == 6 ? 2 : 1; }
 
-// Whether this is the quantiser's int8 or int4, for which the kernels have a shorter path.
+// Whether this is one of the quantiser's own layouts, which have only a float16 scale for each group.
 static constexpr bool is_plain(const Matrix& m) {
-  return (m.layout.bits == 8 || m.layout.bits == 4) && m.format == Format::kFloat16 && !m.multipliers &&
-         !m.layout.scale_shift && !m.layout.offsets && !m.layout.has_table;
+  return m.layout.bits > 2 && m.format == Format::kFloat16 && !m.multipliers && !m.layout.scale_shift &&
+         !m.layout.offsets && !m.layout.has_table;
 }
 
 }  // namespace tlu

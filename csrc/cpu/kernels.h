@@ -23,15 +23,14 @@ constexpr int kPanelFloats = kPanelDepth * kStripRows;
 // The keys whose scores exist at once.
 constexpr int kKeyBlock = 128;
 
-// 32 activations, each about scale * code.
+// 32 activations, each about scale * code. Sums are over the whole group, its first half and its second.
 struct Group {
   int8_t codes[kGroupColumns];
   float scale;
-  // The codes' sum times -8 and -128, which cancels the zero point of weights' codes.
-  int32_t cancel4;
-  int32_t cancel8;
-  float sum;             // scale times the codes' sum, which weights' offsets are multiplied by
-  int16_t half_sums[2];  // of the first and the last 16 codes
+  float sums[3];  // of the activations, which weights' offsets are multiplied by
+  // What cancels the zero point of weights' codes: for 4 bits, in the form of the instruction set's own sums,
+  int32_t cancels[3];
+  int32_t cancel8;  // and for 8 bits
 };
 
 // out[token][row] = x[token] . matrix[first_row + row], for the rows of one strip.

@@ -103,7 +103,7 @@ void Projector::multiply(const Matrix& weight, const Task& task, float* out, int
   // A token's two terms go through as two tokens, so the weights are still read once.
   const float* terms = scratch.results;
   processor_.kernels.multiply({weight, task.first_row, task.rows, 2 * task.tokens, nullptr, 0, groups,
-                               scratch.results, kStripRows, false, nullptr});
+                               scratch.results, kStripRows, false, scratch.panel});
   for (int token = 0; token < task.tokens; ++token, terms += 2 * kStripRows, out += stride) {
     for (int row = 0; row < task.rows; ++row) out[row] = terms[row] + terms[kStripRows + row];
   }

@@ -97,7 +97,7 @@ void launch_for(const Matvec& job, Stream stream) {
 void matvec(const Matvec& job, Stream stream) {
   if (job.tokens == 0 || rows(job) == 0) return;
   const Matrix& m = job.matrix;
-  if (is_plain(m))
+  if (is_plain(m) && m.layout.bits % 4 == 0)
     return m.layout.bits == 8 ? launch_for<Plain<8>>(job, stream) : launch_for<Plain<4>>(job, stream);
   if (m.layout.bits) return launch_for<Quantized>(job, stream);
   switch (m.format) {

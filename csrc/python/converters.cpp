@@ -18,7 +18,7 @@ void quantize(const Kernels& kernels, int threads, const Handle<Matrix>& matrix,
   require(!source.scales, "the matrix is quantised already");
   const Matrix target = quantized_matrix<OutputArray>(
       codes, scales, std::nullopt, read_layout({bits, kGroupColumns, 0}), source.rows, source.columns);
-  require(is_plain(target), "the quantiser makes 4 or 8 bits, with float16 scales");
+  require(is_plain(target), "the quantiser makes 3 to 8 bits, with float16 scales");
   nb::gil_scoped_release release;
   parallel_for(threads, divide_up(source.rows, kBlockRows), [&](int64_t block) {
     kernels.quantize_block(source, block, bits, static_cast<uint8_t*>(codes.data()), scales.data());

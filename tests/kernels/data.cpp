@@ -96,12 +96,7 @@ std::vector<Group> to_groups(const float* x, int64_t size) {
     groups[i / 32].scale = std::max(groups[i / 32].scale, std::abs(x[i]) / 127);
   for (int64_t i = 0; i < size; ++i) {
     Group& group = groups[i / 32];
-    const int code = x[i] == 0 ? 0 : std::lrint(x[i] / group.scale);
-    group.codes[i % 32] = code;
-    group.cancel4 -= 8 * code;
-    group.cancel8 -= 128 * code;
-    group.half_sums[i % 32 / 16] += code;
-    group.sum = group.scale * (group.half_sums[0] + group.half_sums[1]);
+    group.codes[i % 32] = x[i] == 0 ? 0 : std::lrint(x[i] / group.scale);
   }
   return groups;
 }

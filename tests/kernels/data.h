@@ -35,7 +35,12 @@ constexpr Storage kLayouts[] = {
     {Format::kFloat16, {4, 3, true}, true},
     {Format::kFloat16,
      {4, 0, false, true, {-128, -99, -70, -50, -33, -20, -9, 0, 1, 8, 21, 34, 55, 77, 100, 127}}},
+    {Format::kBFloat16, {4, 0, false, true, {-16, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, 15}}},
+    {Format::kFloat16, {3}},
     {Format::kFloat16, {5}},
+    {Format::kFloat16, {6}},
+    {Format::kFloat16, {5, 3, true}, true},
+    {Format::kBFloat16, {6, 1, true}},
     {Format::kFloat32, {6, 2}, true},
     {Format::kBFloat16, {8, 1, true}},
 };
@@ -50,7 +55,7 @@ float decode(Format format, uint16_t bits);
 // The nearest value of a float format, ties to even.
 double round_to(Format format, double value);
 
-// Each 32 values as codes up to 127 times one scale.
+// Each 32 values as codes up to 127 times one scale, without their sums.
 std::vector<Group> to_groups(const float* x, int64_t size);
 
 // What a turned matrix multiplies, in whole groups.

@@ -16,16 +16,18 @@ void check_product(const Stored& matrix, const Floats& x, int tokens, bool add) 
   const int rows = matrix.rows - first_row;
   const int64_t x_stride = columns + 1, out_stride = rows + 2;
   const Floats weights = matrix.values(), before = random_floats((tokens - 1) * out_stride + rows);
-  std::vector<Group> groups;
+  Floats rounded;  // Every quantiser gives these the same codes.
   Expected expected;
   for (int token = 0; token < tokens; ++token) {
-    const std::vector<Group> own = to_groups(&x[token * x_stride], columns);
-    groups.insert(groups.end(), own.begin(), own.end());
+    const std::vector<Group> groups = to_groups(&x[token * x_stride], columns);
+    for (const Group& group : groups) {
+      for (int code : group.codes) rounded.push_back(group.scale * code);
+    }
     for (int row = 0; row < rows; ++row) {
       double sum = add ? before[token * out_stride + row] : 0, bulk = std::abs(sum);
       for (int64_t i = 0; i < columns; ++i) {
         const double input = is_quantized(matrix.storage)
-                                 ? double{own[i / 32].scale} * own[i / 32].codes[i % 32]
+                                 ? double{groups[i / 32].scale} * groups[i / 32].codes[i % 32]
                                  : x[token * x_stride + i];
         const double term = input * weights[(first_row + row) * columns + i];
         sum += term;
@@ -38,11 +40,12 @@ void check_product(const Stored& matrix, const Floats& x, int tokens, bool add) 
       expected.add(before[token * out_stride + gap]);
     }
   }
-  groups.shrink_to_fit();
   compare(text(matrix.storage, matrix.rows, "x", columns, "tokens", tokens, "add", add), expected,
           [&](const Kernels& kernels) {
             Floats out = before;
             Scratch<float> panel;
+            std::vector<Group> groups(rounded.size() / 32);
+            kernels.quantize_activations(rounded.data(), nullptr, rounded.size(), groups.data());
             kernels.multiply({matrix.view(), first_row, rows, tokens, x.data(), x_stride, groups.data(),
                               out.data(), out_stride, add, panel.reserve(kPanelFloats)});
             return out;
@@ -88,6 +91,12 @@ TEST(products_in_every_layout) {
     for (int tokens = 1; tokens <= 7; ++tokens) check_random_product(format, 2 * kStripRows, 77, tokens);
     for (int columns : {1, 31, 512, 2304}) check_random_product(format, 19, columns, 2);
     check_random_product(format, kStripRows, 2304, 1);
+    for (int tokens : {kFewTokens + 1, kFewTokens + 4}) {
+      for (int columns : {77, 2304}) {
+        check_product(Stored::random(format, 51, columns), random_floats(tokens * (columns + 1) - 1), tokens,
+                      false);
+      }
+    }
   }
 }
 
@@ -125,9 +134,8 @@ TEST(activations_round_to_the_nearest_code) {
       for (const Group& group : groups) {
         const int first = std::accumulate(group.codes, group.codes + 16, 0);
         const int sum = std::accumulate(group.codes + 16, group.codes + 32, first);
-        const float off = std::abs(group.cancel4 + 8 * sum) + std::abs(group.cancel8 + 128 * sum) +
-                          (group.sum != group.scale * sum) + std::abs(group.half_sums[0] - first) +
-                          std::abs(group.half_sums[1] - (sum - first));
+        const float off = (group.sums[0] != group.scale * sum) + (group.sums[1] != group.scale * first) +
+                          (group.sums[2] != group.scale * (sum - first));
         for (int code : group.codes) found.insert(found.end(), {group.scale * code, off});
       }
       return found;
@@ -178,7 +186,7 @@ double searched_error(const Floats& group, int bits) {
       *std::max_element(group.begin(), group.end(), [](float a, float b) { return a * a < b * b; });
   double least = peak == 0 ? 0 : INFINITY;
   for (int trial = -8; trial <= 4 && peak != 0; ++trial) {
-    const double guess = -peak / (offset + (bits == 8 ? 0.5 : 0.2) * trial);
+    const double guess = -peak / (offset + (bits > 4 ? 0.5 : 0.2) * trial);
     double along = 0, squares = 0, error = 0;
     for (double weight : group) {
       const double code = (weight - miss(weight, guess, bits)) / guess;
@@ -223,7 +231,8 @@ void check_quantizer(const Stored& source, Storage format) {
 }
 
 TEST(weights_get_the_scale_of_the_scalar_search) {
-  for (Storage format : {kInt8, kInt4}) {
+  for (uint8_t bits : {3, 4, 5, 6, 8}) {
+    const Storage format{Format::kFloat16, {bits}};
     for (Format from : kFloatFormats) {
       for (auto [rows, columns] : {std::pair{1, 1}, {3, 31}, {16, 32}, {17, 33}, {31, 7}, {37, 77}}) {
         check_quantizer(Stored::random(from, rows, columns), format);

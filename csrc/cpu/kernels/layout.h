@@ -6,22 +6,29 @@
 namespace tlu {
 namespace {
 
-// What a kernel knows about a layout when it is compiled. The rest costs a branch for each group.
-template <int kBits, bool kTable = false, bool kPlain = false>
+// Where a layout's scales come from. Each but kPlain costs a few branches for each group.
+enum class Factors { kPlain, kWhole, kHalves };
+
+// What a kernel knows about a layout when it is compiled. A table's values have kTableWidth bits.
+template <int kBits, Factors kFactors, int kTableWidth = 0>
 struct Codes {
   static constexpr int bits = kBits;
-  static constexpr bool plain = kPlain;
-  static constexpr int parts = group_parts(kBits);
-  // Codes are shifted up to 4 or 8 bits, so that the products know only two zero points: 8 and 128.
-  static constexpr int width = kBits > 4 || kTable ? 8 : 4;
-  static constexpr int padding = kTable ? 0 : width - kBits;
+  static constexpr bool plain = kFactors == Factors::kPlain;
+  static constexpr bool has_halves = kFactors == Factors::kHalves;
+  // What `load` gives is from 0 to 2^width - 1, and its zero point is in the middle. Narrower codes than 4
+  // bits are shifted up, which costs nothing.
+  static constexpr int width = kTableWidth ? kTableWidth : most(kBits, 4);
+  static constexpr int padding = kTableWidth ? 0 : width - kBits;
+  // A group is summed in this many parts. A short sum holds 16 products of 5 bits, or 8 of 6.
+  static constexpr int parts = has_halves || (has_short_sums(width) && width == 6) ? 2 : 1;
 
   // The codes of columns 4 * step to 4 * step + 3 of a group, one to a byte.
   static Int load(const uint8_t* group, int step, const Layout& layout) {
     constexpr int kLow = low_plane(kBits);
     Int codes = plane<kLow, padding>(group, step);
     if constexpr (kBits > kLow) codes |= plane<kBits - kLow, padding + kLow>(group + kLow * kRunBytes, step);
-    if constexpr (kTable) codes = look_up(read<Table>(layout.table) ^ 0x80, codes);
+    if constexpr (kTableWidth > 0)
+      codes = look_up(read<Table>(layout.table) + uint8_t(1 << (width - 1)), codes);
     return codes;
   }
 
@@ -34,14 +41,30 @@ struct Codes {
   }
 };
 
+inline bool fits_five_bits(const int8_t (&table)[16]) {
+  bool fits = true;
+  for (int value : table) fits &= value >= -16 && value < 16;
+  return fits;
+}
+
 // Calls body(Codes<...>).
 template <class Body>
-inline void with_codes(const Matrix& matrix, const Body& body) {
-  const int bits = matrix.layout.bits;
-  if (is_plain(matrix)) return bits == 8 ? body(Codes<8, false, true>{}) : body(Codes<4, false, true>{});
-  if (matrix.layout.has_table) return body(Codes<4, true>{});
-  if (bits == 8) return body(Codes<8>{});
-  with_constant<5>(bits - 1, [&](auto less) { body(Codes<decltype(less)::value + 1>{}); });
+inline void with_codes(const Matrix& m, const Body& body) {
+  if (m.layout.has_table) {
+    constexpr int kNarrow = has_short_sums(5) ? 5 : 8;  // Other sums take any width at the same speed.
+    if (fits_five_bits(m.layout.table)) return body(Codes<4, Factors::kWhole, kNarrow>{});
+    return body(Codes<4, Factors::kWhole, 8>{});
+  }
+  with_constant<6>(least(m.layout.bits - 1, 6), [&](auto index) {
+    constexpr int kBits = decltype(index)::value == 6 ? 8 : decltype(index)::value + 1;
+    if constexpr (kBits > 2) {
+      if (is_plain(m)) return body(Codes<kBits, Factors::kPlain>{});
+    }
+    if constexpr (group_parts(kBits) == 2) {
+      if (m.multipliers) return body(Codes<kBits, Factors::kHalves>{});
+    }
+    body(Codes<kBits, Factors::kWhole>{});
+  });
 }
 
 // The kLanes rows from one on, which is a multiple of kLanes. Past a row's last group come the next block's.
@@ -55,7 +78,7 @@ class Rows {
     const int64_t first = row / kBlockRows * divide_up(m.columns, kGroupColumns), lane = row % kBlockRows;
     codes_ = static_cast<const uint8_t*>(m.data) + first * kGroupBytes + lane * 4;
     scales_ = static_cast<const uint8_t*>(m.scales) + (scale_index(m, first) + lane) * scale_bytes(m);
-    if (has_multipliers(m)) multipliers_ = m.multipliers + multiplier_index(m, first * Kind::parts) + lane;
+    if (has_multipliers(m)) multipliers_ = m.multipliers + multiplier_index(m, first, 0) + lane;
   }
 
   static bool has_offsets(const Matrix& m) { return !Kind::plain && m.layout.offsets; }
@@ -79,22 +102,22 @@ class Rows {
     with_elements(Kind::plain ? Format::kFloat16 : m.format, scales_,
                   [&](auto* scales) { value = load(scales + scale_index(m, group) + skip); });
     if (!has_multipliers(m)) return value;
-    return value * load(multipliers_ + multiplier_index(m, group * Kind::parts + part) + skip);
+    return value * load(multipliers_ + multiplier_index(m, group, part) + skip);
   }
 
   void prefetch_factors(const Matrix& m, int64_t group) const {
     prefetch(scales_, scale_index(m, group) * scale_bytes(m));
-    if (has_multipliers(m)) prefetch(multipliers_, multiplier_index(m, group * Kind::parts));
+    if (has_multipliers(m)) prefetch(multipliers_, multiplier_index(m, group, 0));
   }
 
  private:
   static bool has_multipliers(const Matrix& m) { return !Kind::plain && m.multipliers; }
   static int scale_bytes(const Matrix& m) { return Kind::plain || m.format != Format::kFloat32 ? 2 : 4; }
-  static int64_t multiplier_index(const Matrix& m, int64_t part) {
-    return part * kBlockRows << has_offsets(m);
+  static int64_t multiplier_index(const Matrix& m, int64_t group, int part) {
+    return (Kind::has_halves ? 2 * group + part : group) * kBlockRows << has_offsets(m);
   }
   static int64_t scale_index(const Matrix& m, int64_t group) {
-    return multiplier_index(m, Kind::plain ? group : group >> m.layout.scale_shift);
+    return (Kind::plain ? group : group >> m.layout.scale_shift) * kBlockRows << has_offsets(m);
   }
 
   const uint8_t* codes_;

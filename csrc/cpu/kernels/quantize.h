@@ -1,4 +1,4 @@
-// From floats to int8 activations, and to int8 and int4 matrices.
+// From floats to int8 activations, and to plain quantised matrices.
 #pragma once
 
 #include "cpu/kernels/float_product.h"
@@ -27,6 +27,14 @@ inline void hadamard(Float (&group)[kGroupVectors]) {
   if constexpr (2 * kDistance < kGroupColumns) hadamard<2 * kDistance>(group);
 }
 
+// From the sums of the front and the back two of each four codes, which short sums keep apart.
+inline int32_t set_sums(Group& group, int which, int32_t front, int32_t back) {
+  group.sums[which] = group.scale * (front + back);
+  group.cancels[which] =
+      has_short_sums(4) ? uint16_t(-8 * front) | uint32_t(-8 * back) << 16 : -8 * (front + back);
+  return front + back;
+}
+
 void quantize_activations(const float* x, const float* input_scales, int64_t size, Group* out) {
   using Bytes = int8_t __attribute__((vector_size(kLanes)));
   for (int64_t first = 0; first < size; first += kGroupColumns, ++out) {
@@ -48,14 +56,15 @@ void quantize_activations(const float* x, const float* input_scales, int64_t siz
       sums[2 * v / kGroupVectors] += codes;
     }
     // Both halves' sums fit one integer, and so share the walk across the lanes.
-    const int32_t both = reduce(sums[0] + sums[1] * 65536, plus)[0];
-    const int16_t low = int16_t(both), high = (both - low) / 65536;
-    const int32_t sum = low + high;
+    const Int both = reduce<4>(sums[0] + sums[1] * 65536, plus);
+    const int32_t front = both[0] + both[1], back = both[2] + both[3];
+    const auto second_half = [](int32_t pair) { return (pair - int16_t(pair)) >> 16; };
     out->scale = peak * (1.0f / 127);
-    out->cancel4 = -8 * sum;
+    set_sums(*out, 1, int16_t(front), int16_t(back));
+    set_sums(*out, 2, second_half(front), second_half(back));
+    const int32_t sum =
+        set_sums(*out, 0, int16_t(front) + second_half(front), int16_t(back) + second_half(back));
     out->cancel8 = -128 * sum;
-    out->sum = out->scale * sum;
-    out->half_sums[0] = low, out->half_sums[1] = high;
   }
 }
 
@@ -73,7 +82,7 @@ inline Float invert(Float value) { return value * value < 1e-36f ? Float{} : 1 /
 
 // The scale of each lane's group. quant/quantizer.py describes the search, and does the same one.
 inline Float search_scale(const Float (&weights)[kGroupColumns], int bits) {
-  const float offset = 1 << (bits - 1), spacing = bits == 8 ? 0.5f : 0.2f;
+  const float offset = 1 << (bits - 1), spacing = bits > 4 ? 0.5f : 0.2f;
   Float peak = {};
   for (const Float weight : weights) peak = weight * weight > peak * peak ? weight : peak;
 
@@ -100,6 +109,7 @@ inline Float search_scale(const Float (&weights)[kGroupColumns], int bits) {
 void quantize_block(const Matrix& matrix, int64_t block, int bits, uint8_t* codes, void* scales) {
   const int64_t columns = matrix.columns, groups = divide_up(columns, kGroupColumns);
   const float offset = 1 << (bits - 1);
+  const int low = low_plane(bits);
   for (int64_t row = block * kBlockRows; row < (block + 1) * kBlockRows; row += kLanes) {
     const int64_t lane = row % kBlockRows;
     for (int64_t g = 0; g < groups; ++g) {
@@ -119,7 +129,11 @@ void quantize_block(const Matrix& matrix, int64_t block, int bits, uint8_t* code
       Unsigned runs[8] = {};
       for (int column = 0; column < kGroupColumns; ++column) {
         const Unsigned code = Unsigned(to_int(nearest_codes(weights[column], inverse, offset) + offset));
-        runs[column / 4 % bits] |= code << (column % 4 * 8 + column / 4 / bits * 4);
+        const auto put = [&](Unsigned* plane, int width, Unsigned value) {
+          plane[column / 4 % width] |= value << (column % 4 * 8 + column / 4 / width * width);
+        };
+        put(runs, low, code & ((1 << low) - 1));
+        if (bits > low) put(runs + low, bits - low, code >> low);
       }
       for (int run = 0; run < bits; ++run)
         write(codes + ((block * groups + g) * bits + run) * kRunBytes + lane * 4, runs[run]);

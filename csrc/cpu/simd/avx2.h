@@ -29,42 +29,35 @@ inline Int look_up(Table table, Int codes) {
 
 #if defined(TLU_DOT_PRODUCT)
 
-template <int kBits>
+constexpr bool has_short_sums(int) { return false; }
+constexpr bool centres_codes(int) { return false; }
+
+template <int kWidth>
 struct Dot {
-  static Int start(int32_t cancel) { return Int{} + cancel; }
   static Int step(Int sum, Int codes, Int x) {
     return Int(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(codes), __m256i(x)));
   }
-  static Int finish(Int sum, int32_t) { return sum; }
+  static Int finish(Int sum) { return sum; }
 };
 
 #else
 
+constexpr bool has_short_sums(int width) { return width < 8; }
+constexpr bool centres_codes(int width) { return width == 8; }
+
 inline Int add_pairs(__m256i pairs) { return Int(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))); }
 
-template <int kBits>
-struct Dot;
-
-// A whole group of 4-bit products fits in 16 bits: 16 * 15 * 127 < 2^15.
-template <>
-struct Dot<4> {
-  static Int start(int32_t) { return Int{}; }
+template <int kWidth>
+struct Dot {
   static Int step(Int sum, Int codes, Int x) {
-    return Int(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(codes), __m256i(x))));
-  }
-  static Int finish(Int sum, int32_t cancel) { return add_pairs(__m256i(sum)) + cancel; }
-};
-
-// Two products of codes up to 255 would saturate, so take off the offset and move the sign to x.
-template <>
-struct Dot<8> {
-  static Int start(int32_t) { return Int{}; }
-  static Int step(Int sum, Int codes, Int x) {
+    if (kWidth < 8)
+      return Int(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(codes), __m256i(x))));
+    // Two products of codes up to 255 would saturate, so take off the zero point and move the sign to x.
     const __m256i weights = _mm256_xor_si256(__m256i(codes), _mm256_set1_epi8(-128));
     return sum +
            add_pairs(_mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(__m256i(x), weights)));
   }
-  static Int finish(Int sum, int32_t) { return sum; }
+  static Int finish(Int sum) { return kWidth < 8 ? add_pairs(__m256i(sum)) : sum; }
 };
 
 #endif

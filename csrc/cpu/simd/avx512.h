@@ -28,32 +28,36 @@ inline Int look_up(Table table, Int codes) {
 
 #if defined(TLU_DOT_PRODUCT)
 
-template <int kBits>
+constexpr bool has_short_sums(int) { return false; }
+constexpr bool centres_codes(int) { return false; }
+
+template <int kWidth>
 struct Dot {
-  static Int start(int32_t cancel) { return Int{} + cancel; }
   static Int step(Int sum, Int codes, Int x) {
     return Int(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(x)));
   }
-  static Int finish(Int sum, int32_t) { return sum; }
+  static Int finish(Int sum) { return sum; }
 };
 
 #else
 
+constexpr bool has_short_sums(int width) { return width < 8; }
+constexpr bool centres_codes(int width) { return width == 8; }
+
 inline Int add_pairs(__m512i pairs) { return Int(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1))); }
 
 // As in simd/avx2.h, except that a mask moves the sign.
-template <int kBits>
+template <int kWidth>
 struct Dot {
-  static Int start(int32_t) { return Int{}; }
   static Int step(Int sum, Int codes, Int x) {
-    if (kBits == 4)
+    if (kWidth < 8)
       return Int(_mm512_add_epi16(__m512i(sum), _mm512_maddubs_epi16(__m512i(codes), __m512i(x))));
     const __m512i weights = _mm512_xor_si512(__m512i(codes), _mm512_set1_epi8(-128));
     const __m512i negated = _mm512_sub_epi8(_mm512_setzero_si512(), __m512i(x));
     const __m512i signed_x = _mm512_mask_blend_epi8(_mm512_movepi8_mask(weights), __m512i(x), negated);
     return sum + add_pairs(_mm512_maddubs_epi16(_mm512_abs_epi8(weights), signed_x));
   }
-  static Int finish(Int sum, int32_t cancel) { return kBits == 4 ? add_pairs(__m512i(sum)) + cancel : sum; }
+  static Int finish(Int sum) { return kWidth < 8 ? add_pairs(__m512i(sum)) : sum; }
 };
 
 #endif

@@ -25,12 +25,14 @@ inline Int look_up(Table table, Int codes) { return Int(vqtbl1q_u8(table, uint8x
 
 #if defined(TLU_MATRIX_PRODUCT)
 
+constexpr bool has_short_sums(int) { return false; }
+constexpr bool centres_codes(int) { return false; }
+
 // One instruction multiplies two rows by two tokens, over two steps.
-template <int kBits>
+template <int kWidth>
 struct Dot {
-  static Int start(int32_t cancel) { return Int{} + cancel; }
   static Int step(Int sum, Int codes, Int x) { return vusdotq_s32(sum, uint8x16_t(codes), int8x16_t(x)); }
-  static Int finish(Int sum, int32_t) { return sum; }
+  static Int finish(Int sum) { return sum; }
 
   // From two tokens' sums of four rows to two rows' sums of both tokens, in each vector, and back.
   static void pair(Int& a, Int& b) {
@@ -51,12 +53,14 @@ struct Dot {
 
 #else
 
-// Arm multiplies signed by signed bytes. int4 codes are such as they are; int8 codes lose their offset first.
-template <int kBits>
+// Arm multiplies signed by signed bytes. Narrow codes are such as they are.
+constexpr bool has_short_sums(int) { return false; }
+constexpr bool centres_codes(int width) { return width == 8; }
+
+template <int kWidth>
 struct Dot {
-  static Int start(int32_t cancel) { return Int{} + (kBits == 4 ? cancel : 0); }
   static Int step(Int sum, Int codes, Int x) {
-    const int8x16_t weights = kBits == 4 ? int8x16_t(codes) : veorq_s8(int8x16_t(codes), vdupq_n_s8(-128));
+    const int8x16_t weights = kWidth < 8 ? int8x16_t(codes) : veorq_s8(int8x16_t(codes), vdupq_n_s8(-128));
 #if defined(TLU_DOT_PRODUCT)
     return vdotq_s32(sum, weights, int8x16_t(x));
 #else
@@ -65,7 +69,7 @@ struct Dot {
     return vpadalq_s16(sum, vpaddq_s16(low, vmull_high_s8(weights, int8x16_t(x))));
 #endif
   }
-  static Int finish(Int sum, int32_t) { return sum; }
+  static Int finish(Int sum) { return sum; }
 };
 
 #endif

@@ -50,11 +50,15 @@ inline Int look_up(Table table, Int codes) {
   return Int(bytes);
 }
 
-// Sums, over a group, the products of each lane's four weight codes with four activation codes. `cancel` is
-// the group's field of that name, for the instruction sets that multiply the codes with their offset.
-template <int kBits>
+// Whether codes of this width are summed in the two 16-bit halves of each lane, and whether `Dot` takes their
+// zero point off by itself.
+constexpr bool has_short_sums(int) { return false; }
+constexpr bool centres_codes(int) { return false; }
+
+// `step` adds the products of each lane's four weight codes, which are unsigned and have kWidth bits, with
+// four activation codes. `finish` gives the sum as one integer in each lane.
+template <int kWidth>
 struct Dot {
-  static Int start(int32_t cancel) { return Int{} + cancel; }
   static Int step(Int sum, Int codes, Int x) {
     using Pairs = int16_t __attribute__((vector_size(16)));
     using UnsignedPairs = uint16_t __attribute__((vector_size(16)));
@@ -62,7 +66,7 @@ struct Dot {
     const Bits odd = Bits(Pairs(UnsignedPairs(codes) >> 8) * (Pairs(x) >> 8));
     return sum + (Int(even << 16) >> 16) + (Int(even) >> 16) + (Int(odd << 16) >> 16) + (Int(odd) >> 16);
   }
-  static Int finish(Int sum, int32_t) { return sum; }
+  static Int finish(Int sum) { return sum; }
 };
 
 }  // namespace
