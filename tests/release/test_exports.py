@@ -16,6 +16,8 @@ from support.parity import dequantized, logits_of, mean_kl, random_ids, referenc
 from support.tiny import reference_logits, save_tiny, tiny_model
 from support.tokenizers import add_tokenizer
 from torch_lm_cli import main
+from torch_lm_utils.quant.layout import INT4, INT8
+from torch_lm_utils.runtime.calibration import WIDTHS, Widths
 
 pytestmark = pytest.mark.release
 on_both = pytest.mark.parametrize("runtime", RUNTIMES)
@@ -85,7 +87,9 @@ def test_the_command_builds_any_adapter_in(runtime, tmp_path):
     ],
     ids=str,
 )
-def test_quantised_weights_lose_about_what_our_own_do(runtime, loading, exporting, tmp_path):
+def test_quantised_weights_lose_about_what_our_own_do(runtime, loading, exporting, tmp_path, monkeypatch):
+    # Our own calibration then gives each matrix the width that an export does.
+    monkeypatch.setitem(WIDTHS, "int4", Widths(INT4, INT8, INT4, INT4, INT8))
     # Tied, so that our own model has an int8 embedding too.
     oracle, ids = tiny_model(vocab_size=280, num_hidden_layers=2, tie_word_embeddings=True), random_ids(90)
     folder, out = add_tokenizer(save_tiny(oracle, tmp_path / "model")), tmp_path / "out"

@@ -15,8 +15,8 @@ from support.tokenizers import add_tokenizer
 from torch_lm_utils import native
 from torch_lm_utils.quant import calibration as rounding
 from torch_lm_utils.quant import quantizer
-from torch_lm_utils.quant.layout import INT5
-from torch_lm_utils.runtime import calibration
+from torch_lm_utils.quant.layout import INT4, INT5
+from torch_lm_utils.runtime import calibration, exporting
 
 IDS = random_ids(120)
 TEXTS = ["The quick brown fox jumps over the lazy dog. " * 9, "def f(x):\n    return 2 * x\n", ""]
@@ -61,16 +61,13 @@ def test_each_narrower_width_is_smaller_and_runs_as_its_file_says(tied, tmp_path
     reference = tiny_model("llama", tie_word_embeddings=tied, num_hidden_layers=1)
     source, expected = save_tiny(reference, tmp_path / "source"), reference_logits(reference, IDS)
     sizes, errors = [], []
-    for bits, head_bits in {8: 8, 6: 6, 5: 6, 4: 5, 3: 4}.items():
+    for bits, *wider in [(8, 8, 8, 8), (6, 8, 8, 6), (5, 6, 6, 5), (4, 5, 6, 5), (3, 4, 5, 3)]:
         kind, saved = f"int{bits}", tmp_path / str(bits)
         tlu.load_model(source, quantize=kind, calibration="auto").save(saved)
-        codes = {
-            name: part for name, part in load_file(saved / "model.safetensors").items() if "codes" in name
-        }
-        assert {("layers" in name, part.shape[2]) for name, part in codes.items()} == {
-            (True, bits),
-            (False, head_bits),
-        }
+        tensors = load_file(saved / "model.safetensors")
+        codes = {name.split(".")[-2]: part for name, part in tensors.items() if name.endswith(".codes")}
+        assert [codes[name].shape[2] for name in ("embed_tokens", "v_proj", "down_proj")] == wider
+        assert {codes[f"{name}_proj"].shape[2] for name in ("q", "k", "o", "gate", "up")} == {bits}
         stored = reference_logits(dequantized(reference, saved), IDS)
         assert_close(logits_of(tlu.load_model(saved, quantize=kind, backend="torch"), IDS), stored)
         assert mean_kl(logits_of(tlu.load_model(saved), IDS), stored) < 2e-3
@@ -78,7 +75,7 @@ def test_each_narrower_width_is_smaller_and_runs_as_its_file_says(tied, tmp_path
         errors.append(mean_kl(stored, expected))
     assert sizes == sorted(sizes, reverse=True) and errors == sorted(errors)
     with pytest.raises(tlu.UnsupportedError, match="is already int"):
-        tlu.load_model(saved, quantize="int4")  # Only its head has 4 bits.
+        tlu.load_model(saved, quantize="int4")  # Only its ends have 4 bits.
 
 
 def test_the_head_is_rounded_to_suit_its_input_in_pieces_of_any_size(monkeypatch):
@@ -92,6 +89,27 @@ def test_the_head_is_rounded_to_suit_its_input_in_pieces_of_any_size(monkeypatch
     rounding.quantize_unrotated("head", head, pieces, moments)
     errors = [float(((matrix.dequantize() - head) @ inputs.T).norm()) for matrix in (plain, whole, pieces)]
     assert errors[1] < 0.7 * errors[0] and errors[2] == pytest.approx(errors[1], rel=0.02)
+
+
+def test_the_heads_scales_suit_the_largest_columns_of_its_input():
+    generator = torch.Generator().manual_seed(0)
+    head, inputs = torch.randn(256, 64, generator=generator), torch.randn(2000, 64, generator=generator)
+    inputs[:, [3, 40]] *= 30  # No other column goes with these, so error feedback cannot help.
+    moments = rounding.Moments(64)
+    moments.add(inputs)
+    plain, better = (quantizer.quantize({"head": (head, INT5)})["head"] for _ in range(2))
+    rounding.quantize_unrotated("head", head, better, moments)
+    errors = [((matrix.dequantize() - head) @ inputs.T).norm() for matrix in (plain, better)]
+    assert errors[1] < 0.5 * errors[0]
+
+
+def test_an_export_of_a_saved_model_has_its_wider_matrices_in_int8(saved):
+    engine = tlu.load_model(saved)._engine
+    exported = exporting._exportable(engine.weights, engine.assets, None, None, INT4)
+    assert exported.formats() == ["int4", "int8"]
+    for path, linear in engine.weights.linears.items():
+        before, after = linear.weight.dequantize(), exported.linears[path].weight.dequantize()
+        assert (after - before).norm() < 0.01 * before.norm()
 
 
 def test_some_of_its_own_text_begins_as_code(folder):

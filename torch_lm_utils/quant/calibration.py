@@ -79,15 +79,18 @@ def quantize_together(
     """
     trusted, names = moments.trusted(), list(matrices)
     input_scales = _input_scales(matrices.values(), torch.cat([part.diagonal() for part in trusted]))
-    step = max(1, _ROWS_AT_ONCE // len(matrices[names[0]]))
+    step, batches = max(1, _ROWS_AT_ONCE // len(matrices[names[0]])), []
+    for layout in dict.fromkeys(outs[name].layout for name in names):
+        alike = [name for name in names if outs[name].layout == layout]
+        batches += [alike[first : first + step] for first in range(0, len(alike), step)]
     for span, span_moments in zip(moments.spans, trusted, strict=True):
         feedback = _feedback(_rotate_moments(span_moments, input_scales[span]))
         groups = _groups_in(span)
-        for batch in (names[first : first + step] for first in range(0, len(names), step)):
+        for batch in batches:
             rotated = [rotate_matrix(matrices[name][:, span], input_scales[span]) for name in batch]
             stacked = torch.cat([_padded(matrix) for matrix in rotated])
             blocks = [len(outs[name].codes) for name in batch]
-            parts = (part.split(blocks) for part in _round(stacked, feedback, outs[names[0]].layout))
+            parts = (part.split(blocks) for part in _round(stacked, feedback, outs[batch[0]].layout))
             for name, codes, scales in zip(batch, *parts, strict=True):
                 outs[name].codes[:, groups], outs[name].scales[:, groups] = codes, scales
     for name, matrix in matrices.items():
@@ -97,16 +100,19 @@ def quantize_together(
 
 
 def quantize_unrotated(name: str, matrix: Tensor, out: Quantized, moments: Moments) -> None:
-    """Fill `out` by error feedback alone. This is for the head, whose rows a tied embedding looks up."""
+    """Fill `out` with no rotation. This is for the head, whose rows a tied embedding looks up.
+
+    A few columns of its input are far larger than the rest, so each scale is chosen to suit those.
+    """
     blocks = _ROWS_AT_ONCE // BLOCK_ROWS
     for span, span_moments in zip(moments.spans, moments.trusted(), strict=True):
-        padding = -len(span_moments) % GROUP_COLUMNS
-        feedback, groups = _feedback(F.pad(span_moments, (0, padding, 0, padding))), _groups_in(span)
-        parts = zip(
-            matrix.split(_ROWS_AT_ONCE), out.codes.split(blocks), out.scales.split(blocks), strict=True
-        )
-        for rows, codes, scales in parts:
-            codes[:, groups], scales[:, groups] = _round(_padded(rows[:, span].float()), feedback, out.layout)
+        padding, groups = -len(span_moments) % GROUP_COLUMNS, _groups_in(span)
+        padded = F.pad(span_moments, (0, padding, 0, padding))
+        feedback = _feedback(padded)
+        pieces = matrix.split(_ROWS_AT_ONCE), out.codes.split(blocks), out.scales.split(blocks)
+        for rows, codes, scales in zip(*pieces, strict=True):
+            weights = _padded(rows[:, span].float())
+            codes[:, groups], scales[:, groups] = _round(weights, feedback, out.layout, padded.diagonal())
             drop_mapped_pages(matrix.data_ptr())
     check_scales(name, out)
 
@@ -144,7 +150,9 @@ def _feedback(moments: Tensor) -> Tensor:
     return (factor / factor.diagonal()).T.contiguous()
 
 
-def _round(matrix: Tensor, feedback: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+def _round(
+    matrix: Tensor, feedback: Tensor, layout: Layout, importance: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """The codes and scales of a matrix of whole blocks and groups, rounded with error feedback."""
     # Row j is column j's weights until that is rounded, and from then on what the rounding lost.
     errors, half = matrix.T.contiguous(), 2 ** (layout.bits - 1)
@@ -152,7 +160,7 @@ def _round(matrix: Tensor, feedback: Tensor, layout: Layout) -> tuple[Tensor, Te
     for first in range(0, len(errors), GROUP_COLUMNS):
         group = slice(first, first + GROUP_COLUMNS)
         wanted = torch.addmm(errors[group], feedback[group, :first], errors[:first])
-        scales.append(search_scales(wanted.T, layout))
+        scales.append(search_scales(wanted.T, layout, None if importance is None else importance[group]))
         scale = scales[-1].flatten().float()
         inverse = torch.where(scale == 0, 0, 1 / scale)
         for column, target in enumerate(wanted, first):

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch_lm_utils import native
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.progress import progress
-from torch_lm_utils.quant.layout import BLOCK_ROWS, GROUP_COLUMNS, POSITIVE_INT4, Layout
+from torch_lm_utils.quant.layout import BLOCK_ROWS, GROUP_COLUMNS, POSITIVE_INT4, SCALE_DTYPES, Layout
 from torch_lm_utils.quant.matrix import native_matrix
 from torch_lm_utils.quant.quantized import Quantized, allocate
 from torch_lm_utils.storage.system.memory import drop_mapped_pages
@@ -50,8 +50,11 @@ def check_scales(name: str, result: Quantized) -> None:
         raise UnsupportedError(f"{name} cannot be quantised: it holds NaN, infinite or enormous weights.")
 
 
-def search_scales(matrix: Tensor, layout: Layout) -> Tensor:
-    """The `scales` that `quantize` would give a matrix."""
+def search_scales(matrix: Tensor, layout: Layout, importance: Tensor | None = None) -> Tensor:
+    """The `scales` of a matrix that is one group wide. `importance` weighs each column's squared error."""
+    if importance is not None:
+        scales = _search(matrix.contiguous(), layout, importance)
+        return scales.view(-1, 1, BLOCK_ROWS).to(SCALE_DTYPES[layout.scale_dtype])
     [result] = allocate([(layout, (matrix.shape[0], matrix.shape[1]))], matrix.device)
     _quantize_into(result, matrix)
     return result.scales
@@ -69,7 +72,7 @@ def pack_codes(levels: Tensor, layout: Layout) -> Tensor:
 
 
 def _quantize_into(out: Quantized, matrix: Tensor) -> None:
-    if native.module and matrix.is_cpu and out.layout != POSITIVE_INT4 and out.layout.bits in (4, 8):
+    if native.module and matrix.is_cpu and out.layout != POSITIVE_INT4:
         native.kernels().quantize(
             torch.get_num_threads(), native_matrix(matrix), out.codes, out.scales, out.layout.bits
         )
@@ -82,28 +85,39 @@ def _quantize_into(out: Quantized, matrix: Tensor) -> None:
 
 
 def _quantize_blocks(matrix: Tensor, codes: Tensor, scales: Tensor, layout: Layout) -> None:
-    blocks, groups, bits = codes.shape[:3]
+    blocks, groups = codes.shape[:2]
     padding = (0, groups * GROUP_COLUMNS - matrix.shape[1], 0, blocks * BLOCK_ROWS - matrix.shape[0])
-    weights = F.pad(matrix.float(), padding).view(blocks, BLOCK_ROWS, groups, GROUP_COLUMNS).transpose(1, 2)
-    offset, spacing = 2 ** (bits - 1), 0.2 if bits <= 4 else 0.5
+    weights = F.pad(matrix.float(), padding).view(blocks * BLOCK_ROWS, groups, GROUP_COLUMNS)
+    best = _search(weights, layout)
+    codes.copy_(pack_codes(_nearest(weights * _invert(best), layout).flatten(1), layout))
+    scales.copy_(best.view(blocks, BLOCK_ROWS, groups).transpose(1, 2))
 
-    def invert(x: Tensor) -> Tensor:
-        return torch.where(x.abs() < 1e-18, 0, 1 / x)
 
-    def nearest(inverse_scale: Tensor) -> Tensor:
-        return (weights * inverse_scale).clamp_(-offset, offset - 1).round_()
+def _search(weights: Tensor, layout: Layout, importance: Tensor | None = None) -> Tensor:
+    """The scales `[..., 1]` of groups `[..., 32]`. `importance` weighs each column's squared error."""
+    offset, spacing = 2 ** (layout.bits - 1), 0.2 if layout.bits <= 4 else 0.5
+
+    def total(x: Tensor) -> Tensor:
+        return x.sum(-1, keepdim=True) if importance is None else x @ importance[:, None]
 
     peak = weights.gather(-1, weights.abs().argmax(-1, keepdim=True))
     if layout == POSITIVE_INT4:  # Then a positive peak has to fit under the largest code.
         peak = weights.amin(-1, keepdim=True).minimum(weights.amax(-1, keepdim=True) * offset / (1 - offset))
     best, least_error = torch.zeros_like(peak), torch.full_like(peak, torch.inf)
     for trial in _TRIALS:
-        guess = nearest(invert(peak) * -(offset + spacing * trial))
-        fitted = (guess * weights).sum(-1, keepdim=True) * invert(guess.square().sum(-1, keepdim=True))
-        scale = fitted.to(scales.dtype).float()
-        error = (weights - scale * nearest(invert(scale))).square().sum(-1, keepdim=True)
+        guess = _nearest(weights * (_invert(peak) * -(offset + spacing * trial)), layout)
+        fitted = total(guess * weights) * _invert(total(guess.square()))
+        scale = fitted.to(SCALE_DTYPES[layout.scale_dtype]).float()
+        error = total((weights - scale * _nearest(weights * _invert(scale), layout)).square())
         best, least_error = torch.where(error >= least_error, best, scale), torch.minimum(error, least_error)
+    return best
 
-    chosen = nearest(invert(best)).transpose(1, 2).reshape(blocks * BLOCK_ROWS, -1)
-    codes.copy_(pack_codes(chosen, layout))
-    scales.copy_(best.squeeze(-1))
+
+def _nearest(levels: Tensor, layout: Layout) -> Tensor:
+    """Rounds in place, to the signed values that a code can have."""
+    offset = 2 ** (layout.bits - 1)
+    return levels.clamp_(-offset, offset - 1).round_()
+
+
+def _invert(x: Tensor) -> Tensor:
+    return torch.where(x.abs() < 1e-18, 0, 1 / x)

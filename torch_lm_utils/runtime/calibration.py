@@ -18,8 +18,17 @@ from torch_lm_utils.decoder.backends.native import NativeBackend
 from torch_lm_utils.decoder.observing import Passage
 from torch_lm_utils.display import format_bytes
 from torch_lm_utils.errors import Error, UnsupportedError
+from torch_lm_utils.models.blocks import Dense
 from torch_lm_utils.models.config.decoder import DecoderConfig
-from torch_lm_utils.models.weights import HEAD, Weights, layer_prefix, layout_for, outer_shapes, shared_inputs
+from torch_lm_utils.models.weights import (
+    HEAD,
+    Weights,
+    blocks_of,
+    layer_prefix,
+    layout_for,
+    outer_shapes,
+    shared_inputs,
+)
 from torch_lm_utils.precision import no_autocast
 from torch_lm_utils.progress import progress
 from torch_lm_utils.quant.calibration import Moments, quantize_together, quantize_unrotated
@@ -64,18 +73,22 @@ class Widths(NamedTuple):
     layers: Layout
     ends: Layout
     """Of those outside the layers. The head's errors reach the logits directly."""
+    values: Layout
+    """Of attention's `v_proj`, where a byte removes the most error."""
+    down: Layout
+    """Of a dense block's `down_proj`, which comes next."""
     small_mixers: Layout
     """Of mixers beside experts, which have few of the bytes and much of the error."""
 
 
 WIDTHS = {
-    "int8": Widths(INT8, INT8, INT8),
-    "int6": Widths(INT6, INT6, INT8),
-    "int5": Widths(INT5, INT6, INT6),
-    "int4": Widths(INT4, INT5, INT6),
-    "int3": Widths(INT3, INT4, INT5),
+    "int8": Widths(INT8, ends=INT8, values=INT8, down=INT8, small_mixers=INT8),
+    "int6": Widths(INT6, ends=INT8, values=INT8, down=INT6, small_mixers=INT8),
+    "int5": Widths(INT5, ends=INT6, values=INT6, down=INT5, small_mixers=INT6),
+    "int4": Widths(INT4, ends=INT5, values=INT6, down=INT5, small_mixers=INT6),
+    "int3": Widths(INT3, ends=INT4, values=INT5, down=INT3, small_mixers=INT5),
 }
-"""By the value of `quantize=`. Every column falls with it, so a narrower format is never the larger one."""
+"""By the value of `quantize=`. No column rises as it falls, so a narrower format is never the larger one."""
 
 
 def check_calibration(kind: str | None, calibration: Calibration) -> None:
@@ -152,6 +165,10 @@ def _observe(weights: Weights, passages: list[Passage], layer: int, groups: list
 def _layouts(config: DecoderConfig, matrices: Mapping[str, Tensor], widths: Widths) -> dict[str, Layout]:
     """The layout for each of the matrices, by path."""
     layouts = dict.fromkeys(matrices, widths.layers) | dict.fromkeys(outer_shapes(config), widths.ends)
+    layouts |= {path: widths.values for path in matrices if path.endswith(".v_proj")}
+    for prefix, block in blocks_of(config):
+        if isinstance(block, Dense):
+            layouts[prefix + block.names[-1]] = widths.down
     prefixes = tuple(layer_prefix(i) + layer.mixer.block.prefix for i, layer in enumerate(config.layers))
     sizes = {path: matrix.numel() for path, matrix in matrices.items()}
     mixers = [path for path in matrices if path.startswith(prefixes)]

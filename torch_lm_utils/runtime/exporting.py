@@ -22,7 +22,7 @@ from torch_lm_utils.export.writing import write_programs
 from torch_lm_utils.lora.update import MAX_RANK
 from torch_lm_utils.models.config.fields import MAX_LENGTH
 from torch_lm_utils.models.weights import EMBEDDING, HEAD, TABLES, Weights, layout_for
-from torch_lm_utils.quant.layout import INT4, INT8, PLAIN_LAYOUTS, Layout
+from torch_lm_utils.quant.layout import INT4, INT5, INT6, INT8, PLAIN_LAYOUTS, Layout
 from torch_lm_utils.quant.matrix import Matrix, to_float32
 from torch_lm_utils.quant.quantized import Quantized
 from torch_lm_utils.quant.quantizer import quantize
@@ -148,14 +148,18 @@ def _exportable(
             return layout(path) == INT8
         return layout(path) == INT4 or (layout(path) == INT8 and kind != "int4")
 
+    # Calibrated int4 has some matrices in 5 and 6 bits, which int8 holds almost as they are.
+    widened = (
+        [path for path in weights.linears if layout(path) in (INT5, INT6)] if weights.is_calibrated else []
+    )
     if not calibration:
         others = filterfalse(is_kept, weights.linears)
         weights = weights.with_matrices({path: to_float32(weights.linears[path].weight) for path in others})
     paths = TABLES if weights.is_tied else (*TABLES, HEAD)
-    ends = {path: weights.linears[path].weight for path in paths if path in weights.linears}
+    ends = {path: weights.linears[path].weight for path in (*paths, *widened) if path in weights.linears}
     wanted = int4 if kind == "int4" else layout_for(kind)
     if wanted and calibration:
-        weights = calibrated(weights, assets, Widths(wanted, INT8, INT8), calibration)
+        weights = calibrated(weights, assets, Widths(wanted, INT8, wanted, wanted, INT8), calibration)
     else:
         weights = weights.quantized(wanted, mixed=True)
     jobs = {
