@@ -26,9 +26,9 @@ void rotate(float* head, const float* rotary, int pairs) {
 }
 
 bool overflows_float16(const float* x, int size) {
-  int found = 0;
-  for (int i = 0; i < size; ++i) found |= std::abs(x[i]) >= 65520;  // The least that rounds to infinity.
-  return found;
+  int overflows = 0;
+  for (int i = 0; i < size; ++i) overflows |= std::abs(x[i]) >= 65520;  // The least that rounds to infinity.
+  return overflows;
 }
 
 // One layer's attention for a whole batch. Call `remember`, and then `attend`.
@@ -59,12 +59,12 @@ class AttentionStep {
     prepare_for_kept_tokens();
     std::atomic<bool> overflowed{false};
     for_each_token(batch_.processor, tokens, [&](int token) {
-      const float* own_rotary = rotary + int64_t{token} * 2 * block_.rope.pairs;
+      const float* token_rotary = rotary + int64_t{token} * 2 * block_.rope.pairs;
       if (block_.has_channel_gates()) take_out_gates(queries.row(token), gates_.row(token));
-      prepare_query(token, queries.row(token), own_rotary);
+      prepare_query(token, queries.row(token), token_rotary);
       if (block_.borrows()) return;
       if (!block_.rows(Attention::kValue)) std::copy_n(keys.row(token), keys.width, values.row(token));
-      if (!store(token, keys.row(token), values.row(token), own_rotary)) overflowed = true;
+      if (!store(token, keys.row(token), values.row(token), token_rotary)) overflowed = true;
     });
     if (overflowed) throw std::overflow_error("a key or a value is too large for a float16 cache");
   }
@@ -246,11 +246,27 @@ class AttentionStep {
   void run(const Task& task, TaskScratch& scratch) const {
     const auto [cache, queries, slot, window, begin, end] = keys_of(task);
     const int64_t row = result_row(task.segment, task.range, task.kv_head, task.first);
-    batch_.processor.kernels.attend(
-        {queries + query_offset(task.kv_head, batch_.first_token(task.segment) + task.first), task.tokens,
-         group_, size_, cached(cache, 0, task.kv_head, 0), cached(cache, 1, task.kv_head, 0), cache.format,
-         slot, window, begin, end, block_.softcap, outputs_ + row * size_, peaks_ + row, totals_ + row,
-         scratch.results, scratch.panel, cache.start, batch_.segments[task.segment].tokens <= kExactTokens});
+    batch_.processor.kernels.attend({
+        .queries = queries + query_offset(task.kv_head, batch_.first_token(task.segment) + task.first),
+        .tokens = task.tokens,
+        .heads = group_,
+        .head_dim = size_,
+        .keys = cached(cache, 0, task.kv_head, 0),
+        .values = cached(cache, 1, task.kv_head, 0),
+        .format = cache.format,
+        .first_slot = slot,
+        .window = window,
+        .begin = begin,
+        .end = end,
+        .softcap = block_.softcap,
+        .out = outputs_ + row * size_,
+        .peaks = peaks_ + row,
+        .totals = totals_ + row,
+        .scores = scratch.results,
+        .panel = scratch.panel,
+        .start = cache.start,
+        .streams = batch_.segments[task.segment].tokens <= kExactTokens,
+    });
   }
 
   // Joins the token's results over all ranges into out[heads][head_dim].

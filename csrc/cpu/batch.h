@@ -45,9 +45,10 @@ class Batch {
   // Sends each segment's rows through the array of linear layers that linears_of(segment) points to.
   template <class Linears>
   std::vector<Route> routes(const Linears& linears_of) const {
-    std::vector<Route> found(segments.size());
-    for (size_t i = 0; i < found.size(); ++i) found[i] = {linears_of(i), first_token(i), segments[i].tokens};
-    return found;
+    std::vector<Route> routes(segments.size());
+    for (size_t i = 0; i < routes.size(); ++i)
+      routes[i] = {linears_of(i), first_token(i), segments[i].tokens};
+    return routes;
   }
 
   // Applies `norm` to `count` values. `out` may be `x`.

@@ -27,6 +27,7 @@ void add_branch(Batch& batch, int layer, int branch, int inner, const float* x, 
   const Activations input = block_input(batch, x, inner < 0 ? input_buffer() : inner_input);
   const Activations update = updates[inner >= 0].reserve(batch.tokens(), input.width);
   const Block& block = batch.branch(0).block;
+  static_assert(std::variant_size_v<Block> == 7, "Each kind of block needs its line below.");
   if (std::holds_alternative<Attention>(block)) run_attention(batch, input, update.values);
   if (std::holds_alternative<Convolution>(block)) run_convolution(batch, input, update.values);
   if (std::holds_alternative<DeltaRule>(block)) run_delta_rule(batch, input, update.values);
@@ -40,9 +41,9 @@ void add_branch(Batch& batch, int layer, int branch, int inner, const float* x, 
     batch.select(layer, branch);
   }
   for_each_token(batch.processor, batch.tokens(), [&](int token) {
-    const Branch& own = batch.branch(batch.segment_of(token));
-    batch.normalize(own.after, update.row(token), update.width, update.row(token));
-    batch.processor.kernels.add_scaled(update.row(token), own.scale, update.width,
+    const Branch& adapted = batch.branch(batch.segment_of(token));
+    batch.normalize(adapted.after, update.row(token), update.width, update.row(token));
+    batch.processor.kernels.add_scaled(update.row(token), adapted.scale, update.width,
                                        sum + token * update.width);
   });
 }
@@ -113,7 +114,7 @@ void run_head(Processor processor, const std::vector<Segment>& segments, const f
   for_each_token(processor, batch.tokens(), [&](int token) {
     float* row = logits + token * vocabulary;
     multiply_by(decoder.logit_scale, vocabulary, row);
-    if (decoder.logit_softcap != 0) processor.kernels.soften(row, decoder.logit_softcap, vocabulary);
+    if (decoder.logit_softcap != 0) processor.kernels.apply_softcap(row, decoder.logit_softcap, vocabulary);
   });
 }
 

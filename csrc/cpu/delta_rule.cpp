@@ -40,16 +40,16 @@ class DeltaStep {
     const std::vector<float> query_gains(size, 1.0f / size), key_gains(size, 1 / std::sqrt(float(size)));
     const Kernels& kernels = batch_.processor.kernels;
     for_each_token(batch_.processor, batch_.tokens(), [&](int token) {
-      const DeltaRule& own = batch_.block<DeltaRule>(batch_.segment_of(token));
+      const DeltaRule& adapted = batch_.block<DeltaRule>(batch_.segment_of(token));
       float* row = mixed_.row(token);
-      convolve_token(batch_, own.taps, projected, token, row);
+      convolve_token(batch_, adapted.taps, projected, token, row);
       kernels.activate(Activation::kSilu, row, nullptr, mixed_.width);
       for (int64_t i = 0; i < 2 * keys_; i += size)
         kernels.normalize(row + i, (i < keys_ ? query_gains : key_gains).data(), 1e-6f / size, size, row + i);
       kernels.activate(Activation::kSigmoid, rates_.row(token), nullptr, rates_.width);
       for (int head = 0; head < decays_.width; ++head) {
         float& decay = decays_.row(token)[head];
-        const float exponent = own.decay_scales[head] * softplus(decay + own.decay_biases[head]);
+        const float exponent = adapted.decay_scales[head] * softplus(decay + adapted.decay_biases[head]);
         decay = exponent < -60 ? 0 : std::exp(exponent);  // Keeps slow subnormals out of the memory.
       }
     });

@@ -11,30 +11,31 @@ namespace {
 
 struct Pick {
   int expert;
-  float share;  // of the token's output
-  int row;      // among the sorted copies
+  float weight;  // of its output
+  int row;       // among the sorted copies
 };
 
-// The best `block.chosen` of one token's scores, which become its shares. NaN still gives experts that exist.
-void choose(const Kernels& kernels, const Experts& block, float* shares, Pick* picks) {
+// The best `block.chosen` of one token's scores, with their weights. NaN still gives experts that exist.
+void choose(const Kernels& kernels, const Experts& block, float* scores, Pick* picks) {
   const int count = block.experts.size();
   // A softmax keeps the order of the scores, so only the chosen ones need it.
-  const float peak = *std::max_element(shares, shares + count);
-  if (block.sigmoid) kernels.activate(Activation::kSigmoid, shares, nullptr, count);
-  const auto share_of = [&](int i) { return block.sigmoid ? shares[i] : std::exp(shares[i] - peak); };
-  float merits[kMaxExperts];
-  for (int i = 0; i < count; ++i) merits[i] = shares[i] + (block.choice_bias ? block.choice_bias[i] : 0);
+  const float peak = *std::max_element(scores, scores + count);
+  if (block.sigmoid) kernels.activate(Activation::kSigmoid, scores, nullptr, count);
+  const auto weight_of = [&](int i) { return block.sigmoid ? scores[i] : std::exp(scores[i] - peak); };
+  float biased_scores[kMaxExperts];
+  for (int i = 0; i < count; ++i)
+    biased_scores[i] = scores[i] + (block.choice_bias ? block.choice_bias[i] : 0);
 
   float total = !block.sigmoid ? 0 : block.renormalize ? 1e-6f : 1;
-  for (int i = 0; i < count && !block.sigmoid && !block.renormalize; ++i) total += share_of(i);
+  for (int i = 0; i < count && !block.sigmoid && !block.renormalize; ++i) total += weight_of(i);
   for (Pick* pick = picks; pick < picks + block.chosen; ++pick) {
-    const int best = std::max_element(merits, merits + count) - merits;
-    *pick = {best, share_of(best), 0};
-    if (block.renormalize) total += pick->share;
-    merits[best] = -INFINITY;
+    const int best = std::max_element(biased_scores, biased_scores + count) - biased_scores;
+    *pick = {best, weight_of(best), 0};
+    if (block.renormalize) total += pick->weight;
+    biased_scores[best] = -INFINITY;
   }
   for (Pick* pick = picks; pick < picks + block.chosen; ++pick)
-    pick->share = pick->share / total * (block.scales ? block.scales[pick->expert] : 1);
+    pick->weight = pick->weight / total * (block.scales ? block.scales[pick->expert] : 1);
 }
 
 // `x` through one of the block's own norms, if it has that one. The result lasts until the next call.
@@ -102,7 +103,7 @@ void run_experts(const Batch& batch, const Activations& input, float* out) {
     float* sum = out + token * x.width;
     std::fill_n(sum, x.width, 0.0f);
     for (const Pick* pick = picks_of(token); pick < picks_of(token) + block.chosen; ++pick)
-      batch.processor.kernels.add_scaled(outputs.row(pick->row), pick->share, x.width, sum);
+      batch.processor.kernels.add_scaled(outputs.row(pick->row), pick->weight, x.width, sum);
   });
 }
 

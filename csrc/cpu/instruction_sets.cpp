@@ -9,23 +9,23 @@ extern const Kernels portable, avx2, avx_vnni, avx512, avx512_vnni, neon, neon_d
 }
 
 std::vector<const Kernels*> supported_kernels() {
-  std::vector<const Kernels*> found;
+  std::vector<const Kernels*> supported;
 #if defined(__x86_64__)
-  if (platform::has_avx512_vnni()) found.push_back(&sets::avx512_vnni);
-  if (platform::has_avx512()) found.push_back(&sets::avx512);
+  if (platform::has_avx512_vnni()) supported.push_back(&sets::avx512_vnni);
+  if (platform::has_avx512()) supported.push_back(&sets::avx512);
 #if defined(TLU_HAS_AVX_VNNI)
-  if (platform::has_avx_vnni()) found.push_back(&sets::avx_vnni);
+  if (platform::has_avx_vnni()) supported.push_back(&sets::avx_vnni);
 #endif
-  if (platform::has_avx2()) found.push_back(&sets::avx2);
+  if (platform::has_avx2()) supported.push_back(&sets::avx2);
 #elif defined(__aarch64__)
 #if defined(TLU_HAS_NEON_I8MM)
-  if (platform::has_neon_i8mm()) found.push_back(&sets::neon_i8mm);
+  if (platform::has_neon_i8mm()) supported.push_back(&sets::neon_i8mm);
 #endif
-  if (platform::has_neon_dot()) found.push_back(&sets::neon_dot);
-  found.push_back(&sets::neon);
+  if (platform::has_neon_dot()) supported.push_back(&sets::neon_dot);
+  supported.push_back(&sets::neon);
 #endif
-  found.push_back(&sets::portable);
-  return found;
+  supported.push_back(&sets::portable);
+  return supported;
 }
 
 }  // namespace tlu

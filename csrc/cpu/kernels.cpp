@@ -22,10 +22,28 @@ void multiply(const Product& product) {
 
 namespace sets {
 extern const Kernels TLU_SET = {
-    TLU_NAME(TLU_SET), multiply,     attend,        convolve,     delta_rule, normalize,
-    activate,          add_scaled,   soften,        narrow,       widen_row,  quantize_activations,
-    quantize_block,    repack_block, group_maxima,  weigh_logits, sum_from,   find_within,
-    probe_reading,     probe_floats, probe_integers};
+    .name = TLU_NAME(TLU_SET),
+    .multiply = multiply,
+    .attend = attend,
+    .convolve = convolve,
+    .delta_rule = delta_rule,
+    .normalize = normalize,
+    .activate = activate,
+    .add_scaled = add_scaled,
+    .apply_softcap = apply_softcap,
+    .narrow = narrow,
+    .widen_row = widen_row,
+    .quantize_activations = quantize_activations,
+    .quantize_block = quantize_block,
+    .repack_block = repack_block,
+    .group_maxima = group_maxima,
+    .weigh_logits = weigh_logits,
+    .sum_from = sum_from,
+    .find_within = find_within,
+    .probe_reading = probe_reading,
+    .probe_floats = probe_floats,
+    .probe_integers = probe_integers,
+};
 }
 
 }  // namespace tlu

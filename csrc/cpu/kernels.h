@@ -142,7 +142,7 @@ struct Kernels {
   // out += scale * x.
   void (*add_scaled)(const float* x, float scale, int64_t size, float* out);
   // x = cap * tanh(x / cap).
-  void (*soften)(float* x, float cap, int64_t size);
+  void (*apply_softcap)(float* x, float cap, int64_t size);
   // Rounds floats to a float format.
   void (*narrow)(const float* x, int64_t size, Format, void* out);
   // One row of a matrix of any format, as floats.

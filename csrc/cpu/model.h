@@ -133,7 +133,10 @@ struct PerLayerGate {
 
 using Block = std::variant<Attention, Convolution, DeltaRule, Dense, Experts, Parallel, PerLayerGate>;
 
-inline bool is_mixer(const Block& block) { return block.index() < 3; }
+inline bool is_mixer(const Block& block) {
+  return std::holds_alternative<Attention>(block) || std::holds_alternative<Convolution>(block) ||
+         std::holds_alternative<DeltaRule>(block);
+}
 
 // scale * after(block(before(x))).
 struct Branch {

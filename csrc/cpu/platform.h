@@ -21,6 +21,7 @@ void leave_core(int core);
 // memory.
 void prefer_huge_pages(void* data, int64_t bytes);
 
+bool is_amd();
 bool has_avx2();
 bool has_avx_vnni();
 bool has_avx512();

@@ -79,10 +79,10 @@ void Projector::reduce(int linear, const Route& route, TaskScratch& scratch) con
 
 Projector::Task Projector::task(int linear, int64_t index) const {
   const int64_t strips = divide_up(rows(linear), kStripRows);
-  Task found = first_strips_[index / strips];
-  found.first_row = index % strips * kStripRows;
-  found.rows = std::min<int64_t>(kStripRows, rows(linear) - found.first_row);
-  return found;
+  Task task = first_strips_[index / strips];
+  task.first_row = index % strips * kStripRows;
+  task.rows = std::min<int64_t>(kStripRows, rows(linear) - task.first_row);
+  return task;
 }
 
 void Projector::compute(int linear, const Task& task, float* out, int64_t stride,
@@ -134,9 +134,9 @@ void Projector::compute_all(std::initializer_list<float*> outputs) const {
   parallel_for(processor_.threads, count, [&](int64_t index, TaskScratch& scratch) {
     int linear = first_;
     while (index >= tasks(linear)) index -= tasks(linear++);
-    const Task own = task(linear, index);
-    float* out = outputs.begin()[linear - first_] + own.first_token * rows(linear) + own.first_row;
-    compute(linear, own, out, rows(linear), scratch);
+    const Task strip = task(linear, index);
+    float* out = outputs.begin()[linear - first_] + strip.first_token * rows(linear) + strip.first_row;
+    compute(linear, strip, out, rows(linear), scratch);
   });
 }
 

@@ -149,9 +149,9 @@ class Ranking {
   // The fewest candidates, and at least one, that weigh `needed`, or else all.
   Tally reach(double needed) const {
     needed = std::min(needed, before_.back().weight);
-    const int64_t own = first_bucket([&](const Tally& through) { return through.weight >= needed; });
-    Tally tally = before_[own];
-    for (float weight : run(tally.count, before_[own + 1].count).weights) {
+    const int64_t bucket = first_bucket([&](const Tally& through) { return through.weight >= needed; });
+    Tally tally = before_[bucket];
+    for (float weight : run(tally.count, before_[bucket + 1].count).weights) {
       tally += {1, weight};
       if (tally.weight >= needed) break;
     }
@@ -163,14 +163,15 @@ class Ranking {
     const int64_t first = first_bucket([&](const Tally& through) { return through.count > begin; }),
                   last = first_bucket([&](const Tally& through) { return through.count >= end; }),
                   skipped = before_[first].count;
-    std::vector<std::pair<float, int64_t>> found;
-    candidates_.for_each_within(under_one(((last + 1) << shift_) - 1), under_one(first << shift_),
-                                [&](int i) { found.emplace_back(candidates_.values[i], candidates_.id(i)); });
-    std::sort(found.begin(), found.end(), std::greater<>());
+    std::vector<std::pair<float, int64_t>> sorted;
+    candidates_.for_each_within(
+        under_one(((last + 1) << shift_) - 1), under_one(first << shift_),
+        [&](int i) { sorted.emplace_back(candidates_.values[i], candidates_.id(i)); });
+    std::sort(sorted.begin(), sorted.end(), std::greater<>());
     Run run;
     for (int64_t i = begin - skipped; i < end - skipped; ++i) {
-      run.weights.push_back(found[i].first);
-      run.ids.push_back(found[i].second);
+      run.weights.push_back(sorted[i].first);
+      run.ids.push_back(sorted[i].second);
     }
     return run;
   }

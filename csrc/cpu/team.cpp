@@ -65,7 +65,7 @@ class Team {
     unfinished_.store(count, std::memory_order_relaxed);
     for (int rank = size - 1; rank >= 0; --rank)
       shares_[rank].assign(count * rank / size, count * (rank + 1) / size);
-    if (sleeping_.load() > hired_ - size) {
+    if (sleeping_.load() > started_ - size) {
       std::lock_guard lock(sleep_mutex_);
       wake_.notify_all();
     }
@@ -81,12 +81,14 @@ class Team {
 
   int resize(int size) {
     try {
-      for (; hired_ < size; ++hired_) {
+      for (; started_ < size; ++started_) {
         std::unique_ptr<TaskScratch> scratch(new TaskScratch);
-        std::thread([this, rank = hired_, scratch = std::move(scratch)] { serve(rank, *scratch); }).detach();
+        std::thread([this, rank = started_, scratch = std::move(scratch)] {
+          serve(rank, *scratch);
+        }).detach();
       }
     } catch (const std::exception&) {
-      size = hired_;  // The system has no more threads or memory to give, and fewer do the same job.
+      size = started_;  // The system has no more threads or memory to give, and fewer do the same job.
     }
     if (size_.load() != size) {
       std::lock_guard lock(sleep_mutex_);
@@ -110,9 +112,9 @@ class Team {
   [[noreturn]] void serve(int rank, TaskScratch& scratch) {
     const auto needed = [&] { return !shares_[rank].empty(); };
     while (true) {
-      const auto bedtime = std::chrono::steady_clock::now() + kAwakeTime;
+      const auto spin_deadline = std::chrono::steady_clock::now() + kAwakeTime;
       while (!spin_briefly(needed)) {
-        if (std::chrono::steady_clock::now() < bedtime) continue;
+        if (std::chrono::steady_clock::now() < spin_deadline) continue;
         std::unique_lock lock(sleep_mutex_);
         ++sleeping_;
         wake_.wait(lock, needed);
@@ -136,7 +138,7 @@ class Team {
   std::atomic<int> sleeping_{0};
 
   alignas(64) std::atomic<bool> busy_{false};
-  int hired_ = 1;
+  int started_ = 1;
   std::mutex sleep_mutex_;
   std::condition_variable wake_;
 };

@@ -27,8 +27,8 @@ int64_t call_sample(const Kernels& kernels, const Array& logits, double temperat
 // Gives the token and its probability.
 std::pair<int64_t, double> call_likeliest(const Kernels& kernels, const Array& logits, double temperature) {
   require(temperature > 0, "the temperature is out of range");
-  const Likeliest found = likeliest(kernels, checked_logits(logits), logits.size(), temperature);
-  return {found.token, found.probability};
+  const Likeliest best = likeliest(kernels, checked_logits(logits), logits.size(), temperature);
+  return {best.token, best.probability};
 }
 
 }  // namespace

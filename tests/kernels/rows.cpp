@@ -76,7 +76,7 @@ TEST(soft_caps) {
       for (double value : x) expected.add(cap * std::tanh(value / cap), kExponentialError * cap);
       compare(text("size", size, "peak", peak), expected, [&](const Kernels& kernels) {
         Floats out = x;
-        kernels.soften(out.data(), cap, size);
+        kernels.apply_softcap(out.data(), cap, size);
         return out;
       });
     }

@@ -33,14 +33,14 @@ class ScalarModel {
 
   Vector run_head(const Vector& hidden) const {
     Vector logits = project(decoder_.head, normalize(hidden, decoder_.norm));
-    for (Real& logit : logits) logit = soften(logit * decoder_.logit_scale, decoder_.logit_softcap);
+    for (Real& logit : logits) logit = apply_softcap(logit * decoder_.logit_scale, decoder_.logit_softcap);
     return logits;
   }
 
  private:
   static constexpr bool kRounds = sizeof(Real) == sizeof(float);
 
-  static Real soften(Real x, Real cap) { return cap > 0 ? cap * std::tanh(x / cap) : x; }
+  static Real apply_softcap(Real x, Real cap) { return cap > 0 ? cap * std::tanh(x / cap) : x; }
 
   static Real sigmoid(Real x) { return 1 / (1 + std::exp(-x)); }
 
@@ -245,7 +245,7 @@ class ScalarModel {
         const Real *key = entry(0, kv_head, slot), *value = entry(1, kv_head, slot);
         Real score = 0;
         for (int i = 0; i < size; ++i) score += query[i] * key[i];
-        const Real weight = std::exp(soften(score * scale, block.softcap));
+        const Real weight = std::exp(apply_softcap(score * scale, block.softcap));
         for (int i = 0; i < size; ++i) out[head * size + i] += weight * value[i];
         total += weight;
       }

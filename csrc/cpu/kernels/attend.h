@@ -13,7 +13,7 @@ namespace {
 inline void weigh(const AttentionTask& a, int row, int keys, int64_t begin, int64_t end) {
   float* scores = a.scores + row * kKeyBlock;
   const int padded = divide_up(keys, kLanes) * kLanes;
-  if (a.softcap > 0) soften(scores, a.softcap, keys);
+  if (a.softcap > 0) apply_softcap(scores, a.softcap, keys);
   for (int key = 0; key < least(begin, keys); ++key) scores[key] = -kInfinity;
   for (int key = most(least(end, keys), 0); key < padded; ++key) scores[key] = -kInfinity;
 

@@ -109,7 +109,7 @@ class Stored {
     // One block at a time is one stream, which runs straight on into the next block.
     const int64_t ahead =
         kVectors * kLanes == kBlockRows
-            ? kPrefetchBytes
+            ? kOneStreamPrefetchBytes
             : lookahead(g * kGroupBytes, divide_up(m_.columns, kGroupColumns) * kGroupBytes);
     UNROLLED_FOR (int v = 0; v < kVectors; v += kBlockRows / kLanes) {
       prefetch(rows_[v].codes(g) + step * kRunBytes, ahead);
@@ -143,12 +143,8 @@ void stored_tile(const Product& p, int token, int row) {
              p.add);
 }
 
-// A tile has two registers for each result: the group's sum and the row's total. Fewer tokens leave room for
-// more rows, and so for more streams from memory.
-constexpr int kIntegerTokens = kRegisters == 32 ? 6 : 4;
-constexpr int integer_vectors(int tokens) {
-  return tokens == 1 ? least(kStripRows / kLanes, 8) : tokens <= kIntegerTokens / 2 ? 4 : 2;
-}
+// A tile has two registers for each result: the group's sum and the row's total.
+constexpr int kPanelTokens = kRegisters == 32 ? 6 : 4, kPanelVectors = 2, kPanelRows = kPanelVectors * kLanes;
 
 // Gives the first row that is left over.
 template <class Kind, int kTokens, int kVectors, bool kPrefetch>
@@ -167,26 +163,29 @@ void last_rows(const Product& p, int token, int tokens, int row) {
   }
 }
 
+// Whether one or two tokens read several blocks side by side. On Zen 3, which stands for AVX2, that pays only
+// for blocks of plain int4 or int8 that are longer than 8 KiB.
 template <class Kind>
-void multiply_stored(const Product& p) {
-  for_tiles<kIntegerTokens>(p.tokens, [&](int token, auto size) {
-    constexpr int kTokens = decltype(size)::value, kVectors = integer_vectors(kTokens);
-    int row;
-    if constexpr (kTokens == 1 && kLanes == 8) {
-      // Measured on Zen 3, which stands for AVX2: its own prefetcher follows four streams a fifth faster
-      // without our help. A block of 8 KiB or less is too short a stream for it, and those go better in turn.
-      // It loses track of two planes, which are not read in order.
-      constexpr bool kTwoPlanes = Kind::bits > low_plane(Kind::bits);
-      row = p.matrix.columns * Kind::bits <= 4096 ? stored_tiles<Kind, 1, kBlockRows / kLanes, true>(p, token)
-                                                  : stored_tiles<Kind, 1, kVectors, kTwoPlanes>(p, token);
-    } else {
-      row = stored_tiles<Kind, kTokens, kVectors, true>(p, token);
-    }
-    last_rows<Kind>(p, token, kTokens, row);
-  });
+bool reads_several_blocks(const Matrix& m) {
+  if (kLanes == 8) return Kind::plain && Kind::bits == low_plane(Kind::bits) && m.columns * Kind::bits > 4096;
+  return !prefers_one_stream();
 }
 
-constexpr int kPanelTokens = kIntegerTokens, kPanelVectors = 2, kPanelRows = kPanelVectors * kLanes;
+template <class Kind>
+void multiply_stored(const Product& p) {
+  for_tiles<kLanes == kBlockRows ? kFewTokens : kPanelTokens>(p.tokens, [&](int token, auto size) {
+    constexpr int kTokens = decltype(size)::value;
+    constexpr int kVectors = least(kBlockRows / kLanes, kTokens <= kPanelTokens / 2 ? 4 : 2);
+    if constexpr (kTokens <= 2) {
+      // Zen 3's own prefetcher follows four streams a fifth faster without our help.
+      constexpr bool kPrefetch = kLanes != 8 || kTokens > 1;
+      constexpr int kWide = least(kStripRows / kLanes, 8 / kTokens);
+      if (reads_several_blocks<Kind>(p.matrix))
+        return last_rows<Kind>(p, token, kTokens, stored_tiles<Kind, kTokens, kWide, kPrefetch>(p, token));
+    }
+    last_rows<Kind>(p, token, kTokens, stored_tiles<Kind, kTokens, kVectors, true>(p, token));
+  });
+}
 
 // kPanelRows rows with a byte for each code, and their factors as floats.
 template <int kWidth, int kParts>

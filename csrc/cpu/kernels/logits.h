@@ -39,7 +39,7 @@ float sum_from(const float* x, int64_t size, float floor) {
 // It is quick where few values are found, or all.
 int64_t find_within(const float* x, int64_t size, float low, float high, int* indices) {
   constexpr int kRun = 32;
-  int64_t found = 0;
+  int64_t listed = 0;
   for (int first = 0; first < size; first += kRun) {
     if (first + kRun <= size) {
       Int within = {};
@@ -49,15 +49,15 @@ int64_t find_within(const float* x, int64_t size, float low, float high, int* in
       }
       const int count = reduce(within, plus)[0];
       if (count == kRun)
-        for (int i = 0; i < kRun; ++i) indices[found++] = first + i;
+        for (int i = 0; i < kRun; ++i) indices[listed++] = first + i;
       if (count == kRun || count == 0) continue;
     }
     for (int i = first, end = least(first + kRun, size); i < end; ++i) {
-      indices[found] = i;
-      found += (x[i] >= low) & (x[i] <= high);
+      indices[listed] = i;
+      listed += (x[i] >= low) & (x[i] <= high);
     }
   }
-  return found;
+  return listed;
 }
 
 }  // namespace

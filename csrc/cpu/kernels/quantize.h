@@ -17,11 +17,11 @@ struct Butterfly {
 template <int kDistance = 1>
 inline void hadamard(Float (&group)[kGroupVectors]) {
   UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v) {
-    const Float own = group[v];
+    const Float value = group[v];
     if constexpr (kDistance < kLanes) {
-      group[v] = shuffle<Swap<kDistance>>(own, own) + shuffle<Butterfly<kDistance>>(own, -own);
+      group[v] = shuffle<Swap<kDistance>>(value, value) + shuffle<Butterfly<kDistance>>(value, -value);
     } else if (const int other = v ^ kDistance / kLanes; other > v) {
-      group[v] = own + group[other], group[other] = own - group[other];
+      group[v] = value + group[other], group[other] = value - group[other];
     }
   }
   if constexpr (2 * kDistance < kGroupColumns) hadamard<2 * kDistance>(group);

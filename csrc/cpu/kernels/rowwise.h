@@ -35,7 +35,7 @@ void add_scaled(const float* x, float scale, int64_t size, float* out) {
   }
 }
 
-void soften(float* x, float cap, int64_t size) {
+void apply_softcap(float* x, float cap, int64_t size) {
   for (int64_t i = 0; i < size; i += kLanes) {
     store(x + i, cap - 2 * cap / (exponential(load(x + i, size - i) * (2 / cap)) + 1), size - i);
   }
