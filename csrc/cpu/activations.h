@@ -53,6 +53,11 @@ class Buffer {
   Scratch<Group> groups_;
 };
 
+// The weights that stream by push every small vector out of the caches between two tokens. `x` may be null.
+inline void prefetch_floats(const float* x, int64_t size) {
+  for (int64_t i = 0; x && i < size; i += 16) __builtin_prefetch(x + i);
+}
+
 inline void multiply_by(float scale, int64_t size, float* x) {
   if (scale == 1) return;
   for (int64_t i = 0; i < size; ++i) x[i] *= scale;

@@ -71,11 +71,12 @@ class AttentionStep {
 
   void attend(float* out) {
     plan();
-    parallel_for(batch_.processor.threads, tasks_.size(),
-                 [&](int64_t index, TaskScratch& scratch) { run(tasks_[index], scratch); });
     thread_local Buffer buffer;
     const Forms forms = forms_read(routes_, Attention::kOutput).with_floats();
     const Activations attended = buffer.reserve(batch_.tokens(), block_.heads() * size_, forms);
+    prefetch_floats(attended.input_scales, attended.width);
+    parallel_for(batch_.processor.threads, tasks_.size(),
+                 [&](int64_t index, TaskScratch& scratch) { run(tasks_[index], scratch); });
     for_each_token(batch_.processor, batch_.tokens(), [&](int token) {
       gather(token, attended.row(token));
       if (gates_.width) apply_gates(gates_.row(token), attended.row(token));

@@ -60,6 +60,8 @@ class Batch {
                          int terms = 1) const {
     const Activations out =
         buffer.reserve(tokens(), segments[0].decoder->hidden(), forms.with_floats(), terms);
+    prefetch_floats(norm_of(0).gains, out.width);
+    prefetch_floats(out.input_scales, out.width);
     for_each_token(processor, tokens(), [&](int token) {
       normalize(norm_of(segment_of(token)), x + token * out.width, out.width, out.row(token));
       out.quantize(processor.kernels, token);

@@ -14,13 +14,14 @@ void run_mlps(Processor processor, const std::vector<Route>& routes, Activation 
   // A task does the same strip of gate and up, and finishes it while it is in cache.
   parallel_for(processor.threads, projector.tasks(Dense::kGate), [&](int64_t index, TaskScratch& scratch) {
     const Projector::Task task = projector.task(Dense::kGate, index);
-    float *gate = scratch.results, *up = gate + task.tokens * kStripRows;
-    projector.compute(Dense::kGate, task, gate, kStripRows, scratch);
-    projector.compute(Dense::kUp, task, up, kStripRows, scratch);
     Forms down;  // Each expert's is turned in its own way.
     for (int route = task.first_route; route < task.end_route; ++route)
       down.add(routes[route].linears[Dense::kDown]);
     const float* input_scales = down.input_scales ? down.input_scales + task.first_row : nullptr;
+    prefetch_floats(input_scales, task.rows);
+    float *gate = scratch.results, *up = gate + task.tokens * kStripRows;
+    projector.compute(Dense::kGate, task, gate, kStripRows, scratch);
+    projector.compute(Dense::kUp, task, up, kStripRows, scratch);
     for (int token = task.first_token; token < task.first_token + task.tokens; ++token) {
       kernels.activate(activation, gate, up, task.rows);
       if (inner.values) std::copy_n(gate, task.rows, inner.row(token) + task.first_row);
