@@ -186,10 +186,11 @@ double searched_error(const Floats& group, int bits) {
       *std::max_element(group.begin(), group.end(), [](float a, float b) { return a * a < b * b; });
   double least = peak == 0 ? 0 : INFINITY;
   for (int trial = -8; trial <= 4 && peak != 0; ++trial) {
-    const double guess = -peak / (offset + (bits > 4 ? 0.5 : 0.2) * trial);
+    // Half of the trials put the peak between two codes, where float32's own rounding decides.
+    const float inverse = 1 / float(peak) * -(float(offset) + (bits > 4 ? 0.5f : 0.2f) * trial);
     double along = 0, squares = 0, error = 0;
     for (double weight : group) {
-      const double code = (weight - miss(weight, guess, bits)) / guess;
+      const double code = std::clamp<double>(std::nearbyint(float(weight) * inverse), -offset, offset - 1);
       along += code * weight;
       squares += code * code;
     }
