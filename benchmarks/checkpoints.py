@@ -1,6 +1,5 @@
 """The models, adapters and text that the comparison runs on."""
 
-import ast
 import hashlib
 import inspect
 import itertools
@@ -15,9 +14,6 @@ from huggingface_hub import snapshot_download
 from safetensors import safe_open
 
 import torch_lm_utils as tlu
-from torch_lm_utils.quant import calibration as rounding
-from torch_lm_utils.quant import quantizer, rotation
-from torch_lm_utils.runtime import calibration
 
 CACHE = Path.home() / ".cache" / "torch_lm_utils-benchmarks"
 
@@ -104,21 +100,6 @@ def cache_key(folder: Path, maker: str) -> str:
     """For a file that is made from the checkpoint in `folder`. `maker` changes when the result would."""
     stamps = [(str(path.resolve()), path.stat().st_mtime_ns) for path in sorted(folder.glob("*.safetensors"))]
     return hashlib.sha256(repr([stamps, maker]).encode()).hexdigest()[:16]
-
-
-def calibrated_folder(name: str, kind: str) -> Path:
-    """A model saved with `quantize=kind, calibration="auto"`. It is cached until that code changes."""
-    folder = CACHE / f"{cache_key(checkpoint(name), _calibration_code())}-calibrated-{kind}"
-    if not folder.exists():
-        tlu.load_model(checkpoint(name), quantize=kind, calibration="auto").save(folder)
-    return folder
-
-
-def _calibration_code() -> str:
-    """Without imports, comments and layout, which change no result."""
-    trees = [ast.parse(inspect.getsource(module)) for module in (calibration, rounding, quantizer, rotation)]
-    nodes = [node for tree in trees for node in tree.body]
-    return "".join(ast.unparse(node) for node in nodes if not isinstance(node, ast.Import | ast.ImportFrom))
 
 
 def prose_ids(count: int, model: str = SMALL) -> list[int]:

@@ -1,13 +1,16 @@
 """Speed against accuracy: our formats and llama.cpp's, from 16 bits down to 3, in one interleaved run."""
 
+import ast
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
 import torch_lm_utils as tlu
 from benchmarks.accuracy import at_once, mean_kl, saved_bytes
-from benchmarks.checkpoints import calibrated_folder, checkpoint, held_out_texts, prose_ids
+from benchmarks.checkpoints import CACHE, cache_key, checkpoint, held_out_texts, prose_ids
 from benchmarks.engines import (
     Engine,
     Ours,
@@ -21,6 +24,9 @@ from benchmarks.report import OURS, PEER, Point, Table, verdict
 from benchmarks.settings import FORMATS, Settings
 from benchmarks.throughput import PASSING_DECODE_SHARE
 from torch_lm_utils.diagnostics.limits import Limits, measure_limits, step_cost
+from torch_lm_utils.quant import calibration as rounding
+from torch_lm_utils.quant import quantizer, rotation
+from torch_lm_utils.runtime import calibration
 
 GGUF_KINDS = ("F16", "Q8_0", "Q6_K", "Q5_0", "Q4_K_M", "Q4_0", "Q3_K_M")
 _BITS = {"16-bit": 16, "int8": 8, "int6*": 6, "int5*": 5, "int4": 4, "int4*": 4, "int3*": 3}
@@ -86,8 +92,23 @@ def speed_against_accuracy(settings: Settings) -> Iterator[Table]:
 def _load(model: str, name: str) -> tlu.Model:
     """A calibrated folder is mapped, as it is for a user."""
     if name.endswith("*"):
-        return tlu.load_model(calibrated_folder(model, name.removesuffix("*")), backend="native")
+        return tlu.load_model(_calibrated_folder(model, name.removesuffix("*")), backend="native")
     return tlu.load_model(checkpoint(model), quantize=FORMATS[name].quantize, backend="native")
+
+
+def _calibrated_folder(name: str, kind: str) -> Path:
+    """A model saved with `quantize=kind, calibration="auto"`. It is cached until that code changes."""
+    folder = CACHE / f"{cache_key(checkpoint(name), _calibration_code())}-calibrated-{kind}"
+    if not folder.exists():
+        tlu.load_model(checkpoint(name), quantize=kind, calibration="auto").save(folder)
+    return folder
+
+
+def _calibration_code() -> str:
+    """Without imports, comments and layout, which change no result."""
+    trees = [ast.parse(inspect.getsource(module)) for module in (calibration, rounding, quantizer, rotation)]
+    nodes = [node for tree in trees for node in tree.body]
+    return "".join(ast.unparse(node) for node in nodes if not isinstance(node, ast.Import | ast.ImportFrom))
 
 
 def _add_divergences(figures: Figures, engines: Mapping[str, Sequence[Engine]], settings: Settings) -> None:
