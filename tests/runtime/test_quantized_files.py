@@ -159,9 +159,10 @@ def test_mutated_checkpoints_give_our_errors_or_a_model_that_runs(fixture, targe
     assert 200 < refused < 400
 
 
-@each_version
-def test_each_version_opens_whole_and_is_saved_as_it_was(fixture, target, tmp_path):
-    """Version 2's has turned matrices, and every feature of the layout."""
+@pytest.mark.parametrize("name", ["quantized_v1", "quantized_v2", "quantized_v2_widths"])
+def test_each_version_opens_whole_and_is_saved_as_it_was(name, target, tmp_path):
+    """Version 2's has turned matrices, and every feature of the layout. The last one mixes 3 to 6 bits."""
+    fixture = FIXTURES / name
     model = tlu.load_model(fixture, **target)
     assert_runs_as(model, dequantized(text_model(fixture), fixture), random_ids(40, vocab_size=17))
     model.save(tmp_path)
