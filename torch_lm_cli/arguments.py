@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 
 from torch_lm_cli.messages import MISTAKE, complain
 
-_KINDS = ("int8", "int6", "int5", "int4", "int3")
+_UNCALIBRATED_KINDS = ("int8", "int6", "int5", "int4")
+_KINDS = (*_UNCALIBRATED_KINDS, "int3")
 _MAX_THREADS = 1024
 
 
@@ -118,7 +119,8 @@ def _export_command(commands: Any) -> None:
     add = export.add_argument
     add("out", help="the folder to write")
     add("--runtime", choices=("executorch", "onnx"), required=True)
-    add("--quantize", choices=_KINDS, help="int8 or int4 (default: float32, or as such a model is)")
+    # The export itself refuses the other widths, and says why.
+    add("--quantize", choices=_KINDS, metavar="{int8,int4}", help="default: float32, or as such a model is")
     _calibration(export)
     add(
         "--token-batches",
@@ -208,7 +210,7 @@ def _calibration(parser: ArgumentParser) -> None:
         "--calibration",
         action="append",
         metavar="auto|FILE",
-        help="quantise with less error, on the model's own text or a file's; may be repeated",
+        help="quantise with less error (int3 needs it), on the model's own text or a file's; may be repeated",
     )
 
 
@@ -270,7 +272,7 @@ def _drafts(parser: ArgumentParser) -> None:
         metavar="SOURCE",
         help="lookup (the default), false, or a model with the same vocabulary",
     )
-    add("--draft-quantize", choices=_KINDS, help="quantise that model while loading")
+    add("--draft-quantize", choices=_UNCALIBRATED_KINDS, help="quantise that model while loading")
 
 
 def _sliding_session(parser: ArgumentParser) -> None:

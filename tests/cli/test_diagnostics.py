@@ -91,6 +91,8 @@ def test_check_takes_every_width_and_wants_calibration_for_int3(run, saved):
 def test_check_sends_a_quantised_folder_back_to_its_original(run, saved, tmp_path):
     tlu.load_model(saved.model, quantize="int4").save(tmp_path)
     assert "--quantize" in run("check", tmp_path, status=2).err
+    tlu.load_model(saved.model, quantize="int3", calibration=["Some text to round by. " * 20]).save(tmp_path)
+    assert "quantize='int3' and calibration=" in run("check", tmp_path, status=2).err
 
 
 def test_check_runs_no_code_from_the_folder(run, tmp_path):

@@ -127,6 +127,9 @@ def test_a_draft_leaves_the_text_alone_and_its_guesses_are_counted(run, saved, c
     assert plain.out == drafted.out == run(*arguments, "--draft", "lookup").out
     assert "guesses kept" in drafted.err and "guesses" not in plain.err
     assert "needs a model" in run(*arguments, "--draft-quantize", "int8", status=2).err
+    assert (
+        "invalid choice" in run(*arguments, "--draft", saved.model, "--draft-quantize", "int3", status=2).err
+    )
     assert "native backend" in run(*arguments, "--draft", saved.model, "--backend", "torch", status=2).err
 
 

@@ -74,7 +74,7 @@ def test_each_narrower_width_is_smaller_and_runs_as_its_file_says(tied, tmp_path
         sizes.append(sum(part.nbytes for part in codes.values()))
         errors.append(mean_kl(stored, expected))
     assert sizes == sorted(sizes, reverse=True) and errors == sorted(errors)
-    with pytest.raises(tlu.UnsupportedError, match="is already int"):
+    with pytest.raises(tlu.UnsupportedError, match=r"is already int3 \+ int"):
         tlu.load_model(saved, quantize="int4")  # Only its ends have 4 bits.
 
 
@@ -110,6 +110,16 @@ def test_an_export_of_a_saved_model_has_its_wider_matrices_in_int8(saved):
     for path, linear in engine.weights.linears.items():
         before, after = linear.weight.dequantize(), exported.linears[path].weight.dequantize()
         assert (after - before).norm() < 0.01 * before.norm()
+
+
+@pytest.mark.parametrize("kind", ["int6", "int5"])
+def test_an_int4_export_of_a_wider_model_is_int4(folder, kind):
+    engine = tlu.load_model(folder, quantize=kind, calibration=TEXTS)._engine
+    exported = exporting._exportable(engine.weights, engine.assets, "int4", None, INT4)
+    for path, linear in engine.weights.linears.items():
+        before, after = linear.weight.dequantize(), exported.linears[path].weight
+        assert after.layout.bits == (4 if ".layers." in path else 8)
+        assert (after.dequantize() - before).norm() < 0.15 * before.norm()
 
 
 def test_some_of_its_own_text_begins_as_code(folder):

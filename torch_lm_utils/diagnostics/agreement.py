@@ -71,9 +71,10 @@ def check(
     weights = model._engine.weights
     gguf_file, stored = files.gguf(), weights.formats()[0]
     if gguf_file is None and stored in PLAIN_LAYOUTS:
+        advice = " and calibration=" if weights.is_calibrated else ", or the GGUF file that it was saved from"
         raise UnsupportedError(
             f"{source} is quantised, so transformers cannot read it. "
-            f"Check the original with quantize={stored!r}, or the GGUF file that it was saved from."
+            f"Check the original with quantize={stored!r}{advice}."
         )
     ids = ids_to_compare(model, loaded, text)
     outputs = outputs_of(model, loaded, ids)

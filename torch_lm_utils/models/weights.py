@@ -178,12 +178,11 @@ class Weights:
         # Calibration gives some matrices more bits than the format's name says, and none fewer.
         if self.is_calibrated and min(stored.values(), key=attrgetter("bits")) == layout:
             return
-        for path in stored:
-            if stored[path] != wanted[path]:
-                raise UnsupportedError(
-                    f"{path} is already {stored[path].name}. Leave quantize out, or quantise the original "
-                    f"checkpoint to {layout.name} instead."
-                )
+        if any(stored[path] != wanted[path] for path in stored):
+            raise UnsupportedError(
+                f"The model is already {' + '.join(self.formats())}. Leave quantize out, or quantise the "
+                f"original checkpoint to {layout.name} instead."
+            )
 
     def repacked(self) -> "Weights":
         """These weights with the matrices of a GGUF or mlx file in our own layout."""

@@ -149,9 +149,8 @@ def _exportable(
         return layout(path) == INT4 or (layout(path) == INT8 and kind != "int4")
 
     # Calibrated int4 has some matrices in 5 and 6 bits, which int8 holds almost as they are.
-    widened = (
-        [path for path in weights.linears if layout(path) in (INT5, INT6)] if weights.is_calibrated else []
-    )
+    is_calibrated_int4 = weights.is_calibrated and INT4.name in weights.formats()
+    widened = [path for path in weights.linears if is_calibrated_int4 and layout(path) in (INT5, INT6)]
     if not calibration:
         others = filterfalse(is_kept, weights.linears)
         weights = weights.with_matrices({path: to_float32(weights.linears[path].weight) for path in others})
