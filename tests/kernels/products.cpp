@@ -100,6 +100,32 @@ TEST(products_in_every_layout) {
   }
 }
 
+TEST(a_token_has_the_same_bits_in_a_step_of_any_length) {
+  constexpr int kTokens = kFewTokens + 7, kColumns = 2304, kGroups = kColumns / 32;
+  std::vector<Storage> formats = {kInt8, kInt4};
+  formats.insert(formats.end(), std::begin(kLayouts), std::end(kLayouts));
+  for (Storage format : formats) {
+    const Stored matrix = Stored::random(format, kStripRows, kColumns);
+    const Floats x = random_floats(kTokens * kColumns);
+    for (const Kernels* kernels : instruction_sets()) {
+      std::vector<Group> groups(kTokens * kGroups);
+      kernels->quantize_activations(x.data(), nullptr, x.size(), groups.data());
+      const auto in_steps_of = [&](int size) {
+        Floats out(kTokens * kStripRows);
+        Scratch<float> panel;
+        for (int first = 0; first < kTokens; first += size) {
+          kernels->multiply({matrix.view(), 0, kStripRows, std::min(size, kTokens - first), nullptr, 0,
+                             &groups[first * kGroups], &out[first * kStripRows], kStripRows, false,
+                             panel.reserve(kPanelFloats)});
+        }
+        return out;
+      };
+      const Floats whole = in_steps_of(kTokens);
+      for (int size : {1, 2, 8}) expect(in_steps_of(size) == whole, text(kernels->name, format, "by", size));
+    }
+  }
+}
+
 TEST(the_largest_codes_do_not_saturate) {
   std::vector<Storage> formats = {kInt8, kInt4};
   formats.insert(formats.end(), std::begin(kLayouts), std::end(kLayouts));

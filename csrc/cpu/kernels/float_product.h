@@ -1,17 +1,14 @@
 // Products with float32, float16 and bfloat16 matrices, read in place. All arithmetic is float32.
 #pragma once
 
-#include "cpu/platform.h"
 #include "cpu/simd/vector.h"
 
 namespace tlu {
 namespace {
 
-// Most cores fill the memory bus only from several streams of addresses. AMD's with AVX-512 do best with one,
-// fetched further ahead: by 15% to 50% on Zen 5.
-inline bool prefers_one_stream() { return kLanes == 16 && platform::is_amd(); }
+// One core does not fill the memory bus from one stream of addresses; it does from four.
 constexpr int kStreams = 4;
-constexpr int kPrefetchBytes = 2048, kOneStreamPrefetchBytes = 4096;
+constexpr int kPrefetchBytes = 2048;
 constexpr int kLineBytes = 64;
 
 // How far ahead to prefetch, `done` bytes into one of a strip's streams. A thread usually takes the next
@@ -20,12 +17,12 @@ inline int64_t lookahead(int64_t done, int64_t stream_bytes, int64_t distance = 
   return done + distance < stream_bytes ? distance : distance + (kStreams - 1) * stream_bytes;
 }
 
-// Four rows that are read side by side, each from another quarter of a strip, or adjacent ones as one stream.
+// Four rows that are read side by side, each from another quarter of a strip.
 template <class Element>
 struct Streams {
   const Element* rows[kStreams];
   int first;    // of the rows, in the strip
-  int spacing;  // from one of the rows to the next
+  int quarter;  // the rows in a stream
   // Each tile of tokens prefetches its own share of what comes next, so memory never waits for arithmetic.
   int64_t fetched;
   int64_t pace;  // bytes for each cache line that a tile reads
@@ -48,13 +45,8 @@ void stream_tile(Streams<Element>& in, const Product& p, int first_token) {
   };
   int64_t column = 0, fetched = in.fetched;
   const auto fetch = [&]() __attribute__((always_inline)) {
-    if (in.spacing == 1) {
-      const int64_t ahead = kStreams * (row_bytes + fetched) + kOneStreamPrefetchBytes;
-      UNROLLED_FOR (int s = 0; s < kStreams; ++s) prefetch(in.rows[0], ahead + s * in.pace);
-    } else {
-      const int64_t ahead = fetched + lookahead(in.first * row_bytes + fetched, in.spacing * row_bytes);
-      UNROLLED_FOR (int s = 0; s < kStreams; ++s) prefetch(in.rows[s], ahead);
-    }
+    const int64_t ahead = fetched + lookahead(in.first * row_bytes + fetched, in.quarter * row_bytes);
+    UNROLLED_FOR (int s = 0; s < kStreams; ++s) prefetch(in.rows[s], ahead);
   };
   for (; column + kLine <= columns; column += kLine, fetched += in.pace) {
     fetch();
@@ -68,7 +60,7 @@ void stream_tile(Streams<Element>& in, const Product& p, int first_token) {
     const Quad dots = sum_each(sums[t][0], sums[t][1], sums[t][2], sums[t][3]);
     float* out = p.out + (first_token + t) * p.out_stride;
     UNROLLED_FOR (int s = 0; s < kStreams; ++s) {
-      const int row = in.first + s * in.spacing;
+      const int row = in.first + s * in.quarter;
       if (row < p.rows) out[row] = p.add ? out[row] + dots[s] : dots[s];
     }
   }
@@ -78,12 +70,12 @@ void stream_tile(Streams<Element>& in, const Product& p, int first_token) {
 template <class Element>
 void stream_rows(const Element* strip, const Product& p) {
   constexpr int kTokens = kRegisters * 3 / 4 / kStreams;
-  const int quarter = divide_up(p.rows, kStreams), spacing = prefers_one_stream() ? 1 : quarter;
+  const int quarter = divide_up(p.rows, kStreams);
   const int64_t pace = divide_up(kLineBytes, divide_up(p.tokens, kTokens));
-  for (int pass = 0; pass < quarter; ++pass) {
-    Streams<Element> in{{}, spacing == 1 ? kStreams * pass : pass, spacing, 0, pace};
+  for (int first = 0; first < quarter; ++first) {
+    Streams<Element> in{{}, first, quarter, 0, pace};
     UNROLLED_FOR (int s = 0; s < kStreams; ++s)
-      in.rows[s] = strip + least(in.first + s * spacing, p.rows - 1) * p.matrix.columns;
+      in.rows[s] = strip + least(first + s * quarter, p.rows - 1) * p.matrix.columns;
     for_tiles<kTokens>(p.tokens,
                        [&](int token, auto size) { stream_tile<decltype(size)::value>(in, p, token); });
   }

@@ -1,11 +1,12 @@
 // Products of quantised matrices with int8 activations. Each lane is one row, and every tile adds up a row's
 // groups in the same order, so a token's result is the same to the bit in any batch.
 //
-// A short step unpacks the codes as they stream by. A long one unpacks a panel once, for all its tokens.
+// A short step unpacks the codes as they stream by. A long one unpacks a panel once, where that pays.
 #pragma once
 
 #include "cpu/kernels/float_product.h"
 #include "cpu/kernels/layout.h"
+#include "cpu/platform.h"
 
 namespace tlu {
 namespace {
@@ -109,7 +110,7 @@ class Stored {
     // One block at a time is one stream, which runs straight on into the next block.
     const int64_t ahead =
         kVectors * kLanes == kBlockRows
-            ? kOneStreamPrefetchBytes
+            ? 2 * kPrefetchBytes
             : lookahead(g * kGroupBytes, divide_up(m_.columns, kGroupColumns) * kGroupBytes);
     UNROLLED_FOR (int v = 0; v < kVectors; v += kBlockRows / kLanes) {
       prefetch(rows_[v].codes(g) + step * kRunBytes, ahead);
@@ -163,17 +164,18 @@ void last_rows(const Product& p, int token, int tokens, int row) {
   }
 }
 
-// Whether one or two tokens read several blocks side by side. On Zen 3, which stands for AVX2, that pays only
-// for blocks of plain int4 or int8 that are longer than 8 KiB.
+// Whether one or two tokens read several blocks side by side, as most cores need to fill the memory bus. On
+// Zen 5, one block at a time is 15% to 50% faster. On Zen 3, which stands for AVX2, several pay only if they
+// are plain int4 or int8, and longer than 8 KiB.
 template <class Kind>
 bool reads_several_blocks(const Matrix& m) {
   if (kLanes == 8) return Kind::plain && Kind::bits == low_plane(Kind::bits) && m.columns * Kind::bits > 4096;
-  return !prefers_one_stream();
+  return kLanes != 16 || !platform::is_amd();
 }
 
 template <class Kind>
-void multiply_stored(const Product& p) {
-  for_tiles<kLanes == kBlockRows ? kFewTokens : kPanelTokens>(p.tokens, [&](int token, auto size) {
+void multiply_few(const Product& p) {
+  for_tiles<kLanes == kBlockRows ? 8 : kPanelTokens>(p.tokens, [&](int token, auto size) {
     constexpr int kTokens = decltype(size)::value;
     constexpr int kVectors = least(kBlockRows / kLanes, kTokens <= kPanelTokens / 2 ? 4 : 2);
     if constexpr (kTokens <= 2) {
@@ -271,7 +273,17 @@ void multiply_unpacked(const Product& p) {
 
 template <class Kind>
 void multiply_integers(const Product& p) {
-  p.tokens <= kFewTokens || p.add ? multiply_stored<Kind>(p) : multiply_unpacked<Kind>(p);
+  constexpr bool kUnpacksFree = Kind::bits == 8 || (Kind::bits == 4 && Kind::plain && !has_short_sums(4));
+  if (p.tokens <= kFewTokens || p.add) {
+    multiply_few<Kind>(p);
+  } else if constexpr (kUnpacksFree) {
+    for_tiles<kPanelTokens>(p.tokens, [&](int token, auto size) {
+      constexpr int kTokens = decltype(size)::value;
+      last_rows<Kind>(p, token, kTokens, stored_tiles<Kind, kTokens, kPanelVectors, true>(p, token));
+    });
+  } else {
+    multiply_unpacked<Kind>(p);
+  }
 }
 
 }  // namespace
