@@ -1,7 +1,7 @@
 """From a prompt to its last token.
 
-`Session.chat` and `Session.generate` make a `Request`, and give it to the user inside a `Generation`. Nothing
-is computed until that is read. Then each token takes this way:
+`Session.chat` and `Session.generate` (runtime/session.py) make a `Request` of a prompt, and return it inside
+a `Generation`. Nothing is computed until that is read. Then each token takes this way:
 
     Generation._run        generation.py  runs its scheduler until there is new text
     Scheduler.run_until    scheduler.py   chooses the requests of a round
@@ -9,7 +9,10 @@ is computed until that is read. Then each token takes this way:
     Request.advance        request.py     samples a token, and adds it or ends
     Output.release         output.py      turns tokens into text
 
-A request's `sequence` stands for its tokens (`log`) and its KV cache (`cursor`). The rest can be read later:
-`chat.py` turns a conversation into a prompt, and `options.py` checks the other arguments. `drafts/` adds
-guesses to a decode step, and `prompt_cache.py` shortens a prefill. Those two never change the text.
+There is no shared pool of pages. A request's `sequence` has its tokens (`log`) and its own KV cache, which
+holds the first `cursor.position` of them. `rewind` and `seek` cut the cache back, `next_slice` gives the
+tokens that it lacks, and `run_step` runs the model on such slices. Those are in sequence/.
+
+On a first reading, skip the locks, guesses (drafts/), `repair` (errors and Ctrl-C) and `is_up_to_date` (a
+session that was edited in mid-reply). chat.py makes a chat's prompt, and options.py checks the options.
 """

@@ -1,7 +1,6 @@
 """From a conversation to a log's inputs: its template's tokens, with pictures and media in their places."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -22,8 +21,7 @@ from torch_lm_utils.text.replies.parsing import ReplyForm
 from torch_lm_utils.text.templates.messages import Markers, Message, Turn
 
 
-@dataclass(frozen=True)
-class ChatArguments:
+class ChatArguments(NamedTuple):
     """Those of `Session.chat` that shape the prompt. `variables` are the template's, with the tools."""
 
     message: str | Sequence[Message]
@@ -93,7 +91,7 @@ def chat_prompt(
     sequence.check_room(0, end)
     if sequence.length > max(before.end, shared):  # The prompt would discard what `feed` or `generate` added.
         longer, message = _with_fed_text(sequence, conversation, arguments.message)
-        prompt = chat_prompt(sequence, longer, pictures, replace(arguments, message=message))
+        prompt = chat_prompt(sequence, longer, pictures, arguments._replace(message=message))
         return prompt._replace(before=conversation)
 
     turns = prompted(before[abridgement.length :], turns, shared, end)

@@ -112,18 +112,6 @@ class Generation(ReadOnly):
         """
         self._request.cancel()
 
-    async def wait(self, until: Condition | None = None) -> None:
-        """Run it on another thread, to its end. Cancelling this cancels the generation.
-
-        Args:
-            until: To stop sooner. That thread calls it between steps, so it must be quick.
-        """
-        request, until, self._is_unread = self._request, until or _never, False
-        while not (request.has_halted() or until()):
-            await self._wait_in(self._scheduler, until)
-        if not until():
-            request.raise_error()
-
     def __iter__(self) -> Iterator[str]:
         self._require_tokenizer()
         return self
@@ -138,6 +126,47 @@ class Generation(ReadOnly):
             raise StopIteration
         self._pieces_read += 1
         return text
+
+    def _has_new_piece(self) -> bool:
+        return self._pieces_read < len(self._request.output.pieces)
+
+    def _run(self, until: Condition = _never) -> Output:
+        """Run it on this thread, to its end or until the condition is true."""
+        request, self._is_unread = self._request, False
+        while not (request.output.stop_reason or until()):
+            request.raise_error()
+            # Alone, it keeps its session to this thread. In a batch, calls on the session wait for a round.
+            with nullcontext() if self._is_batched else request.sequence.lock.held(wait=False):
+                try:
+                    self._scheduler.run_until(lambda: request.has_halted() or until())
+                except KeyboardInterrupt:  # Between two rounds, the session can be ahead of the text.
+                    with self._paused():
+                        if request.is_up_to_date():
+                            request.repair()
+                    raise
+        return request.output
+
+    async def wait(self, until: Condition | None = None) -> None:
+        """Run it on another thread, to its end. Cancelling this cancels the generation.
+
+        Args:
+            until: To stop sooner. That thread calls it between steps, so it must be quick.
+        """
+        request, until, self._is_unread = self._request, until or _never, False
+
+        def is_over() -> bool:
+            return request.has_halted() or self._scheduler is not scheduler or until()
+
+        while not (request.has_halted() or until()):
+            scheduler = self._scheduler  # `Batch.add` may replace it meanwhile.
+            try:
+                await asyncio.wrap_future(scheduler.when(is_over))
+            except asyncio.CancelledError:
+                self.cancel()
+                self._scheduler.when(request.has_halted)  # So that the cancellation takes effect.
+                raise
+        if not until():
+            request.raise_error()
 
     def __aiter__(self) -> AsyncIterator[str]:
         self._require_tokenizer()
@@ -166,36 +195,6 @@ class Generation(ReadOnly):
     def _reply(self) -> Reply:
         text, form = self.text, self._request.reply_form
         return form.split(text) if form else Reply(text, None, [])
-
-    def _has_new_piece(self) -> bool:
-        return self._pieces_read < len(self._request.output.pieces)
-
-    def _run(self, until: Condition = _never) -> Output:
-        """Run it on this thread, to its end or `until` that is true."""
-        request, self._is_unread = self._request, False
-        while not (request.output.stop_reason or until()):
-            request.raise_error()
-            # Alone, it keeps its session to this thread. In a batch, calls on the session wait for a round.
-            with nullcontext() if self._is_batched else request.sequence.lock.held(wait=False):
-                try:
-                    self._scheduler.run_until(lambda: request.has_halted() or until())
-                except KeyboardInterrupt:  # Between two rounds, the session can be ahead of the text.
-                    with self._paused():
-                        if request.is_up_to_date():
-                            request.repair()
-                    raise
-        return request.output
-
-    async def _wait_in(self, scheduler: Scheduler, until: Condition) -> None:
-        def is_over() -> bool:
-            return self._request.has_halted() or self._scheduler is not scheduler or until()
-
-        try:
-            await asyncio.wrap_future(scheduler.when(is_over))
-        except asyncio.CancelledError:
-            self.cancel()
-            self._scheduler.when(self._request.has_halted)  # So that the cancellation takes effect.
-            raise
 
     def _join(self, scheduler: Scheduler) -> None:
         """Move to a batch's scheduler."""

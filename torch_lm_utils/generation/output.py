@@ -42,7 +42,7 @@ class Output:
         self._stats.new_tokens = len(self.token_ids)
         self.stop_reason = self.pieces[-1].stop_reason if self.pieces else None
 
-    def decode_with(self, stream: TextStream) -> None:
+    def set_stream(self, stream: TextStream) -> None:
         """Without a stream, pieces have no text."""
         self._stream = stream
 

@@ -87,14 +87,6 @@ class Request:
                 self.error = error
         return not self.has_halted()
 
-    def nbytes_at(self, length: int) -> int:
-        """About the most memory that its caches take on the way to `length` tokens."""
-        sequences = [self.sequence]
-        if self.draft and self.draft.model:
-            sequences.append(self.draft.model.sequence)
-        length = min(length, self.sequence.settings.limit)
-        return sum(sequence.cursor.state.nbytes_at(length) for sequence in sequences)
-
     def raise_error(self) -> None:
         """Raise the error that halted it, if there is one. The next round tries again."""
         try:
@@ -121,19 +113,6 @@ class Request:
             self.sequence.adopt(cached)
             self.stats.prompt_tokens -= cached.position
 
-    def score_prompt(self) -> None:
-        """Fill `prompt_logprobs`, from the prompt's second token on. The sequence must be empty."""
-        self.prompt_logprobs = []
-
-    def add_prompt_logits(self, position: int, logits: Floats) -> None:
-        """Take the logits `[n, vocab]` after each token from `position` on."""
-        assert self.prompt_logprobs is not None
-        following = self.prompt.ids[position + 1 : position + 1 + len(logits)]
-        self.prompt_logprobs[position:] = [
-            token_logprob(log_softmax(row), token, self.options.logprobs or 0)
-            for row, token in zip(logits, following, strict=False)
-        ]
-
     # Decode
 
     def advance(self, logits: Floats) -> None:
@@ -144,14 +123,14 @@ class Request:
             self.stats.decode_steps += 1
         else:
             self.is_decoding = True
-            self._decode_from_output()
-        if len(log.tokens) >= options.end:
+            self._align_with_output()
+        if len(log.tokens) >= options.end:  # There was no room for even one token.
             output.finish(options.reason_at_end)
         elif token in options.eos_token_ids:
             output.finish("eos")
         else:
             log.append(token)
-            if output.hold(token):
+            if output.hold(token):  # It completes a stop string.
                 self._end_before_stop()
             elif len(log.tokens) >= options.end:
                 output.finish(options.reason_at_end)
@@ -162,7 +141,7 @@ class Request:
     def repair(self) -> None:
         """After an exception or Ctrl-C inside a round: go back to what the reader has been shown."""
         if self.is_decoding:
-            self._decode_from_output()
+            self._align_with_output()
         elif self._before_prompt:
             self.sequence.restore(self._before_prompt)
             self._before_prompt, self._version = None, self.sequence.log.version
@@ -171,7 +150,7 @@ class Request:
         self.repair()
         self.error = error
 
-    def _decode_from_output(self) -> None:
+    def _align_with_output(self) -> None:
         """Make the sequence and the text stream end at the output's last piece, or else at the prompt."""
         sequence, output = self.sequence, self.output
         output.drop_held()
@@ -181,7 +160,7 @@ class Request:
             # A reply is a text of its own, with no leading space, unless a grammar says otherwise.
             is_new_text = self.reply_form and not (self.reply_form.continues or self.options.is_constrained)
             context = output.token_ids if is_new_text else sequence.log.tokens
-            output.decode_with(self.assets.tokenizer.stream(context))
+            output.set_stream(self.assets.tokenizer.stream(context))
 
     def _choose(self, logits: Floats) -> int:
         log = self.sequence.log
@@ -213,3 +192,26 @@ class Request:
             for index, token in enumerate(spelling):
                 self._set_logprob(end + index, log_softmax(rows[index]), token)
         self.output.add(Piece(text, whole_ids + spelling, "stop"))
+
+    # For the server
+
+    def nbytes_at(self, length: int) -> int:
+        """About the most memory that its caches take on the way to `length` tokens."""
+        sequences = [self.sequence]
+        if self.draft and self.draft.model:
+            sequences.append(self.draft.model.sequence)
+        length = min(length, self.sequence.settings.limit)
+        return sum(sequence.cursor.state.nbytes_at(length) for sequence in sequences)
+
+    def score_prompt(self) -> None:
+        """Fill `prompt_logprobs`, from the prompt's second token on. The sequence must be empty."""
+        self.prompt_logprobs = []
+
+    def add_prompt_logits(self, position: int, logits: Floats) -> None:
+        """Take the logits `[n, vocab]` after each token from `position` on."""
+        assert self.prompt_logprobs is not None
+        following = self.prompt.ids[position + 1 : position + 1 + len(logits)]
+        self.prompt_logprobs[position:] = [
+            token_logprob(log_softmax(row), token, self.options.logprobs or 0)
+            for row, token in zip(logits, following, strict=False)
+        ]

@@ -5,7 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
+from itertools import filterfalse
 from typing import TypeAlias
 
 from torch_lm_utils.generation.request import Request
@@ -22,8 +22,8 @@ _MOST_PREFILLS = 64
 class Scheduler:
     """Runs rounds while someone waits for a result, and at no other time.
 
-    A round decodes a token for every request that is past its prompt, and then prefills a token batch. A
-    request stays until it ends, or until nothing refers to its generation or its session.
+    A round decodes a token for every request that is past its prompt, and then prefills about `TOKEN_BATCH`
+    tokens. A request stays until it ends, or until nothing refers to its generation or its session.
     """
 
     def __init__(self) -> None:
@@ -34,6 +34,7 @@ class Scheduler:
         self._is_in_round = False
         self._waiters: dict[Future[None], Condition] = {}
         self._waiters_lock = threading.Lock()
+        self._thread = ThreadPoolExecutor(1, "torch_lm_utils batch")  # It starts at the first `when`.
 
     def __len__(self) -> int:
         requests = (reference() for reference in (*self._running.keyrefs(), *self._waiting.copy()))
@@ -53,7 +54,7 @@ class Scheduler:
             raise RuntimeError("A logits_processor cannot read a generation of the batch that called it.")
         while not is_met():
             with self.lock.held():
-                requests = self._schedule()
+                requests = self._admit()
                 # A request that is out of date by now must not be repaired: its sequence is another's.
                 up_to_date = [request for request in requests if request.is_up_to_date()]
                 try:
@@ -61,7 +62,8 @@ class Scheduler:
                     requests = [request for request in requests if request.begin_round()]
                     if is_met():  # The request that was waited for may just have halted.
                         return
-                    groups, prefills = _next_steps(requests)
+                    needing_step = list(filterfalse(accept_guess, requests))
+                    groups, prefills = _next_steps(needing_step)
                     decoding = len(requests) - len(prefills)
                     for group in groups:  # Guesses save a step only if all that decode share it.
                         decode(group, may_guess=len(group) == decoding)
@@ -75,16 +77,7 @@ class Scheduler:
                 finally:
                     self._is_in_round = False
 
-    def when(self, is_met: Condition) -> Future[None]:
-        """`run_until` on the scheduler's own thread, for event loops. Cancel the future to stop waiting."""
-        future: Future[None] = Future()
-        with self._waiters_lock:
-            if not self._waiters:
-                self._thread.submit(self._run_for_waiters)
-            self._waiters[future] = is_met
-        return future
-
-    def _schedule(self) -> list[Request]:
+    def _admit(self) -> list[Request]:
         """Forget the requests that have ended, let in those that there is room for, and give all."""
         prefills = 0
         for request in list(self._running):
@@ -99,9 +92,14 @@ class Scheduler:
             self._waiting.popleft()
         return list(self._running)
 
-    @cached_property
-    def _thread(self) -> ThreadPoolExecutor:
-        return ThreadPoolExecutor(1, "torch_lm_utils batch")
+    def when(self, is_met: Condition) -> Future[None]:
+        """`run_until` on the scheduler's own thread, for event loops. Cancel the future to stop waiting."""
+        future: Future[None] = Future()
+        with self._waiters_lock:
+            if not self._waiters:
+                self._thread.submit(self._run_for_waiters)
+            self._waiters[future] = is_met
+        return future
 
     def _run_for_waiters(self) -> None:
         try:
@@ -130,26 +128,20 @@ class Scheduler:
 
 
 def _next_steps(requests: Sequence[Request]) -> tuple[list[list[Request]], list[Request]]:
-    """Groups that each share a decode step, and the requests that need a prefill, with the shortest last.
-
-    A request whose last token was guessed needs no step, and gets its next token here.
-    """
+    """Groups that each share a decode step, and the requests that need a prefill, the shortest last."""
     prefills, groups = [], []
     last_group: dict[int, tuple[list[Request], int]] = {}  # With its tokens, by the size of its vocabulary.
     for request in requests:
-        needs_no_step = request.is_decoding and accept_guess(request)
-        if needs_no_step:
-            continue
         sequence = request.sequence
-        uncached, most = request.uncached(), sequence.backend.exact_tokens
+        uncached, exact_tokens = request.uncached(), sequence.backend.exact_tokens
         # One that decodes needs a prefill again if it has lost much of its cache, or any of an old adapter's.
-        is_behind = uncached > most or sequence.length - uncached < sequence.log.spans_end
+        is_behind = uncached > exact_tokens or sequence.length - uncached < sequence.log.spans_end
         if not request.is_decoding or is_behind:
             prefills.append(request)
             continue
         group, tokens = last_group.get(sequence.weights.vocab_size, (None, 0))
         # A backend whose rounding always depends on the step has nothing to gain from short ones.
-        if group is None or 1 < most < tokens + uncached:
+        if group is None or 1 < exact_tokens < tokens + uncached:
             group, tokens = [], 0
             groups.append(group)
         group.append(request)

@@ -35,17 +35,6 @@ def prefill(request: Request) -> int:
     return part.segment.tokens
 
 
-def accept_guess(request: Request) -> bool:
-    """If an earlier step guessed its last token, choose the next with no step. Gives whether one did."""
-    sequence, started = request.sequence, perf_counter()
-    tokens = sequence.log.tokens
-    logits = sequence.cursor.accept_guess(len(tokens) - 1, tokens[-1])
-    if logits is not None:
-        request.stats.kept_guesses += 1
-        _advance(request, logits, started)
-    return logits is not None
-
-
 def decode(requests: Sequence[Request], *, may_guess: bool) -> None:
     """Choose a token for each, from one step. With `may_guess`, that also checks their drafts' guesses."""
     started, guesses = perf_counter(), []
@@ -78,6 +67,16 @@ def decode(requests: Sequence[Request], *, may_guess: bool) -> None:
         request.sequence.cursor.keep_guesses(part.guesses, logits[1:])
         request.stats.guesses += len(part.guesses)
         _advance(request, logits[0], started)
+
+
+def accept_guess(request: Request) -> bool:
+    """If an earlier step guessed its last token, choose the next with no step. Gives whether one did."""
+    tokens, cursor, started = request.sequence.log.tokens, request.sequence.cursor, perf_counter()
+    logits = cursor.accept_guess(len(tokens) - 1, tokens[-1]) if request.is_decoding else None
+    if logits is not None:
+        request.stats.kept_guesses += 1
+        _advance(request, logits, started)
+    return logits is not None
 
 
 def _advance(request: Request, logits: Floats, started: float) -> None:

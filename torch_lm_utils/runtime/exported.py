@@ -28,6 +28,7 @@ from torch_lm_utils.runtime.exporting import matrix_digest
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.origin import ORIGIN
 from torch_lm_utils.sequence.engine import Engine
+from torch_lm_utils.sequence.settings import Settings
 from torch_lm_utils.storage.formats.json_file import check_not_lfs_pointer, read_json
 from torch_lm_utils.storage.hashing import tensor_digest
 from torch_lm_utils.storage.sources.checkpoint import is_weights_name
@@ -100,15 +101,13 @@ class _ExportedEngine(Engine):
         parts = [self.weights.config.fields, *map(tensor_digest, self._files)]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
-    def new_state(
-        self, max_length: int, dtype: torch.dtype | None, slide: bool, keep_first: int = 0
-    ) -> State:
-        if slide or dtype not in (None, torch.float32):
+    def new_state(self, settings: Settings) -> State:
+        if settings.slide or settings.cache_dtype not in (None, torch.float32):
             raise UnsupportedError(
                 "An export has a float32 cache that does not slide. Leave slide and cache_dtype out."
             )
         config, capacity = self.weights.config, self.backend.plan.capacity
-        shape = (range(config.num_hidden_layers), max_length - 1, torch.float32, self.weights.device)
+        shape = (range(config.num_hidden_layers), settings.max_length - 1, torch.float32, self.weights.device)
         return State(config, *shape, fixed_shape=True, capacity=capacity)
 
     def _adapted(self, adapter: Adapter) -> Weights:

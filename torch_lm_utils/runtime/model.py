@@ -112,9 +112,6 @@ class Model(Summarized, ReadOnly):
             keep_first: With `slide`, this many of those are always the sequence's first tokens. By default
                 that is 4, because models lean on them, and in a chat the whole system prompt.
 
-        Returns:
-            The `Session`.
-
         Raises:
             ValueError: A count is out of range, or `keep_first` is given without `slide`.
         """
@@ -135,9 +132,6 @@ class Model(Summarized, ReadOnly):
         Args:
             path: The file.
             adapter: The one that the session had, which the file does not hold.
-
-        Returns:
-            The `Session`.
 
         Raises:
             FormatError: The file is damaged, or is from another model or another quantisation.

@@ -44,8 +44,9 @@ class Session(Summarized, ReadOnly):
     """One sequence of tokens, with its KV cache. Get one from `Model.session`; any number can share a model.
 
     Token ids can be a list, an array or a tensor, of shape `[n]` or `[1, n]`. A call that fails or is
-    interrupted leaves the session as it was. Any call raises `ContextOverflowError` if it would pass the
-    session's `max_length`, and RuntimeError if another thread is using the session.
+    interrupted leaves the session as it was. A call that needs tokens raises ValueError if there are none or
+    an id is outside the vocabulary. Any call raises `ContextOverflowError` if it would pass the session's
+    `max_length`, and RuntimeError if another thread is using the session.
     """
 
     def __init__(self, sequence: TokenSequence, conversation: Conversation) -> None:
@@ -91,9 +92,6 @@ class Session(Summarized, ReadOnly):
 
         Returns:
             float32 `[vocab]`, or `[n, vocab]` with `all_logits`.
-
-        Raises:
-            ValueError: There are no tokens, or an id is outside the vocabulary.
         """
         with self._transaction() as sequence:
             start = self._append(tokens)
@@ -107,9 +105,6 @@ class Session(Summarized, ReadOnly):
 
         Returns:
             float32 `[n]`. In an empty session nothing predicts the first token, so its entry is NaN.
-
-        Raises:
-            ValueError: There are no tokens, or an id is outside the vocabulary.
         """
         with self._transaction() as sequence:
             ids = token_ids(tokens, sequence.weights.vocab_size)
@@ -139,12 +134,11 @@ class Session(Summarized, ReadOnly):
             float32 `[len(layers), n, hidden]`, after any hooks.
 
         Raises:
-            ValueError: A layer or an id is out of range, or there are no tokens.
+            ValueError: A layer is out of range.
         """
         with self._transaction() as sequence:
-            chosen = inspection.layer_indices(
-                sequence.config, layers, range(sequence.config.num_hidden_layers)
-            )
+            every_layer = range(sequence.config.num_hidden_layers)
+            chosen = inspection.layer_indices(sequence.config, layers, every_layer)
             start = self._append(tokens)
             return inspection.hidden_states(sequence, start, chosen)
 

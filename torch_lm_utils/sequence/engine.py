@@ -14,6 +14,7 @@ from torch_lm_utils.lora import Adapter
 from torch_lm_utils.media.vision import VisionEncoder
 from torch_lm_utils.models.fingerprint import fingerprint
 from torch_lm_utils.models.weights import Weights
+from torch_lm_utils.sequence.settings import Settings
 from torch_lm_utils.text.tokenizer.assets import TextAssets
 
 
@@ -62,14 +63,11 @@ class Engine:
             "shares the mapped weights, and use Model.save or Session.save for files."
         )
 
-    def new_state(
-        self, max_length: int, dtype: torch.dtype | None, slide: bool, keep_first: int = 0
-    ) -> State:
-        """For a session with these arguments."""
-        config = self.weights.config
-        layers = range(config.num_hidden_layers)
+    def new_state(self, settings: Settings) -> State:
+        config, device = self.weights.config, self.weights.device
+        layers, dtype = range(config.num_hidden_layers), settings.cache_dtype
         dtype = self.cache_dtype if dtype is None else dtype
-        return State(config, layers, max_length - 1, dtype, self.weights.device, keep_first=keep_first)
+        return State(config, layers, settings.max_length - 1, dtype, device, keep_first=settings.keep_first)
 
     def bind(self, adapter: Adapter | None, *, per_token: bool = False) -> Binding:
         """The adapter's binding. It is made once, and lives until the adapter is edited or freed.

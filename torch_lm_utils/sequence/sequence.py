@@ -42,7 +42,7 @@ class TokenSequence:
         self.engine, self.settings = engine, settings
         self.backend, self.config = engine.backend, engine.weights.config
         self.log = TokenLog(adapter, engine.bind(adapter))
-        self.cursor = Cursor(self._new_state(settings))
+        self.cursor = Cursor(engine.new_state(settings))
         self.lock = FairLock()
         """Held by the user's thread that is calling the session."""
         self._draft: TokenSequence | None = None
@@ -116,7 +116,7 @@ class TokenSequence:
         """Keep this many first tokens in view from now on. If that is a change, all is computed again."""
         if count != self.settings.keep_first:
             settings = dataclasses.replace(self.settings, keep_first=count)
-            self.settings, self.cursor = settings, Cursor(self._new_state(settings))
+            self.settings, self.cursor = settings, Cursor(self.engine.new_state(settings))
 
     def adopt(self, state: State) -> None:
         """Go on from a state that was computed elsewhere, and is right for the start of the log."""
@@ -199,11 +199,6 @@ class TokenSequence:
         if rows:
             embedded[list(rows)] = torch.stack(list(rows.values()))
         return embedded
-
-    def _new_state(self, settings: Settings) -> State:
-        return self.engine.new_state(
-            settings.max_length, settings.cache_dtype, settings.slide, settings.keep_first
-        )
 
 
 def _cannot_recompute() -> AdapterError:
