@@ -81,6 +81,7 @@ def llama_cpp_variants(folder: Path, kind: str, context: int) -> list[LlamaCpp]:
 
 def rates_trial(engine: Engine, ids: list[int], *, prefill: int, context: int, decode: int) -> Trial:
     """Tokens/s for a prompt of `prefill` tokens, and for `decode` single tokens after `context`."""
+    engine.reset()
     engine.seconds([ids[:16], ids[:1]])  # Faults the weights in.
 
     def trial() -> dict[str, float]:
