@@ -60,6 +60,10 @@ def test_a_regex_holds_with_byte_fallback_and_padding_rows(tmp_path, pattern):
 def test_a_form_may_spell_a_special_token(native, marker):
     text = f"é{marker}b"
     assert native.generate(IDS, regex=re.escape(text)).text == text
+    disguised = "".join(f"\\x{ord(letter):02x}" for letter in marker)
+    assert native.generate(IDS, regex=disguised).text == marker
+    for form in (f"{disguised}[0-9]+x", f"[ab]{disguised}{disguised}日", f"({disguised})+"):
+        assert re.fullmatch(form, native.generate(IDS, regex=form.replace("+", "{1,3}"), **SAMPLED).text)
     assert json.loads(native.generate(IDS, json_schema={"enum": [[text, 1]]}).text) == [text, 1]
     with pytest.raises(tlu.UnsupportedError, match="uniqueItems"):
         native.generate(IDS, json_schema={"type": "array", "items": {"const": text}, "uniqueItems": True})

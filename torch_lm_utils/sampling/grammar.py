@@ -1,7 +1,6 @@
 """Holding a text to a JSON schema or a regular expression, with llguidance."""
 
 import json
-import re
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -23,8 +22,6 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 _STRICT = {"lenient": False, "coerce_one_of": False}
 # For each byte of a bit mask, what to add to the logits of its eight tokens.
 _BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
-# What may spell a special token, such as `<|im_end|>` or `[INST]`.
-_TAG = re.compile(r"<[^<>]+>|\[/?\w+\]")
 
 _TRIAL_SECONDS = 5
 # Its stack is smaller than the 2 to 8 MiB of an ordinary thread, so a grammar that passes is safe on those.
@@ -54,11 +51,10 @@ class Grammar:
             source = matcher.grammar_from_regex(form)
         else:
             source = matcher.grammar_from_json_schema(json.dumps(form), _LAYOUT, _STRICT)
-        if any(tokenizer.token_id(tag) is not None for tag in _TAG.findall(source.replace("\\", ""))):
-            source = _without_forcing(source)
         _compile_in_subprocess(source, self._name)
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        self._matcher = matcher(_vocabulary(tokenizer, vocab_size), source, log_level=0, limits=limits)
+        self._vocabulary = _vocabulary(tokenizer, vocab_size)
+        self._matcher = matcher(self._vocabulary, source, log_level=0, limits=limits)
         self._matcher.compute_bitmask()  # Some forms that nothing matches fail only here.
         if problem := self._matcher.get_error() or "; ".join(self._matcher.get_grammar_warnings()):
             raise UnsupportedError(f"This {self._name} cannot be enforced: {problem.strip()}")
@@ -76,19 +72,18 @@ class Grammar:
         if taken < len(new_ids):
             matcher.consume_tokens(new_ids[taken:].tolist())
         self._taken = len(new_ids)
+        forced = matcher.compute_ff_tokens()[:1]
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         if matcher.is_error():
             raise Error(f"The text cannot be held to its {self._name}: {matcher.get_error().strip()}")
         masked: Floats = _BIASES.take(bits, axis=0).reshape(-1)[: len(logits)]
+        # llguidance tokenises a form's fixed text as a prompt, so `</s>` in it would become the text's end.
+        if forced and not matcher.validate_tokens(forced):
+            text = matcher.compute_ff_bytes().decode(errors="replace")
+            masked.fill(-np.inf)
+            masked[self._vocabulary.greedy_tokenize(text)[0]] = 0
         masked += logits
         return masked
-
-
-def _without_forcing(source: str) -> str:
-    """By default llguidance tokenises a form's fixed text itself, which turns `</s>` into the text's end."""
-    (grammar,) = json.loads(source)["grammars"]
-    rules = grammar["lark_grammar"] or f"start: %json {json.dumps(grammar['json_schema'])}"
-    return f'%llguidance {{"no_forcing": true}}\n{rules}'
 
 
 @lru_cache(maxsize=16)
