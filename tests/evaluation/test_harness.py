@@ -113,8 +113,7 @@ def test_pairs_become_tokens_by_the_same_rules(both):
     pairs = [("", "the cat"), ("", f"{BOS}a cat"), ("", f"{END}a cat"), ("", "<s>a cat"), ("", "a")]
     pairs += [("the ", "cat"), ("a \n", " cat"), ("at t", "he sea"), (f"{BOS}a", " cat"), ("<s>a", " cat")]
     pairs += [("0123456789" * 3, " cat"), ("0123456789" * 3, " a"), ("so", "0123456789" * 2 + "0123")]
-    with pytest.warns(UserWarning, match="3 of the requests do not fit in 24 tokens"):
-        assert_same(*(ask(each, "loglikelihood", *pairs) for each in both))
+    assert_same(*(ask(each, "loglikelihood", *pairs) for each in both))
 
 
 def test_a_long_text_is_scored_in_the_same_windows(both):
@@ -133,8 +132,7 @@ def test_text_stops_and_is_cut_at_the_same_places(both):
         plain = [letter for letter in text if letter != "\ufffd"]
         for until in (text[3:5], plain[:-3:-1], [" ", "never"]):
             requests.append((prompt, {"max_gen_toks": 10, "until": until}))
-    with pytest.warns(UserWarning, match="4 of the requests do not fit"):
-        found = ask(ours, "generate_until", *requests)
+    found = ask(ours, "generate_until", *requests)
     assert found == ask(theirs, "generate_until", *requests)
     assert len(set(found)) > len(prompts) + 1
 
@@ -177,15 +175,28 @@ def test_sampling_follows_the_seed_and_repeats_differ(lm):
         ("generate_until", ("a", {"num_beams": 4}), tlu.UnsupportedError, "num_beams=4"),
         ("generate_until", ("a", {"typical_p": 0.5}), tlu.UnsupportedError, "typical_p"),
         ("generate_until", ("a", {"do_sample": True}), ValueError, "temperature above 0"),
-        ("generate_until", ("a", {"max_gen_toks": 24}), ValueError, "less than max_length"),
+        ("generate_until", ("a", {"max_gen_toks": 24}), tlu.ContextOverflowError, "24 more .* fit in 24"),
         ("loglikelihood", ("a", ""), ValueError, "no tokens"),
         ("loglikelihood", ("", ""), ValueError, "no tokens"),
-        ("loglikelihood", ("a", "7" * 25), tlu.ContextOverflowError, "25 tokens"),
+        ("loglikelihood", ("a", "7" * 25), tlu.ContextOverflowError, "24 more .* fit in 24"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(lm, method, arguments, error, message):
     with pytest.raises(error, match=message):
         ask(lm, method, arguments)
+
+
+def test_a_request_loses_its_start_only_under_a_given_max_length(folder):
+    model = tlu.load_model(folder)
+    whole, cutting = TorchLM(model), TorchLM(model, max_length=256)
+    extra = len(whole.tok_encode("7")) - 1
+    for method, second, room in (("loglikelihood", "777", 254), ("generate_until", {"max_gen_toks": 3}, 253)):
+        fitting, longer = (("7" * (length - extra), second) for length in (room, room + 1))
+        assert ask(whole, method, fitting) == ask(cutting, method, fitting)
+        with pytest.raises(tlu.ContextOverflowError, match=f"prompt of {room + 1} tokens .* max_length="):
+            ask(whole, method, longer)
+        assert len(ask(cutting, method, longer)) == 1
+    assert ask(whole, "loglikelihood_rolling", ("7" * 300,))[0] < 0
 
 
 def test_no_requests_give_no_results(lm):
@@ -258,7 +269,7 @@ def test_results_reach_the_cache_that_resumes_a_run(lm, tmp_path):
 
 def test_without_lm_eval_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "lm_eval", None)
-    with pytest.raises(ImportError, match=r"torch_lm_utils\[eval\]"):
+    with pytest.raises(ImportError, match=r"pip install .*\[eval\]"):
         importlib.reload(tlu.evaluation)
 
 

@@ -32,8 +32,8 @@ class Prompt:
     reply_form: ReplyForm
 
     @classmethod
-    def of(cls, text: str, ids: list[int], gen_kwargs: Mapping[str, Any], max_length: int) -> Self:
-        """Read a request's `gen_kwargs`, and cut its text's `ids` from the left, to fit the new tokens."""
+    def of(cls, text: str, ids: list[int], gen_kwargs: Mapping[str, Any]) -> Self:
+        """Read a request's `gen_kwargs`. `ids` are those of its `text`."""
         given = normalize_gen_kwargs(gen_kwargs)
         until = [stop for stop in given.pop("until") if stop is not None]
         count = count_of("max_gen_toks", given.pop("max_gen_toks"), 1)
@@ -49,10 +49,8 @@ class Prompt:
                 f"TorchLM cannot generate with {', '.join(f'{k}={v!r}' for k, v in given.items())}. It takes "
                 f"until, max_gen_toks, do_sample, {', '.join(_SAME_OPTIONS)}."
             )
-        if count >= max_length:
-            raise ValueError(f"max_gen_toks is {count:,}, and must be less than max_length, {max_length:,}.")
         reply_form = ReplyForm(None, open_reasoning(text, at_end=True), 0)
-        return cls(ids[count - max_length :], until, options | {"max_new_tokens": count}, reply_form)
+        return cls(ids, until, options | {"max_new_tokens": count}, reply_form)
 
 
 def continue_prompts(batch: Batch, session: Session, prompts: Sequence[Prompt]) -> Iterator[tuple[int, str]]:

@@ -1,8 +1,8 @@
 """lm-eval's interface, with the rules that its transformers backend has for turning requests into tokens."""
 
 import hashlib
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, TypeAlias, TypeVar
 
@@ -32,8 +32,8 @@ class TorchLM(TemplateLM):  # type: ignore[misc]
     Args:
         model: From `load_model`.
         adapter: From `load_adapter`.
-        max_length: The most tokens that the model sees at once; its own limit by default. A longer request
-            loses its first tokens, with a warning, and a text for perplexity is scored in windows.
+        max_length: Cut the start off longer requests. By default, one past the model's limit raises
+            `ContextOverflowError`. A text for perplexity is scored in windows of either length.
         template_kwargs: Variables for the chat template, such as `enable_thinking`.
 
     Raises:
@@ -54,6 +54,7 @@ class TorchLM(TemplateLM):  # type: ignore[misc]
             raise TypeError(f"model must come from load_model, but is {type(model).__name__}.")
         super().__init__()
         self._model, self._template_kwargs = model, dict(template_kwargs or {})
+        self._may_cut = max_length is not None
         # A float16 cache is no faster here, and its rounding could reorder two close answers.
         self._session = partial(
             model.session, adapter=adapter, max_length=max_length, cache_dtype=torch.float32
@@ -103,7 +104,7 @@ class TorchLM(TemplateLM):  # type: ignore[misc]
         """For each `(context, continuation)`: its log-probability, and whether greedy decoding gives it.
 
         Raises ValueError with `enable_thinking`, or if a continuation has no tokens, and
-        `ContextOverflowError` if it has more than `max_length`.
+        `ContextOverflowError` if a request does not fit and may not be cut.
         """
         if self._template_kwargs.get("enable_thinking"):
             raise ValueError(
@@ -134,12 +135,9 @@ class TorchLM(TemplateLM):  # type: ignore[misc]
 
         Raises `UnsupportedError` for an entry of `gen_kwargs` that would be ignored, before it generates any.
         """
-        arguments, prompts, cut = [request.args for request in requests], [], 0
-        for context, gen_kwargs in arguments:
-            ids = self.tok_encode(context)
-            prompts.append(Prompt.of(context, ids, gen_kwargs, self.max_length))
-            cut += len(prompts[-1].ids) < len(ids)
-        self._warn_of_cuts(cut)
+        arguments = [request.args for request in requests]
+        prompts = [Prompt.of(text, self.tok_encode(text), gen_kwargs) for text, gen_kwargs in arguments]
+        prompts = [replace(p, ids=self._fitted(p.ids, p.options["max_new_tokens"])) for p in prompts]
         texts = continue_prompts(self._model.batch(), self._session(), prompts)
         return self._collected("generate_until", arguments, texts)
 
@@ -151,19 +149,11 @@ class TorchLM(TemplateLM):  # type: ignore[misc]
     def _loglikelihood_tokens(
         self, requests: list[_Encoded], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
-        pairs, cut = [], 0
+        pairs = []
         for texts, context, answer in requests:
             if not context or not answer:
                 raise _no_tokens(texts)
-            room = self.max_length + 1 - len(answer)  # The answer's last token is never fed.
-            if room < 1:
-                raise ContextOverflowError(
-                    f"The continuation {texts[1]!r:.60} has {len(answer):,} tokens, and max_length is "
-                    f"{self.max_length:,}."
-                )
-            pairs.append((context[-room:], answer))
-            cut += len(context) > room
-        self._warn_of_cuts(cut)
+            pairs.append((self._fitted(context, len(answer) - 1), answer))  # The last token is never fed.
         scores = score_answers(self._session()._sequence, pairs)
         return self._collected("loglikelihood", [texts for texts, _, _ in requests], scores)
 
@@ -181,12 +171,14 @@ class TorchLM(TemplateLM):  # type: ignore[misc]
         token = self._tokenizer.token_id(self._tokenizer._special_tokens.get(name, ""))
         return default if token is None else token
 
-    def _warn_of_cuts(self, count: int) -> None:
-        if count:
-            warnings.warn(
-                f"{count:,} of the requests do not fit in {self.max_length:,} tokens, and lose their start.",
-                stacklevel=3,
+    def _fitted(self, ids: list[int], answer_tokens: int) -> list[int]:
+        room = self.max_length - answer_tokens
+        if room < 1 or (len(ids) > room and not self._may_cut):
+            raise ContextOverflowError(
+                f"A prompt of {len(ids):,} tokens and {answer_tokens:,} more for its answer do not fit in "
+                f"{self.max_length:,}. To cut off the prompt's start, pass a max_length= above the answer's."
             )
+        return ids[-room:]
 
 
 def _shown(results: Iterator[Result], total: int) -> Iterable[Result]:
