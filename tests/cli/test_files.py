@@ -216,3 +216,11 @@ def test_a_command_replaces_its_own_output_only_with_force(run, saved, tmp_path)
 
 def test_verify_says_that_an_ordinary_checkpoint_has_no_manifest(run, saved):
     assert "has no model.weights.json" in run("weights", "verify", saved.model, status=2).err
+
+
+def test_convert_changes_what_a_model_loads_as_only_by_force(run, saved, tmp_path):
+    folder = shutil.copytree(saved.model, tmp_path / "model")
+    assert "--force" in run("convert", saved.adapter, folder, status=2).err
+    assert logits(tlu.load_model(folder)).equal(logits(tlu.load_model(saved.model)))
+    run("convert", saved.adapter, folder, "--force")
+    assert not logits(tlu.load_model(folder)).equal(logits(tlu.load_model(saved.model)))

@@ -140,14 +140,17 @@ def test_an_earlier_adapter_s_tokenizer_is_not_taken_on(with_template, trained, 
     assert not tlu.load_adapter(tmp_path / "out").tokenizer_files
 
 
-def test_a_model_s_tokenizer_is_left_alone(with_template, llama, trained, tmp_path):
+def test_a_model_s_folder_takes_an_adapter_only_on_request(with_template, llama, trained, tmp_path):
     template = save_tiny(llama, tmp_path / "model") / "chat_template.jinja"
     template.write_text("the model's")
-    for _ in range(2):
-        tlu.load_adapter(trained[0]).save(tmp_path / "model")
-    with pytest.raises(FileExistsError, match="would change"):
-        with_template.save(tmp_path / "model")
-    assert template.read_text() == "the model's"
+    before = {path: path.read_bytes() for path in template.parent.iterdir()}
+    for adapter in (tlu.load_adapter(trained[0]), with_template):
+        with pytest.raises(FileExistsError, match=r"would load with this adapter.*overwrite=True"):
+            adapter.save(tmp_path / "model")
+    assert set(template.parent.iterdir()) == before.keys()
+    tlu.load_adapter(trained[0]).save(tmp_path / "model", overwrite=True)
+    assert (tmp_path / "model/adapter_config.json").exists()
+    assert all(path.read_bytes() == content for path, content in before.items())
 
 
 def test_a_tokenizer_without_a_model_is_replaced_on_request(with_template, tmp_path):

@@ -227,7 +227,7 @@ class Adapter(Summarized, Mapping[str, Update]):
 
         Raises:
             AdapterError: The format cannot express the adapter, or needs `config`.
-            FileExistsError: `path` holds this adapter's source, or something that we did not save.
+            FileExistsError: `path` holds a model, this adapter's source, or something that we did not save.
             UnsupportedError: The format's extra is not installed, or GGUF is not known for this family.
             ValueError: `format` is none of these.
         """

@@ -1,14 +1,12 @@
 """What a saved adapter replaces, and how a later save recognises it."""
 
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
 from torch_lm_utils.storage.formats.safetensors_file import saved_files
-from torch_lm_utils.storage.overwriting import FolderKind, Target, refusal
+from torch_lm_utils.storage.overwriting import FolderKind
 from torch_lm_utils.storage.sources.source import Source
-from torch_lm_utils.storage.sources.tokenizer_files import read_tokenizer_files, tokenizer_parts
-from torch_lm_utils.storage.system.paths import local_path
+from torch_lm_utils.storage.sources.tokenizer_files import tokenizer_parts
 
 MARK = "torch_lm_utils.adapter"
 """In the first bytes of each GGUF or LiteRT adapter that we write."""
@@ -28,18 +26,6 @@ PEFT_FOLDER = FolderKind(
     partial(saved_files, PEFT_WEIGHTS),
     "Name a folder, or pass format='gguf' or format='litert'.",
 )
-
-
-def tokenizer_to_write(files: Mapping[str, bytes], target: Target) -> Mapping[str, bytes]:
-    """An adapter's tokenizer files, less those that a model in the same folder already has."""
-    folder = local_path(target.path)
-    if not (folder / "config.json").is_file():
-        return files
-    present = {name: file.content for name, file in read_tokenizer_files(Source(folder)).items()}
-    changes = {name: content for name, content in files.items() if present.get(name) != content}
-    if changes and present and not target.overwrite:
-        raise refusal(f"{folder} holds a model, whose tokenizer the adapter's would change.")
-    return changes
 
 
 def has_mark(path: Path) -> bool:
