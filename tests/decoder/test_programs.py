@@ -131,11 +131,11 @@ def test_lora_inputs_take_an_adapter_of_a_fused_projection(saved, adapted):
 def test_any_adapter_can_be_built_in_and_no_other_is_then_taken(model, adapted):
     (oracle, adapter), rows, layers = adapted(use_dora=True), random_rows(8), range(1)
     programs = {4: model.chunk(layers, **SHAPE, adapter=adapter, cache_dtype=torch.float32).export()}
-    for given in (adapter, None):
-        chunk = model.chunk(layers, **SHAPE, adapter=given, programs=programs)
+    for options in ({"adapter": adapter, "programs": programs}, {"programs": {4: programs[4].module()}}):
+        chunk = model.chunk(layers, **SHAPE, cache_dtype=torch.float32, **options)
         assert_close(run_all(chunk, rows), one_shot(oracle, layers, rows, 10))
-    for other in (adapted(use_dora=True, seed=1)[1], adapter.filter("q_proj")):
-        with pytest.raises(tlu.AdapterError, match="no LoRA inputs, and differs from this adapter"):
+    for other in (adapted(use_dora=True, seed=1)[1], adapter.filter("q_proj"), None):
+        with pytest.raises(tlu.AdapterError, match="no LoRA inputs, and differs from the chunk's adapter"):
             model.chunk(layers, **SHAPE, adapter=other, programs=programs)
 
 

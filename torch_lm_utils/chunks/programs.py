@@ -184,10 +184,10 @@ def _check_weights(name: str, held: Mapping[str, Tensor], weights: Weights, laye
                 f"{name} is another model's: it differs in {listing(different)}. Export it from this model."
             )
     adapted = adapter_constants(weights, paths).keys() | constants - base.keys()
-    if weights.unadapted and (different := sorted(filter(differs, adapted))):
+    if different := sorted(filter(differs, adapted)):
         raise AdapterError(
-            f"{name} has no LoRA inputs, and differs from this adapter in {listing(different)}. "
-            "Export it with lora_rank=, or from a chunk with this adapter."
+            f"{name} has no LoRA inputs, and differs from the chunk's adapter in {listing(different)}. "
+            "Give the chunk the adapter= that the program was exported with, or export it with lora_rank=."
         )
 
 
