@@ -33,7 +33,15 @@ def client(tiny):
 @pytest.fixture
 def processing(monkeypatch):
     """Call it with a function that gives a logits processor, for each generation from now on."""
-    return lambda make: monkeypatch.setattr(orders, "_biasing", lambda *_: make())
+    choice = orders.Order.choice
+
+    def use(make):
+        def with_processor(order, index, session, defaults):
+            return choice(order, index, session, defaults | {"logits_processor": make()})
+
+        monkeypatch.setattr(orders.Order, "choice", with_processor)
+
+    return use
 
 
 @pytest.fixture

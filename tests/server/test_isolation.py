@@ -83,10 +83,10 @@ def test_a_request_that_is_slow_to_prepare_holds_up_no_other(client, processing)
 
 
 def test_choices_are_prepared_only_as_slots_come_free(tiny, monkeypatch, processing):
-    prepared, make = [], orders.Order.choice
-    monkeypatch.setattr(orders.Order, "choice", lambda *args: prepared.append(args[1]) or make(*args))
     reached, opened = threading.Event(), threading.Event()
     processing(lambda: lambda _, logits: reached.set() or (opened.wait(60) and logits))
+    prepared, make = [], orders.Order.choice
+    monkeypatch.setattr(orders.Order, "choice", lambda *args: prepared.append(args[1]) or make(*args))
     with serving(tiny.model, tiny.adapters, slots=1) as client, post(client, SHORT | {"n": 100}):
         assert reached.wait(60)
         so_far = prepared.copy()

@@ -63,6 +63,7 @@ def saying(**message):
         ({"logprobs": True, "top_logprobs": 21}, "at most 20"),
         ({"logit_bias": {"280": 1}}, "out of range"),
         ({"logit_bias": {"a": 1}}, "logit_bias"),
+        ({"logit_bias": {"9" * 19: 1}}, "logit_bias"),
         ({"stream_options": {"include_usag": True}}, "stream_options.include_usag is not supported"),
         ({"reasoning_effort": "low"}, "reasoning_effort is not supported"),
         ({"modalities": ["audio"]}, "modalities is not supported"),

@@ -65,7 +65,7 @@ class Choice(ABC):
 
     def _spelling(self, token: int) -> str:
         """A token's text or, as OpenAI writes it, its bytes if those are a part of a character."""
-        data = self._tokenizer._bytes[token]
+        data = self._request.assets.token_bytes(token)
         try:
             return data.decode()
         except UnicodeDecodeError:
@@ -114,7 +114,7 @@ class ChatChoice(Choice):
         return self._token(*score[:2]) | {"top_logprobs": [self._token(*pair) for pair in score.top]}
 
     def _token(self, token: int, logprob: float) -> Json:
-        data = list(self._tokenizer._bytes[token])
+        data = list(self._request.assets.token_bytes(token))
         return {"token": self._spelling(token), "logprob": _finite(logprob), "bytes": data}
 
 

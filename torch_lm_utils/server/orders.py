@@ -11,7 +11,6 @@ import torch
 from torch_lm_utils.arguments import token_ids
 from torch_lm_utils.generation.generation import Generation
 from torch_lm_utils.runtime.session import Session
-from torch_lm_utils.sampling.processors import LogitsProcessor
 from torch_lm_utils.server.body import Body
 from torch_lm_utils.server.chat_fields import read_messages, read_structure
 from torch_lm_utils.server.choices import ChatChoice, Choice, TextChoice
@@ -61,10 +60,15 @@ class Order:
     def choice(self, index: int, session: Session, defaults: Mapping[str, Any]) -> Choice:
         """Make one choice, in an empty session. This checks its prompt, but generates nothing yet."""
         prompt = self.prompts[index // self.n]
-        options = {**defaults, **self.options, "logits_processor": _biasing(self.logit_bias, session)}
+        options = {**defaults, **self.options}
+        if biases := self.logit_bias:
+            ids, values = torch.tensor([*biases]), torch.tensor([*biases.values()], dtype=torch.float32)
+            options["logits_processor"] = lambda _, logits: logits.index_add_(0, ids, values)
         options["seed"] = None if self.seed is None else self.seed + index % self.n
         start: Callable[..., Generation] = session.chat if self.kind is ChatChoice else session.generate
-        return self.kind(index, start(prompt, **options), prompt, **self.shaping)
+        generation = start(prompt, **options)
+        token_ids(biases, generation.request.sequence.weights.vocab_size)
+        return self.kind(index, generation, prompt, **self.shaping)
 
 
 def read_chat(body: Body) -> Order:
@@ -136,14 +140,6 @@ def _is_ids(value: Any) -> bool:
 def _logit_bias(body: Body) -> dict[int, float]:
     given = body.take("logit_bias", dict, default={})
     for token, bias in given.items():
-        if not token.isdecimal() or type(bias) not in (int, float) or not -100 <= bias <= 100:
+        if not token.isdecimal() or len(token) > 18 or type(bias) not in (int, float) or not abs(bias) <= 100:
             raise body.error("logit_bias", "must map token ids to numbers from -100 to 100")
     return {int(token): bias for token, bias in given.items()}
-
-
-def _biasing(biases: dict[int, float], session: Session) -> LogitsProcessor | None:
-    if not biases:
-        return None
-    ids = torch.tensor(token_ids(biases, session._sequence.weights.vocab_size))
-    values = torch.tensor([*biases.values()], dtype=torch.float32)
-    return lambda _, logits: logits.index_add_(0, ids, values)

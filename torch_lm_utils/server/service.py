@@ -67,11 +67,12 @@ class Service:
             name: partial(model.session, adapter=adapter, **session_options)
             for name, adapter in adapters.items()
         }
+        self._paths: set[str] = set()
         for new_session in self.sessions.values():
             request = new_session().generate("a", **self._defaults).request
+            self._paths.update(file.origin for file in request.assets.files.values())
         self._nbytes = request.nbytes_at
         """The most memory that a generation takes with so many tokens."""
-        self._paths = [file.origin for file in model._engine.assets.files.values()]
 
     def check_name(self, name: str) -> None:
         if name not in self.sessions:

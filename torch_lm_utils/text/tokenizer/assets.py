@@ -50,6 +50,9 @@ class TextAssets:
     def eos_token_ids(self) -> frozenset[int]:
         return frozenset(self.tokenizer.eos_token_ids if self.has_tokenizer else self._configured_eos)
 
+    def token_bytes(self, token: int) -> bytes:
+        return self.tokenizer._bytes[token]
+
     def sentencepiece_model(self) -> TextFile | None:
         """The model's `tokenizer.model`, which llama.cpp's converter needs, unless an adapter outdates it."""
         base, name = self._layers[0], "tokenizer.model"
