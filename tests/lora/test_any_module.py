@@ -353,6 +353,67 @@ def test_a_quantised_layer_takes_attach_but_no_merge(kind):
     assert module(X).equal(base)
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x, w: F.linear(x, w.float() / 500),
+        lambda x, w: x @ w.detach().T.to(x.dtype),
+        lambda x, w: w.data_ptr(),
+    ],
+)
+def test_a_parent_cannot_use_codes_past_their_adapter(read, dtype):
+    module, adapter = Reader(read), lora("layer")
+    module.layer = Coded(WIDTH, WIDTH, dtype)
+    adapter["layer"].a.requires_grad_()
+    with tlu.attach(module, adapter):
+        with pytest.raises(tlu.AdapterError, match="outside a call of that layer"):
+            module(X)
+        with pytest.raises(Exception, match="outside a call of that layer"):  # The compiler may wrap it.
+            torch.compile(module, backend="eager")(X)
+        with tlu.attach(module, None):
+            module(X)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_parent_may_look_at_codes_and_call_their_layer(is_compiled):
+    layer, adapter = Coded(WIDTH, WIDTH), lora("layer")
+    module = Reader(lambda x, w: layer(x.to(w.device)[:, : w.shape[1]]) * w.dtype.itemsize * w.factor)
+    module.layer, layer.weight.factor = layer, 1
+    expected = 2 * (layer(X) + X @ delta(adapter, "layer").T)
+    with tlu.attach(module, adapter):
+        layer.weight.factor = 2
+        module.load_state_dict(deepcopy(module).state_dict())
+        assert_close((torch.compile(module, backend="eager") if is_compiled else module)(X), expected)
+    assert layer.weight.factor == 2
+
+
+@pytest.mark.parametrize("apply", [tlu.attach, tlu.merge])
+def test_layers_that_peft_has_wrapped_are_refused_as_such(apply, llama, tmp_path):
+    wrapped = peft_adapter(llama, tmp_path)
+    expected, adapter = reference_logits(wrapped, IDS), tlu.load_adapter(tmp_path)
+    for module in (wrapped, wrapped.get_base_model()):
+        with pytest.raises(tlu.AdapterError, match=r"PEFT has wrapped.*unload\(\)"):
+            apply(module, adapter)
+    apply(base := wrapped.unload(), adapter)
+    assert_close(reference_logits(base, IDS), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_equal_adapter_is_not_doubled_across_a_block_with_none(order):
+    module, adapter, other = stack(), lora(), lora()
+    without, expected = with_delta(module, other)(X), with_delta(with_delta(module, adapter), other)(X)
+    handles = [tlu.attach(module, adapter)]
+    tlu.attach(module, other)
+    for equal in (1.0 * adapter, adapter):
+        with tlu.attach(module, None):
+            handles.append(tlu.attach(module, equal))
+    for handle in handles[::order]:
+        assert_close(module(X), expected)
+        handle.remove()
+    assert_close(module(X), without)
+
+
 def test_dora_on_codes_is_refused():
     with pytest.raises(tlu.AdapterError, match="quantised layer, because it has DoRA"):
         tlu.attach(stack(Coded), lora(**{"0.lora_magnitude_vector": torch.ones(WIDTH)}))

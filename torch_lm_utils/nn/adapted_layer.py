@@ -18,8 +18,8 @@ from torch_lm_utils.decoder.linear import adapt, updated_bias, widened, with_upd
 from torch_lm_utils.lora.fusion import EXPERT_WEIGHTS
 from torch_lm_utils.lora.matching import Term, evaluate
 from torch_lm_utils.lora.update import UNADDABLE, Update, refuse_parts, total
-from torch_lm_utils.nn.adapted_tensor import Adapted, stored
-from torch_lm_utils.nn.layers import holds_codes, is_router, is_transposed
+from torch_lm_utils.nn.adapted_tensor import Adapted, holds_codes, stored
+from torch_lm_utils.nn.layers import is_router, is_transposed
 
 _ADAPTED_NAMES = ("weight", "bias", *EXPERT_WEIGHTS)
 
@@ -31,6 +31,8 @@ class Entry:
     terms: dict[str, list[Term]] = field(default_factory=dict)
     """By the name of the parameter."""
     hides_earlier: bool = False
+    fingerprint: str | None = None
+    """Set on equal adapters that an `attach(module, None)` kept apart. Only the latest of them applies."""
 
 
 class AdaptedLayer(nn.Module):
@@ -49,7 +51,7 @@ def add_entry(layer: nn.Module, entry: Entry) -> None:
     if not isinstance(layer, AdaptedLayer):
         hooks = []
         if _needs_hooks(layer):
-            before = layer.register_forward_pre_hook(_enter)
+            before = layer.register_forward_pre_hook(_enter, prepend=True)
             after = layer.register_forward_hook(_leave, prepend=True, with_kwargs=True, always_call=True)
             hooks = [before, after]
         vars(layer).update(_entries=[], _hooks=hooks, _callers=[], _parameters=_Parameters(layer._parameters))
@@ -70,13 +72,13 @@ def remove_entry(layer: Any, entry: Entry) -> None:
 
 def active_terms(layer: nn.Module, name: str, most: int | None = None) -> list[Term]:
     """What the adapters on the layer, or the `most` latest, add to its parameter of this name."""
-    latest: list[list[Term]] = []
+    latest: dict[str | int, list[Term]] = {}
     for entry in reversed(layer._entries) if isinstance(layer, AdaptedLayer) else ():
         if entry.hides_earlier or len(latest) == most:
             break
         if name in entry.terms:
-            latest.append(entry.terms[name])
-    return [term for terms in reversed(latest) for term in terms]
+            latest.setdefault(entry.fingerprint or len(latest), entry.terms[name])
+    return [term for terms in list(latest.values())[::-1] for term in terms]
 
 
 class _Parameters(dict[str, nn.Parameter | None]):
@@ -123,7 +125,8 @@ def _blank_layer(base: Any) -> nn.Module:
 def _adapted_property(base: type[nn.Module], name: str) -> property:
     def get(layer: AdaptedLayer) -> Any:
         parameter = _unadapted(layer, name)
-        if not active_terms(layer, name, most=1) or (parameter is not None and holds_codes(parameter)):
+        is_coded = parameter is not None and holds_codes(parameter)
+        if not active_terms(layer, name, most=1) or (is_coded and (layer._callers or name == "bias")):
             return parameter
         if name == "bias":
             return _bias(layer, parameter)

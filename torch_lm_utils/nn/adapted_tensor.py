@@ -11,6 +11,7 @@ from typing import Any, Self
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_map_only
 
 from torch_lm_utils.decoder.linear import adapt, adapt_rows, folded, widened, with_update
@@ -44,6 +45,11 @@ class Adapted:
         return bool(self.update.rank) or self.update.token_rows is not None or self.base is not self.parameter
 
     def linear(self, bias: Tensor | None = None) -> Linear:
+        if self.update.rank and holds_codes(self.parameter):
+            raise AdapterError(
+                "A quantised layer's codes are used outside a call of that layer, which would miss its "
+                "adapter. Call the layer, or leave it out with filter(exclude=...)."
+            )
         return replace(with_update(self.base, None, self.update, transposed=self.transposed), bias=bias)
 
     def values(self) -> Tensor:
@@ -101,17 +107,21 @@ class Adapted:
 class AdaptedTensor(Tensor):
     """Stands for `adapted.values()`."""
 
+    __slots__ = ("_pointed_at", "adapted")
     adapted: Adapted
     _is_param = True  # As torch marks a tensor subclass that is a parameter. `get_parameter` asks for it.
 
+    @_disable_dynamo  # A compiled parent that looks at codes gets here.
     def __new__(cls, adapted: Adapted) -> Self:
         parameter, shape = adapted.parameter, adapted.base.shape
         is_trained = any(part.requires_grad for part in (parameter, *adapted.update.tensors().values()))
-        is_trained = is_trained and torch.is_grad_enabled()
+        is_trained = is_trained and torch.is_grad_enabled() and not holds_codes(parameter)
         self = Tensor._make_wrapper_subclass(
             cls, shape, dtype=parameter.dtype, device=parameter.device, requires_grad=is_trained
         )
         self.adapted = adapted
+        if holds_codes(parameter):  # bitsandbytes keeps its scales in the weight's attributes.
+            self.__dict__ = parameter.__dict__
         if is_trained:  # A custom `autograd.Function` takes this tensor itself as its input.
             with torch._C.DisableTorchFunctionSubclass():
                 self.register_hook(adapted.backward)  # type: ignore[no-untyped-call]
@@ -176,6 +186,11 @@ class _ReadOnly(Tensor):
             return func(*args, **kwargs or {})
 
 
+def holds_codes(weight: Tensor) -> bool:
+    """Whether its numbers mean something only with the layer's scales, as in bitsandbytes and FP8 layers."""
+    return weight.dtype.itemsize == 1 or not weight.dtype.is_floating_point or hasattr(weight, "quant_state")
+
+
 def stored(value: Any) -> Any:
     """The parameter behind an adapted tensor. Anything else stays as it is."""
     return value.adapted.parameter if isinstance(value, AdaptedTensor) else value
@@ -204,7 +219,7 @@ def _derived(
         return Adapted(parameter.detach(), update.mapped(lambda _, part: part.detach()), adapted.transposed)
     if name in _CASTS:
         cast = func(parameter, *args, **kwargs)
-        is_float = cast.is_floating_point()
+        is_float = cast.is_floating_point() and not holds_codes(parameter)
         return Adapted(cast, update.to(cast.device), adapted.transposed) if is_float else None
     is_transpose = name == "mT" or (name == "transpose" and args == (-2, -1))
     if update.rank and (is_transpose or (name in ("T", "t") and parameter.ndim == 2)):

@@ -13,6 +13,7 @@ from torch_lm_utils.lora.matching import evaluate, match_terms
 from torch_lm_utils.lora.update import Update, check_addable, refuse_parts
 from torch_lm_utils.nn import layers
 from torch_lm_utils.nn.adapted_layer import AdaptedLayer, Entry, active_terms, add_entry, remove_entry
+from torch_lm_utils.nn.adapted_tensor import holds_codes
 from torch_lm_utils.read_only import ReadOnly
 
 _ATTACHMENTS = "_attached_adapters"
@@ -106,16 +107,22 @@ class Attachment(ReadOnly):
     def _apply(self) -> "Attachment":
         """Put the adapter on, and give the handle that holds it: an earlier one, if its adapter is equal."""
         attachments: list[Attachment] = vars(self.module).get(_ATTACHMENTS, [])
+        is_hidden, fingerprint = False, None
         for earlier in reversed(attachments):
+            is_hidden |= earlier.adapter is None
             if earlier.adapter is None or self.adapter is None:
-                break
+                continue
             is_same = earlier.adapter is self.adapter
             if is_same or self._fingerprint == earlier._fingerprint == earlier.adapter.fingerprint:
-                earlier._unentered = earlier.adapter
-                earlier._swap(self.adapter)
-                return earlier
+                if not is_hidden:
+                    earlier._unentered = earlier.adapter
+                    earlier._swap(self.adapter)
+                    return earlier
+                for entry in (earlier._entries or {}).values():
+                    fingerprint = entry.fingerprint = self._fingerprint
         self._entries = _entries_for(self.module, self.adapter, is_added=True)
         for layer, entry in self._entries.items():
+            entry.fingerprint = fingerprint
             add_entry(layer, entry)
         attachments.append(self)
         vars(self.module)[_ATTACHMENTS] = attachments
@@ -148,7 +155,7 @@ def _entries_for(module: nn.Module, adapter: Adapter | None, *, is_added: bool) 
         earlier = active_terms(layer, name, most)
         if is_added and earlier:
             check_addable(path, [*evaluate(earlier), *updates])
-        if layers.holds_codes(weight):
+        if holds_codes(weight):
             _check_codes(path, layer, updates)
         entries[layer].terms[name] = terms
         if any(update.bias is not None or update.b_bias is not None for update in updates):
@@ -172,7 +179,6 @@ def _check_codes(path: str, layer: nn.Module, updates: list[Update]) -> None:
     """Only the layer's `forward` knows what its codes stand for, so LoRA has to be added to its output."""
     if not isinstance(layer, nn.Linear) or layers.is_router(layer):
         raise AdapterError(f"{path} is quantised and is no Linear. Leave it out with filter(exclude=...).")
+    need_values = "magnitude", "weight", "base_weight", "token_rows"
     for update in updates:
-        refuse_parts(
-            {path: update}, "go on a quantised layer", "magnitude", "weight", "base_weight", "token_rows"
-        )
+        refuse_parts({path: update}, "go on a quantised layer", *need_values)

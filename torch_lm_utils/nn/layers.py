@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.adapter import Adapter
 from torch_lm_utils.lora.fusion import EXPERT_WEIGHTS
 from torch_lm_utils.lora.matching import Kind, Target
-from torch_lm_utils.nn.adapted_tensor import stored
+from torch_lm_utils.lora.module_paths import bare
+from torch_lm_utils.nn.adapted_tensor import holds_codes, stored
 
 
 def checked_module(module: object, adapter: object) -> nn.Module:
@@ -19,6 +21,9 @@ def checked_module(module: object, adapter: object) -> nn.Module:
             f"Expected an nn.Module and an Adapter, not {type(module).__name__} and "
             f"{type(adapter).__name__}. A Model takes its adapter in session(adapter=...) or merged(...)."
         )
+    wrapped = {bare(path) for path, layer in module.named_modules() if layer.__module__.startswith("peft.")}
+    if wrapped and not wrapped.isdisjoint(map(bare, adapter)):
+        raise AdapterError("PEFT has wrapped this adapter's layers. First unload() or merge_and_unload() it.")
     return getattr(module, "_orig_mod", module)
 
 
@@ -70,11 +75,6 @@ def is_router(layer: nn.Module) -> bool:
 def is_transposed(layer: nn.Module) -> bool:
     """Whether the layer's weight is `[in, out]`."""
     return isinstance(layer, nn.Embedding) or type(layer).__name__ == "Conv1D"
-
-
-def holds_codes(weight: Tensor) -> bool:
-    """Whether its numbers mean something only with the layer's scales, as in bitsandbytes and FP8 layers."""
-    return weight.dtype.itemsize == 1 or not weight.dtype.is_floating_point or hasattr(weight, "quant_state")
 
 
 def vocabulary_layers(module: nn.Module) -> list[Any]:

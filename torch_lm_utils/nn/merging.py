@@ -12,6 +12,7 @@ from torch_lm_utils.lora.adapter import Adapter
 from torch_lm_utils.lora.matching import match, same_values
 from torch_lm_utils.nn import layers
 from torch_lm_utils.nn.adapted_layer import AdaptedLayer
+from torch_lm_utils.nn.adapted_tensor import holds_codes
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
@@ -92,7 +93,7 @@ def _check_mergeable(path: str, weight: Tensor) -> None:
         raise AdapterError(
             f"{path}.weight is no parameter, as after pruning or weight_norm. Undo that, or use attach."
         )
-    if layers.holds_codes(weight) or hasattr(weight, "__tensor_flatten__"):
+    if holds_codes(weight) or hasattr(weight, "__tensor_flatten__"):
         raise AdapterError(
             f"{path} is quantised, and its codes cannot hold the update. "
             "Use attach, or merge into the float model and quantise that."
