@@ -3,13 +3,13 @@
 import ctypes
 import hashlib
 import math
-import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, SupportsFloat
 
 import torch
+import xxhash
 from torch import Tensor
 
 from torch_lm_utils.display import Summarized, Summary, format_bytes, listing
@@ -89,10 +89,10 @@ class Adapter(Summarized, Mapping[str, Update]):
     @property
     def _checksum(self) -> int:
         """Changes with any edit, however it was made. It reads every value."""
-        checksum = 0
+        checksum = xxhash.xxh3_64()
         for tensor in self._tensors:
-            checksum = zlib.crc32(_bytes_of(tensor), checksum)
-        return checksum
+            checksum.update(_bytes_of(tensor))
+        return checksum.intdigest()
 
     @cached_property
     def _tensors(self) -> list[Tensor]:
