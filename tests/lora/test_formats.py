@@ -121,17 +121,17 @@ def test_torchtune_s_copy_is_no_last_resort(llama, trained, tmp_path, assert_act
     assert len(tlu.load_adapter(folder, exclude="[qk]_proj")) == 15
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2"])
-def test_torchtune_s_copy_alone_is_read_only_where_it_is_right(family, tmp_path, assert_acts_like):
+@pytest.mark.parametrize(("family", "dora"), [("llama", False), ("llama", True), ("qwen2", False)])
+def test_torchtune_s_copy_alone_is_read_only_where_it_is_right(family, dora, tmp_path, assert_acts_like):
     model = tiny_model(family, num_hidden_layers=1)
-    adapted = peft_adapter(model, tmp_path)
+    adapted = peft_adapter(model, tmp_path, use_dora=dora)
     folder = adapters.save_torchtune_folder(adapted, tmp_path / "epoch_0")
     model.config.save_pretrained(folder)
     (folder / "adapter_model.pt").unlink()
-    if family == "llama":
+    if family == "llama" and not dora:
         assert_acts_like(tlu.load_adapter(folder), model, adapted)
     else:
-        with pytest.raises(tlu.AdapterError, match="q_proj: torchtune's PEFT copy"):
+        with pytest.raises(tlu.AdapterError, match="use_dora" if dora else "q_proj: torchtune's PEFT copy"):
             tlu.load_adapter(folder)
 
 
