@@ -10,8 +10,14 @@ a `Generation`. Nothing is computed until that is read. Then each token takes th
     Output.release         output.py      turns tokens into text
 
 There is no shared pool of pages. A request's `sequence` has its tokens (`log`) and its own KV cache, which
-holds the first `cursor.position` of them. `rewind` and `seek` cut the cache back, `next_slice` gives the
-tokens that it lacks, and `run_step` runs the model on such slices. Those are in sequence/.
+holds the first `cursor.position` of them. These calls on it (sequence/stepping.py and sequence.py) can be
+taken on trust:
+
+    next_slice     gives the tokens that the cache lacks
+    run_step       runs the model on such slices, which writes their keys and values
+    rewind, seek   cut the cache back, which an ordinary request never needs
+
+`Backend.exact_tokens` is the most tokens that can share a step with no change to any one's result.
 
 On a first reading, skip the locks, guesses (drafts/), `repair` (errors and Ctrl-C) and `is_up_to_date` (a
 session that was edited in mid-reply). chat.py makes a chat's prompt, and options.py checks the options.
