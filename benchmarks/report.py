@@ -46,9 +46,10 @@ def draw_chart(table: Table, path: Path) -> None:
     figure = Figure(figsize=(10, 4.4), layout="constrained")
     figure.suptitle(table.title)
     for axes, phase in zip(figure.subplots(1, 2), ("decode", "prefill"), strict=True):
+        everyone = [(p.kl, getattr(p, phase)) for p in table.points]
         for engine, colour in _COLOURS.items():
             points = [(p.kl, getattr(p, phase), p.format) for p in table.points if p.engine == engine]
-            _draw_engine(axes, sorted(points), engine, colour)
+            _draw_engine(axes, sorted(points), engine, colour, everyone)
         axes.set_xscale("symlog", linthresh=1e-3, linscale=0.4)
         axes.set_xticks([0, 1e-3, 1e-2, 1e-1], ["0", "0.001", "0.01", "0.1"])
         axes.set_xlim(-4e-4, 2 * max(point.kl for point in table.points))
@@ -63,14 +64,20 @@ def draw_chart(table: Table, path: Path) -> None:
     figure.savefig(path, dpi=150)
 
 
-def _draw_engine(axes: Any, points: list[tuple[float, float, str]], engine: str, colour: str) -> None:
+def _draw_engine(
+    axes: Any,
+    points: list[tuple[float, float, str]],
+    engine: str,
+    colour: str,
+    everyone: list[tuple[float, float]],
+) -> None:
     """From `(kl, rate, format)`, in order. A line joins the formats that no more accurate one outruns."""
     frontier: list[tuple[float, float]] = []
     for kl, rate, name in points:
         if not frontier or rate > frontier[-1][1]:
             frontier.append((kl, rate))
         axes.plot(kl, rate, "o", color=colour)
-        is_under_a_neighbour = any(kl / 2 < x < 2 * kl and y > rate for x, y, _ in points)
+        is_under_a_neighbour = any(kl / 2 < x < 2 * kl and rate < y < 1.2 * rate for x, y in everyone)
         offset = (0, -14 if is_under_a_neighbour else 7)
         axes.annotate(name, (kl, rate), offset, textcoords="offset points", ha="center", color=colour, size=9)
     axes.plot(*zip(*frontier, strict=True), "o-", color=colour, linewidth=1.2, label=engine)
