@@ -40,7 +40,7 @@ def quantize(args: Namespace) -> None:
     formats = " + ".join(model._engine.weights.formats()) if was_quantized else kind
     print(f"Wrote {args.out} as {'calibrated ' if calibration else ''}{formats}.")
     if kind == "int4" and not (calibration or was_quantized):
-        complain("tip", "--calibration auto takes a few minutes, and cuts int4's error to about a third.")
+        complain("tip", "--calibration auto takes a few minutes, and cuts int4's error to about a quarter.")
 
 
 def export(args: Namespace) -> None:
