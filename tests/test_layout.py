@@ -22,6 +22,7 @@ ORDER = [
     "sequence",
     "generation",
     "chunks",
+    "training",
     "runtime",
     "evaluation",
     "server",

@@ -16,6 +16,7 @@ from torch_lm_utils.runtime.loading import load_model
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.session import Session
 from torch_lm_utils.storage import TensorMap, map_region, open_tensors, save_tensors
+from torch_lm_utils.training.new_adapter import new_adapter
 from torch_lm_utils.version import __version__ as __version__
 
 __all__ = [
@@ -45,6 +46,7 @@ __all__ = [
     "load_model",
     "map_region",
     "merge",
+    "new_adapter",
     "open_tensors",
     "ops",
     "plot",

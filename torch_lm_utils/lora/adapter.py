@@ -29,7 +29,7 @@ _WRITTEN_FORMATS = ("peft", "gguf", "litert", "tflite")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Adapter(Summarized, Mapping[str, Update]):
-    """A LoRA adapter: a read-only mapping from module paths to updates. Get one from `load_adapter`.
+    """A LoRA adapter: a read-only mapping from module paths to updates. See `load_adapter` and `new_adapter`.
 
     `adapter[path]` is an `Update`, with the float32 factors `.a` `[rank, in]` and `.b` `[out, rank]`, and
     `.scale`. The module's weight `W` then acts as `W + scale * b @ a`. Print an adapter to list its modules.
@@ -114,6 +114,16 @@ class Adapter(Summarized, Mapping[str, Update]):
                 digest.update(repr((name, tensor.dtype, list(tensor.shape))).encode())
                 digest.update(_bytes_of(tensor))
         return digest.hexdigest()
+
+    def parameters(self) -> Iterator[Tensor]:
+        """Each update's `a` and `b`, for an optimiser."""
+        return (factor for update in self.values() if update.rank for factor in update.factors)
+
+    def requires_grad_(self, requires_grad: bool = True) -> "Adapter":
+        """Make `parameters()` require gradients, or stop. It returns this adapter."""
+        for factor in self.parameters():
+            factor.requires_grad_(requires_grad)
+        return self
 
     def filter(
         self, include: Patterns = None, exclude: Patterns = None, *, layers: Layers = None
