@@ -147,7 +147,10 @@ def test_export_needs_float_weights(saved):
         ({}, {"mask_dtype": torch.int32}, ValueError, "dtype must be one of"),
         ({}, {"lora_rank": 0}, ValueError, "lora_rank must be at least 1"),
         ({"target_modules": ATTENTION}, {"lora_rank": 3}, tlu.AdapterError, "has rank 4 .* at most 3"),
-        ({}, {"lora_rank": 4}, tlu.AdapterError, "only plain LoRA on attention.*mlp"),
+        ({}, {"lora_rank": 4}, tlu.AdapterError, "mlp.*lora_targets='all'"),
+        ({"use_dora": True}, {"lora_rank": 4, "lora_targets": "all"}, tlu.AdapterError, "gain"),
+        ({}, {"lora_rank": 4, "lora_targets": "mlp"}, ValueError, "lora_targets must be"),
+        ({}, {"lora_targets": "all"}, ValueError, "needs lora_rank"),
         ({"target_modules": ATTENTION, "use_dora": True}, {"lora_rank": 4}, tlu.AdapterError, "gain"),
     ],
 )

@@ -13,7 +13,7 @@ import transformers
 import torch_lm_utils as tlu
 from support.adapters import ATTENTION, peft_adapter
 from support.chunks import one_shot, random_rows, random_walk, refused, run_all, run_padded
-from support.parity import assert_close
+from support.parity import assert_close, random_ids
 from support.stored import linux_only, mapped_file
 from support.tiny import DENSE_FAMILIES, save_tiny, tiny_model
 from torch_lm_utils import external
@@ -120,6 +120,40 @@ def test_adapters_swap_with_no_new_export(model, adapted, programs, settings):
     assert_close(run_all(chunk, rows), one_shot(oracle, LAYERS, rows, 10))
 
 
+@pytest.mark.parametrize(("family", "exported"), [("llama", False), ("llama", True), ("qwen3_5_text", False)])
+def test_set_adapter_keeps_the_cache_as_peft_does(saved, adapted, family, exported):
+    """Also through a rollback to before a swap, which a recurrent layer has to replay."""
+    (base, folder), ids = saved(family), random_ids(14)
+    model, shape = (
+        tlu.load_model(folder),
+        {"token_batch": 4, "cache_length": 16, "cache_dtype": torch.float32},
+    )
+    programs = (
+        {4: model.chunk(range(4), **shape).export(lora_rank=4, lora_targets="all")} if exported else None
+    )
+    chunk, cache = model.chunk(range(4), **shape, programs=programs), None
+    turns = [(*adapted(family), ids[:3]), (base, None, ids[3:6]), (*adapted(family, seed=1, r=2), ids[6:])]
+    for oracle, adapter, part in turns:
+        chunk.set_adapter(adapter)
+        assert ("none" in repr(chunk)) == (adapter is None)
+        if chunk.token_index:
+            chunk.rollback(1)
+        logits = model.head(run_all(chunk, model.embed([*part, 7])))[:-1]
+        for token, row in zip(part, logits, strict=True):
+            with torch.no_grad():
+                expected = oracle(input_ids=torch.tensor([[token]]), cache=cache)
+            cache = expected.cache
+            assert_close(row, expected.logits[0, 0])
+
+
+def test_an_adapter_that_the_programs_cannot_take_is_not_set(saved, adapted, model, programs):
+    rows, chunk = random_rows(8), model.chunk(LAYERS, **SHAPE, programs=programs)
+    chunk.run(rows[:4])
+    with refused(chunk, tlu.AdapterError, "lora_targets='all'"):
+        chunk.set_adapter(adapted()[1])
+    assert_close(chunk.run(rows[4:]), one_shot(saved()[0], LAYERS, rows, 10)[4:])
+
+
 def test_lora_inputs_take_an_adapter_of_a_fused_projection(saved, adapted):
     (oracle, adapter), rows = adapted("phi3", target_modules=["qkv_proj"]), random_rows(8)
     model, layers = tlu.load_model(saved("phi3")[1]), range(1)
@@ -137,6 +171,8 @@ def test_any_adapter_can_be_built_in_and_no_other_is_then_taken(model, adapted):
     for other in (adapted(use_dora=True, seed=1)[1], adapter.filter("q_proj"), None):
         with pytest.raises(tlu.AdapterError, match="no LoRA inputs, and differs from the chunk's adapter"):
             model.chunk(layers, **SHAPE, adapter=other, programs=programs)
+    with pytest.raises(tlu.AdapterError, match="no LoRA inputs"):
+        model.chunk(layers, **SHAPE, adapter=adapter, programs=programs).set_adapter(None)
 
 
 def test_a_token_batch_with_no_program_is_refused(model, programs):

@@ -1,7 +1,8 @@
 """A range of layers with its state, behind the fixed-shape interface of an on-device runtime."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import TYPE_CHECKING, Self
 
 import torch
@@ -9,11 +10,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_lm_utils.arguments import count_of, hidden_rows
-from torch_lm_utils.chunks.programs import ProgramSource, attention_lora, export_layers, load_programs
+from torch_lm_utils.chunks.programs import (
+    LoadedProgram,
+    LoraTargets,
+    ProgramSource,
+    chunk_lora_inputs,
+    chunk_lora_values,
+    export_layers,
+    load_programs,
+)
 from torch_lm_utils.decoder.backends.base import Segment
 from torch_lm_utils.decoder.state import State
 from torch_lm_utils.display import Summarized, Summary, format_bytes
 from torch_lm_utils.errors import AdapterError, ContextOverflowError, UnsupportedError
+from torch_lm_utils.export.lora_inputs import LoraInput
 from torch_lm_utils.export.program import Program, run_programs
 from torch_lm_utils.export.signature import Run, Signature, refuse_experts
 from torch_lm_utils.lora import Adapter
@@ -21,11 +31,20 @@ from torch_lm_utils.models.config.decoder import DecoderConfig
 from torch_lm_utils.models.config.fields import MAX_LENGTH
 from torch_lm_utils.models.config.rope_scaling import describe_max_length
 from torch_lm_utils.read_only import ReadOnly
-from torch_lm_utils.sequence.engine import Engine
+from torch_lm_utils.sequence.engine import Binding, Engine
 from torch_lm_utils.sequence.settings import TOKEN_BATCH
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
+
+
+@dataclass(frozen=True, eq=False)
+class _Adapted:
+    """An adapter, and the weights and programs that run the chunk's layers with it."""
+
+    adapter: Adapter | None
+    binding: Binding
+    programs: Mapping[int, Program]
 
 
 class DecoderChunk(Summarized, ReadOnly):
@@ -48,8 +67,8 @@ class DecoderChunk(Summarized, ReadOnly):
         cache_dtype: torch.dtype | None,
         programs: Mapping[int, ProgramSource] | None,
     ) -> None:
-        self._engine, self._adapter, self._binding = engine, adapter, engine.bind(adapter)
-        weights, count = self._binding.weights, engine.weights.config.num_hidden_layers
+        self._engine = engine
+        weights, count = engine.weights, engine.weights.config.num_hidden_layers
         if not isinstance(layers, range):
             raise TypeError(f"layers must be a range, not {type(layers).__name__}.")
         if layers.step != 1 or not 0 <= layers.start < layers.stop <= count:
@@ -58,19 +77,18 @@ class DecoderChunk(Summarized, ReadOnly):
         length = count_of("cache_length", cache_length, 1, MAX_LENGTH)
         dtype = engine.cache_dtype if cache_dtype is None else cache_dtype
         self._exported = Signature(weights.config, layers, token_batch, length, dtype)
-        """With `_lora_rank`, the options of the most recent `export`."""
-        self._lora_rank: int | None = None
-        self._programs: dict[int, Program] = {}
+        """With `_lora`, the options of the most recent `export`."""
+        self._lora: list[LoraInput] = []
+        self._programs: dict[int, LoadedProgram] = {}
         if programs is not None:
-            self._programs = load_programs(
-                programs, weights, self._exported, cache_dtype, has_adapter=adapter is not None
-            )
+            self._programs = load_programs(programs, weights, self._exported, cache_dtype)
             dtype = next(iter(self._programs.values())).signature.cache_dtype
         self._state = State(weights.config, layers, length, dtype, weights.device, fixed_shape=True)
         self._left = self._right = 0
-        self._recent: list[Tensor] = []
+        self._recent: list[tuple[Tensor, _Adapted]] = []
         """With recurrent layers, the input rows from position `_recent_start` on, to replay in a rollback."""
         self._recent_start = 0
+        self.set_adapter(adapter)
         self.set_token_batch(token_batch)
 
     @property
@@ -109,6 +127,22 @@ class DecoderChunk(Summarized, ReadOnly):
             )
         _check_padding(self._left, self._right, n)
         self._token_batch = n
+
+    def set_adapter(self, adapter: Adapter | None) -> None:
+        """Swap the adapter for later runs. The tokens so far keep the state that the old one gave them.
+
+        Args:
+            adapter: From `load_adapter`, or None for the base model.
+
+        Raises:
+            AdapterError: The adapter does not fit the model, or the LoRA inputs of the chunk's `programs`.
+        """
+        binding = self._engine.bind(adapter)
+        programs = {
+            batch: program.adapted(binding.weights, has_adapter=adapter is not None)
+            for batch, program in self._programs.items()
+        }
+        self._adapted = _Adapted(adapter, binding, programs)
 
     def set_left_padding(self, n: int) -> None:
         """Mark the first rows of the next run as padding. Only a run at token index 0 can have this.
@@ -157,14 +191,14 @@ class DecoderChunk(Summarized, ReadOnly):
         Raises:
             ValueError: An argument has the wrong shape, or `per_layer_inputs` is missing or not wanted.
             ContextOverflowError: The tokens would exceed the model's maximum length.
-            AdapterError: The adapter was edited in place after the chunk was made, so the cache is stale.
+            AdapterError: The adapter was edited in place after it was set.
             UnsupportedError: A key or value overflows a float16 cache. Choose another `cache_dtype`.
         """
         rows, per_layer = self._real_rows(hidden), self._real_per_layer_inputs(per_layer_inputs)
         if len(rows):
             if self._state.is_recurrent:
                 self._remember(rows)
-            rows = self._step(self._state, rows, per_layer)
+            rows = self._step(self._adapted, self._state, rows, per_layer)
         padding = (0, 0, self._left, self._right)
         self._left = self._right = 0
         return F.pad(rows, padding).view(hidden.shape)
@@ -232,6 +266,7 @@ class DecoderChunk(Summarized, ReadOnly):
         self,
         *,
         lora_rank: int | None = None,
+        lora_targets: LoraTargets = "attention",
         mask_dtype: torch.dtype = torch.float32,
         split_rotary: bool = False,
     ) -> "ExportedProgram":
@@ -240,8 +275,8 @@ class DecoderChunk(Summarized, ReadOnly):
         The program computes in float32, and holds a float32 copy of 16-bit weights.
 
         Args:
-            lora_rank: Adds inputs for a LoRA of up to this rank on attention's q, k, v and o projections.
-                Without it, the chunk's adapter is built into the program.
+            lora_rank: Adds inputs for a LoRA of up to this rank. Without it, the chunk's adapter is built in.
+            lora_targets: Which projections get those inputs: `"attention"` for q, k, v and o, or `"all"`.
             mask_dtype: The dtype of the mask inputs: float32, float16, bfloat16, int16 or bool. A negative
                 number or False hides a key.
             split_rotary: Takes the rotary cosines and sines as two inputs instead of one.
@@ -254,11 +289,13 @@ class DecoderChunk(Summarized, ReadOnly):
         Raises:
             UnsupportedError: The layers are quantised or have experts, or `token_batch > cache_length`.
             AdapterError: The chunk's adapter does not fit the LoRA inputs.
-            ValueError: `mask_dtype` is not one of those, or `lora_rank` is given but no layer has attention.
+            ValueError: An option has a wrong value, or no layer has the projections in `lora_targets`.
         """
         signature = replace(self._signature(), mask_dtype=mask_dtype, split_rotary=split_rotary)
-        program = export_layers(self._binding.weights, signature, lora_rank)
-        self._exported, self._lora_rank = signature, lora_rank
+        weights = self._adapted.binding.weights
+        lora = chunk_lora_inputs(weights, self.layers, lora_rank, lora_targets)
+        program = export_layers(weights, signature, lora)
+        self._exported, self._lora = signature, lora
         return program
 
     def export_inputs(self, hidden: Tensor, per_layer_inputs: Tensor | None = None) -> tuple[Tensor, ...]:
@@ -285,9 +322,9 @@ class DecoderChunk(Summarized, ReadOnly):
             state.reserve(len(rows))  # It chooses the snapshot to read, and may drop an old one.
         run = Run(state, self.token_index, rows, per_layer, self._left)
         if self._programs:
-            return tuple(value.clone() for value in self._programs[self._token_batch].inputs(run))
+            return tuple(value.clone() for value in self._adapted.programs[self._token_batch].inputs(run))
         refuse_experts(self._engine.weights.config, self.layers)
-        _, factors = attention_lora(self._binding.weights, self.layers, self._lora_rank)
+        factors = chunk_lora_values(self._adapted.binding.weights, self.layers, self._lora)
         return (*self._signature().values(run), *factors)
 
     def __copy__(self) -> Self:
@@ -299,11 +336,11 @@ class DecoderChunk(Summarized, ReadOnly):
     def __deepcopy__(self, memo: object) -> Self:
         return self.__copy__()
 
-    def _step(self, state: State, rows: Tensor, per_layer: Tensor | None) -> Tensor:
-        segment = Segment(self._binding.weights, state, len(rows), per_layer)
+    def _step(self, adapted: _Adapted, state: State, rows: Tensor, per_layer: Tensor | None) -> Tensor:
+        segment = Segment(adapted.binding.weights, state, len(rows), per_layer)
         if not self._programs:
             return self._engine.backend.step([segment], rows, [self.layers], "hidden")
-        programs = {self._token_batch: self._programs[self._token_batch]}
+        programs = {self._token_batch: adapted.programs[self._token_batch]}
         state.reserve(len(rows))
         output = run_programs(programs, segment, rows, self._left)
         state.advance(len(rows))
@@ -312,15 +349,17 @@ class DecoderChunk(Summarized, ReadOnly):
     def _remember(self, rows: Tensor) -> None:
         """Keep a run's rows and the `cache_length` before them. Copies of the chunk share the old list."""
         earlier = self._recent[: max(self.token_index - self._recent_start, 0)][-self.cache_length :]
-        self._recent_start, self._recent = self.token_index - len(earlier), [*earlier, *rows.clone()]
+        latest = [(row, self._adapted) for row in rows.clone()]
+        self._recent_start, self._recent = self.token_index - len(earlier), earlier + latest
 
     def _replay(self, start: int, end: int) -> None:
-        """Go back to the snapshot at `start`, and run the rows from there up to `end` again."""
+        """Go back to the snapshot at `start`, and run the rows up to `end` again, each with its adapter."""
         state = self._state.copy()  # So that an interrupt changes nothing.
         state.rewind(start)
-        replayed = torch.stack(self._recent[start - self._recent_start : end - self._recent_start])
-        for rows in replayed.split(max(self._token_batch, TOKEN_BATCH)):
-            self._step(state, rows, None)
+        replayed = self._recent[start - self._recent_start : end - self._recent_start]
+        for adapted, span in groupby(replayed, lambda recent: recent[1]):
+            for rows in torch.stack([row for row, _ in span]).split(max(self._token_batch, TOKEN_BATCH)):
+                self._step(adapted, state, rows, None)
         self._state = state
 
     def _signature(self) -> Signature:
@@ -328,15 +367,19 @@ class DecoderChunk(Summarized, ReadOnly):
 
     def _is_adapter_edited(self) -> bool:
         """As in a session, only a run of several tokens has the time to read the whole adapter."""
-        if self._adapter is None or self._token_batch == 1:
-            return self._binding.is_stale(self._adapter)
-        return self._engine.bind(self._adapter) is not self._binding
+        adapter, binding = self._adapted.adapter, self._adapted.binding
+        if adapter is None or self._token_batch == 1:
+            return binding.is_stale(adapter)
+        return self._engine.bind(adapter) is not binding
 
     def _real_rows(self, hidden: Tensor) -> Tensor:
         """A copy of the rows that are not padding, if they can be run now."""
         config = self._engine.weights.config
         if self._is_adapter_edited():
-            raise AdapterError("The adapter was edited in place after this chunk was made. Make a new chunk.")
+            raise AdapterError(
+                "The adapter was edited in place after it was set. To go on with its new values, call "
+                "set_adapter, and reset unless you want to keep the cache."
+            )
         rows = hidden_rows(hidden, config.hidden_size, self._engine.weights.device)
         if len(rows) != self._token_batch:
             raise ValueError(
@@ -369,12 +412,14 @@ class DecoderChunk(Summarized, ReadOnly):
     def _summary(self) -> Summary:
         state, held = self._state, min(self.token_index, self.cache_length)
         runner = f"programs for {sorted(self._programs)}" if self._programs else self._engine.backend.name
+        adapter = self._engine.adapter if self._adapted.adapter is None else self._adapted.adapter
         facts = {
             "layers": f"{self.layers.start} to {self.layers.stop - 1}",
             "token batch": self._token_batch,
             "token index": f"{self.token_index:,}",
             "next padding": f"{self._left} left, {self._right} right",
             "cache": f"{held:,} of {self.cache_length:,} tokens, {state.dtype}, {format_bytes(state.nbytes)}",
+            "adapter": "none" if adapter is None else f"{len(adapter):,} modules",
             "runs on": runner,
         }
         return Summary("DecoderChunk", facts)

@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeGuard
 
 import torch
 from torch import Tensor
@@ -13,12 +13,11 @@ from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError, FormatError, UnsupportedError
 from torch_lm_utils.export.constants import adapter_constants, flatten, is_layer_constant, layer_paths
 from torch_lm_utils.export.lora_inputs import LoraInput, lora_inputs, lora_values
-from torch_lm_utils.export.program import Program
+from torch_lm_utils.export.program import Function, Program
 from torch_lm_utils.export.signature import Signature, Spec
 from torch_lm_utils.export.stages import Stage, layers_stage
 from torch_lm_utils.export.tracing import trace
 from torch_lm_utils.external import internalize
-from torch_lm_utils.lora import is_lora_input_name
 from torch_lm_utils.models.weights import Weights
 from torch_lm_utils.storage.formats.program_file import load_program
 from torch_lm_utils.storage.system.paths import StrPath, local_path
@@ -30,16 +29,43 @@ ProgramSource: TypeAlias = (
     "ExportedProgram | StrPath | Callable[..., Any] | tuple[ExportedProgram | StrPath, Callable[..., Any]]"
 )
 
-_ONLY_ATTENTION = (
-    "A chunk's LoRA inputs hold only plain LoRA on attention, and the adapter also has {}. Export without "
-    "lora_rank to build the adapter in, or use model.export, which has inputs for every projection."
+LoraTargets: TypeAlias = Literal["attention", "all"]
+
+_NO_INPUTS = (
+    "The adapter has {}, which the program's LoRA inputs cannot hold. They take only plain LoRA, and only on "
+    "attention unless you export with lora_targets='all'. Export without lora_rank to build any adapter in."
 )
 
 
-def export_layers(weights: Weights, signature: Signature, lora_rank: int | None) -> "ExportedProgram":
-    """Trace the layers. With `lora_rank`, LoRA factors are inputs; without it, the adapter is built in."""
+@dataclass(frozen=True)
+class LoadedProgram:
+    """One of `programs=`, checked against the chunk but not yet given an adapter."""
+
+    name: str
+    signature: Signature
+    function: Function
+    lora: Sequence[LoraInput] = ()
+    constants: Mapping[str, Tensor] | None = None
+    """None for a callable, which shows none."""
+
+    def adapted(self, weights: Weights, *, has_adapter: bool) -> Program:
+        """The program that runs as `weights` do. Raises `AdapterError` if it cannot take their adapter."""
+        layers = self.signature.layers
+        if self.constants is None:
+            if has_adapter and adapter_constants(weights, layer_paths(weights, layers)):
+                raise AdapterError(
+                    f"{self.name} is a callable, which cannot be given an adapter. Pass (program, callable), "
+                    "or leave adapter= out if the callable has it built in."
+                )
+        elif not self.lora:
+            _check_weights(self.name, self.constants, weights, layers)
+        return Program(self.signature, self.function, chunk_lora_values(weights, layers, self.lora))
+
+
+def export_layers(weights: Weights, signature: Signature, lora: Sequence[LoraInput]) -> "ExportedProgram":
+    """Trace the layers. With `lora`, the adapter's factors are inputs; without it, they are built in."""
     signature.check()
-    lora, _ = attention_lora(weights, signature.layers, lora_rank)
+    chunk_lora_values(weights, signature.layers, lora)  # Refuses an adapter that does not fit.
     source = weights.unadapted if lora and weights.unadapted else weights
     return trace_floats(replace(layers_stage("chunk", source, signature), lora=lora), source)
 
@@ -50,38 +76,38 @@ def trace_floats(stage: Stage, weights: Weights) -> "ExportedProgram":
     return trace(stage, weights, {})
 
 
-def attention_lora(weights: Weights, layers: range, rank: int | None) -> tuple[list[LoraInput], list[Tensor]]:
-    """The LoRA inputs of a chunk's program, and their values. Refuses an adapter that they cannot hold."""
-    paths = layer_paths(weights, layers)
-    inputs = lora_inputs(weights, paths, rank, attention_only=True)
+def chunk_lora_inputs(
+    weights: Weights, layers: range, rank: int | None, targets: LoraTargets
+) -> list[LoraInput]:
+    """From the arguments of `DecoderChunk.export`."""
+    if targets not in ("attention", "all"):
+        raise ValueError(f"lora_targets must be 'attention' or 'all', not {targets!r}.")
+    if targets == "all" and rank is None:
+        raise ValueError("lora_targets needs lora_rank.")
+    inputs = lora_inputs(weights, layer_paths(weights, layers), rank, attention_only=targets == "attention")
     if rank and not inputs:
-        raise ValueError(f"lora_rank is for attention, and the layers in {layers} have none.")
-    return inputs, lora_values(weights, paths, inputs, _ONLY_ATTENTION)
+        raise ValueError(
+            f"lora_rank is for attention, and the layers in {layers} have none. Pass lora_targets='all'."
+        )
+    return inputs
+
+
+def chunk_lora_values(weights: Weights, layers: range, inputs: Sequence[LoraInput]) -> list[Tensor]:
+    return lora_values(weights, layer_paths(weights, layers), inputs, _NO_INPUTS)
 
 
 def load_programs(
-    sources: Mapping[int, ProgramSource],
-    weights: Weights,
-    plain: Signature,
-    cache_dtype: torch.dtype | None,
-    *,
-    has_adapter: bool,
-) -> dict[int, Program]:
+    sources: Mapping[int, ProgramSource], base: Weights, plain: Signature, cache_dtype: torch.dtype | None
+) -> dict[int, LoadedProgram]:
     """Load and check `programs=`. `plain` is the signature of the chunk's `export()` with no options."""
     if not isinstance(sources, Mapping):
         raise TypeError("programs must map each token batch to its exported program or file.")
     if not sources:
         raise ValueError("programs is empty. Give one for each token batch, or None for the backend.")
-    is_adapted = has_adapter and adapter_constants(weights, layer_paths(weights, plain.layers))
     programs = {}
     for batch, source in sources.items():
-        if is_adapted and _is_callable(source):
-            raise AdapterError(
-                f"The program for token batch {batch} is a callable, which cannot be given an adapter. Pass "
-                "(program, callable), or leave adapter= out if the callable has it built in."
-            )
         signature = replace(plain, token_batch=count_of("token_batch", batch, 1))
-        programs[batch] = _load_program(source, weights, signature, cache_dtype)
+        programs[batch] = _load_program(source, base, signature, cache_dtype)
     dtypes = {program.signature.cache_dtype for program in programs.values()}
     if len(dtypes) > 1:
         raise ValueError(f"The programs must share one cache, but their cache dtypes are {dtypes}.")
@@ -89,27 +115,28 @@ def load_programs(
 
 
 def _load_program(
-    source: ProgramSource, weights: Weights, plain: Signature, cache_dtype: torch.dtype | None
-) -> Program:
+    source: ProgramSource, base: Weights, plain: Signature, cache_dtype: torch.dtype | None
+) -> LoadedProgram:
     name = f"The program for token batch {plain.token_batch}"
     plain.check()
     if _is_callable(source):
-        return _program(name, plain, source, [])
+        return LoadedProgram(name, plain, _checked(name, plain, source))
     function = None
     if isinstance(source, tuple) and len(source) == 2 and callable(source[1]):
         source, function = source
     program = _loaded(source)
     name = name if program is source else str(source)
     inputs, outputs = _specs(program)
-    step = [spec for spec in inputs if not is_lora_input_name(spec.name)]
-    lora = inputs[len(step) :]
+    step = [spec for spec in inputs if not spec.name.startswith("lora_")]
     signature = _exported_with(step, plain, cache_dtype)
     _check_specs(name, "input", step, signature.inputs())
     _check_specs(name, "output", outputs, signature.outputs())
-    built_in = weights.unadapted if lora and weights.unadapted else weights
-    _check_weights(name, program.state_dict, built_in, plain.layers)
-    values = _lora_values(name, lora, weights, plain.layers)
-    return _program(name, signature, function or program.module(), values)
+    factors = inputs[len(step) :]
+    if factors:
+        _check_weights(name, program.state_dict, base, plain.layers)
+    lora = _matched_lora(name, factors, base, plain.layers)
+    function = _checked(name, signature, function or program.module())
+    return LoadedProgram(name, signature, function, lora, program.state_dict)
 
 
 def _is_callable(source: object) -> TypeGuard[Callable[..., Any]]:
@@ -124,7 +151,7 @@ def _check_floats(weights: Weights, paths: Sequence[str]) -> None:
         )
 
 
-def _program(name: str, signature: Signature, function: Callable[..., Any], lora: list[Tensor]) -> Program:
+def _checked(name: str, signature: Signature, function: Callable[..., Any]) -> Function:
     """Wrap `function` so that its outputs are checked on every call, as it may be the user's own."""
 
     def call(inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -136,7 +163,7 @@ def _program(name: str, signature: Signature, function: Callable[..., Any], lora
         _check_specs(name, "output", specs, signature.outputs())
         return outputs
 
-    return Program(signature, call, lora)
+    return call
 
 
 def _exported_with(inputs: Sequence[Spec], plain: Signature, cache_dtype: torch.dtype | None) -> Signature:
@@ -191,16 +218,17 @@ def _check_weights(name: str, held: Mapping[str, Tensor], weights: Weights, laye
         )
 
 
-def _lora_values(name: str, specs: Sequence[Spec], weights: Weights, layers: range) -> list[Tensor]:
-    """The adapter's values for a program's LoRA inputs, which are matched by name."""
-    rank = next((spec.shape[-1] for spec in specs if "_a_" in spec.name and spec.shape), 1)
+def _matched_lora(name: str, specs: Sequence[Spec], weights: Weights, layers: range) -> list[LoraInput]:
+    """What a program's LoRA inputs are for, by their names."""
     paths = layer_paths(weights, layers)
-    known = {factor.spec.name: factor for factor in lora_inputs(weights, paths, rank, attention_only=True)}
-    if unknown := [spec.name for spec in specs if spec.name not in known]:
+    sides = {factor.spec.name: factor.side for factor in lora_inputs(weights, paths, 1)}
+    if unknown := [spec.name for spec in specs if spec.name not in sides]:
         raise FormatError(f"{name} ends in inputs that are no LoRA factors of {layers}: {listing(unknown)}.")
+    rank = next((spec.shape[-1] for spec in specs if sides[spec.name] == "a" and spec.shape), 1)
+    known = {factor.spec.name: factor for factor in lora_inputs(weights, paths, rank)}
     inputs = [known[spec.name] for spec in specs]
     _check_specs(name, "LoRA input", specs, [factor.spec for factor in inputs])
-    return lora_values(weights, paths, inputs, _ONLY_ATTENTION)
+    return inputs
 
 
 def _loaded(source: object) -> "ExportedProgram":
