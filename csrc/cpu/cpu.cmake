@@ -3,11 +3,11 @@ include(CheckCXXCompilerFlag)
 find_package(Threads REQUIRED)
 set(cpu ${CMAKE_CURRENT_LIST_DIR})
 set(sources attention batch buffers convolution decoder delta_rule dense experts instruction_sets platform
-            projector sampling team)
+            product projector sampling team)
 list(TRANSFORM sources REPLACE ".+" "${cpu}/\\0.cpp")
 add_library(tlu_cpu STATIC ${sources})
 target_include_directories(tlu_cpu PUBLIC ${cpu}/..)
-target_link_libraries(tlu_cpu PUBLIC Threads::Threads)
+target_link_libraries(tlu_cpu PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 # Only these objects get flags for a wider instruction set. Contraction is off so that every tile rounds alike.
 function(add_instruction_set name header)

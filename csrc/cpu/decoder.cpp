@@ -118,17 +118,6 @@ void run_head(Processor processor, const std::vector<Segment>& segments, const f
   });
 }
 
-void project(Processor processor, const Linear& linear, const float* x, int tokens, float* out) {
-  const std::vector<Route> routes = {{&linear, 0, tokens}};
-  const Activations input =
-      input_buffer().reserve(tokens, linear.weight.columns, forms_read(routes, 0).with_floats());
-  for_each_token(processor, tokens, [&](int token) {
-    std::copy_n(x + token * input.width, input.width, input.row(token));
-    input.quantize(processor.kernels, token);
-  });
-  Projector(processor, routes, input, 0).compute_all({out});
-}
-
 std::vector<Segment> last_tokens(std::vector<Segment> segments) {
   for (Segment& segment : segments) {
     segment.position += segment.tokens - 1;

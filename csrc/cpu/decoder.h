@@ -22,9 +22,6 @@ void run_layers(Processor, const std::vector<Segment>&, Outputs, float* hidden);
 // logits[token] = head(norm(hidden[token])). All heads have the same number of rows. States are not used.
 void run_head(Processor, const std::vector<Segment>&, const float* hidden, float* logits);
 
-// One linear layer, from x[tokens][columns] to out[tokens][rows].
-void project(Processor, const Linear&, const float* x, int tokens, float* out);
-
 // The segments, each cut down to its last token.
 std::vector<Segment> last_tokens(std::vector<Segment> segments);
 

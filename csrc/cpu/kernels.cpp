@@ -6,6 +6,7 @@
 #include "cpu/kernels/quantize.h"
 #include "cpu/kernels/recurrent.h"
 #include "cpu/kernels/repack.h"
+#include "cpu/kernels/transpose.h"
 
 #define TLU_QUOTED(name) #name
 #define TLU_NAME(name) TLU_QUOTED(name)
@@ -24,6 +25,7 @@ namespace sets {
 extern const Kernels TLU_SET = {
     .name = TLU_NAME(TLU_SET),
     .multiply = multiply,
+    .transpose_window = transpose_window,
     .attend = attend,
     .convolve = convolve,
     .delta_rule = delta_rule,

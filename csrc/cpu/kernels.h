@@ -48,6 +48,14 @@ struct Product {
   float* panel;  // scratch, kPanelFloats
 };
 
+// Some rows and columns of a matrix. Both start at a multiple of kGroupColumns.
+struct Window {
+  int64_t first_row;
+  int64_t first_column;
+  int rows;
+  int columns;  // at most kStripRows
+};
+
 // Attention of some tokens' queries, which share one KV head, over a range of cache slots. It leaves the
 // softmax unnormalised, so that the results of several ranges can be joined.
 struct AttentionTask {
@@ -131,6 +139,9 @@ struct Repacking {
 struct Kernels {
   const char* name;
   void (*multiply)(const Product&);
+  // The transpose of a window, as a matrix in `memory`, which has room for kStripRows floats for each row of
+  // whole groups. That of a quantised matrix is rounded again, since scales run along the other axis now.
+  Matrix (*transpose_window)(const Matrix&, const Window&, float* memory);
   void (*attend)(const AttentionTask&);
   // One token's output, from its own and the earlier tokens' `rows`, the oldest first.
   void (*convolve)(const Taps&, const float* const* rows, float* out);

@@ -1,6 +1,7 @@
 #include "cpu/platform.h"
 
 #if !defined(_WIN32)
+#include <dlfcn.h>
 #include <pthread.h>
 #endif
 #if defined(__linux__)
@@ -19,6 +20,15 @@ namespace tlu::platform {
 void after_fork([[maybe_unused]] void (*handler)()) {
 #if !defined(_WIN32)
   pthread_atfork(nullptr, nullptr, handler);
+#endif
+}
+
+OpenMpParallel openmp_parallel() {
+#if defined(_WIN32)
+  return nullptr;
+#else
+  static const auto parallel = reinterpret_cast<OpenMpParallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+  return parallel;
 #endif
 }
 

@@ -11,6 +11,12 @@ void after_fork(void (*handler)());
 // Tells the processor that this thread is in a spin loop.
 void relax();
 
+// OpenMP's own way to call `function(argument)` on each of `threads` threads, the caller's among them.
+using OpenMpParallel = void (*)(void (*function)(void*), void* argument, unsigned threads, unsigned flags);
+
+// That of the OpenMP which this process has loaded for torch, or null. Nothing here links one.
+OpenMpParallel openmp_parallel();
+
 // The core that this thread is on, or -1 where that cannot be known.
 int current_core();
 

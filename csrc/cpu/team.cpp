@@ -7,6 +7,7 @@
 #include <exception>
 #include <mutex>
 #include <thread>
+#include <vector>
 
 #include "cpu/platform.h"
 
@@ -16,6 +17,7 @@ namespace {
 // Long enough to stay awake while Python picks the next token, short enough to cost nothing when idle.
 constexpr std::chrono::microseconds kAwakeTime{1000};
 constexpr int kSpinsPerYield = 256;
+constexpr int kMaxThreads = 256;
 
 // Spins for a few microseconds, then offers the core to a thread that may hold a task.
 template <class Condition>
@@ -52,19 +54,35 @@ class alignas(64) Share {
   std::atomic<uint64_t> bounds_{0};
 };
 
+// Gives each of `size` shares an even part of `count` tasks.
+void deal(Share* shares, int size, int64_t count) {
+  for (int rank = size - 1; rank >= 0; --rank)
+    shares[rank].assign(count * rank / size, count * (rank + 1) / size);
+}
+
+// Calls run(task) for this rank's share, and then for what is left of the others. Gives how many it ran.
+template <class Run>
+int64_t drain(Share* shares, int size, int rank, const Run& run) {
+  int64_t done = 0;
+  for (int offset = 0; offset < size; ++offset) {
+    Share& share = shares[(rank + offset) % size];
+    for (int64_t task; (task = share.claim(offset == 0)) >= 0; ++done) run(task);
+  }
+  return done;
+}
+
 // A job ends when its tasks are done, not when every thread has checked in. So a worker that is asleep or
 // has lost its core delays nobody, unless it holds a task.
 class Team {
  public:
   bool try_run(int threads, int64_t count, TaskFunction function, const void* context, TaskScratch& scratch) {
     if (busy_.exchange(true, std::memory_order_acquire)) return false;
-    const int size = resize(std::min(threads, kMaxThreads));
+    const int size = resize(threads);
     function_ = function;
     context_ = context;
     leader_core_.store(platform::current_core(), std::memory_order_relaxed);
     unfinished_.store(count, std::memory_order_relaxed);
-    for (int rank = size - 1; rank >= 0; --rank)
-      shares_[rank].assign(count * rank / size, count * (rank + 1) / size);
+    deal(shares_, size, count);
     if (sleeping_.load() > started_ - size) {
       std::lock_guard lock(sleep_mutex_);
       wake_.notify_all();
@@ -77,8 +95,6 @@ class Team {
   }
 
  private:
-  static constexpr int kMaxThreads = 256;
-
   int resize(int size) {
     try {
       for (; started_ < size; ++started_) {
@@ -100,12 +116,8 @@ class Team {
 
   // The job's fields are read only after a claim, which keeps the job from ending.
   void work(int rank, TaskScratch& scratch) {
-    const int size = size_.load();
-    int64_t done = 0;
-    for (int offset = 0; offset < size; ++offset) {
-      Share& share = shares_[(rank + offset) % size];
-      for (int64_t task; (task = share.claim(offset == 0)) >= 0; ++done) function_(context_, task, scratch);
-    }
+    const int64_t done =
+        drain(shares_, size_.load(), rank, [&](int64_t task) { function_(context_, task, scratch); });
     if (done) unfinished_.fetch_sub(done, std::memory_order_release);
   }
 
@@ -153,11 +165,38 @@ Team& team() {
   return *current;
 }
 
+// Null if there is no memory for it.
+TaskScratch* thread_scratch() {
+  thread_local std::unique_ptr<TaskScratch> scratch;
+  if (!scratch) scratch.reset(new (std::nothrow) TaskScratch);
+  return scratch.get();
+}
+
+thread_local bool is_on_torch_threads = false;
+
+void run_on_torch_threads(int threads, int64_t count, TaskFunction function, const void* context) {
+  std::vector<Share> shares(threads);
+  deal(shares.data(), threads, count);
+  std::atomic<int> next_rank{0};
+  auto work = [&] {
+    TaskScratch* scratch = thread_scratch();
+    if (scratch)
+      drain(shares.data(), threads, next_rank++, [&](int64_t task) { function(context, task, *scratch); });
+  };
+  platform::openmp_parallel()([](void* job) { (*static_cast<decltype(work)*>(job))(); }, &work, threads, 0);
+}
+
 }  // namespace
 
+OnTorchThreads::OnTorchThreads() { is_on_torch_threads = platform::openmp_parallel() != nullptr; }
+OnTorchThreads::~OnTorchThreads() { is_on_torch_threads = false; }
+
 void run_tasks(int threads, int64_t count, TaskFunction function, const void* context) {
-  thread_local const std::unique_ptr<TaskScratch> scratch(new TaskScratch);
+  TaskScratch* scratch = thread_scratch();
+  if (!scratch) throw std::bad_alloc();
+  threads = std::min(threads, kMaxThreads);
   const bool is_shared = threads > 1 && count > 1 && count <= INT32_MAX;
+  if (is_shared && is_on_torch_threads) return run_on_torch_threads(threads, count, function, context);
   if (is_shared && team().try_run(threads, count, function, context, *scratch)) return;
   for (int64_t index = 0; index < count; ++index) function(context, index, *scratch);
 }

@@ -163,6 +163,8 @@ def sound_calls():
         "decoder": (module.decoder, decoder),
         "states": (module.states, [states]),
         "project": (kernels.project, [2, linear(VOCAB, HIDDEN), *ones((4, HIDDEN), (4, VOCAB))]),
+        "multiply": (kernels.multiply, [2, table, *ones((4, HIDDEN), (4, VOCAB)), False]),
+        "multiply transposed": (kernels.multiply, [2, table, *ones((4, VOCAB), (4, HIDDEN)), True]),
         "step": (kernels.step, [2, segments, None, *ones((4, HIDDEN), (2, VOCAB)), False]),
         "step on ids": (kernels.step, [2, segments, [0, 1, 2, VOCAB - 1], None, *ones((2, VOCAB)), False]),
         "embed": (kernels.embed, [segments[0][0], [0, VOCAB - 1], torch.ones(2, HIDDEN)]),

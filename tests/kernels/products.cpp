@@ -4,6 +4,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "cpu/product.h"
 #include "cpu/scratch.h"
 #include "data.h"
 
@@ -94,9 +95,44 @@ TEST(products_in_every_layout) {
     for (int tokens : {kFewTokens + 1, kFewTokens + 4}) {
       for (int columns : {77, 2304}) {
         check_product(Stored::random(format, 51, columns), random_floats(tokens * (columns + 1) - 1), tokens,
-                      false);
+                      tokens > kFewTokens + 1);
       }
     }
+  }
+}
+
+// A quantised matrix is rounded again, to 6 bits or more, and the gradient to 8.
+void check_backward(const Stored& matrix, int tokens) {
+  const Floats weights = matrix.values(), gradient = random_floats(tokens * matrix.rows);
+  double peak = 0;
+  for (float weight : weights) peak = std::max<double>(peak, std::abs(weight));
+  const double error =
+      peak * (is_quantized(matrix.storage) ? 0.035 * std::sqrt(matrix.rows) : matrix.rows * 1e-6);
+  Expected expected;
+  for (int token = 0; token < tokens; ++token) {
+    for (int64_t column = 0; column < matrix.columns; ++column) {
+      double sum = 0;
+      for (int64_t row = 0; row < matrix.rows; ++row)
+        sum += double{gradient[token * matrix.rows + row]} * weights[row * matrix.columns + column];
+      expected.add(sum, error);
+    }
+  }
+  compare(text(matrix.storage, matrix.rows, "x", matrix.columns, "tokens", tokens), expected,
+          [&](const Kernels& kernels) {
+            Floats out(tokens * matrix.columns, NAN);
+            project_backward({kernels, 2}, matrix.view(), gradient.data(), tokens, out.data());
+            return out;
+          });
+}
+
+TEST(backward_products_in_every_layout) {
+  std::vector<Storage> formats(std::begin(kFormats), std::end(kFormats));
+  formats.insert(formats.end(), std::begin(kLayouts), std::end(kLayouts));
+  for (Storage format : formats) {
+    check_backward(Stored::random(format, 1, 1), 1);
+    check_backward(Stored::random(format, 45, 77), 3);
+    check_backward(Stored::random(format, 1061, 33), kFewTokens + 3);
+    check_backward(Stored::random(format, 16, 256), 260);
   }
 }
 

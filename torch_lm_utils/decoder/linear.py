@@ -1,7 +1,6 @@
 """Linear layers and embeddings with their LoRA, in float32 or wider whatever the weights are stored as."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -9,34 +8,11 @@ from torch import Tensor
 
 from torch_lm_utils.lora.update import Update
 from torch_lm_utils.models.weights import Linear
-from torch_lm_utils.ops.matvec import matvec, matvec_applies
 from torch_lm_utils.precision import no_autocast
-from torch_lm_utils.quant.layout import BLOCK_ROWS
 from torch_lm_utils.quant.matrix import Matrix, to_float32
-from torch_lm_utils.quant.quantized import Quantized
-from torch_lm_utils.quant.rotation import rotate_input
-
-# Weights upcast at once. On the CPU they should stay in cache; on a GPU, only the head exceeds the limit.
-_CPU_BLOCK = 2**20
-_GPU_BLOCK = 2**26
 
 MAX_ROUNDING = 0.5
 """A merge has lost most of an update if its rounding error has more than this share of the update's norm."""
-
-
-def multiply(x: Tensor, weight: Matrix) -> Tensor:
-    """`x @ weight.T`, with no float32 copy of more than a block of the weight."""
-    rows, columns = weight.shape
-    if isinstance(weight, Quantized) and weight.input_scales is not None:
-        x = rotate_input(x, weight.input_scales)
-        weight = replace(weight, shape=(rows, x.shape[1]), input_scales=None)
-    if isinstance(weight, Tensor) and matvec_applies(x, weight):
-        return matvec(x, weight, None, rows)
-    if isinstance(weight, Quantized) and matvec_applies(x, weight.codes):
-        return matvec(x, weight.codes, weight.scales, rows, weight.multipliers, weight.layout.numbers)
-    step = max(1, (_CPU_BLOCK if x.is_cpu else _GPU_BLOCK) // columns // BLOCK_ROWS) * BLOCK_ROWS
-    blocks = [F.linear(x, to_float32(weight, first, first + step)) for first in range(0, rows, step)]
-    return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)
 
 
 def with_update(weight: Matrix, bias: Tensor | None, update: Update, *, transposed: bool) -> Linear:

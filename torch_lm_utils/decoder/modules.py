@@ -3,15 +3,17 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, compress, pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_lm_utils.decoder.linear import adapt, look_up, multiply
+from torch_lm_utils.decoder.linear import adapt, look_up
 from torch_lm_utils.models.config.decoder import DecoderConfig
 from torch_lm_utils.models.weights import Weights
+from torch_lm_utils.quant.product import multiply
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,8 @@ class Modules:
     weights: Sequence[Weights]
     counts: Sequence[int]
     prefix: str = ""
+    native: bool = False
+    """Whether products run on the native kernels, which round the input of a quantised matrix to int8."""
 
     @property
     def config(self) -> DecoderConfig:
@@ -40,7 +44,7 @@ class Modules:
     def sequences(self) -> list["Modules"]:
         """Each sequence's own modules."""
         pairs = zip(self.weights, self.counts, strict=True)
-        return [Modules([weights], [count], self.prefix) for weights, count in pairs]
+        return [replace(self, weights=[weights], counts=[count]) for weights, count in pairs]
 
     def parameter(self, name: str) -> Tensor:
         """The first sequence's tensor, in float32. An adapter can replace only a `weight` or a `bias`."""
@@ -49,10 +53,11 @@ class Modules:
     def linear(self, name: str, x: Tensor) -> Tensor:
         """A linear layer, from `[tokens, in]` to `[tokens, out]`. A shared base matrix is read once."""
         linears, inputs = [weights.linears[self.prefix + name] for weights in self.weights], self.split(x)
-        if all(linear.weight is linears[0].weight for linear in linears):
-            products = self.split(multiply(x, linears[0].weight))
+        matrices, product = [linear.weight for linear in linears], partial(multiply, native=self.native)
+        if all(matrix is matrices[0] for matrix in matrices):
+            products = self.split(product(x, matrices[0]))
         else:
-            products = [multiply(rows, linear.weight) for linear, rows in zip(linears, inputs, strict=True)]
+            products = list(map(product, inputs, matrices))
         return self.join(list(map(adapt, linears, inputs, products)))
 
     def norm(self, name: str | None, x: Tensor) -> Tensor:

@@ -6,11 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from torch_lm_utils import native
 from torch_lm_utils.decoder import forward
 from torch_lm_utils.decoder.backends.base import Backend, Segment
 from torch_lm_utils.decoder.backends.eager import StateHistory
-from torch_lm_utils.decoder.backends.native_handles import linear_handle
 from torch_lm_utils.decoder.kv_cache import KVCache
 from torch_lm_utils.decoder.modules import Modules
 from torch_lm_utils.decoder.state import State
@@ -38,7 +36,7 @@ class Passage:
         state.caches |= self._shared_caches
         positions = torch.arange(tokens, device=weights.device)
         history = StateHistory(Segment(weights, state, tokens, self._per_layer), positions, self._tables)
-        modules = _Observed([weights], [tokens], observer=observer)
+        modules = _Observed([weights], [tokens], native=True, observer=observer)
         self._hidden = forward.run_layers(modules, layers, [history], self._hidden)
         if any(block.kv_source == index for block in weights.config.attention_layers.values()):
             self._shared_caches = state.caches
@@ -55,10 +53,4 @@ class _Observed(Modules):
 
     def linear(self, name: str, x: Tensor) -> Tensor:
         self.observer(self.prefix + name, x)
-        if not native.module:
-            return super().linear(name, x)
-        # The kernels read 16-bit weights as they are, and take under half of torch's time.
-        linear = self.weights[0].linears[self.prefix + name]
-        y = x.new_empty(len(x), linear.weight.shape[0])
-        native.kernels().project(torch.get_num_threads(), linear_handle(linear), x.contiguous(), y)
-        return y
+        return super().linear(name, x)

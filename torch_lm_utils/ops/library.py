@@ -52,6 +52,25 @@ def define_differentiable(
     return op
 
 
+def define_with_backward(
+    schema: str,
+    kernel: Callable[..., Tensor],
+    fake: Callable[..., Tensor],
+    in_torch: Callable[..., Tensor],
+    *,
+    setup_context: Callable[..., None],
+    backward: Callable[..., Any],
+) -> Callable[..., Tensor]:
+    """Defines an op with a backward pass of its own, and returns its overload.
+
+    `in_torch` is the same function in torch's own ops, for `torch.func` to transform.
+    """
+    op: Callable[..., Tensor] = _define(schema, {"CompositeExplicitAutograd": kernel, _TORCH_FUNC: in_torch})
+    torch.library.register_fake(op, fake, lib=_LIBRARY)  # type: ignore[arg-type]
+    torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_LIBRARY)  # type: ignore[arg-type]
+    return op
+
+
 def _define(schema: str, kernels: dict[str, Callable[..., Any]]) -> Any:
     _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     packet, _, overload = schema.partition("(")[0].partition(".")

@@ -11,7 +11,9 @@ interleave a block's rows, so that each vector lane is a row and no sum ever cro
   They are arranged in the same way.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 import torch
 
@@ -62,7 +64,14 @@ class Layout:
     @property
     def numbers(self) -> list[int]:
         """The layout as the native module takes it."""
-        return [self.bits, self.scale_columns, self.offsets, *self.table]
+        return [self.bits, self.scale_columns, int(self.offsets), *self.table]
+
+    @classmethod
+    def from_numbers(cls, numbers: Sequence[int], scales: torch.dtype, multipliers: bool) -> Self:
+        """The layout with these `numbers`, whose matrix has `scales` of this dtype."""
+        bits, scale_columns, offsets, *table = numbers
+        scale_dtype = str(scales).removeprefix("torch.")
+        return cls(f"{bits} bits", bits, scale_columns, scale_dtype, bool(offsets), multipliers, tuple(table))
 
     def specs(self, rows: int, columns: int) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
         """The dtype and shape of each tensor of a matrix, by name."""

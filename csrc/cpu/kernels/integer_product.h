@@ -239,7 +239,7 @@ __attribute__((noinline)) void panel_tile(const Panel panel, const Product& p, i
     const int source = least(token + t, p.tokens - 1);
     x[t] = p.groups + source * groups + first;
     UNROLLED_FOR (int v = 0; v < kPanelVectors; ++v)
-      totals[t][v] = first ? load(out + source * p.out_stride + v * kLanes) : Float{};
+      totals[t][v] = first || p.add ? load(out + source * p.out_stride + v * kLanes) : Float{};
   }
   add_groups(totals, panel, x, count);
   UNROLLED_FOR (int t = 0; t < kPanelTokens; ++t) {
@@ -274,7 +274,7 @@ void multiply_unpacked(const Product& p) {
 template <class Kind>
 void multiply_integers(const Product& p) {
   constexpr bool kUnpacksFree = Kind::bits == 8 || (Kind::bits == 4 && Kind::plain && !has_short_sums(4));
-  if (p.tokens <= kFewTokens || p.add) {
+  if (p.tokens <= kFewTokens) {
     multiply_few<Kind>(p);
   } else if constexpr (kUnpacksFree) {
     for_tiles<kPanelTokens>(p.tokens, [&](int token, auto size) {

@@ -106,10 +106,25 @@ inline Float search_scale(const Float (&weights)[kGroupColumns], int bits) {
   return best;
 }
 
-void quantize_block(const Matrix& matrix, int64_t block, int bits, uint8_t* codes, void* scales) {
-  const int64_t columns = matrix.columns, groups = divide_up(columns, kGroupColumns);
+// Rounds each lane's group, and writes it to that lane's place in the runs from `codes` on.
+__attribute__((always_inline)) inline void write_codes(const Float (&weights)[kGroupColumns],
+                                                       Float inverse_scale, int bits, uint8_t* codes) {
   const float offset = 1 << (bits - 1);
   const int low = low_plane(bits);
+  Unsigned runs[8] = {};
+  UNROLLED_FOR (int column = 0; column < kGroupColumns; ++column) {
+    const Unsigned code = Unsigned(to_int(nearest_codes(weights[column], inverse_scale, offset) + offset));
+    const auto put = [&](Unsigned* plane, int width, Unsigned value) {
+      plane[column / 4 % width] |= value << (column % 4 * 8 + column / 4 / width * width);
+    };
+    put(runs, low, code & ((1 << low) - 1));
+    if (bits > low) put(runs + low, bits - low, code >> low);
+  }
+  for (int run = 0; run < bits; ++run) write(codes + run * kRunBytes, runs[run]);
+}
+
+void quantize_block(const Matrix& matrix, int64_t block, int bits, uint8_t* codes, void* scales) {
+  const int64_t columns = matrix.columns, groups = divide_up(columns, kGroupColumns);
   for (int64_t row = block * kBlockRows; row < (block + 1) * kBlockRows; row += kLanes) {
     const int64_t lane = row % kBlockRows;
     for (int64_t g = 0; g < groups; ++g) {
@@ -126,17 +141,7 @@ void quantize_block(const Matrix& matrix, int64_t block, int bits, uint8_t* code
       const Float scale = search_scale(weights, bits), inverse = invert(scale);
       store(static_cast<Half*>(scales) + (block * groups + g) * kBlockRows + lane, scale);
 
-      Unsigned runs[8] = {};
-      for (int column = 0; column < kGroupColumns; ++column) {
-        const Unsigned code = Unsigned(to_int(nearest_codes(weights[column], inverse, offset) + offset));
-        const auto put = [&](Unsigned* plane, int width, Unsigned value) {
-          plane[column / 4 % width] |= value << (column % 4 * 8 + column / 4 / width * width);
-        };
-        put(runs, low, code & ((1 << low) - 1));
-        if (bits > low) put(runs + low, bits - low, code >> low);
-      }
-      for (int run = 0; run < bits; ++run)
-        write(codes + ((block * groups + g) * bits + run) * kRunBytes + lane * 4, runs[run]);
+      write_codes(weights, inverse, bits, codes + (block * groups + g) * bits * kRunBytes + lane * 4);
     }
   }
 }

@@ -1,0 +1,71 @@
+#include "cpu/product.h"
+
+#include "cpu/projector.h"
+
+namespace tlu {
+namespace {
+
+// The most rows that a task transposes at once.
+constexpr int64_t kWindowRows = 1024;
+static_assert(kWindowRows * kStripRows * sizeof(float) <= sizeof(TaskScratch::results));
+
+// Rounds the first `width` values of each row, if the matrix is quantised.
+Activations rounded_for(Processor processor, const Matrix& matrix, const float* x, int tokens, int64_t width,
+                        int64_t stride) {
+  thread_local Buffer buffer;
+  const Activations rounded =
+      buffer.reserve(tokens, width, {false, bool(matrix.scales), matrix.input_scales});
+  if (!rounded.groups) return rounded;
+  for_each_token(processor, tokens, [&](int token) {
+    processor.kernels.quantize_activations(x + token * stride, rounded.input_scales, width,
+                                           rounded.groups_of(token));
+  });
+  return rounded;
+}
+
+}  // namespace
+
+void project(Processor processor, const Linear& linear, const float* x, int tokens, float* out) {
+  const int64_t columns = linear.weight.columns;
+  Activations input = rounded_for(processor, linear.weight, x, tokens, columns, columns);
+  input.values = const_cast<float*>(x);  // A projector only reads its input.
+  const std::vector<Route> routes = {{&linear, 0, tokens}};
+  Projector(processor, routes, input, 0).compute_all({out});
+}
+
+// A transposed copy would triple an int4 model's memory. So each task transposes the window that it needs,
+// which costs about as much as multiplying it by 20 tokens.
+void project_backward(Processor processor, const Matrix& matrix, const float* gradient, int tokens,
+                      float* out) {
+  const Kernels& kernels = processor.kernels;
+  const int64_t groups = divide_up(matrix.rows, kGroupColumns);
+  const int64_t depth = divide_up(groups, divide_up(matrix.rows, kWindowRows)) * kGroupColumns;
+  const int64_t strips = divide_up(matrix.columns, kStripRows),
+                parts = divide_up(tokens, Projector::kTaskTokens);
+  for (int64_t first_row = 0; first_row < matrix.rows; first_row += depth) {
+    const int rows = std::min(depth, matrix.rows - first_row);
+    const Activations rounded =
+        rounded_for(processor, matrix, gradient + first_row, tokens, rows, matrix.rows);
+    parallel_for(processor.threads, parts * strips, [&](int64_t task, TaskScratch& scratch) {
+      const int64_t part = task / strips, first_column = task % strips * kStripRows;
+      const int64_t first_token = tokens * part / parts, end_token = tokens * (part + 1) / parts;
+      const int columns = std::min<int64_t>(kStripRows, matrix.columns - first_column);
+      kernels.multiply({
+          .matrix =
+              kernels.transpose_window(matrix, {first_row, first_column, rows, columns}, scratch.results),
+          .first_row = 0,
+          .rows = columns,
+          .tokens = int(end_token - first_token),
+          .x = gradient + first_token * matrix.rows + first_row,
+          .x_stride = matrix.rows,
+          .groups = rounded.groups ? rounded.groups_of(first_token) : nullptr,
+          .out = out + first_token * matrix.columns + first_column,
+          .out_stride = matrix.columns,
+          .add = first_row > 0,
+          .panel = scratch.panel,
+      });
+    });
+  }
+}
+
+}  // namespace tlu

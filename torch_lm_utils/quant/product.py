@@ -1,0 +1,163 @@
+"""The product of an input with any of our matrices, as a torch op with a gradient for the input.
+
+The gradient is the same op with the matrix transposed, so the backward pass keeps no float copy of a weight.
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.forward_ad import make_dual, unpack_dual
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
+
+from torch_lm_utils import native as compiled
+from torch_lm_utils.ops.library import define_with_backward, needs_derivative
+from torch_lm_utils.ops.matvec import matvec, matvec_applies
+from torch_lm_utils.precision import no_autocast
+from torch_lm_utils.quant.layout import BLOCK_ROWS, GROUP_COLUMNS, Layout
+from torch_lm_utils.quant.matrix import Matrix
+from torch_lm_utils.quant.quantized import Quantized
+from torch_lm_utils.quant.rotation import rotate_back, rotate_input
+
+# Weights upcast at once. On the CPU they should stay in cache; on a GPU, only the head exceeds the limit.
+_CPU_BLOCK = 2**20
+_GPU_BLOCK = 2**26
+_NATIVE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def multiply(x: Tensor, matrix: Matrix, *, native: bool = True) -> Tensor:
+    """`x @ matrix.T`, from `[..., columns]` to `[..., rows]`, in the dtype of `x` or of autocast.
+
+    The native kernels round the input of a quantised matrix to int8. With `native` false, and wherever they
+    cannot run, torch multiplies in floats.
+    """
+    assert isinstance(matrix, Tensor | Quantized)
+    if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+    is_trained = isinstance(matrix, Tensor) and needs_derivative(matrix)
+    if is_trained or not (native or needs_derivative(x)):  # So an exported graph has only torch's own ops.
+        return _in_torch(x, matrix, transposed=False)
+    primal, tangent = unpack_dual(x)
+    if tangent is not None:
+        return make_dual(multiply(primal, matrix, native=native), multiply(tangent, matrix, native=native))
+    return _MULTIPLY(x, *_Operand.of(matrix), False, native)
+
+
+class _Operand(NamedTuple):
+    """A matrix as the op's arguments. `weight` is a float matrix, or the codes of a quantised one."""
+
+    weight: Tensor
+    scales: Tensor | None
+    multipliers: Tensor | None
+    input_scales: Tensor | None
+    layout: list[int]
+    rows: int
+    columns: int
+
+    @staticmethod
+    def of(matrix: Tensor | Quantized) -> "_Operand":
+        if isinstance(matrix, Tensor):
+            return _Operand(matrix, None, None, None, [], *matrix.shape)
+        factors = matrix.scales, matrix.multipliers, matrix.input_scales
+        return _Operand(matrix.codes, *factors, matrix.layout.numbers, *matrix.shape)
+
+    def matrix(self) -> Tensor | Quantized:
+        if self.scales is None:
+            return self.weight
+        layout = Layout.from_numbers(self.layout, self.scales.dtype, self.multipliers is not None)
+        shape = (self.rows, self.columns)
+        return Quantized(layout, shape, self.weight, self.scales, self.multipliers, self.input_scales)
+
+    def handle(self) -> Any:
+        """The native module's. It is made in each call, for which DLPack capsules are the quickest way."""
+        weight, scales, multipliers, input_scales = (
+            None if tensor is None else to_dlpack(tensor.contiguous()) for tensor in self[:4]
+        )
+        if scales is None:
+            return compiled.module.float_matrix(weight)
+        sizes = self.layout, self.rows, self.columns
+        return compiled.module.quantized_matrix(weight, scales, multipliers, *sizes, input_scales)
+
+
+def _fake(x: Tensor, *arguments: Any) -> Tensor:
+    weight, *_, rows, columns, transposed, _ = arguments
+    inputs, outputs = (rows, columns) if transposed else (columns, rows)
+    if not x.is_floating_point() or x.ndim == 0 or x.shape[-1] != inputs:
+        raise ValueError(f"The input must be floats [..., {inputs}], not {x.dtype} {list(x.shape)}.")
+    if x.device != weight.device:
+        raise ValueError(f"The input is on {x.device}, but the matrix is on {weight.device}.")
+    return x.new_empty((*x.shape[:-1], outputs))
+
+
+def _kernel(x: Tensor, *arguments: Any) -> Tensor:
+    *parts, transposed, native = arguments
+    operand, out = _Operand(*parts), _fake(x, *arguments)
+    is_supported = x.dtype in _NATIVE_DTYPES and operand.weight.dtype != torch.float64
+    if not (native and compiled.module and x.is_cpu and is_supported and x.numel() and out.numel()):
+        return _in_torch(x, operand.matrix(), transposed=transposed).contiguous()
+    inputs = x.reshape(-1, x.shape[-1]).float().contiguous()
+    if transposed and operand.input_scales is not None:
+        padded = operand._replace(input_scales=None, columns=operand.weight.shape[1] * GROUP_COLUMNS)
+        rotated = _kernel(inputs, *padded, transposed, native)
+        with no_autocast():
+            return rotate_back(rotated, operand.input_scales).to(x.dtype).reshape(out.shape)
+    floats = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
+    capsules = to_dlpack(inputs), to_dlpack(floats.view(len(inputs), -1))
+    compiled.kernels().multiply(torch.get_num_threads(), operand.handle(), *capsules, transposed)
+    return out if floats is out else out.copy_(floats)
+
+
+def _transformed(x: Tensor, *arguments: Any) -> Tensor:
+    *parts, transposed, _ = arguments
+    return _in_torch(x, _Operand(*parts).matrix(), transposed=transposed)
+
+
+def _keep_matrix(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    # `save_for_backward` would refuse a model that was loaded under inference_mode.
+    ctx.arguments = inputs[1:]
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    *parts, transposed, native = ctx.arguments
+    return _MULTIPLY(gradient, *parts, not transposed, native), *(None for _ in ctx.arguments)
+
+
+@no_autocast()
+def _in_torch(x: Tensor, matrix: Tensor | Quantized, *, transposed: bool) -> Tensor:
+    """The same product, with no float copy of more than a block of the matrix."""
+    rows, columns = matrix.shape
+    if x.dtype not in (torch.float32, torch.float64):
+        return _in_torch(x.float(), matrix, transposed=transposed).to(x.dtype)
+    step = max(1, (_CPU_BLOCK if x.is_cpu else _GPU_BLOCK) // max(columns, 1) // BLOCK_ROWS) * BLOCK_ROWS
+
+    def block(first: int) -> Tensor:
+        if isinstance(matrix, Tensor):
+            return matrix[first : first + step].to(x.dtype)
+        return matrix.dequantize(first, first + step).to(x.dtype)
+
+    firsts = range(0, max(rows, 1), step)
+    if transposed:
+        products = (x[..., first : first + step] @ block(first) for first in firsts)
+        return sum(products, next(products))
+    if isinstance(matrix, Quantized) and matrix.input_scales is not None and x.dtype == torch.float32:
+        x = rotate_input(x, matrix.input_scales)
+        matrix = replace(matrix, shape=(rows, x.shape[-1]), input_scales=None)
+    if isinstance(matrix, Tensor) and matvec_applies(x, matrix):
+        return matvec(x, matrix, None, rows)
+    if isinstance(matrix, Quantized) and matvec_applies(x, matrix.codes):
+        return matvec(x, matrix.codes, matrix.scales, rows, matrix.multipliers, matrix.layout.numbers)
+    parts = [F.linear(x, block(first)) for first in firsts]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+
+
+_MULTIPLY = define_with_backward(
+    "multiply(Tensor x, Tensor weight, Tensor? scales, Tensor? multipliers, Tensor? input_scales, "
+    "int[] layout, SymInt rows, SymInt columns, bool transposed, bool native) -> Tensor",
+    _kernel,
+    _fake,
+    _transformed,
+    setup_context=_keep_matrix,
+    backward=_backward,
+)
