@@ -18,7 +18,7 @@ from torch_lm_utils.prefixes import common_prefix_length
 from torch_lm_utils.sequence.log import Inputs
 from torch_lm_utils.sequence.sequence import TokenSequence
 from torch_lm_utils.sequence.settings import TOKEN_BATCH
-from torch_lm_utils.sequence.stepping import head_in_parts, run_step
+from torch_lm_utils.sequence.stepping import head_in_parts, run_model
 
 # A new lane may compute this many tokens that another has too.
 _REPEATED_TOKENS = 8
@@ -114,10 +114,10 @@ def _run(lanes: dict[TokenSequence, list[_Branch]]) -> Iterator[tuple[_Target, f
         ]
         if rows := [row for row, row_targets in enumerate(targets) if row_targets]:
             wanted = filter(None, targets)
-            for logits in head_in_parts(slices[0].sequence, run_step(slices, "hidden")[rows]):
+            for logits in head_in_parts(slices[0].sequence, run_model(slices, "hidden")[rows]):
                 yield from _read(logits, list(islice(wanted, len(logits))))
         else:
-            run_step(slices, "nothing")
+            run_model(slices, "nothing")
 
 
 def _walk(sequence: TokenSequence, branches: list[_Branch]) -> Iterator[_Branch]:

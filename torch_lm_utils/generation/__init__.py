@@ -14,7 +14,7 @@ holds the first `cursor.position` of them. These calls on it (sequence/stepping.
 taken on trust:
 
     next_slice     gives the tokens that the cache lacks
-    run_step       runs the model on such slices, which writes their keys and values
+    run_model       runs the model on such slices, which writes their keys and values
     rewind, seek   cut the cache back, which an ordinary request never needs
 
 `Backend.exact_tokens` is the most tokens that can share a step with no change to any one's result.

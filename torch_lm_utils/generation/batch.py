@@ -41,4 +41,4 @@ class Batch(ReadOnly):
         return generation
 
     def __repr__(self) -> str:
-        return f"<Batch of {len(self._scheduler)} generations>"
+        return f"<Batch of {len(self._scheduler.queue)} generations>"

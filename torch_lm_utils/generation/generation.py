@@ -8,7 +8,8 @@ from typing import Any
 
 from torch_lm_utils.generation.output import Output, StopReason
 from torch_lm_utils.generation.request import Request
-from torch_lm_utils.generation.scheduler import Condition, Scheduler
+from torch_lm_utils.generation.rounds.queue import Condition
+from torch_lm_utils.generation.scheduler import Scheduler
 from torch_lm_utils.generation.stats import Stats
 from torch_lm_utils.read_only import ReadOnly
 from torch_lm_utils.sampling.logprobs import TokenLogprob
@@ -39,7 +40,7 @@ class Generation(ReadOnly):
 
     def __init__(self, request: Request) -> None:
         self._request, self._scheduler = request, Scheduler()
-        self._scheduler.add(request)
+        self._scheduler.queue.add(request)
         self._is_batched = False
         self._is_unread = True
         self._pieces_read = 0
@@ -160,10 +161,11 @@ class Generation(ReadOnly):
         while not (request.has_halted() or until()):
             scheduler = self._scheduler  # `Batch.add` may replace it meanwhile.
             try:
-                await asyncio.wrap_future(scheduler.when(is_over))
+                await asyncio.wrap_future(scheduler.waiters.add(is_over, scheduler.run_until))
             except asyncio.CancelledError:
                 self.cancel()
-                self._scheduler.when(request.has_halted)  # So that the cancellation takes effect.
+                scheduler = self._scheduler  # One more round, so that the cancellation takes effect.
+                scheduler.waiters.add(request.has_halted, scheduler.run_until)
                 raise
         if not until():
             request.raise_error()
@@ -202,20 +204,20 @@ class Generation(ReadOnly):
             return
         if self._is_batched:
             raise ValueError("This generation is in another batch.")
-        with self._request.sequence.lock.held(wait=False), self._scheduler.lock.held():
+        with self._request.sequence.lock.held(wait=False), self._scheduler.queue.lock.held():
             self._scheduler, self._is_batched = scheduler, True
-            scheduler.add(self._request)
+            scheduler.queue.add(self._request)
 
     def _finish_if_unread(self) -> None:
         """For its session, which is about to go on. A cancelled one only has to stop."""
         request = self._request
         is_due = request.is_cancelled or (self._is_unread and request.is_up_to_date())
-        if is_due and not self._scheduler.is_calling():
+        if is_due and not self._scheduler.queue.is_calling():
             self._run()
 
     def _paused(self) -> AbstractContextManager[None]:
         """For its session: no round runs in this block."""
-        return self._scheduler.lock.held()
+        return self._scheduler.queue.lock.held()
 
 
 class _AsyncPieces(AsyncIterator[str]):

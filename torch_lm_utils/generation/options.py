@@ -12,10 +12,12 @@ from torch_lm_utils.arguments import count_of
 from torch_lm_utils.generation.generation_config import GenerationConfig
 from torch_lm_utils.generation.output import StopReason
 from torch_lm_utils.sampling.grammar import Grammar
-from torch_lm_utils.sampling.processors import LogitsProcessor, Penalties, call_with_tensors
+from torch_lm_utils.sampling.processors import Floats, Ids, LogitsProcessor, Penalties, call_with_tensors
 from torch_lm_utils.sampling.sampler import Sampler
 from torch_lm_utils.sequence.engine import Engine
+from torch_lm_utils.sequence.log import TokenLog
 from torch_lm_utils.sequence.sequence import TokenSequence
+from torch_lm_utils.text.replies.parsing import ReplyForm
 from torch_lm_utils.text.replies.stop_strings import StopStrings
 
 # A base model may never end its text.
@@ -85,11 +87,12 @@ class ResolvedOptions:
     stop: StopStrings
     logprobs: int | None
     draft: Engine | Literal["lookup", False]
-    is_constrained: bool
+    is_new_text: bool
+    """A reply is a text of its own, with no leading space, unless a grammar says otherwise."""
 
 
 def resolve_options(
-    options: Mapping[str, Any], sequence: TokenSequence, prompt_end: int, *, is_chat: bool
+    options: Mapping[str, Any], sequence: TokenSequence, prompt_end: int, reply_form: ReplyForm | None
 ) -> ResolvedOptions:
     """Check the caller's `options`, and take the others from the model's file, or else the defaults."""
     given = _checked_options(options)
@@ -115,14 +118,14 @@ def resolve_options(
     eos_token_ids = frozenset() if given.get("ignore_eos") else assets.eos_token_ids
     processors = config.processors(prompt_end, vocab_size, () if is_constrained else eos_token_ids)
     if "logits_processor" in given:
-        processors.append(partial(call_with_tensors, given["logits_processor"]))
+        processors.append(partial(_call_processor, given["logits_processor"], sequence.log))
     if constraint is not None:
         processors.append(Grammar(constraint, assets.tokenizer, vocab_size, prompt_end))
 
     stop = given["stop"] if "stop" in given else config.get("stop_strings", _checked, StopStrings(None))
     if stop:
         _ = assets.tokenizer
-    default_length = settings.limit + 1 if is_chat or is_constrained else _GENERATE_TOKENS
+    default_length = settings.limit + 1 if reply_form or is_constrained else _GENERATE_TOKENS
     new_tokens = given.get("max_new_tokens")
     if new_tokens is None:
         new_tokens = config.max_new_tokens(prompt_end) or default_length
@@ -136,8 +139,16 @@ def resolve_options(
         stop,
         given.get("logprobs"),
         given.get("draft", "lookup"),
-        is_constrained,
+        reply_form is not None and not (reply_form.continues or is_constrained),
     )
+
+
+def _call_processor(processor: LogitsProcessor, log: TokenLog, ids: Ids, logits: Floats) -> Floats:
+    length, adapter = len(log.tokens), log.adapter
+    logits = call_with_tensors(processor, ids, logits)
+    if len(log.tokens) != length or log.adapter is not adapter:
+        raise RuntimeError("The logits_processor changed the session that it chooses for. Use a fork().")
+    return logits
 
 
 def _checked_options(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from torch_lm_utils.models.config.decoder import DecoderConfig
 from torch_lm_utils.models.weights import layer_prefix
 from torch_lm_utils.precision import no_autocast
 from torch_lm_utils.sequence.sequence import TokenSequence
-from torch_lm_utils.sequence.stepping import embeddings_of, run_step, slices_from
+from torch_lm_utils.sequence.stepping import embeddings_of, run_model, slices_from
 
 # Attention weights grow with the square of the length, so a long text would exhaust the memory.
 _MAX_ATTENTION_BYTES = 4 * 10**9
@@ -76,7 +76,7 @@ def _layer_outputs(
         first = sequence.cursor.position + skipped
         if -1 in layers:
             keep(-1, embeddings_of(part))
-        run_step([part], "nothing", {layer: partial(keep, layer) for layer in layers if layer >= 0})
+        run_model([part], "nothing", {layer: partial(keep, layer) for layer in layers if layer >= 0})
         positions = range(first, sequence.cursor.position)
         yield positions, {layer: rows[skipped:] for layer, rows in outputs.items()}
 

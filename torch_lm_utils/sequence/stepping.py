@@ -15,8 +15,8 @@ from torch_lm_utils.sequence.settings import TOKEN_BATCH
 _HEAD_ROWS = 128
 
 
-def run_step(slices: Sequence[Slice], wanted: Wanted, taps: Taps | None = None) -> Tensor:
-    """One `Backend.step` over the slices, with their sequences' hooks before any other `taps`."""
+def run_model(slices: Sequence[Slice], wanted: Wanted, taps: Taps | None = None) -> Tensor:
+    """One forward pass over the slices, which extends their caches. Their hooks come before other `taps`."""
     first = slices[0].sequence
     inputs = slices[0].inputs if len(slices) == 1 else _joined_inputs(slices)
     segments, has_hooks = [], False
@@ -45,7 +45,7 @@ def seek(sequence: TokenSequence, position: int) -> None:
     if is_long_step and 0 < was_right - exact_from <= 2 * SPACING:
         for end, most in ((exact_from, sequence.settings.token_batch), (was_right, exact_tokens)):
             while cursor.position < end:
-                run_step([sequence.next_slice(min(most, end - cursor.position))], "nothing")
+                run_model([sequence.next_slice(min(most, end - cursor.position))], "nothing")
 
 
 def next_logits(sequences: Sequence[TokenSequence]) -> Tensor:
@@ -56,7 +56,7 @@ def next_logits(sequences: Sequence[TokenSequence]) -> Tensor:
     while len(rows) < len(sequences):
         slices = _next_slices(sequences)
         endings = [part.is_last for part in slices]
-        logits = run_step(slices, "logits" if any(endings) else "nothing")
+        logits = run_model(slices, "logits" if any(endings) else "nothing")
         if sum(endings) == len(sequences):
             return logits
         rows |= {part.sequence: logits[i] for i, part in enumerate(slices) if part.is_last}
@@ -71,13 +71,13 @@ def slices_from(sequence: TokenSequence, start: int) -> Iterator[tuple[Slice, in
         if skipped < part.segment.tokens:
             yield part, skipped
         else:
-            run_step([part], "nothing")
+            run_model([part], "nothing")
 
 
 def logits_from(sequence: TokenSequence, start: int) -> Iterator[Tensor]:
     """The logits `[n, vocab]` after each token from `start` on, a few at a time."""
     for part, skipped in slices_from(sequence, start):
-        yield from head_in_parts(sequence, run_step([part], "hidden")[skipped:])
+        yield from head_in_parts(sequence, run_model([part], "hidden")[skipped:])
 
 
 def head_in_parts(sequence: TokenSequence, hidden: Tensor) -> Iterator[Tensor]:

@@ -107,7 +107,7 @@ def make_guesses(batch: Sequence[Draft | None]) -> list[list[int]]:
     The sequences of a batch keep level, so a guess saves a step only if all get that far.
     """
     drafts = [draft for draft in batch if draft]
-    if len(drafts) < len(batch):
+    if len(drafts) < len(batch) or len(drafts) > drafts[0].sequence.backend.exact_tokens:
         return []
     first, size = drafts[0].sequence, len(drafts)
     room = first.backend.exact_tokens // size - max([draft.sequence.uncached() for draft in drafts])
