@@ -10,7 +10,7 @@ from support.serving import serving
 from support.structure import TEMPLATE_WITH_CALLS
 from support.tiny import save_tiny, tiny_model
 from support.tokenizers import add_tokenizer
-from torch_lm_utils.server import orders
+from torch_lm_utils.server import bodies
 
 
 @pytest.fixture(scope="package")
@@ -33,13 +33,13 @@ def client(tiny):
 @pytest.fixture
 def processing(monkeypatch):
     """Call it with a function that gives a logits processor, for each generation from now on."""
-    choice = orders.Order.choice
+    choice = bodies.Body.choice
 
     def use(make):
-        def with_processor(order, index, session, defaults):
-            return choice(order, index, session, defaults | {"logits_processor": make()})
+        def with_processor(body, index, session, defaults):
+            return choice(body, index, session, defaults | {"logits_processor": make()})
 
-        monkeypatch.setattr(orders.Order, "choice", with_processor)
+        monkeypatch.setattr(bodies.Body, "choice", with_processor)
 
     return use
 

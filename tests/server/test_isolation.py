@@ -20,7 +20,7 @@ from support.structure import TEMPLATE_WITH_CALLS, TOOLS
 from support.tiny import save_tiny, tiny_model
 from support.tokenizers import add_tokenizer
 from torch_lm_utils.sampling import grammar
-from torch_lm_utils.server import listening, memory, orders, service
+from torch_lm_utils.server import bodies, listening, memory, service
 
 HI = [{"role": "user", "content": "hi"}]
 SHORT = {"model": "tuned", "prompt": "a", "max_tokens": 1}
@@ -85,8 +85,8 @@ def test_a_request_that_is_slow_to_prepare_holds_up_no_other(client, processing)
 def test_choices_are_prepared_only_as_slots_come_free(tiny, monkeypatch, processing):
     reached, opened = threading.Event(), threading.Event()
     processing(lambda: lambda _, logits: reached.set() or (opened.wait(60) and logits))
-    prepared, make = [], orders.Order.choice
-    monkeypatch.setattr(orders.Order, "choice", lambda *args: prepared.append(args[1]) or make(*args))
+    prepared, make = [], bodies.Body.choice
+    monkeypatch.setattr(bodies.Body, "choice", lambda *args: prepared.append(args[1]) or make(*args))
     with serving(tiny.model, tiny.adapters, slots=1) as client, post(client, SHORT | {"n": 100}):
         assert reached.wait(60)
         so_far = prepared.copy()

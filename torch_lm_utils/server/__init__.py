@@ -2,5 +2,5 @@
 
 from torch_lm_utils.extras import import_extra
 
-for _package in ("starlette", "uvicorn"):
-    import_extra(_package)
+for _package in ("pydantic", "starlette", "uvicorn"):
+    import_extra(_package, extra="serve")

@@ -3,49 +3,54 @@
 import asyncio
 import json
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator
 from functools import partial
-from typing import Any, NoReturn
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from torch_lm_utils.server.answers import Answer, error_response, json_response
-from torch_lm_utils.server.body import Body
-from torch_lm_utils.server.errors import ApiError, ServerError, blaming_the_request
-from torch_lm_utils.server.orders import Order, read_chat, read_completion
+from torch_lm_utils.server.answers import Answer
+from torch_lm_utils.server.bodies import Body, ChatBody, CompletionBody
+from torch_lm_utils.server.errors import ApiError, ServerError
+from torch_lm_utils.server.fields import Json
 from torch_lm_utils.server.service import Service
 
 MAX_BODY_BYTES = 8 * 2**20
+_NO_CACHE = {"Cache-Control": "no-cache"}
 
 
 def make_app(service: Service) -> Starlette:
     created = int(time.time())
 
-    def card(name: str) -> dict[str, Any]:
+    def card(name: str) -> Json:
         service.check_name(name)
         return {"id": name, "object": "model", "created": created, "owned_by": "torch_lm_utils"}
 
     async def models(request: Request) -> Response:
-        return json_response({"object": "list", "data": list(map(card, service.sessions))})
+        return _json({"object": "list", "data": list(map(card, service.sessions))})
 
     async def model(request: Request) -> Response:
-        return json_response(card(request.path_params["name"]))
+        return _json(card(request.path_params["name"]))
 
-    async def complete(read: Callable[[Body], Order], request: Request) -> Answer:
+    async def complete(kind: type[Body], request: Request) -> Response:
         data = await _read_body(request)
-        with blaming_the_request():
-            order = await asyncio.to_thread(lambda: read(Body(_parsed(data))))  # A large body takes seconds.
-        return Answer(service, order)
+        body = await asyncio.to_thread(kind.parse, data)  # A large body takes seconds.
+        answer = Answer(service, body, request.receive())  # All that can still come is the disconnect.
+        await answer.accepted()
+        if body.stream:
+            return StreamingResponse(
+                _events(answer.chunks()), headers=_NO_CACHE, media_type="text/event-stream"
+            )
+        return _json(await answer.whole())
 
     routes = [
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
-        Route("/v1/chat/completions", partial(complete, read_chat), methods=["POST"]),
-        Route("/v1/completions", partial(complete, read_completion), methods=["POST"]),
+        Route("/v1/chat/completions", partial(complete, ChatBody), methods=["POST"]),
+        Route("/v1/completions", partial(complete, CompletionBody), methods=["POST"]),
     ]
     handled = (ApiError, HTTPException, ClientDisconnect, Exception)
     return Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, _on_error))
@@ -63,14 +68,18 @@ async def _read_body(request: Request) -> bytearray:
     return data
 
 
-def _parsed(data: bytearray) -> Any:
-    def refuse(word: str) -> NoReturn:
-        raise ValueError(f"{word} is no number")
+def _json(content: Json) -> Response:
+    """Encodes as ASCII, because text from a request may hold lone surrogates, which UTF-8 cannot."""
+    return Response(json.dumps(content), media_type="application/json")
 
+
+async def _events(chunks: AsyncIterator[Json]) -> AsyncIterator[str]:
     try:
-        return json.loads(data, parse_constant=refuse)
-    except ValueError as error:
-        raise ApiError(400, f"The body is not valid JSON: {error}.") from None
+        async for chunk in chunks:
+            yield f"data: {json.dumps(chunk)}\n\n"
+        yield "data: [DONE]\n\n"
+    except ApiError as error:  # The status has already been sent.
+        yield f"data: {json.dumps(error.body())}\n\n"
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
@@ -79,4 +88,4 @@ async def _on_error(request: Request, error: Exception) -> Response:
         error = ApiError(error.status_code, message, headers=error.headers)
     elif not isinstance(error, ApiError):
         error = ServerError()
-    return error_response(error)
+    return error.response()

@@ -1,118 +1,96 @@
-"""OpenAI's messages, tools and response formats, as the arguments of `Session.chat`."""
+"""OpenAI's messages, tools and response formats, and what `Session.chat` takes for them."""
 
 import json
-from typing import Any
+from typing import Annotated, Any, Literal, Self
 
-from torch_lm_utils.server.body import Body, Json
-from torch_lm_utils.text.templates.messages import REASONING_FIELDS
+from pydantic import BeforeValidator, Field, model_serializer, model_validator
+
+from torch_lm_utils.server.fields import Array, Fields, Json, nested
 
 _NO_ARGUMENTS = {"additionalProperties": False}
 
 
-def read_messages(body: Body) -> list[Json]:
-    return [_message(item, f"messages[{i}]") for i, item in enumerate(body.need("messages", list))]
+class Part(Fields, extra="ignore"):
+    type: Literal["text"]
+    text: str
 
 
-def read_structure(body: Body) -> Json:
-    """The arguments `tools` and `json_schema`.
-
-    To force a tool call, the reply is constrained to a bare JSON call, which is parsed for every family.
-    """
-    tools, answer = body.take("tools", list, default=[]), _response_schema(body)
-    functions = [_function(tool, f"tools[{i}]") for i, tool in enumerate(tools)]
-    choice = body.take("tool_choice", str, dict, default="auto")
-    if isinstance(choice, dict):
-        named = Body(choice, "tool_choice")
-        named.one_of("type", "function")
-        name = named.inner("function").need("name", str)
-        functions = [function for function in functions if function["name"] == name]
-    elif choice not in ("auto", "none", "required"):
-        raise body.error(
-            "tool_choice", "must be 'auto', 'none', 'required' or an object that names a function"
-        )
-
-    if choice == "none" or (choice == "auto" and not functions):
-        return {"json_schema": answer}
-    if not functions:
-        raise body.error("tool_choice", "asks for a function that is not in tools")
-    if choice == "auto" and answer is None:
-        if any(function["strict"] for function in functions):
-            advice = "a tool_choice of 'required' or of one function, or else a response_format"
-            raise body.error("tools", f"can be strict only with {advice}", code="unsupported_parameter")
-        return {"tools": tools}
-    forms = [*map(_call_schema, functions), *([answer] if choice == "auto" and answer is not None else [])]
-    return {"tools": tools, "json_schema": {"anyOf": [_rooted(form, i) for i, form in enumerate(forms)]}}
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _message(given: Any, path: str) -> Json:
-    body = Body(given, path)
-    role = body.one_of("role", "system", "developer", "user", "assistant", "tool")
-    calls = body.take("tool_calls", list, default=[])
-    if role == "assistant":
-        content = body.take("content", str, list) or body.take("refusal", str, default="")
-    else:
-        content = body.need("content", str, list)
-    if isinstance(content, list):
-        content = "\n".join(_text(part, f"{path}.content[{i}]") for i, part in enumerate(content))
-    message = {"role": "system" if role == "developer" else role, "content": content}
-    message |= {
-        name: body.take(name, str) for name in ("name", "tool_call_id", *REASONING_FIELDS) if name in body
-    }
-    if calls:
-        message["tool_calls"] = [_call(call, f"{path}.tool_calls[{i}]") for i, call in enumerate(calls)]
-    # Clients send a reply back as they hold it, and lm-eval gives each message a type.
-    body.finish("annotations", "parsed", "refusal", type="text")
-    return message
-
-
-def _text(part: Any, path: str) -> str:
-    body = Body(part, path)
-    body.one_of("type", "text")
-    return str(body.need("text", str))
-
-
-def _call(given: Any, path: str) -> Json:
-    """OpenAI has the arguments as a string, and templates want a dict."""
-    body = Body(given, path)
-    function = body.inner("function")
-    name, arguments = function.need("name", str), function.take("arguments", str, dict) or {}
+def _decoded(arguments: Any) -> Any:
+    """OpenAI has a call's arguments as a string, and templates want a dict."""
     try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        return json.loads(arguments or "{}") if isinstance(arguments, str | None) else arguments
     except ValueError:
-        arguments = None
-    if not isinstance(arguments, dict):
-        raise function.error("arguments", "must hold a JSON object")
-    known = {"id": body.take("id", str)} if "id" in body else {}
-    return known | {"type": "function", "function": {"name": name, "arguments": arguments}}
+        raise ValueError("must hold a JSON object") from None
 
 
-def _function(tool: Any, path: str) -> Json:
-    body = Body(tool, path)
-    body.one_of("type", "function")
-    function = body.inner("function")
-    return {
-        "name": function.need("name", str),
-        "parameters": function.take("parameters", dict) or _NO_ARGUMENTS,
-        "strict": function.take("strict", bool),
-    }
+class ToolCall(Fields, extra="ignore"):
+    id: str | None = None
+    name: str = nested("function", "name")
+    arguments: Annotated[Json, BeforeValidator(_decoded)] = nested("function", "arguments", default={})
+
+    @model_serializer
+    def _for_template(self) -> Json:
+        call = {"type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+        return call if self.id is None else {"id": self.id, **call}
 
 
-def _response_schema(body: Body) -> Json | None:
-    if "response_format" not in body:
-        return None
-    form = body.inner("response_format")
-    kind = form.one_of("type", "text", "json_object", "json_schema")
-    schema: Json = (
-        form.inner("json_schema").need("schema", dict) if kind == "json_schema" else {"type": "object"}
-    )
-    form.finish()
-    return None if kind == "text" else schema
+class Message(Fields):
+    IGNORED = ("annotations", "parsed")  # Clients send a reply back as they hold it.
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[Array[Part], BeforeValidator(_as_parts)] | None = None
+    refusal: str = Field("", exclude=True)
+    type: Literal["text"] = "text"  # lm-eval gives each message one.
+    name: str | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    thinking: str | None = None
+    reasoning: str | None = None
+    tool_calls: Array[ToolCall] = Field([])
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise ValueError("needs a content")
+        return self
+
+    def for_template(self) -> Json:
+        role = "system" if self.role == "developer" else self.role
+        text = "\n".join(part.text for part in self.content or ()) or self.refusal
+        return self.model_dump(exclude_defaults=True) | {"role": role, "content": text}
 
 
-def _call_schema(function: Json) -> Json:
-    arguments = _rooted({**function["parameters"], "type": "object"}, "arguments")
-    properties = {"name": {"const": function["name"]}, "arguments": arguments}
-    return {"type": "object", "properties": properties, "required": [*properties], **_NO_ARGUMENTS}
+class Tool(Fields, extra="ignore"):
+    type: Literal["function"]
+    function: Json
+    """As it was given, because a template shows all of it."""
+    name: str = nested("function", "name")
+    parameters: Json | None = nested("function", "parameters", default=None)
+    strict: bool | None = nested("function", "strict", default=None)
+
+    def call_schema(self) -> Json:
+        """Of a call as bare JSON, which is read back for every family."""
+        arguments = _rooted({**(self.parameters or _NO_ARGUMENTS), "type": "object"}, "arguments")
+        properties = {"name": {"const": self.name}, "arguments": arguments}
+        return {"type": "object", "properties": properties, "required": [*properties], **_NO_ARGUMENTS}
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: Json | None = nested("json_schema", "schema", default=None)
+
+    def answer_schema(self) -> Json | None:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("response_format needs a json_schema.schema if, and only if, that is its type.")
+        return {"type": "object"} if self.type == "json_object" else self.json_schema
+
+
+def any_of(schemas: list[Json]) -> Json:
+    return {"anyOf": [_rooted(schema, index) for index, schema in enumerate(schemas)]}
 
 
 def _rooted(schema: Json, name: object) -> Json:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch_lm_utils.generation.generation import Generation
 from torch_lm_utils.sampling.logprobs import TokenLogprob
-from torch_lm_utils.server.body import Json
+from torch_lm_utils.server.fields import Json
 
 # OpenAI's stand-in for minus infinity, which JSON lacks.
 _LOWEST_LOGPROB = -9999.0
@@ -27,30 +27,30 @@ class Choice(ABC):
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(self, index: int, generation: Generation, prompt: Any) -> None:
-        self.generation, self._index, self._prompt = generation, index, prompt
+    def __init__(self, index: int, generation: Generation) -> None:
+        self.generation, self._index = generation, index
         self._request, self._output = generation.request, generation.request.output
         self._tokenizer, self._prompt_ids = self._request.assets.tokenizer, self._request.prompt.ids
         self.prompt_length, self._scored = len(self._prompt_ids), 0
 
     @staticmethod
-    def opening(index: int) -> Json | None:
-        """The first chunk's choice, if there is one before any text."""
-        return None
+    def opening(index: int) -> list[Json]:
+        """The chunks' choices that come before any text."""
+        return []
 
-    def progress(self) -> Json | None:
-        """A chunk's choice while it runs, or None if nothing more is certain."""
+    def progress(self) -> list[Json]:
+        """A chunk's choice while it runs, if anything more is certain."""
         fields = self._news(is_last=False)
-        return fields and {"index": self._index, "finish_reason": None, **fields}
-
-    def ending(self) -> Json:
-        """The last chunk's choice, once it has ended."""
-        reason = "stop" if self._output.stop_reason in ("eos", "stop") else "length"
-        return {"index": self._index, "finish_reason": reason, **(self._news(is_last=True) or {})}
+        return [{"index": self._index, "finish_reason": None, **fields}] if fields else []
 
     def whole(self) -> Json:
         """The choice of a response that is not streamed."""
-        return self.ending()
+        reason = "stop" if self._output.stop_reason in ("eos", "stop") else "length"
+        return {"index": self._index, "finish_reason": reason, **(self._news(is_last=True) or {})}
+
+    def ending(self) -> list[Json]:
+        """The last chunks' choices, once it has ended."""
+        return [Choice.whole(self)]
 
     def usage(self) -> Usage:
         stats = self.generation.stats
@@ -75,17 +75,17 @@ class Choice(ABC):
 class ChatChoice(Choice):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, index: int, generation: Generation, prompt: Any, *, one_call: bool = False) -> None:
-        super().__init__(index, generation, prompt)
+    def __init__(self, index: int, generation: Generation, *, one_call: bool) -> None:
+        super().__init__(index, generation)
         self._most_calls = 1 if one_call else None
         self._sent = {"reasoning_content": 0, "content": 0}
 
     @staticmethod
-    def opening(index: int) -> Json:
-        return {"index": index, "finish_reason": None, "delta": _EMPTY_MESSAGE, "logprobs": None}
+    def opening(index: int) -> list[Json]:
+        return [{"index": index, "finish_reason": None, "delta": _EMPTY_MESSAGE, "logprobs": None}]
 
     def whole(self) -> Json:
-        choice = self.ending()
+        choice = super().whole()
         message = choice["message"] = _EMPTY_MESSAGE | choice.pop("delta")
         for call in message.get("tool_calls", ()):
             del call["index"]
@@ -121,8 +121,9 @@ class ChatChoice(Choice):
 class TextChoice(Choice):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, index: int, generation: Generation, prompt: Any, *, echo: bool = False) -> None:
-        super().__init__(index, generation, prompt)
+    def __init__(self, index: int, generation: Generation, prompt: Any, *, echo: bool) -> None:
+        super().__init__(index, generation)
+        self._prompt = prompt
         self._echo = self._owes_prompt = echo
         if echo and self._request.logprobs is not None:
             self._request.score_prompt()

@@ -1,9 +1,12 @@
 """Errors in OpenAI's shape."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import PurePath
 from typing import Any
+
+from starlette.responses import Response
 
 from torch_lm_utils.errors import ContextOverflowError
 
@@ -28,6 +31,9 @@ class ApiError(Exception):
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> Response:
+        return Response(json.dumps(self.body()), self.status, self.headers, "application/json")
 
 
 class ServerError(ApiError):

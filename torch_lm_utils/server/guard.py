@@ -7,7 +7,6 @@ import secrets
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from torch_lm_utils.server.answers import error_response
 from torch_lm_utils.server.errors import ApiError
 
 _AUTHORITY = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<name>[^:]+))(?::\d+)?")
@@ -25,7 +24,7 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(Headers(scope=scope))
-        await (error_response(refusal) if refusal else self._app)(scope, receive, send)
+        await (refusal.response() if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, headers: Headers) -> ApiError | None:
         if self._is_local and not _names_loopback(headers.get("host", "")):

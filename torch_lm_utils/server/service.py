@@ -15,10 +15,10 @@ from torch_lm_utils.generation.prompt_cache import PromptCache
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.session import Session
+from torch_lm_utils.server.bodies import Body
 from torch_lm_utils.server.choices import Choice
 from torch_lm_utils.server.errors import ApiError, blaming_the_request, refusal
 from torch_lm_utils.server.memory import MemoryBudget, available_bytes
-from torch_lm_utils.server.orders import Order
 
 GROWTH_TOKENS = 512
 """A reply of unknown length reserves memory for this many tokens at a time."""
@@ -80,8 +80,10 @@ class Service:
             raise ApiError(404, message, param="model", code="model_not_found")
 
     @contextmanager
-    def admitted(self, count: int) -> Iterator[None]:
-        """Holds places for a request's `count` generations, or refuses it."""
+    def admitted(self, body: Body) -> Iterator[None]:
+        """Holds places for a request's generations, or refuses it."""
+        self.check_name(body.model)
+        count = body.size
         if count > self._places:
             raise ApiError(400, f"A request may ask for at most {self._places} choices in all.", param="n")
         if count > self._free_places:
@@ -93,21 +95,21 @@ class Service:
         finally:
             self._free_places += count
 
-    async def check(self, order: Order) -> None:
+    async def check(self, body: Body) -> None:
         """Refuse a bad request before its answer begins. Nothing is kept, so waiting takes no memory."""
-        for index in range(0, order.size, order.n):
-            await self._prepare(order, index)
+        for index in range(0, body.size, body.n):
+            await self._prepare(body, index)
 
-    async def run(self, order: Order, index: int, on_text: Callable[[Choice], None] | None) -> Choice:
+    async def run(self, body: Body, index: int, on_text: Callable[[Choice], None] | None) -> Choice:
         """Wait for a slot and for memory, and run one choice to its end. Cancelling this frees both."""
         async with self._slots:
             self._refuse_if_closed()
-            choice = await self._prepare(order, index)
-            length = self._length_to_reserve(choice.prompt_length, order.options.get("max_new_tokens"))
+            choice = await self._prepare(body, index)
+            length = self._length_to_reserve(choice.prompt_length, body.max_tokens)
             await self._memory.reserve(choice, self._nbytes(length))
             try:
                 self._refuse_if_closed()
-                await self._generate(choice, length, order.cache_scope, on_text)
+                await self._generate(choice, length, body.cache_scope, on_text)
             except Error as error:  # Such as a regex that proves too large part-way.
                 raise refusal(error, self._paths) from None
             finally:
@@ -126,11 +128,11 @@ class Service:
         if self._is_closed:
             raise ApiError(503, "The server is shutting down.")
 
-    async def _prepare(self, order: Order, index: int) -> Choice:
+    async def _prepare(self, body: Body, index: int) -> Choice:
         """Templates, tokenises and compiles schemas, away from the event loop."""
         with blaming_the_request(self._paths):
             choice = await asyncio.get_running_loop().run_in_executor(
-                self._preparer, lambda: order.choice(index, self.sessions[order.model](), self._defaults)
+                self._preparer, lambda: body.choice(index, self.sessions[body.model](), self._defaults)
             )
         if (nbytes := self._nbytes(choice.prompt_length)) > self._memory.total:
             message = (
