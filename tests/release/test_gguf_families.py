@@ -1,12 +1,14 @@
 """Every family through llama.cpp's own converter, against transformers and PEFT on the original."""
 
 import json
+import re
 import subprocess
 import sys
 from functools import cache
 from pathlib import Path
 
 import pytest
+import torch
 
 import torch_lm_utils as tlu
 from support.adapters import EXPERTS_AND_ROUTERS, peft_adapter
@@ -14,6 +16,7 @@ from support.gguf_files import GGUF_FAMILIES, gguf_model
 from support.parity import EXACT, assert_close, edit_json, random_ids
 from support.tiny import reference_logits, save_tiny
 from support.tokenizers import add_tokenizer
+from torch_lm_cli import main
 
 pytestmark = pytest.mark.release
 
@@ -82,3 +85,24 @@ def test_logits_equal_the_originals_with_and_without_an_adapter(case, converted,
     assert (adapted - plain).abs().max() > 0.1
     session = model.session(**EXACT, adapter=tlu.load_adapter(tmp_path))
     assert_close(session.feed(IDS, all_logits=True), adapted)
+
+
+@pytest.mark.parametrize("case", [*GGUF_FAMILIES, "qwen3_5", "gemma4", "gemma4_experts"])
+def test_llama_cpp_runs_a_converted_adapter_of_every_linear_layer_as_peft_does(case, converted, tmp_path):
+    pytest.importorskip("llama_cpp")
+    from benchmarks.llama_cpp_peer import LlamaCpp
+
+    model, left_out = original(case), re.compile("lm_head|vis|per_layer_model_projection")
+    linears = [path for path, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    settings = {"target_modules": [path for path in linears if not left_out.search(path)]}
+    if "moe" in case:
+        settings["target_parameters"] = EXPERTS_AND_ROUTERS
+    elif case == "gemma4_experts":
+        settings["target_parameters"] = ["gate_up_proj"]
+    expected = reference_logits(peft_adapter(model, tmp_path / "peft", **settings), IDS)
+    command = ["convert", tmp_path / "peft", tmp_path / "a.gguf", "--config", converted / case]
+    assert main(list(map(str, command))) == 0
+
+    logits = LlamaCpp(converted / f"{case}.gguf", lora=tmp_path / "a.gguf").feed(IDS, all_logits=True)
+    torch.testing.assert_close(logits, expected, atol=0.05, rtol=0)  # llama.cpp's cache is float16.
+    assert (reference_logits(model, IDS) - expected).abs().max() > 1

@@ -15,11 +15,12 @@ from torch_lm_utils.extras import import_extra
 from torch_lm_utils.lora.base_facts import BaseFacts
 from torch_lm_utils.lora.formats.conversions import HEAD_COUNTS, rotary_rows, with_one_alpha, with_rows
 from torch_lm_utils.lora.formats.peft_config import is_number
+from torch_lm_utils.lora.fusion import member_paths
 from torch_lm_utils.lora.module_paths import bare
 from torch_lm_utils.lora.raw_adapter import RawAdapter
 from torch_lm_utils.lora.saving import MARK, has_mark
 from torch_lm_utils.lora.update import PART_NAMES, Update, refuse_parts
-from torch_lm_utils.models.config.fields import Fields
+from torch_lm_utils.models.config.fields import MAX_EXPERTS, Fields
 from torch_lm_utils.models.readers.gguf.architectures import ARCHITECTURES, Architecture
 from torch_lm_utils.models.readers.gguf.conversions import value_head_order
 from torch_lm_utils.models.readers.gguf.names import OUTER_NAMES, PROJECTION_NAMES
@@ -71,14 +72,23 @@ def read(path: Path, base: BaseFacts) -> RawAdapter:
     inner = _layer_modules(architecture)
     for name, stored in file.tensors.items():
         match = _NAME.fullmatch(name)
-        if not match or match[2] not in (inner if match[1] else _OUTER) or len(stored.shape) != 2:
+        dimensions = 3 if "_exps." in name else 2
+        if not match or match[2] not in (inner if match[1] else _OUTER) or len(stored.shape) != dimensions:
             raw.stray(name)
             continue
         module = f"model.layers.{match[1]}.{inner[match[2]]}" if match[1] else _OUTER[match[2]]
         if match[2] == "token_embd":
             raw.embeddings.add(module)
         tensor = stored.floats().to(torch.float32, copy=True)
-        raw.put(module, match[3], tensor.T if module in raw.embeddings and match[3] == "a" else tensor)
+        if module in raw.embeddings and match[3] == "a":
+            tensor = tensor.T
+        if "*" not in module:
+            raw.put(module, match[3], tensor)
+        elif len(tensor) > MAX_EXPERTS:
+            raw.stray(name, f"it has more than {MAX_EXPERTS:,} experts")
+        else:
+            for expert, factor in enumerate(tensor):
+                raw.put(module.replace("*", str(expert)), match[3], factor)
     return raw
 
 
@@ -88,14 +98,15 @@ def write(updates: Mapping[str, Update], target: Target, base: BaseFacts) -> Non
     if model_type not in _BY_MODEL_TYPE:
         raise UnsupportedError(f"GGUF's layout is not known for model_type {model_type!r}.")
     architecture, size = _BY_MODEL_TYPE[model_type], partial(base.size, purpose="Writing GGUF")
-    names = _gguf_names(updates, architecture, base)
+    _refuse_misapplied(updates, architecture)
     alpha, updates = with_one_alpha(updates)
+    updates = {path: _reordered(path, u, architecture, size, to_file=True) for path, u in updates.items()}
 
     arrays = {}
-    for module, update in updates.items():
-        a, b = _reordered(module, update, architecture, size, to_file=True).factors
-        arrays[f"{names[module]}.weight.lora_a"] = (a.T if update.embedding else a).numpy(force=True)
-        arrays[f"{names[module]}.weight.lora_b"] = b.numpy(force=True)
+    for name, update in _by_stored_name(updates, architecture, base).items():
+        a, b = update.factors
+        arrays[f"{name}.weight.lora_a"] = (a.T if update.embedding else a).numpy(force=True)
+        arrays[f"{name}.weight.lora_b"] = b.numpy(force=True)
 
     with target.file(has_mark) as staged:
         with closing(import_extra("gguf").GGUFWriter(staged, architecture)) as writer:
@@ -128,7 +139,7 @@ def _reordered(
     module: str, update: Update, architecture: str, size: Callable[[str], int], *, to_file: bool
 ) -> Update:
     """`update` from the file's order of rows and columns to transformers', or the reverse."""
-    name, (rows, columns) = module.rpartition(".")[2], update.shape
+    name, (rows, columns) = module.rpartition(".")[2], update.shape[-2:]
     by_columns = name == "out_proj"
     if name in HEAD_COUNTS and _ARCHITECTURES[architecture].interleaved:
         order = rotary_rows(module, update, size(HEAD_COUNTS[name]))
@@ -143,16 +154,43 @@ def _reordered(
     return replace(update, a=update.factors[0][:, order]) if by_columns else with_rows(update, order)
 
 
-def _gguf_names(updates: Mapping[str, Update], architecture: str, base: BaseFacts) -> dict[str, str]:
+def _by_stored_name(updates: Mapping[str, Update], architecture: str, base: BaseFacts) -> dict[str, Update]:
+    """Each update under the name of its tensor in the base model's file."""
     layers = range(base.size("num_hidden_layers", "Writing GGUF"))
     inner = _layer_modules(architecture).items()
     known = {f"layers.{index}.{module}": f"blk.{index}.{name}" for index in layers for name, module in inner}
     # llama.cpp keeps a tied pair under one name, so it cannot give each its own update.
     if base.get("tie_word_embeddings") is False:
         known |= {bare(module): name for name, module in _OUTER.items()}
-    if unknown := [module for module in updates if bare(module) not in known]:
+    stored, unknown = {}, []
+    for module, update in updates.items():
+        parts = {bare(module): update}
+        if update.experts and bare(module) not in known:
+            parts = _unfused(bare(module), update)
+        if parts.keys() <= known.keys():
+            stored |= {known[name]: part for name, part in parts.items()}
+        else:
+            unknown.append(module)
+    if unknown:
         raise AdapterError(
-            f"GGUF cannot express {listing(unknown)}: it takes the layers' projections other than experts "
-            "and routers, and the embedding and head if tie_word_embeddings is false. Filter the rest out."
+            f"GGUF cannot express {listing(unknown)}: it takes the layers' projections, and the embedding "
+            "and head if tie_word_embeddings is false. Leave the rest out with exclude=."
         )
-    return {module: known[bare(module)] for module in updates}
+    return stored
+
+
+def _unfused(module: str, update: Update) -> dict[str, Update]:
+    """Stacked experts, with the gate and up projections as a stack each."""
+    (paths,) = member_paths(module.replace(".experts.", ".experts.*."), None)
+    rows = update.factors[1].chunk(len(paths), dim=1)
+    return {path: replace(update, b=b) for path, b in zip(paths, rows, strict=True)}
+
+
+def _refuse_misapplied(updates: Mapping[str, Update], architecture: str) -> None:
+    endings = _ARCHITECTURES[architecture].without_lora
+    if modules := [module for module in updates if module.endswith(endings)]:
+        pattern = "|".join(ending for ending in endings if any(name.endswith(ending) for name in modules))
+        raise AdapterError(
+            f"llama.cpp does not apply LoRA to {listing(modules)} as it was trained. Train without them, "
+            f"merge the adapter into the model, or do without their part with exclude={pattern!r}."
+        )

@@ -4,7 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch_lm_utils.models.readers.gguf.names import GEMMA4_NAMES, LFM_NAMES, QWEN3_5_NAMES
+from torch_lm_utils.models.readers.gguf.names import (
+    GEMMA4_NAMES,
+    LFM_NAMES,
+    QWEN3_5_NAMES,
+    QWEN_EXPERT_NAMES,
+    expert_names,
+)
 
 WINDOW, WINDOW_PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 
@@ -28,6 +34,8 @@ class Architecture:
     """Its rope is wrong without the `rope_freqs` tensor."""
     layers_of_27b: int | None = None
     """Gemma's 27B models scale their queries in another way, and only their depth tells them apart."""
+    without_lora: tuple[str, ...] = ()
+    """The ends of the paths of modules whose LoRA llama.cpp would load, and then leave out or misapply."""
 
 
 _NORM_AFTER_ATTENTION = {"post_attention_layernorm": "post_attention_norm"}
@@ -40,7 +48,7 @@ ARCHITECTURES = {
     "smollm3": Architecture("smollm3", interleaved=True, assumed={"attention.rope_pattern": 4}),
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3"),
-    "qwen3moe": Architecture("qwen3_moe"),
+    "qwen3moe": Architecture("qwen3_moe", names=QWEN_EXPERT_NAMES),
     "qwen3vl": Architecture("qwen3_vl_text"),
     "qwen35": Architecture("qwen3_5_text", names=_NORM_AFTER_ATTENTION | QWEN3_5_NAMES),
     "qwen35moe": Architecture("qwen3_5_moe_text", names=_NORM_AFTER_ATTENTION | QWEN3_5_NAMES),
@@ -67,10 +75,17 @@ ARCHITECTURES = {
         names=_NORM_AFTER_ATTENTION | GEMMA4_NAMES,
         other_types=("gemma4_unified_text",),
         needs_divisors=True,
+        # It scales each expert's output before it adds LoRA, and not after.
+        without_lora=("per_layer_model_projection", "experts.down_proj"),
     ),
     # In Granite, a false `rope.scaling.finetuned` turns rope off.
     "granite": Architecture("granite", interleaved=True, fixed={"rope.scaling.finetuned": True}),
-    "granitemoe": Architecture("granitemoe", interleaved=True, fixed={"rope.scaling.finetuned": True}),
+    "granitemoe": Architecture(
+        "granitemoe",
+        interleaved=True,
+        fixed={"rope.scaling.finetuned": True},
+        names=expert_names("block_sparse_moe.", "router"),
+    ),
     "lfm2": Architecture("lfm2", names=_LFM2_NAMES),
     "lfm2moe": Architecture("lfm2_moe", fixed={"expert_gating_func": 2}, names=_LFM2_NAMES),
     "lfm3": Architecture("lfm3", names=LFM_NAMES | {"self_attn.g_proj": "attn_gate"}, needs_divisors=True),
