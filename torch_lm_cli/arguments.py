@@ -42,6 +42,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     _text_commands(commands)
     _serve_command(commands)
     _file_commands(commands)
+    _extract_and_merge_commands(commands)
     _export_command(commands)
     _weights_commands(commands)
     _diagnostic_commands(commands)
@@ -100,9 +101,11 @@ def _file_commands(commands: Any) -> None:
     inspect.add_argument("--weight-dir", metavar="FOLDER", help="where a manifest's weights are")
     inspect.add_argument("--all", action="store_true", help="list every row in a terminal too")
 
-    convert = _command(commands, "convert", "Write an adapter in another format.", _source, _filters, _force)
+    summary = "Write an adapter in another format, or with a lower rank."
+    convert = _command(commands, "convert", summary, _source, _filters, _force)
     convert.add_argument("out", help="the folder or file to write")
     convert.add_argument("--format", choices=("peft", "gguf", "litert"), help="default: by out's suffix")
+    convert.add_argument("--rank", type=int, metavar="N", help="write the nearest adapter of this rank")
     for parser in (inspect, convert):
         parser.add_argument("--config", metavar="MODEL", help="the base model, for formats that need it")
 
@@ -111,6 +114,20 @@ def _file_commands(commands: Any) -> None:
     quantize.add_argument("out", help="the folder to write")
     quantize.add_argument("--quantize", choices=_KINDS, help="default: int8, or as a quantised model is")
     _calibration(quantize)
+
+
+def _extract_and_merge_commands(commands: Any) -> None:
+    summary = "Write the adapter that comes nearest to turning a base model into a fine-tuned one."
+    extract = _command(commands, "extract", summary, _threads, _force)
+    _source(extract, "tuned")
+    _source(extract, "base", flag_prefix="base-")
+    extract.add_argument("out", help="the PEFT folder to write")
+    extract.add_argument("--rank", type=int, required=True, metavar="N", help="the rank of each update")
+    _module_filters(extract.add_argument_group("the modules to compare").add_argument)
+
+    summary = "Write a model with an adapter folded into its weights."
+    merge = _command(commands, "merge", summary, _model, _threads, _adapter, _force)
+    merge.add_argument("out", help="the folder to write")
 
 
 def _export_command(commands: Any) -> None:
@@ -177,10 +194,10 @@ def _diagnostic_commands(commands: Any) -> None:
     check.add_argument("--original", metavar="MODEL", help="default: the one that an export was made from")
 
 
-def _source(parser: ArgumentParser, name: str = "source") -> None:
+def _source(parser: ArgumentParser, name: str = "source", flag_prefix: str = "") -> None:
     parser.add_argument(name, help="a folder, a file, or a hub id such as owner/name or owner/name:Q4_K_M")
-    parser.add_argument("--revision", metavar="NAME", help="a branch, tag or commit on the hub")
-    parser.add_argument("--subfolder", metavar="NAME", help=f"a folder inside the {name}")
+    parser.add_argument(f"--{flag_prefix}revision", metavar="NAME", help="a branch, tag or commit on the hub")
+    parser.add_argument(f"--{flag_prefix}subfolder", metavar="NAME", help=f"a folder inside the {name}")
 
 
 def _model(parser: ArgumentParser) -> None:
@@ -233,9 +250,7 @@ def _adapter(parser: ArgumentParser) -> None:
 
 def _filters(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("reading an adapter").add_argument
-    add("--include", action="append", metavar="REGEX", help="keep the names that match; may be repeated")
-    add("--exclude", action="append", metavar="REGEX", help="drop the names that match; may be repeated")
-    add("--layers", action="extend", type=_layers, metavar="LIST", help="keep these layers, such as 0-3,7")
+    _module_filters(add)
     add(
         "--lora-scaling",
         action=_Once,
@@ -243,6 +258,12 @@ def _filters(parser: ArgumentParser) -> None:
         metavar="X",
         help="alpha / rank, for a file that has no scale",
     )
+
+
+def _module_filters(add: Callable[..., object]) -> None:
+    add("--include", action="append", metavar="REGEX", help="keep the names that match; may be repeated")
+    add("--exclude", action="append", metavar="REGEX", help="drop the names that match; may be repeated")
+    add("--layers", action="extend", type=_layers, metavar="LIST", help="keep these layers, such as 0-3,7")
 
 
 def _generation(parser: ArgumentParser) -> None:

@@ -8,7 +8,7 @@ from torch_lm_utils.errors import AdapterError, ContextOverflowError, Error, For
 from torch_lm_utils.forking import close_openmp_pool_before_forks as _close_openmp_pool_before_forks
 from torch_lm_utils.generation.batch import Batch
 from torch_lm_utils.generation.generation import Generation
-from torch_lm_utils.lora import Adapter, is_lora_input_name, load_adapter
+from torch_lm_utils.lora import Adapter, extract_adapter, is_lora_input_name, load_adapter
 from torch_lm_utils.media.data import AudioData, VisionData, combine_audio, combine_vision
 from torch_lm_utils.nn import attach, merge
 from torch_lm_utils.runtime.info import info
@@ -40,6 +40,7 @@ __all__ = [
     "combine_audio",
     "combine_vision",
     "external",
+    "extract_adapter",
     "info",
     "is_lora_input_name",
     "load_adapter",

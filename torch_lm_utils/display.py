@@ -1,6 +1,6 @@
 """Compact summaries of objects, as text for a terminal and as HTML for a notebook."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
 
@@ -50,6 +50,13 @@ class Summarized:
 
     def _repr_html_(self) -> str:
         return self._summary().html()
+
+
+class CompletesKeys:
+    """Makes Tab complete a mapping's keys in a notebook, as it does a dict's."""
+
+    def _ipython_key_completions_(self: Iterable[str]) -> list[str]:
+        return list(self)
 
 
 def listing(items: Collection[str], separator: str = ", ", limit: int = 4) -> str:

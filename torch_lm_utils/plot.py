@@ -19,7 +19,6 @@ from torch_lm_utils.chunks.chunk import DecoderChunk
 from torch_lm_utils.extras import import_extra
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.lora.module_paths import bare, layer_of
-from torch_lm_utils.lora.update import Update
 from torch_lm_utils.runtime.session import Session
 from torch_lm_utils.sequence.stepping import catch_up
 
@@ -153,7 +152,7 @@ def adapter(adapter: Adapter, *, ax: "Axes | None" = None) -> "Figure":
     strengths: dict[tuple[str, int], float] = {}
     for path, update in adapter.items():
         place = _place(path)
-        strengths[place] = math.hypot(strengths.get(place, 0), _strength(update))
+        strengths[place] = math.hypot(strengths.get(place, 0), update.norm)
     modules = list(dict.fromkeys(module for module, _ in strengths))
     layers = sorted({layer for _, layer in strengths})
     grid = [[strengths.get((module, layer), torch.nan) for layer in layers] for module in modules]
@@ -173,14 +172,6 @@ def _place(path: str) -> tuple[str, int]:
     layer = layer_of(path)
     name = bare(path).replace(f".{layer}.", ".*.", 1).removeprefix("layers.*.")
     return re.sub(r"\.experts\.[0-9]+\.", ".experts.*.", name), -1 if layer is None else layer
-
-
-def _strength(update: Update) -> float:
-    if update.a is None or update.b is None:
-        return torch.nan
-    # The squared norm is trace(BᵀB AAᵀ), which needs only rank-sized matrices.
-    squared = ((update.b.mT @ update.b) * (update.a @ update.a.mT)).sum()
-    return abs(update.scale) * float(squared.clamp_min(0).sqrt())
 
 
 def _canvas(ax: "Axes | None", height: float) -> "tuple[Figure, Axes]":

@@ -80,6 +80,31 @@ def test_convert_there_and_back_keeps_pefts_logits(run, saved, tmp_path):
     torch.testing.assert_close(found, reference_logits(saved.adapted, IDS), atol=1e-3, rtol=0)
 
 
+def test_merge_and_then_extract_give_pefts_logits(run, saved, tmp_path):
+    expected = reference_logits(saved.adapted, IDS)
+    assert "needs an --adapter" in run("merge", saved.model, tmp_path / "merged", status=2).err
+    assert "as float32" in run("merge", saved.model, tmp_path / "merged", "--adapter", saved.adapter).out
+    torch.testing.assert_close(logits(tlu.load_model(tmp_path / "merged")), expected, atol=1e-3, rtol=0)
+
+    command = ("extract", tmp_path / "merged", saved.model, tmp_path / "back", "--rank", 4)
+    assert re.search(r"layers\.3\.mlp\.up_proj .* 100\.0%", run(*command).out)
+    adapted = logits(tlu.load_model(saved.model), tlu.load_adapter(tmp_path / "back"))
+    torch.testing.assert_close(adapted, expected, atol=1e-3, rtol=0)
+    config = json.loads((tmp_path / "back/adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], config["task_type"]) == (str(saved.model), "CAUSAL_LM")
+    assert "--force" in run(*command, status=2).err
+    assert "Wrote 7 modules" in run(*command, "--layers", "2", "--force").out
+
+
+def test_convert_lowers_the_rank(run, saved, tmp_path):
+    assert re.search(r"rank 1 keeps \d\d\.\d%", run("convert", saved.adapter, tmp_path, "--rank", 1).out)
+    smaller = tlu.load_adapter(tmp_path)
+    for path, (a, b, scale) in adapters.factors(saved.adapted).items():
+        u, values, vh = torch.linalg.svd(scale * b @ a)
+        torch.testing.assert_close(smaller[path].delta(), values[0] * u[:, :1] @ vh[:1])
+    assert "at least 1" in run("convert", saved.adapter, tmp_path / "none", "--rank", 0, status=2).err
+
+
 def test_convert_refuses_what_litert_cannot_hold_until_it_is_filtered(run, saved, tmp_path):
     command = ("convert", saved.adapter, tmp_path / "a.bin", "--format", "litert", "--config", saved.model)
     assert "mlp" in run(*command, status=2).err

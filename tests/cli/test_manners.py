@@ -17,6 +17,8 @@ COMMANDS = [
     "serve",
     "inspect",
     "convert",
+    "extract",
+    "merge",
     "quantize",
     "weights",
     "info",

@@ -181,6 +181,19 @@ def test_swaps_reach_a_compiled_model_and_compile_once(build):
     assert len(graphs) == 3 or type(module[0]) is Doubling
 
 
+def test_a_compiled_model_takes_more_strengths_and_ranks_than_torch_would_recompile_for():
+    torch.compiler.reset()
+    module, adapter = stack(), lora()
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+    base = compiled(X)
+    for step in range(2, 14):
+        adapter = adapter + lora()
+        with tlu.attach(compiled, adapter / step):
+            assert_close(compiled(X), base + X @ adapter["0"].delta().T / step)
+            with tlu.attach(compiled, None):
+                assert compiled(X).equal(base)
+
+
 @pytest.mark.parametrize(
     ("family", "settings"),
     [

@@ -6,6 +6,7 @@ import warnings
 from copy import deepcopy
 from functools import cache
 from types import SimpleNamespace
+from unittest.mock import ANY
 
 import peft
 import pytest
@@ -222,16 +223,16 @@ def test_an_attached_adapter_follows_an_edit_to_its_experts(tmp_path):
     assert_same_logits(model, mixture("qwen3_moe"))
 
 
-@pytest.mark.parametrize("format", ["gguf", "litert"])
 @pytest.mark.parametrize("name", ["everything", "older"])
-def test_other_formats_refuse_experts_and_take_the_rest(name, format, tmp_path):
+def test_litert_refuses_experts_and_gguf_takes_them(name, tmp_path):
     train("qwen3_moe", name, tmp_path)
     adapter, model = tlu.load_adapter(tmp_path), mixture("qwen3_moe")
     with pytest.raises(tlu.AdapterError, match=r"cannot express .*mlp\.experts"):
-        adapter.filter("experts").save(tmp_path / "file", format, model.config)
-    adapter.filter("q_proj").save(tmp_path / "file", format, model.config)
-    again = tlu.merge(deepcopy(model), tlu.load_adapter(tmp_path / "file"))
-    assert_same_logits(again, tlu.merge(deepcopy(model), adapter.filter("q_proj")))
+        adapter.filter("experts").save(tmp_path / "litert", "litert", model.config)
+    for format, part in (("litert", adapter.filter("q_proj")), ("gguf", adapter)):
+        part.save(tmp_path / format, format, model.config)
+        again = tlu.merge(deepcopy(model), tlu.load_adapter(tmp_path / format))
+        assert_same_logits(again, tlu.merge(deepcopy(model), part))
 
 
 @pytest.mark.parametrize(
@@ -250,4 +251,4 @@ def test_the_plot_takes_a_layer_s_experts_together(name, row, tmp_path):
 def test_the_report(tmp_path):
     train("qwen3_moe", "gate and up", tmp_path)
     summary = tlu.load_adapter(tmp_path)._summary()
-    assert summary.rows[0] == ("model.layers.0.mlp.experts.gate_up_proj", 24, 28, 4, "1.5", "5 experts")
+    assert summary.rows[0] == ("model.layers.0.mlp.experts.gate_up_proj", 24, 28, 4, "1.5", ANY, "5 experts")

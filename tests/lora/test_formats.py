@@ -298,10 +298,13 @@ def test_written_gguf_is_the_converter_s(family, tmp_path):
 
 @pytest.mark.parametrize("family", GGUF_FAMILIES)
 def test_written_gguf_turns_the_base_model_s_file_into_the_tuned_one_s(family, tmp_path):
-    model, no_place = gguf_model(family), r"visual|experts|router|\.gate$|expert_gate|per_layer_model"
+    model, no_place = gguf_model(family), r"visual|per_layer_model"
     linears = [path for path, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
     targets = [path for path in linears if ".layers." in path and not re.search(no_place, path)]
-    tuned = peft_adapter(model, tmp_path, target_modules=targets).merge_and_unload()
+    parameters = adapters.EXPERTS_AND_ROUTERS if "moe" in family else None
+    tuned = peft_adapter(
+        model, tmp_path, target_modules=targets, target_parameters=parameters
+    ).merge_and_unload()
     adapter = tlu.load_adapter(tmp_path)
     adapter.save(tmp_path / "a.gguf", "gguf", model.config)
 
@@ -310,11 +313,21 @@ def test_written_gguf_turns_the_base_model_s_file_into_the_tuned_one_s(family, t
     factors = {tensor.name: torch.tensor(tensor.data) for tensor in file.tensors}
     for name in {name.rpartition(".")[0] for name in factors}:
         a, b = factors[f"{name}.lora_a"], factors[f"{name}.lora_b"]
-        tensors[name] = tensors[name] + file.fields["adapter.lora.alpha"].contents() / len(a) * b @ a
+        tensors[name] = tensors[name] + file.fields["adapter.lora.alpha"].contents() / a.shape[-2] * b @ a
     torch.testing.assert_close(tensors, gguf_tensors(tuned))
 
     again = tlu.load_adapter(tmp_path / "a.gguf", config=model.config)
     torch.testing.assert_close(tlu.merge(model, again).state_dict(), tuned.state_dict())
+
+
+def test_gguf_refuses_what_llama_cpp_would_leave_out(tmp_path):
+    model = gguf_model("gemma4_text")
+    adapter = tlu.load_adapter(peft_adapter(model, tmp_path))
+    with pytest.raises(
+        tlu.AdapterError, match=r"llama\.cpp does not apply.*exclude='per_layer_model_projection'"
+    ):
+        adapter.save(tmp_path / "a.gguf", "gguf")
+    assert not (tmp_path / "a.gguf").exists()
 
 
 @pytest.mark.parametrize("format", ["gguf", "litert", "peft"])

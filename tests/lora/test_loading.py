@@ -331,8 +331,8 @@ def test_describing_needs_no_scale(folder):
     assert facts["modules"].startswith("21 ") and facts["scales"].startswith("unknown")
 
 
-def test_a_peft_model_or_an_adapter_is_not_a_source(trained):
-    for source in (trained[1], tlu.load_adapter(trained[0])):
+def test_a_number_or_an_adapter_is_not_a_source(trained):
+    for source in (3, tlu.load_adapter(trained[0])):
         with pytest.raises(TypeError, match="a path, a hub id or a state dict"):
             tlu.load_adapter(source)
 

@@ -3,9 +3,23 @@
 from argparse import Namespace
 from collections.abc import Callable
 
-from torch_lm_cli.commands.files import convert, export, quantize, weights
+from torch_lm_cli.commands.files import convert, export, extract, merge, quantize, weights
 from torch_lm_cli.commands.reports import bench, check, info, inspect
 from torch_lm_cli.commands.text import chat, generate, serve
 
-_ALL = (bench, chat, check, convert, export, generate, info, inspect, quantize, serve, weights)
+_ALL = (
+    bench,
+    chat,
+    check,
+    convert,
+    export,
+    extract,
+    generate,
+    info,
+    inspect,
+    merge,
+    quantize,
+    serve,
+    weights,
+)
 COMMANDS: dict[str, Callable[[Namespace], int | None]] = {command.__name__: command for command in _ALL}

@@ -1,4 +1,4 @@
-"""The commands that write files: `convert`, `quantize`, `export` and `weights`."""
+"""The commands that write files: `convert`, `extract`, `merge`, `quantize`, `export` and `weights`."""
 
 from argparse import Namespace
 from pathlib import Path
@@ -8,7 +8,7 @@ from torch_lm_cli.messages import complain
 from torch_lm_utils import external
 from torch_lm_utils.display import format_bytes
 from torch_lm_utils.external.saving import save_checkpoint
-from torch_lm_utils.lora import load_adapter
+from torch_lm_utils.lora import extract_adapter, load_adapter
 from torch_lm_utils.lora.saving import PEFT_FOLDER
 from torch_lm_utils.runtime.exporting import EXPORT_FOLDER
 from torch_lm_utils.runtime.saving import MODEL_FOLDER
@@ -22,8 +22,34 @@ def convert(args: Namespace) -> None:
     format = args.format or _FORMATS.get(Path(args.out).suffix.lower(), "peft")
     _check_out(args.out, args.force, PEFT_FOLDER if format == "peft" else None)
     adapter = load_adapter(args.source, **flags.given(args, *flags.SOURCE, *flags.FILTERS, "config"))
+    if args.rank is not None:
+        adapter = adapter.truncated(args.rank)
     adapter.save(args.out, format, args.config, overwrite=args.force)
     print(f"Wrote {len(adapter):,} modules to {args.out} as {format}.")
+    if kept := adapter._summary().facts.get("kept"):
+        print(f"Of each update's squared norm, rank {args.rank} keeps {kept}.")
+
+
+def extract(args: Namespace) -> None:
+    _check_out(args.out, args.force, PEFT_FOLDER)
+    flags.set_threads(args)
+    tuned = Source(args.tuned, **flags.given(args, *flags.SOURCE))
+    base = Source(args.base, revision=args.base_revision, subfolder=args.base_subfolder)
+    adapter = extract_adapter(tuned, base, **flags.given(args, "rank", "include", "exclude", "layers"))
+    adapter.save(args.out, overwrite=args.force)
+    print(adapter._summary().text(max_rows=None))
+    print(f"Wrote {len(adapter):,} modules to {args.out}.")
+
+
+def merge(args: Namespace) -> None:
+    _check_out(args.out, args.force, MODEL_FOLDER)
+    model, adapter = flags.load(args)
+    adapter = adapter or model._engine.adapter
+    if adapter is None:
+        raise ValueError(f"merge needs an --adapter, since {args.model} has none in its folder.")
+    merged = model.merged(adapter)
+    merged.save(args.out, overwrite=args.force)
+    print(f"Wrote {args.out} as {' + '.join(merged._engine.weights.formats())}.")
 
 
 def quantize(args: Namespace) -> None:

@@ -65,6 +65,10 @@ class TorchLM(TemplateLM):  # type: ignore[misc]
         if not self._tokenizer.eos_token_ids:
             raise UnsupportedError("lm-eval needs an end-of-text token: set eos_token_id in config.json.")
 
+    def __repr__(self) -> str:
+        adapter = "" if self._session.keywords["adapter"] is None else " with an adapter"
+        return f"TorchLM({self._model._name}{adapter}, max_length={self.max_length})"
+
     @cached_property
     def eot_token_id(self) -> int:
         """The tokenizer's end-of-text token, or else the model's."""

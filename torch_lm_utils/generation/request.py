@@ -58,6 +58,9 @@ class Request(Resumable):
             else:
                 output.release()  # Its text becomes a piece, which is what the reader waits for.
 
+    def __repr__(self) -> str:
+        return f"Request({self.output.stop_reason or 'unfinished'}: {self.stats})"
+
     # For the server
 
     def score_prompt(self) -> None:

@@ -12,13 +12,16 @@ import torch
 import xxhash
 from torch import Tensor
 
-from torch_lm_utils.display import Summarized, Summary, format_bytes, listing
+from torch_lm_utils.arguments import count_of
+from torch_lm_utils.display import CompletesKeys, Summarized, Summary
 from torch_lm_utils.lora.base_facts import BaseFacts
 from torch_lm_utils.lora.formats import gguf, litert, peft_writer
 from torch_lm_utils.lora.fusion import fused_for
+from torch_lm_utils.lora.low_rank import truncated
 from torch_lm_utils.lora.module_paths import Layers, bare, select
+from torch_lm_utils.lora.summary import summarize
 from torch_lm_utils.lora.tokenizer_sum import joined_tokenizer
-from torch_lm_utils.lora.update import PART_NAMES, UNADDABLE, Update, add_update, refuse_parts
+from torch_lm_utils.lora.update import UNADDABLE, Update, add_update, refuse_parts
 from torch_lm_utils.storage.overwriting import FileStamp, Target
 from torch_lm_utils.storage.patterns import Patterns
 from torch_lm_utils.storage.system.paths import StrPath
@@ -28,16 +31,17 @@ _WRITTEN_FORMATS = ("peft", "gguf", "litert", "tflite")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Adapter(Summarized, Mapping[str, Update]):
+class Adapter(Summarized, CompletesKeys, Mapping[str, Update]):
     """A LoRA adapter: a read-only mapping from module paths to updates. See `load_adapter` and `new_adapter`.
 
     `adapter[path]` is an `Update`, with the float32 factors `.a` `[rank, in]` and `.b` `[out, rank]`, and
-    `.scale`. The module's weight `W` then acts as `W + scale * b @ a`. Print an adapter to list its modules.
+    `.scale`. The module's weight `W` then acts as `W + scale * b @ a`, which is `W + adapter[path].delta()`.
+    Print an adapter to list its modules.
 
-    `a + b`, `a - b`, `0.5 * a`, `-a` and `sum(adapters)` give new adapters, whose change to each weight is
-    exactly that sum, difference or multiple. The terms may have different ranks and modules. The operators
-    raise `AdapterError` for DoRA, and for replaced weights, biases or token rows, which are not such changes,
-    and for terms whose tokenizers or chat templates disagree.
+    `a + b`, `a - b`, `0.5 * a`, `a / 2`, `-a` and `sum(adapters)` give new adapters, whose change to each
+    weight is exactly that sum, difference or multiple. The terms may have different ranks and modules. The
+    operators raise `AdapterError` for DoRA, and for replaced weights, biases or token rows, which are not
+    such changes, and for terms whose tokenizers or chat templates disagree.
 
     The tensors can be edited in place, as in `adapter[path].b.zero_()` or by an optimiser. An edit applies
     the next time that the adapter is used. Only `filter` gives an adapter that shares them.
@@ -168,6 +172,21 @@ class Adapter(Summarized, Mapping[str, Update]):
         updates = {path: replace(u, scale=u.scale * float(strength)) for path, u in self.items()}
         return replace(self, _updates=_copied(updates))
 
+    def truncated(self, rank: int) -> "Adapter":
+        """The nearest adapter of at most this rank: each update keeps its largest singular values.
+
+        Each expert is truncated by itself. Replaced weights, biases and DoRA's magnitudes stay as they are.
+
+        Args:
+            rank: At least 1. An update that has no more stays as it is.
+
+        Returns:
+            A new adapter, with tensors of its own. `adapter[path].kept` is the share that an update kept.
+        """
+        rank = count_of("rank", rank, 1)
+        updates = {path: truncated(update, rank) for path, update in self.items()}
+        return replace(self, _updates=_copied(updates))
+
     def to(self, device: torch.device | str) -> "Adapter":
         """A copy of the adapter on `device`, to attach to a module that is there."""
         return replace(self, _updates=_copied(self, device))
@@ -215,6 +234,12 @@ class Adapter(Summarized, Mapping[str, Update]):
 
     __rmul__ = __mul__
 
+    def __truediv__(self, divisor: SupportsFloat) -> "Adapter":
+        """`a / 2` is `0.5 * a`."""
+        if not isinstance(divisor, SupportsFloat):
+            return NotImplemented
+        return self * (1 / float(divisor))
+
     def __neg__(self) -> "Adapter":
         return -1 * self
 
@@ -255,23 +280,7 @@ class Adapter(Summarized, Mapping[str, Update]):
             litert.write(updates, target, base)
 
     def _summary(self) -> Summary:
-        low_rank = [update for update in self.values() if update.rank]
-        zero = [path for path, update in self.items() if update.b is not None and not update.b.any()]
-        facts = {
-            "format": self.format,
-            "modules": f"{len(self):,} ({listing(dict.fromkeys(p.split('.')[-1] for p in self), limit=10)})",
-            "ranks": listing([str(rank) for rank in sorted({update.rank for update in low_rank})]),
-            "scales": listing(dict.fromkeys(map(_scale, low_rank))),
-            "size": format_bytes(sum(tensor.nbytes for tensor in self._tensors)),
-            "tokenizer": listing(self.tokenizer_files),
-        }
-        if self.filtered_out:
-            facts["filtered out"] = f"{len(self.filtered_out):,} ({listing(self.filtered_out)})"
-        if zero:
-            facts["warning"] = f"B is all zero (untrained?) in {len(zero):,} modules: {listing(zero)}"
-        rows = [_row(path, update, path in zero) for path, update in self.items()]
-        columns = ("module", "in", "out", "rank", "scale", "notes")
-        return Summary("Adapter", {name: fact for name, fact in facts.items() if fact}, columns, rows)
+        return summarize(self, self.format, self.filtered_out, self.tokenizer_files)
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
@@ -288,17 +297,3 @@ def _copied(updates: Mapping[str, Update], device: torch.device | str | None = N
         path: update.mapped(lambda _, tensor: tensor.detach().to(device, copy=True))
         for path, update in updates.items()
     }
-
-
-def _scale(update: Update) -> str:
-    return "unknown" if math.isnan(update.scale) else f"{update.scale:.4g}"
-
-
-def _row(path: str, update: Update, zero: bool) -> tuple[object, ...]:
-    notes = ["all-zero B"] if zero else []
-    notes += [PART_NAMES[part] for part in update.tensors() if part in PART_NAMES]
-    if not update.rank:
-        return path, "", "", "", "", ", ".join(notes)
-    *experts, outputs, inputs = update.shape
-    notes += [f"{count:,} experts" for count in experts]
-    return path, inputs, outputs, update.rank, _scale(update), ", ".join(notes)

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from os import PathLike
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from torch_lm_utils.display import Summary, listing
 from torch_lm_utils.errors import AdapterError
 from torch_lm_utils.lora.adapter import Adapter
 from torch_lm_utils.lora.base_facts import BaseFacts
 from torch_lm_utils.lora.detection import read_source, read_tensors
+from torch_lm_utils.lora.formats import peft_model
 from torch_lm_utils.lora.formats.tflite import NoWeightsError
 from torch_lm_utils.lora.module_paths import Layers, select
 from torch_lm_utils.lora.raw_adapter import RawAdapter
@@ -27,7 +28,7 @@ _NO_SCALE = "does not say how strong the adapter is, and no adapter_config.json 
 
 
 def load_adapter(
-    source: StrPath | Mapping[str, Tensor],
+    source: StrPath | Mapping[str, Tensor] | nn.Module,
     *,
     include: Patterns = None,
     exclude: Patterns = None,
@@ -40,13 +41,10 @@ def load_adapter(
     """Load a LoRA adapter from PEFT, mlx-lm, torchtune, llama.cpp (GGUF) or LiteRT.
 
     The format is recognised from the contents. Every tensor is applied, removed by a filter, or named in an
-    error. The tensors are copied, so a training run may overwrite the file afterwards.
-
-    From a live PEFT model, load `peft.get_peft_model_state_dict(model)`. Its plain `state_dict()` also holds
-    the base weights, which become part of the adapter.
+    error. The tensors are copied, so a training run may overwrite the file, or train on, afterwards.
 
     Args:
-        source: A folder, a file, a hub id or a state dict.
+        source: A folder, a file, a hub id, a state dict, or a PEFT model, which gives its active adapter.
         include: A regular expression, or several. Only the modules whose paths have a match are kept.
         exclude: The same, for the modules to leave out. It wins over `include`.
         layers: The number of the layer to keep, or several. This also drops the embedding and the head.
@@ -68,14 +66,15 @@ def load_adapter(
         FormatError: A file is damaged or past a limit.
         UnsupportedError: The adapter only looks like LoRA, as PiSSA does, or its format's extra is missing.
     """
-    if isinstance(source, Adapter) or not isinstance(source, str | PathLike | Mapping):
+    if isinstance(source, Adapter) or not isinstance(source, str | PathLike | Mapping | nn.Module):
         raise TypeError(
-            f"source must be a path, a hub id or a state dict, not {type(source).__name__}. "
-            "For a PEFT model, pass the folder that its save_pretrained wrote."
+            f"source must be a path, a hub id or a state dict, or a PEFT model, not {type(source).__name__}."
         )
     base = BaseFacts.read(config)
     if isinstance(source, Mapping):
         raw = read_tensors(source, "The state dict", None, base)
+    elif isinstance(source, nn.Module):
+        raw, base = peft_model.read(source, base)
     else:
         raw, base = read_source(Source(source, revision=revision, subfolder=subfolder), base)
     names = dict.fromkeys([*sorted(raw.modules, key=in_layer_order), *raw.strays])

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError
+from torch_lm_utils.precision import no_autocast
 
 MAX_RANK = 4096
 
@@ -45,6 +46,7 @@ class Update:
         bias: A replacement for the module's bias.
         token_ids: The rows of an embedding or head that `token_rows` replace.
         token_rows: `[len(token_ids), hidden]`.
+        kept: After `truncated` or `extract_adapter`, the share of the change's squared norm that is left.
     """
 
     a: Tensor | None = None
@@ -58,6 +60,7 @@ class Update:
     bias: Tensor | None = None
     token_ids: tuple[int, ...] = ()
     token_rows: Tensor | None = None
+    kept: float | None = None
 
     @property
     def rank(self) -> int:
@@ -80,6 +83,33 @@ class Update:
         """The shape of `b @ a`: `[out, in]` or `[experts, out, in]`."""
         a, b = self.factors
         return *b.shape[:-1], a.shape[-1]
+
+    def delta(self) -> Tensor:
+        """`scale * b @ a`, the change to the weight, as float32 `[out, in]` or `[experts, out, in]`.
+
+        An `Embedding` and GPT-2's `Conv1D` store their weights as `[in, out]`, so they change by `delta().T`.
+
+        Raises:
+            AdapterError: The change depends on the model's own weight, as with DoRA or a replaced weight.
+        """
+        parts = [PART_NAMES[part] for part in self.tensors() if part in ("magnitude", "weight", "token_rows")]
+        if parts or not self.rank:
+            raise AdapterError(
+                f"This update has {listing(parts) or 'no factors'}, so scale * b @ a is not its change. "
+                "Merge the adapter, and subtract the base model's weight."
+            )
+        a, b = self.factors
+        with no_autocast():
+            return self.scale * b @ a
+
+    @property
+    def norm(self) -> float:
+        """The Frobenius norm of `scale * b @ a`, or NaN without factors."""
+        if not self.rank:
+            return torch.nan
+        a, b = (factor.detach().cpu().double() for factor in self.factors)
+        squared = ((b.mT @ b) * (a @ a.mT)).sum()  # trace(BᵀB AAᵀ) needs only rank-sized matrices.
+        return abs(self.scale) * float(squared.clamp_min(0).sqrt())
 
     def tensors(self) -> dict[str, Tensor]:
         """The tensors that are present, by field name."""
@@ -104,7 +134,8 @@ class Update:
 
     def __repr__(self) -> str:
         shapes = (f"{name}={list(tensor.shape)}" for name, tensor in self.tensors().items())
-        return f"Update({', '.join(shapes)}, scale={self.scale:g})"
+        kept = "" if self.kept is None else f", kept={self.kept:.4f}"
+        return f"Update({', '.join(shapes)}, scale={self.scale:g}{kept})"
 
 
 def refuse_parts(updates: Mapping[str, Update], purpose: str, *parts: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from torch_lm_utils.display import Summarized, Summary
+from torch_lm_utils.display import CompletesKeys, Summarized, Summary
 from torch_lm_utils.models.blocks import Experts
 from torch_lm_utils.models.families import FAMILIES
 from torch_lm_utils.models.readers.checkpoint import named_weights
@@ -15,7 +15,7 @@ from torch_lm_utils.quant.matrix import format_name, to_float32
 from torch_lm_utils.read_only import ReadOnly
 
 
-class WeightMap(Summarized, ReadOnly, Mapping[str, Tensor]):
+class WeightMap(Summarized, CompletesKeys, ReadOnly, Mapping[str, Tensor]):
     """What `Model.weights` gives. A value is made when it is asked for, and is the caller's own copy."""
 
     def __init__(self, weights: Weights) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from torch_lm_utils.display import Summarized, Summary, format_bytes
+from torch_lm_utils.display import CompletesKeys, Summarized, Summary, format_bytes
 from torch_lm_utils.read_only import ReadOnly
 from torch_lm_utils.storage.patterns import Patterns, select
 from torch_lm_utils.storage.spec import TensorSpec
@@ -35,7 +35,7 @@ class StoredTensor(NamedTuple):
         return flat.view(shape)
 
 
-class TensorMap(Summarized, ReadOnly, Mapping[str, torch.Tensor]):
+class TensorMap(Summarized, CompletesKeys, ReadOnly, Mapping[str, torch.Tensor]):
     """A read-only mapping from names to memory-mapped tensors. Get one from `open_tensors`.
 
     `tensors[name]` is a view of the file, and is read from disk when it is used. It is a copy only if the

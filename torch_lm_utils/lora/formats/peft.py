@@ -18,7 +18,7 @@ _NAMED = re.compile(
     r"\.(lora_[AB]|lora_embedding_[AB]|lora_magnitude_vector|trainable_tokens_delta|modules_to_save)"
     r"\.(?!(?:weight|bias)$)([^.]+)"
 )
-_ADAPTER_ALONE = "load peft.get_peft_model_state_dict(model), or the folder that save_pretrained writes"
+_ADAPTER_ALONE = "give load_adapter the PEFT model itself, or peft.get_peft_model_state_dict(model)"
 # Longer endings first.
 _PARTS = {
     ".lora_A.weight": "a",

@@ -61,11 +61,13 @@ def unflatten(raw: RawAdapter, config: PeftConfig, base: BaseFacts) -> dict[str,
 
 def flatten(path: str, update: Update, paths: Container[str]) -> tuple[str, Update]:
     """PEFT's wrapper and flat factors for the stacked weight `path`, in an adapter that has `paths`."""
-    module, _, name = path.rpartition(".")
     a, b = update.factors
-    if name == _GATE_UP and f"{module}.{_DOWN}" in paths:
-        module += ".base_layer"
-    return module, Update(a.flatten(0, 1), b.permute(1, 2, 0).flatten(1))
+    return wrapper_of(path, paths), Update(a.flatten(0, 1), b.permute(1, 2, 0).flatten(1))
+
+
+def wrapper_of(path: str, paths: Container[str]) -> str:
+    module, _, name = path.rpartition(".")
+    return f"{module}.base_layer" if name == _GATE_UP and f"{module}.{_DOWN}" in paths else module
 
 
 def _weight_of(wrapper: str, wrappers: Container[str], block: str, config: PeftConfig, where: str) -> str:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from statistics import mode
 from typing import Any
 
@@ -45,7 +46,7 @@ def write(
             f"The adapter's modules lie under {listing(sorted(map(repr, prefixes)))}, and PEFT would skip "
             "those that are not its model's. To rename them, pass the base model's folder or id as config=."
         )
-    alpha, updates = with_one_alpha(updates)
+    alpha, updates = with_one_alpha({path: _wrapped(update) for path, update in updates.items()})
     fields = _lora_fields(updates, alpha) | _base_fields(updates, base, carried)
     tensors = {}
     for path, update in updates.items():
@@ -58,6 +59,14 @@ def write(
         (staged / CONFIG_FILE).write_text(json.dumps(fields, indent=2) + "\n")
         write_files(tokenizer_files, staged)
         write_safetensors(tensors, staged / PEFT_WEIGHTS, folder_metadata(staged / PEFT_WEIGHTS))
+
+
+def _wrapped(update: Update) -> Update:
+    """PEFT loads a base weight only into a module that it wraps, so a whole embedding gets a zero LoRA."""
+    if not update.embedding or update.base_weight is None or update.rank or update.token_ids:
+        return update
+    tokens, width = update.base_weight.shape
+    return replace(update, a=torch.ones(1, tokens), b=torch.zeros(width, 1))
 
 
 def _names_its_task(carried: Mapping[str, Any]) -> bool:

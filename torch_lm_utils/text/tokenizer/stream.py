@@ -93,3 +93,6 @@ class TextStream:
         """What is left when the ids end: U+FFFD for an unfinished character, or else ""."""
         pending, self._pending = self._pending, b""
         return pending.decode(errors="replace")
+
+    def __repr__(self) -> str:
+        return f"TextStream(unfinished={self._pending!r})"

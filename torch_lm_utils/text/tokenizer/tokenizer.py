@@ -59,6 +59,10 @@ class Tokenizer(ReadOnly):
         ends = dict.fromkeys([*eos_token_ids, self.token_id(self._special_tokens.get("eos_token", ""))])
         vars(self).update(eos_token_ids=tuple(i for i in ends if i is not None))
 
+    def __repr__(self) -> str:
+        ends = [self.decode([token]) for token in self.eos_token_ids]
+        return f"Tokenizer({self._backend.get_vocab_size():,} tokens, texts end with {ends})"
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Turn text into token ids.
 
