@@ -1,24 +1,21 @@
-"""From a prompt to its last token.
+"""From a prompt to its last token. Five short files hold the whole way, in this order:
 
-`Session.chat` and `Session.generate` (runtime/session.py) make a `Request` of a prompt, and return it inside
-a `Generation`. Nothing is computed until that is read. Then each token takes this way:
+    entry.py      `chat` tokenizes the conversation, and returns a `Request` inside a `Generation`.
+    reader.py     Reading that `Generation` runs its scheduler until there is new text.
+    scheduler.py  Each round decodes and prefills. A forward pass gives each request its logits.
+    request.py    `advance` samples a token from those, and adds it or ends the request.
+    output.py     Tokens become the pieces of text that the reader gets.
 
-    Generation._run        generation.py  runs its scheduler until there is new text
-    Scheduler.run_until    scheduler.py   chooses the requests of a round
-    prefill or decode      steps.py       one pass of the model, which gives logits
-    Request.advance        request.py     samples a token, and adds it or ends
-    Output.release         output.py      turns tokens into text
+There is no shared pool of pages. Each request's `sequence` has its tokens (`sequence.log.tokens`) and its own
+KV cache. A `Slice` is the next tokens that this cache lacks, and `run_model` is a forward pass over slices.
 
-There is no shared pool of pages. A request's `sequence` has its tokens (`log`) and its own KV cache, which
-holds the first `cursor.position` of them. These calls on it (sequence/stepping.py and sequence.py) can be
-taken on trust:
+No other file is needed for a plain request. Each serves one case, behind one call:
 
-    next_slice     gives the tokens that the cache lacks
-    run_model       runs the model on such slices, which writes their keys and values
-    rewind, seek   cut the cache back, which an ordinary request never needs
+    chat/             templates, pictures, sliding windows, and text that was fed before a chat
+    rounds/           admission, the size of a step, asyncio, and `Resumable`: errors, Ctrl-C and cancelling
+    drafts/           speculative decoding
+    session_core.py   locks, and undoing a call that fails
+    generation.py     the properties that users read, such as `text` and `tool_calls`
 
-`Backend.exact_tokens` is the most tokens that can share a step with no change to any one's result.
-
-On a first reading, skip the locks, guesses (drafts/), `repair` (errors and Ctrl-C) and `is_up_to_date` (a
-session that was edited in mid-reply). chat.py makes a chat's prompt, and options.py checks the options.
+The rest are named after what they add: options, stop strings, logprobs, stats, batches and the prompt cache.
 """

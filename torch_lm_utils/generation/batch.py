@@ -18,7 +18,7 @@ class Batch(ReadOnly):
     """
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._scheduler = engine, Scheduler()
+        self._engine, self._scheduler = engine, Scheduler(is_shared=True)
 
     def add(self, generation: Generation) -> Generation:
         """Add a generation to the batch, at any time and from any thread.

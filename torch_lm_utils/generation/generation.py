@@ -1,12 +1,13 @@
-"""Text as it is generated."""
+"""What users hold: the properties of a generation, and reading it with asyncio. reader.py runs it."""
 
 import asyncio
 import copy
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
-from torch_lm_utils.generation.output import Output, StopReason
+from torch_lm_utils.generation.output import StopReason
+from torch_lm_utils.generation.reader import Reader
 from torch_lm_utils.generation.request import Request
 from torch_lm_utils.generation.rounds.queue import Condition
 from torch_lm_utils.generation.scheduler import Scheduler
@@ -16,11 +17,7 @@ from torch_lm_utils.sampling.logprobs import TokenLogprob
 from torch_lm_utils.text.replies.parsing import Reply
 
 
-def _never() -> bool:
-    return False
-
-
-class Generation(ReadOnly):
+class Generation(Reader, ReadOnly):
     """The result of `generate` or `chat`: text that is computed as you read it.
 
     If you go on with its session before reading any of it, it first runs to its end. There are two ways to
@@ -37,13 +34,6 @@ class Generation(ReadOnly):
         RuntimeError: On reading, if another call has changed the session, or another thread is using it.
         UnsupportedError: On reading text, if the model has no tokenizer. `token_ids` needs none.
     """
-
-    def __init__(self, request: Request) -> None:
-        self._request, self._scheduler = request, Scheduler()
-        self._scheduler.queue.add(request)
-        self._is_batched = False
-        self._is_unread = True
-        self._pieces_read = 0
 
     @property
     def request(self) -> Request:
@@ -117,43 +107,13 @@ class Generation(ReadOnly):
         self._require_tokenizer()
         return self
 
-    def __next__(self) -> str:
-        try:
-            pieces = self._run(self._has_new_piece).pieces
-        except StopIteration as error:  # A loop would take it for the end of the text.
-            raise RuntimeError("A hook or a logits_processor raised StopIteration.") from error
-        text = pieces[self._pieces_read].text if self._pieces_read < len(pieces) else ""
-        if not text:  # Only the last piece can be empty.
-            raise StopIteration
-        self._pieces_read += 1
-        return text
-
-    def _has_new_piece(self) -> bool:
-        return self._pieces_read < len(self._request.output.pieces)
-
-    def _run(self, until: Condition = _never) -> Output:
-        """Run it on this thread, to its end or until the condition is true."""
-        request, self._is_unread = self._request, False
-        while not (request.output.stop_reason or until()):
-            request.raise_error()
-            # Alone, it keeps its session to this thread. In a batch, calls on the session wait for a round.
-            with nullcontext() if self._is_batched else request.sequence.lock.held(wait=False):
-                try:
-                    self._scheduler.run_until(lambda: request.has_halted() or until())
-                except KeyboardInterrupt:  # Between two rounds, the session can be ahead of the text.
-                    with self._paused():
-                        if request.is_up_to_date():
-                            request.repair()
-                    raise
-        return request.output
-
     async def wait(self, until: Condition | None = None) -> None:
         """Run it on another thread, to its end. Cancelling this cancels the generation.
 
         Args:
             until: To stop sooner. That thread calls it between steps, so it must be quick.
         """
-        request, until, self._is_unread = self._request, until or _never, False
+        request, until, self._is_unread = self._request, until or (lambda: False), False
 
         def is_over() -> bool:
             return request.has_halted() or self._scheduler is not scheduler or until()
@@ -202,10 +162,10 @@ class Generation(ReadOnly):
         """Move to a batch's scheduler."""
         if scheduler is self._scheduler or self._request.output.stop_reason:
             return
-        if self._is_batched:
+        if self._scheduler.queue.is_shared:
             raise ValueError("This generation is in another batch.")
         with self._request.sequence.lock.held(wait=False), self._scheduler.queue.lock.held():
-            self._scheduler, self._is_batched = scheduler, True
+            self._scheduler = scheduler
             scheduler.queue.add(self._request)
 
     def _finish_if_unread(self) -> None:

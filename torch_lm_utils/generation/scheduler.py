@@ -16,15 +16,16 @@ from torch_lm_utils.sequence.stepping import as_array, run_model
 class Scheduler:
     """A lone generation has its own, and a `Batch` shares one. It runs only while someone waits for text."""
 
-    def __init__(self) -> None:
-        self.queue = RequestQueue()
+    def __init__(self, *, is_shared: bool = False) -> None:
+        self.queue = RequestQueue(is_shared)
         self.waiters = Waiters()  # Only for asyncio.
 
     def run_until(self, is_met: Condition) -> None:
+        """Each round begins with the requests that the queue has admitted, and that have not ended."""
         with closing(self.queue.rounds(is_met)) as rounds:
             for admitted in rounds:
                 requests = speculate(admitted)  # Leaves out any that got this round's token from a guess.
-                decode_batches, prefills = plan_round(requests)
+                decode_batches, prefills = plan_round(requests)  # The shortest prompt comes last.
                 for batch in decode_batches:
                     decode(batch)
                 budget = TOKEN_BATCH

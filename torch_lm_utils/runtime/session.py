@@ -1,8 +1,8 @@
 """One sequence being decoded: its tokens, its state, its adapter and its conversation."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, TypeAlias, Unpack
 
 import torch
@@ -10,31 +10,27 @@ from torch import Tensor
 
 from torch_lm_utils.arguments import count_of, token_ids
 from torch_lm_utils.display import Summarized, Summary, format_bytes
-from torch_lm_utils.generation.chat import ChatArguments, ChatPrompt, chat_prompt, prompt_ending
+from torch_lm_utils.generation import entry
+from torch_lm_utils.generation.chat.template import ChatArguments
 from torch_lm_utils.generation.generation import Generation
 from torch_lm_utils.generation.options import Options
-from torch_lm_utils.generation.request import Request
+from torch_lm_utils.generation.session_core import SessionCore
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.media.vision import EncodedPicture
 from torch_lm_utils.read_only import ReadOnly
 from torch_lm_utils.sequence import inspection
-from torch_lm_utils.sequence.hooks import HookHandle, in_step
+from torch_lm_utils.sequence.hooks import HookHandle
 from torch_lm_utils.sequence.log import NO_TOKEN, Hook, Inputs
 from torch_lm_utils.sequence.placeholders import (
     Media,
     embedding_rows,
-    media_rows,
-    place_rows,
-    placeholder_ids,
 )
 from torch_lm_utils.sequence.sequence import TokenSequence
 from torch_lm_utils.sequence.session_file import save_session
-from torch_lm_utils.sequence.settings import attention_sinks
 from torch_lm_utils.sequence.stepping import logits_from, next_logits
 from torch_lm_utils.storage.system.paths import StrPath
 from torch_lm_utils.text.chat.conversation import Conversation
-from torch_lm_utils.text.chat.prompts import encode_prompt
-from torch_lm_utils.text.templates.messages import Message, has_parts, with_tools
+from torch_lm_utils.text.templates.messages import Message, has_parts
 from torch_lm_utils.text.tokenizer.tokenizer import Tokenizer
 
 Tokens: TypeAlias = Sequence[int] | Tensor
@@ -49,13 +45,11 @@ class Session(Summarized, ReadOnly):
     `max_length`, and RuntimeError if another thread is using the session.
     """
 
-    def __init__(self, sequence: TokenSequence, conversation: Conversation) -> None:
-        self._sequence, self._conversation = sequence, conversation
-        self._pictures: Sequence[EncodedPicture] = ()
-        self._generation: Generation | None = None
-        """The last one, until a call finds that it has ended."""
-        self._chat: ChatPrompt | None = None
-        """Its prompt, if it is a reply."""
+    def __init__(
+        self, sequence: TokenSequence, conversation: Conversation, pictures: Sequence[EncodedPicture] = ()
+    ) -> None:
+        self._core = SessionCore(sequence, conversation, pictures)
+        self._sequence, self._transaction = sequence, self._core.transaction
 
     @property
     def position(self) -> int:
@@ -70,8 +64,8 @@ class Session(Summarized, ReadOnly):
     @property
     def messages(self) -> list[dict[str, Any]]:
         """The conversation that `chat` will continue."""
-        self._finish_unread()
-        return copy.deepcopy([turn.message for turn in self._latest_conversation()])
+        self._core.finish_unread()
+        return copy.deepcopy([turn.message for turn in self._core.latest_conversation()])
 
     @property
     def adapter(self) -> Adapter | None:
@@ -205,19 +199,17 @@ class Session(Summarized, ReadOnly):
         with self._transaction(forgetting=count):
             if count > self.position:
                 raise ValueError(f"Cannot roll back {count} tokens: the session holds only {self.position}.")
-            self._truncate(self.position - count)
+            self._core.truncate(self.position - count)
 
     def reset(self) -> None:
         """Forget all tokens and messages. The adapter and the hooks stay."""
         with self._transaction(forgetting=self._sequence.settings.limit):
-            self._truncate(0)
+            self._core.truncate(0)
 
     def fork(self) -> "Session":
         """Give an independent copy of the session: its tokens, messages, cache, adapter and hooks."""
         with self._transaction() as sequence:
-            twin = type(self)(sequence.fork(), self._conversation)
-            twin._pictures = self._pictures
-            return twin
+            return type(self)(sequence.fork(), self._core.conversation, self._core.pictures)
 
     def __copy__(self) -> "Session":
         return self.fork()
@@ -251,7 +243,7 @@ class Session(Summarized, ReadOnly):
             TypeError: A message holds something other than JSON and pictures.
         """
         with self._transaction() as sequence:
-            save_session(sequence, self._conversation, path, overwrite)
+            save_session(sequence, self._core.conversation, path, overwrite)
 
     def generate(
         self,
@@ -276,20 +268,7 @@ class Session(Summarized, ReadOnly):
         Raises:
             ValueError: An option or an id is out of range, or the placeholders and the rows differ in number.
         """
-        if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | Mapping):
-            raise TypeError("A prompt is one text or its ids. Use chat for messages, or else generate_batch.")
-        with self._transaction() as sequence:
-            if isinstance(prompt, str):
-                before, room = sequence.log.tokens, sequence.settings.limit - sequence.length
-                prompt = encode_prompt(self.tokenizer, prompt, after=before, room=room) if prompt else []
-            placeholders = placeholder_ids(sequence, placeholder_id)
-            ids = token_ids(prompt, sequence.weights.vocab_size, placeholders)
-            if not ids and not sequence.length:
-                raise ValueError("The prompt is empty, and the session holds nothing to continue.")
-            inputs = place_rows(ids, placeholders, media_rows(media, sequence.backend, sequence.weights))
-            self._generation = Generation(Request(sequence, sequence.length, inputs, options))
-            self._chat = None
-            return self._generation
+        return entry.generate(self._core, prompt, media, placeholder_id, options)
 
     def chat(
         self,
@@ -328,64 +307,8 @@ class Session(Summarized, ReadOnly):
             UnsupportedError: The model has no template, or no place for the tools or for a part of a message.
             FormatError: The template fails, or a picture's file cannot be read.
         """
-        variables = with_tools(template_kwargs or {}, tools)
-        ending = prompt_ending(continue_final_message, options)
-        arguments = ChatArguments(message, system, variables, media, placeholder_id, literal, ending)
-        with self._transaction() as sequence:
-            chat = chat_prompt(sequence, self._conversation, self._pictures, arguments)
-            request = Request(sequence, chat.shared, chat.inputs, options, chat.reply_form)
-            self._generation, self._chat, self._pictures = Generation(request), chat, chat.pictures
-            sequence.keep_first(chat.keep_first)
-            sequence.bookmark(*chat.bookmarks)
-            return self._generation
-
-    @contextmanager
-    def _transaction(self, *, forgetting: int | None = None) -> Iterator[TokenSequence]:
-        """The entry point of every call. If the block fails or is interrupted, the session is as it was.
-
-        A block that is `forgetting` some of the last tokens has no use for an unread generation.
-        """
-        if forgetting is None:
-            self._finish_unread()
-        with self._locked() as sequence:
-            fields, keep_first = vars(self).copy(), sequence.settings.keep_first
-            checkpoint = sequence.log.checkpoint(max(sequence.length - (forgetting or 0), 0))
-            try:
-                yield sequence
-            except BaseException:
-                sequence.restore(checkpoint)
-                sequence.keep_first(keep_first)
-                vars(self).update(fields)
-                raise
-
-    @contextmanager
-    def _locked(self) -> Iterator[TokenSequence]:
-        """Keeps other threads and a batch's rounds out, and takes in what came since the last call."""
-        sequence = self._sequence
-        if sequence in in_step.get():
-            raise RuntimeError("A hook cannot use a session whose step it is part of. Use another session.")
-        with (
-            sequence.lock.held(wait=False),
-            self._generation._paused() if self._generation else nullcontext(),
-        ):
-            self._conversation = self._latest_conversation()
-            if self._generation and self._generation.request.output.stop_reason:
-                self._generation = self._chat = None
-            sequence.follow_adapter()
-            yield sequence
-
-    def _finish_unread(self) -> None:
-        if self._generation:
-            self._generation._finish_if_unread()
-
-    def _latest_conversation(self) -> Conversation:
-        """With as much of the last chat as the sequence holds."""
-        chat, generation = self._chat, self._generation
-        if chat and generation:
-            with generation._paused():  # Inside a round, a request is out of date for a moment.
-                if generation.request.is_up_to_date():
-                    return chat.conversation_in(generation.request)
-        return self._conversation
+        arguments = (message, system, template_kwargs, media, placeholder_id, tools, literal)
+        return entry.chat(self._core, ChatArguments(*arguments, continue_final_message), options)
 
     def _append(self, tokens: Tokens) -> int:
         """Append ids or embeddings, and give the position of the first."""
@@ -402,15 +325,6 @@ class Session(Summarized, ReadOnly):
         sequence.replace(start, inputs)
         return start
 
-    def _truncate(self, length: int) -> None:
-        sequence = self._sequence
-        self._conversation = self._conversation.rolled_back(
-            length, lambda start, end: self.tokenizer.decode(sequence.log.tokens[start:end])
-        )
-        sequence.truncate(length)
-        if not length and sequence.settings.keeps_system_prompt:
-            sequence.keep_first(attention_sinks(sequence.settings.max_length))
-
     def _remove_hook(self, hook: Hook) -> None:
         with self._transaction() as sequence:
             sequence.remove_hook(hook)
@@ -426,16 +340,16 @@ class Session(Summarized, ReadOnly):
             "chunks": len(settings.chunks),
             "cache": f"{state.dtype}, {format_bytes(state.nbytes)}",
         }
-        rows = [(message.get("role"), _preview(message)) for message, *_ in self._latest_conversation()]
+        rows = [(message.get("role"), _preview(message)) for message, *_ in self._core.latest_conversation()]
         return Summary("Session", facts, ("role", "content"), rows)
 
 
 def feed_together(sessions: Sequence[Session], tokens: Sequence[Tokens]) -> Tensor:
     """As `Model.feed_batch`."""
     for session in sessions:
-        session._finish_unread()
+        session._core.finish_unread()
     with ExitStack() as stack:
-        sequences = [stack.enter_context(session._locked()) for session in sessions]
+        sequences = [stack.enter_context(session._core.locked()) for session in sessions]
         if len({sequence.weights.vocab_size for sequence in sequences}) > 1:
             raise ValueError(
                 "The sessions' adapters have vocabularies of different sizes, so cannot be fed together."

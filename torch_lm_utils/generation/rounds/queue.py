@@ -2,7 +2,8 @@
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import TypeAlias
 
 from torch_lm_utils.generation.request import Request
@@ -17,7 +18,9 @@ _MOST_PREFILLS = 64
 class RequestQueue:
     """A request stays until it ends, or until nothing refers to its generation or its session."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_shared: bool) -> None:
+        self.is_shared = is_shared
+        """Whether it is a batch's."""
         self.lock = FairLock()
         """Held during a round. Whoever else holds it may use the requests' sequences."""
         self._waiting: deque[weakref.ref[Request]] = deque()
@@ -35,6 +38,18 @@ class RequestQueue:
     def is_calling(self) -> bool:
         """Whether this thread is inside a round, and so in a user's hook or logits processor."""
         return self._is_in_round and self.lock.is_mine()
+
+    @contextmanager
+    def reading(self, request: Request) -> Iterator[None]:
+        """Alone, a request keeps its session to this thread. In a batch, calls on that wait for a round."""
+        with nullcontext() if self.is_shared else request.sequence.lock.held(wait=False):
+            try:
+                yield
+            except KeyboardInterrupt:  # Between two rounds, the session can be ahead of the text.
+                with self.lock.held():
+                    if request.is_up_to_date():
+                        request.repair()
+                raise
 
     def rounds(self, is_met: Condition) -> Generator[list[Request], None, None]:
         """The requests of each round, until the condition is true. Closing it in mid-round repairs them."""

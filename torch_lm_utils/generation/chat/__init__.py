@@ -1,0 +1,1 @@
+"""From a conversation to a prompt: its template's tokens, with pictures and media in their places."""
