@@ -27,21 +27,27 @@ from torch_lm_utils.progress import progress
 from torch_lm_utils.quant.matrix import to_float32
 
 
-def bind(weights: Weights, adapter: Adapter) -> Weights:
-    """`weights`, which have no adapter yet, with this one. Neither's tensors are copied on the CPU."""
+def bind(weights: Weights, adapter: Adapter, *, differentiable: bool = False) -> Weights:
+    """`weights`, which have no adapter yet, with this one. Neither's tensors are copied on the CPU.
+
+    `differentiable` ones pass gradients back to the adapter, and serve for only one backward pass.
+    """
     linears, parameters = dict(weights.linears), dict(weights.parameters)
     placed: dict[object, Tensor] = {}
+
+    def detached(tensor: Tensor) -> Tensor:
+        return tensor.detach() if tensor.requires_grad and not differentiable else tensor
 
     def place(_: str, tensor: Tensor) -> Tensor:
         """Once for each piece of memory, so that what is tied or fused stays shared on another device."""
         key = tensor.data_ptr(), tensor.shape
         if key not in placed:
-            placed[key] = (tensor.detach() if tensor.requires_grad else tensor).to(weights.device)
+            placed[key] = detached(tensor).to(weights.device)
         return placed[key]
 
     for path, update in match(adapter, _targets(weights)).items():
         if path == PER_LAYER_TABLE:
-            update = update.mapped(lambda _, tensor: tensor.detach().cpu())
+            update = update.mapped(lambda _, tensor: detached(tensor).cpu())
         else:
             update = update.mapped(place)
         if path in linears:

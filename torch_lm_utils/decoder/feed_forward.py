@@ -37,12 +37,14 @@ def run_experts(block: Experts, modules: Modules, x: Tensor) -> Tensor:
     picks: dict[int, list[int]] = defaultdict(list)
     for pick, index in enumerate(choices.flatten().tolist()):
         picks[index].append(pick)
-    out = torch.zeros_like(x)
-    for index, chosen in sorted(picks.items()):
+    order = torch.tensor([pick for chosen in picks.values() for pick in chosen], device=x.device)
+    inputs = x.index_select(0, order // block.chosen).split([len(chosen) for chosen in picks.values()])
+    outputs = []
+    for (index, chosen), rows in zip(picks.items(), inputs, strict=True):
         expert, tokens = block.expert(index), [pick // block.chosen for pick in chosen]
-        outputs = run_dense(expert, modules.under(expert.prefix).for_rows(tokens), x[tokens])
-        out[tokens] += outputs * router_weights.view(-1, 1)[chosen]
-    return out
+        outputs.append(run_dense(expert, modules.under(expert.prefix).for_rows(tokens), rows))
+    by_token = torch.cat(outputs).index_select(0, order.argsort()).view(len(x), block.chosen, -1)
+    return (by_token * router_weights[..., None]).sum(1)
 
 
 def _route(block: Experts, modules: Modules, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -30,6 +30,10 @@ class Modules:
     def config(self) -> DecoderConfig:
         return self.weights[0].config
 
+    @property
+    def _has_one_adapter(self) -> bool:
+        return all(weights is self.weights[0] for weights in self.weights)
+
     def under(self, prefix: str) -> "Modules":
         """The modules whose names start with `prefix`, by the rest of their names."""
         return replace(self, prefix=self.prefix + prefix)
@@ -52,8 +56,11 @@ class Modules:
 
     def linear(self, name: str, x: Tensor) -> Tensor:
         """A linear layer, from `[tokens, in]` to `[tokens, out]`. A shared base matrix is read once."""
-        linears, inputs = [weights.linears[self.prefix + name] for weights in self.weights], self.split(x)
-        matrices, product = [linear.weight for linear in linears], partial(multiply, native=self.native)
+        linears = [weights.linears[self.prefix + name] for weights in self.weights]
+        product = partial(multiply, native=self.native)
+        if self._has_one_adapter:
+            return adapt(linears[0], x, product(x, linears[0].weight))
+        matrices, inputs = [linear.weight for linear in linears], self.split(x)
         if all(matrix is matrices[0] for matrix in matrices):
             products = self.split(product(x, matrices[0]))
         else:
@@ -64,11 +71,11 @@ class Modules:
         """An RMS norm over the last axis, or `x` itself if `name` is None."""
         if name is None:
             return x
-        offset, epsilon = self.config.norm_offset, self.config.rms_norm_eps
-        gains = [weights.parameters[f"{self.prefix}{name}.weight"].float() for weights in self.weights]
-        gains = [gain + offset for gain in gains] if offset else gains
-        pairs = zip(self.split(x), gains, strict=True)
-        return self.join([F.rms_norm(rows, x.shape[-1:], gain, epsilon) for rows, gain in pairs])
+        if not self._has_one_adapter:
+            pairs = zip(self.sequences(), self.split(x), strict=True)
+            return self.join([modules.norm(name, rows) for modules, rows in pairs])
+        gain, offset = self.parameter(f"{name}.weight"), self.config.norm_offset
+        return F.rms_norm(x, x.shape[-1:], gain + offset if offset else gain, self.config.rms_norm_eps)
 
     def look_up(self, name: str, ids: Tensor) -> Tensor:
         """An embedding's rows `[tokens, features]`."""

@@ -27,8 +27,10 @@ _GPU_BLOCK = 2**26
 _NATIVE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def multiply(x: Tensor, matrix: Matrix, *, native: bool = True) -> Tensor:
+def multiply(x: Tensor, matrix: Matrix, *, native: bool = True, transposed: bool = False) -> Tensor:
     """`x @ matrix.T`, from `[..., columns]` to `[..., rows]`, in the dtype of `x` or of autocast.
+
+    `transposed` gives `x @ matrix` instead.
 
     The native kernels round the input of a quantised matrix to int8. With `native` false, and wherever they
     cannot run, torch multiplies in floats.
@@ -38,11 +40,13 @@ def multiply(x: Tensor, matrix: Matrix, *, native: bool = True) -> Tensor:
         x = x.to(torch.get_autocast_dtype(x.device.type))
     is_trained = isinstance(matrix, Tensor) and needs_derivative(matrix)
     if is_trained or not (native or needs_derivative(x)):  # So an exported graph has only torch's own ops.
-        return _in_torch(x, matrix, transposed=False)
+        return _in_torch(x, matrix, transposed=transposed)
     primal, tangent = unpack_dual(x)
     if tangent is not None:
-        return make_dual(multiply(primal, matrix, native=native), multiply(tangent, matrix, native=native))
-    return _MULTIPLY(x, *_Operand.of(matrix), False, native)
+        return make_dual(
+            *(multiply(part, matrix, native=native, transposed=transposed) for part in (primal, tangent))
+        )
+    return _MULTIPLY(x, *_Operand.of(matrix), transposed, native)
 
 
 class _Operand(NamedTuple):

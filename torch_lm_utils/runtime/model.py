@@ -37,6 +37,7 @@ from torch_lm_utils.storage.system.paths import StrPath
 from torch_lm_utils.text.chat.conversation import Conversation
 from torch_lm_utils.text.templates.messages import Message
 from torch_lm_utils.text.tokenizer.tokenizer import Tokenizer
+from torch_lm_utils.training.scoring import Scored, score
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -223,6 +224,27 @@ class Model(Summarized, ReadOnly):
                 generation.cancel()
             raise
         return generations
+
+    def score(self, ids: Tokens, *, adapter: Adapter | None = None, start: int = 1) -> Tensor:
+        """Compute the log-probability of each token, given those before it.
+
+        The result is differentiable in the adapter's parameters, so any loss on it trains the adapter.
+
+        Args:
+            ids: Token ids `[n]`.
+            adapter: The adapter to use, if any.
+            start: The first token to score, such as the length of a prompt. It is at least 1.
+
+        Returns:
+            float32 `[n - start]`, for `ids[start:]`.
+
+        Raises:
+            ValueError: An id or `start` is out of range.
+            ContextOverflowError: There are more ids than the model allows.
+        """
+        tokens = id_list(ids)
+        targets = range(count_of("start", start, 1, max(len(tokens), 1)), len(tokens))
+        return score(self._engine, adapter, [Scored(tokens, targets)])
 
     def embed(self, ids: Tokens, *, adapter: Adapter | None = None) -> Tensor:
         """Look up token embeddings, scaled as the family does before its first layer.
