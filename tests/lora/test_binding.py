@@ -1,7 +1,7 @@
 """Adapters on our own `Model`: swapping, quantised weights and merging."""
 
 import re
-from copy import deepcopy
+from copy import copy, deepcopy
 
 import peft
 import pytest
@@ -246,6 +246,19 @@ def test_decoding_does_not_read_the_whole_adapter_for_each_token(checkpoint, tra
     session.feed([5])
     model.head(model.embed([5], adapter=adapter), adapter=adapter)
     assert not reads
+
+
+@pytest.mark.parametrize("route", [lambda x: x, copy, lambda x: x.filter("mlp")])
+def test_an_adapter_is_read_again_only_once_it_can_have_been_edited(route, checkpoint, trained, monkeypatch):
+    model, adapter = tlu.load_model(checkpoint), tlu.load_adapter(trained[0])
+    session = model.session(adapter=adapter)
+    with monkeypatch.context() as patch:
+        patch.setattr(tlu.Adapter, "_present_checksum", None)
+        assert repr(adapter) and adapter.fingerprint
+        session.feed(IDS[:5])
+    route(adapter)["model.layers.1.mlp.up_proj"].a.numpy()[1:] *= -30  # torch does not count this.
+    expected = model.session(adapter=1 * adapter).feed(IDS)
+    torch.testing.assert_close(session.feed(IDS[5:]), expected, atol=2e-3, rtol=0)
 
 
 @pytest.mark.filterwarnings("ignore")

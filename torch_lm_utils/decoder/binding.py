@@ -45,6 +45,7 @@ def bind(weights: Weights, adapter: Adapter, *, differentiable: bool = False) ->
             placed[key] = detached(tensor).to(weights.device)
         return placed[key]
 
+    adapter = adapter if differentiable else adapter._for_reading()
     for path, update in match(adapter, _targets(weights)).items():
         if path == PER_LAYER_TABLE:
             update = update.mapped(lambda _, tensor: detached(tensor).cpu())

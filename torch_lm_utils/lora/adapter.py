@@ -30,6 +30,12 @@ from torch_lm_utils.storage.transfer import flat_bytes
 _WRITTEN_FORMATS = ("peft", "gguf", "litert", "tflite")
 
 
+class PrivateUpdates(dict[str, Update]):
+    """Updates whose tensors nothing else holds. They cannot be edited until `adapter[path]` lends them."""
+
+    are_lent = False
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Adapter(Summarized, CompletesKeys, Mapping[str, Update]):
     """A LoRA adapter: a read-only mapping from module paths to updates. See `load_adapter` and `new_adapter`.
@@ -70,6 +76,8 @@ class Adapter(Summarized, CompletesKeys, Mapping[str, Update]):
     __array_ufunc__ = None
 
     def __getitem__(self, path: str) -> Update:
+        if isinstance(self._updates, PrivateUpdates):
+            self._updates.are_lent = True
         return self._updates[path]
 
     def __iter__(self) -> Iterator[str]:
@@ -92,27 +100,37 @@ class Adapter(Summarized, CompletesKeys, Mapping[str, Update]):
 
     @property
     def _checksum(self) -> int:
-        """Changes with any edit, however it was made. It reads every value."""
+        """Changes with any edit, however it was made. Once one is possible, it reads every value."""
+        is_untouched = isinstance(self._updates, PrivateUpdates) and not self._updates.are_lent
+        return self._first_checksum if is_untouched else self._present_checksum()
+
+    def _present_checksum(self) -> int:
         checksum = xxhash.xxh3_64()
         for tensor in self._tensors:
             checksum.update(_bytes_of(tensor))
         return checksum.intdigest()
 
+    _first_checksum = cached_property(_present_checksum)
+
+    def _for_reading(self) -> "Adapter":
+        """This adapter, for code that neither edits its tensors nor hands them out."""
+        return replace(self, _updates=dict(self._updates))
+
     @cached_property
     def _tensors(self) -> list[Tensor]:
-        return [tensor for update in self.values() for tensor in update.tensors().values()]
+        return [tensor for update in self._updates.values() for tensor in update.tensors().values()]
 
     @cached_property
     def _samples(self) -> list[Tensor]:
         """The first and the last `b`, which is the factor that training always moves."""
-        factors = [update.b for update in self.values() if update.b is not None]
+        factors = [update.b for update in self._updates.values() if update.b is not None]
         return factors[:1] + factors[-1:]
 
     @property
     def fingerprint(self) -> str:
         """The hex SHA-256 of the adapter's paths, scales and current tensor values."""
         digest = hashlib.sha256()
-        for path, update in sorted(self.items()):
+        for path, update in sorted(self._updates.items()):
             digest.update(repr((path, update.scale, update.embedding, update.token_ids)).encode())
             for name, tensor in update.tensors().items():
                 digest.update(repr((name, tensor.dtype, list(tensor.shape))).encode())
@@ -280,7 +298,7 @@ class Adapter(Summarized, CompletesKeys, Mapping[str, Update]):
             litert.write(updates, target, base)
 
     def _summary(self) -> Summary:
-        return summarize(self, self.format, self.filtered_out, self.tokenizer_files)
+        return summarize(self._updates, self.format, self.filtered_out, self.tokenizer_files)
 
 
 def _bytes_of(tensor: Tensor) -> memoryview:
@@ -291,9 +309,9 @@ def _bytes_of(tensor: Tensor) -> memoryview:
 
 
 @torch.inference_mode(False)  # Inference tensors have no version counter to show edits.
-def _copied(updates: Mapping[str, Update], device: torch.device | str | None = None) -> dict[str, Update]:
+def _copied(updates: Mapping[str, Update], device: torch.device | str | None = None) -> PrivateUpdates:
     """Updates with tensors of their own, which require no gradient."""
-    return {
-        path: update.mapped(lambda _, tensor: tensor.detach().to(device, copy=True))
+    return PrivateUpdates(
+        (path, update.mapped(lambda _, tensor: tensor.detach().to(device, copy=True)))
         for path, update in updates.items()
-    }
+    )

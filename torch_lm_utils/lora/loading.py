@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torch_lm_utils.display import Summary, listing
 from torch_lm_utils.errors import AdapterError
-from torch_lm_utils.lora.adapter import Adapter
+from torch_lm_utils.lora.adapter import Adapter, PrivateUpdates
 from torch_lm_utils.lora.base_facts import BaseFacts
 from torch_lm_utils.lora.detection import read_source, read_tensors
 from torch_lm_utils.lora.formats import peft_model
@@ -84,7 +84,7 @@ def load_adapter(
         raise AdapterError(
             f"{raw.origin} has tensors that cannot be applied:\n  {lines}\nTo do without them, pass exclude=."
         )
-    updates = _scaled(raw, {path: raw.update(path) for path in selected}, lora_scaling)
+    updates = PrivateUpdates(_scaled(raw, {path: raw.update(path) for path in selected}, lora_scaling))
     for message in raw.warnings:
         warnings.warn(message, stacklevel=2)
     removed = tuple(name for name in names if name not in updates)
