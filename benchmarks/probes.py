@@ -12,8 +12,9 @@ from typing import Any
 
 # Imports are no part of any figure here, so they all come first.
 import tokenizers
+import torch
 
-from torch_lm_utils import load_model, native
+from torch_lm_utils import extract_adapter, load_model, native, open_tensors
 
 
 def in_fresh_process(probe: Callable[..., dict[str, float]], *arguments: Any) -> dict[str, float]:
@@ -109,6 +110,20 @@ def time_outside_kernels(
         pass
     total, steps = time.perf_counter() - start, len(session.tokens) - position
     return {"step": total / steps, "outside": (total - inside) / steps, "share": 1 - inside / total}
+
+
+def extract_ours(tuned: str, base: str, rank: int) -> dict[str, float]:
+    adapters = []
+    cost = _cost(lambda: adapters.append(extract_adapter(tuned, base, rank=rank)))
+    return cost | {"kept": adapters[0]["proj"].norm ** 2}
+
+
+def extract_torch(tuned: str, base: str, rank: int) -> dict[str, float]:
+    """With twice the rank, and torch's default of two iterations."""
+    after, before = (open_tensors(file)["proj.weight"] for file in (tuned, base))
+    factors: list[torch.Tensor] = []
+    cost = _cost(lambda: factors.extend(torch.svd_lowrank(after.float() - before, q=2 * rank)))
+    return cost | {"kept": float(factors[1][:rank].square().sum())}
 
 
 def _cost(work: Callable[[], object]) -> dict[str, float]:

@@ -164,6 +164,12 @@ def test_the_report_names_what_is_whole_and_gives_the_shares():
     assert summary.rows == [("norm", *[""] * 6, "replaced weight"), ("proj", 5, 4, 1, "1", "1", "25.0%", "")]
 
 
+def test_a_tied_head_that_only_the_tuned_source_lists_has_not_changed():
+    base = {"embed.weight": torch.randn(9, 4), "proj.weight": torch.zeros(4, 4)}
+    tuned = base | {"head.weight": base["embed.weight"], "proj.weight": torch.ones(4, 4)}
+    assert list(tlu.extract_adapter(tuned, base, rank=1)) == ["proj"]
+
+
 def test_a_later_write_to_a_source_changes_nothing():
     base, tuned = (nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)) for _ in range(2))
     tuned[1].weight.data += 1

@@ -75,7 +75,7 @@ def extract_adapter(
         )
 
     if not pair.knows_ties:
-        _cut_ties(modules)
+        _infer_ties(modules)
     has_conv1d = any(_is_conv1d(module) for module in pair.tuned.modules.values())
     updates = {}
     for path in progress(selected, "Extracting", unit="module"):
@@ -115,13 +115,22 @@ def _vocabulary_sizes(pair: CheckpointPair) -> set[tuple[int, int]]:
     return {(len(new), len(old)) for new, old in tables if new is not None and old is not None}
 
 
-def _cut_ties(modules: dict[str, tuple[Module, Module]]) -> None:
-    """A module that shared the weight of an embedding which is kept whole loses its base, so it is too."""
+def _infer_ties(modules: dict[str, tuple[Module, Module]]) -> None:
+    """Take a matrix that equals an embedding for tied to it, where the embedding is kept whole."""
     embeddings = [(_table(after), _table(before)) for after, before in modules.values()]
-    tables = [old for new, old in embeddings if new is not None and old is not None and _differs(new, old)]
+    tables = [(new, old) for new, old in embeddings if new is not None and old is not None]
+    changed = [old for new, old in tables if _differs(new, old)]
     for path, (after, before) in modules.items():
-        if _table(after) is None and not all(_differs(table, before.weight) for table in tables):
-            modules[path] = after, Module(path)
+        if _table(after) is not None:
+            continue
+        if before.weight is None and _is_among(after.weight, [new for new, _ in tables]):
+            modules[path] = after, before._replace(weight=after.weight)  # The base stores the pair once.
+        elif _is_among(before.weight, changed):
+            modules[path] = after, Module(path)  # LoRA would add to the embedding's new values.
+
+
+def _is_among(weight: Tensor | None, tables: list[Tensor]) -> bool:
+    return not all(_differs(table, weight) for table in tables)
 
 
 def _misfit(after: Module, before: Module, vocabularies: set[tuple[int, int]]) -> str | None:

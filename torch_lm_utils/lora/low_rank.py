@@ -44,16 +44,18 @@ def nearest_update(tuned: Tensor, base: Tensor, rank: int) -> Update:
 def _nearest_factors(tuned: Tensor, base: Tensor, rank: int) -> tuple[Tensor, Tensor, float, float]:
     """`a` and `b` for one tall matrix, with the squared norms of their product and of the difference."""
     basis = _leading_directions(tuned, base, rank)
-    projections, whole = [], 0.0
-    for block in _differences(tuned, base):
-        projections.append(block @ basis)
-        whole += float(block.square().sum())
+    projection = basis.new_empty(len(tuned), basis.shape[1])
     # A Gram matrix squares the singular values, so float32 would lose the small ones.
-    gram = sum(projection.double().T @ projection.double() for projection in projections)
+    gram = basis.new_zeros(basis.shape[1], basis.shape[1], dtype=torch.float64)
+    whole = 0.0
+    for rows, block in _differences(tuned, base):
+        projection[rows] = block @ basis
+        exact = projection[rows].double()
+        gram.addmm_(exact.T, exact)
+        whole += float(block.square_().sum())
     squares, vectors = torch.linalg.eigh(gram)
     squares, vectors = squares.flip(0)[:rank].clamp_min(0), vectors.flip(1)[:, :rank].float()
-    b = torch.cat([projection @ vectors for projection in projections])
-    a, b = _balanced((basis @ vectors).T, b, squares.sqrt().float())
+    a, b = _balanced((basis @ vectors).T, projection @ vectors, squares.sqrt().float())
     return a, b, float(squares.sum()), whole
 
 
@@ -71,18 +73,21 @@ def _leading_directions(tuned: Tensor, base: Tensor, rank: int) -> Tensor:
     basis = latest[:, :0]
     for _ in range(_KRYLOV_STEPS):
         image = torch.zeros_like(latest)
-        for block in _differences(tuned, base):
+        for _, block in _differences(tuned, base):
             image.addmm_(block.T, block @ latest)
         basis = torch.linalg.qr(torch.cat([basis, image], dim=1)).Q
         latest = basis[:, -width:]
     return basis
 
 
-def _differences(tuned: Tensor, base: Tensor) -> Iterator[Tensor]:
-    """`tuned - base` in float32, some rows at a time."""
-    rows = max(1, _BLOCK_VALUES // tuned.shape[1])
-    for after, before in zip(tuned.split(rows), base.split(rows), strict=True):
-        yield after.to(torch.float32, copy=True).sub_(before)
+def _differences(tuned: Tensor, base: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """`tuned - base` in float32, some rows at a time. Each block overwrites the last."""
+    height = max(1, _BLOCK_VALUES // tuned.shape[1])
+    after, before = (torch.empty_like(weight[:height], dtype=torch.float32) for weight in (tuned, base))
+    for start in range(0, len(tuned), height):
+        rows, count = slice(start, start + height), min(height, len(tuned) - start)
+        after[:count], before[:count] = tuned[rows], base[rows]
+        yield rows, after[:count].sub_(before[:count])
 
 
 def _balanced(a: Tensor, b: Tensor, singular_values: Tensor) -> tuple[Tensor, Tensor]:
