@@ -152,7 +152,7 @@ def test_calls_are_parsed_and_go_back_into_the_next_turn(own_folder, tmp_path, t
     assert text.startswith("weather;time;") and f"assistant\nSo.{written}{END}\n{START}tool\nrain" in text
 
 
-def test_calls_stay_text_without_tools_and_tools_are_checked(own_folder, native):
+def test_calls_stay_text_without_tools_and_tools_are_checked(own_folder):
     model = with_template(own_folder, TEMPLATE_WITH_CALLS)
     reply = model.chat("hi", **saying(model, CALL))
     assert (reply.content, reply.tool_calls) == (CALL, [])
@@ -164,8 +164,6 @@ def test_calls_stay_text_without_tools_and_tools_are_checked(own_folder, native)
             model.chat("hi", tools=wrong)
     with pytest.raises(ValueError, match="not both"):
         model.chat("hi", tools=TOOLS, template_kwargs={"tools": TOOLS})
-    with pytest.raises(tlu.UnsupportedError, match="leaves out the tools"):
-        native.chat("hi", tools=TOOLS)
 
 
 @pytest.mark.parametrize("template", [CHATML, CHATML.replace("content +", "content | trim +")], ids=[1, 2])

@@ -24,12 +24,14 @@ ENDS = {
     "ibm-granite-granite-3.3-2B-Instruct": "<|end_of_text|>",
     "ibm-granite-granite-4.0": "<|end_of_text|>",
     "google-gemma-4-31B-it": "<|tool_response>",
+    # These have no place for tools.
+    "google-gemma-2-2b-it": "<end_of_turn>",
+    "microsoft-Phi-3.5-mini-instruct": "<|end|>",
 }
 FUNCTION = {"name": "weather", "arguments": {"city": "12 Oslo, é", "days": 2}}
 
 
-@pytest.mark.parametrize("name", ENDS)
-def test_a_call_and_its_result_go_through_the_template(name, tmp_path):
+def tokenizer_with(name, folder):
     pytest.importorskip("llama_cpp")
     from benchmarks.gguf_files import llama_cpp_source
 
@@ -37,7 +39,12 @@ def test_a_call_and_its_result_go_through_the_template(name, tmp_path):
     # LFM2's template does not name its marker, which is then known from the vocabulary.
     added = {"280": {"content": "<|tool_call_start|>", "special": True}} if name.startswith("LFM") else {}
     settings = {"chat_template": template, "eos_token": ENDS[name], "added_tokens_decoder": added}
-    tokenizer = open_tokenizer(add_tokenizer(tmp_path, **settings))
+    return open_tokenizer(add_tokenizer(folder, **settings))
+
+
+@pytest.mark.parametrize("name", ENDS)
+def test_a_call_and_its_result_go_through_the_template(name, tmp_path):
+    tokenizer = tokenizer_with(name, tmp_path)
     asked, variables = [{"role": "user", "content": "QUESTION"}], {"tools": TOOLS}
     call = {"id": "abcdefghi", "type": "function", "function": FUNCTION}
     called = {"role": "assistant", "content": "", "tool_calls": [call]}
@@ -61,3 +68,17 @@ def test_a_call_and_its_result_go_through_the_template(name, tmp_path):
     parts = form.split(reply)
     assert ([each["function"] for each in parts.tool_calls], parts.content) == ([FUNCTION], ""), reply
     assert "RESULT" in rest
+
+
+def test_gemma_4_has_its_turn_after_a_call_that_came_with_text(tmp_path):
+    tokenizer = tokenizer_with("google-gemma-4-31B-it", tmp_path)
+    messages = [
+        {"role": "user", "content": "QUESTION"},
+        {"role": "assistant", "content": "Wait.", "tool_calls": [{"id": "a", "function": FUNCTION}]},
+        {"role": "tool", "tool_call_id": "a", "content": "RESULT"},
+    ]
+    prompt = tokenizer.render_chat(messages, tools=TOOLS)
+    assert prompt.endswith("Wait.<turn|>\n<|turn>model\n")
+    messages.append({"role": "assistant", "content": "Rain."})
+    whole = tokenizer.render_chat(messages, tools=TOOLS, add_generation_prompt=False)
+    assert whole == prompt + "Rain.<turn|>\n"

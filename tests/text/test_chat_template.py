@@ -102,14 +102,53 @@ def test_text_parts_reach_a_template_that_expects_a_string(tmp_path):
         assert render(tmp_path, template, [{"role": "user", "content": parts}]) == reference(tmp_path, HELLO)
 
 
-@pytest.mark.parametrize("name", ["tools", "documents"])
-def test_tools_and_documents_that_would_vanish_are_refused(tmp_path, name):
-    only_with_system = f"{{% if messages[0].role == 'system' %}}{{{{ {name} }}}}{{% endif %}}{CHATML}"
-    for template in (CHATML, only_with_system):
-        assert render(tmp_path, template, HELLO, **{name: []}) == reference(tmp_path, HELLO)
-        with pytest.raises(tlu.UnsupportedError, match=f"leaves out the {name}"):
-            render(tmp_path, template, HELLO, **{name: TOOLS})
-    assert render(tmp_path, only_with_system, **{name: TOOLS}) == reference(tmp_path, **{name: TOOLS})
+def only_with_system(name):
+    return f"{{% if messages[0].role == 'system' %}}{{{{ {name} }}}}{{% endif %}}{CHATML}"
+
+
+def test_documents_that_would_vanish_are_refused(tmp_path):
+    for template in (CHATML, only_with_system("documents")):
+        assert render(tmp_path, template, HELLO, documents=[]) == reference(tmp_path, HELLO)
+        with pytest.raises(tlu.UnsupportedError, match="leaves out the documents"):
+            render(tmp_path, template, HELLO, documents=TOOLS)
+    assert render(tmp_path, template, documents=TOOLS) == reference(tmp_path, documents=TOOLS)
+
+
+def test_tools_with_no_place_go_into_the_system_message(tmp_path):
+    listed = '\n{"name": "é<", "arguments": {"b": 1, "a": 2}}\n'
+    for template in (CHATML, only_with_system("tools")):
+        assert render(tmp_path, template, HELLO, tools=[]) == reference(tmp_path, HELLO)
+        system, user, _ = render(tmp_path, template, HELLO, tools=TOOLS).split("<|im_end|>")
+        assert listed in system.partition("<|im_start|>system\n")[2] and user.endswith("user\nHello")
+    assert render(tmp_path, template, tools=TOOLS) == reference(tmp_path, tools=TOOLS)
+    text = render(tmp_path, REFUSES_SYSTEM, CHAT[:2], tools=TOOLS)
+    assert text.index("user\n" + CHAT[0]["content"]) < text.index(listed) < text.index("Hello")
+
+
+def test_calls_and_results_with_no_place_become_text(tmp_path):
+    call = f"<tool_call>\n{json.dumps(TOOLS[0], ensure_ascii=False)}\n</tool_call>"
+    results = [{"role": "tool", "content": content} for content in ("rain", {"mm": 3})]
+    responses = '<tool_response>\nrain\n</tool_response>\n\n<tool_response>\n{"mm": 3}\n</tool_response>'
+    written = [{"role": "assistant", "content": f"{call}\n{call}"}, {"role": "user", "content": responses}]
+    assert render(tmp_path, CHATML, [*HELLO, CALLING, *results]) == reference(tmp_path, [*HELLO, *written])
+
+
+@pytest.mark.parametrize(
+    ("ending", "effort", "expected"),
+    [
+        ("{{ reasoning_effort }}", "low", "low"),
+        ("{{ enable_thinking }}", "low", "True"),
+        ("{{ enable_thinking }}", "none", "False"),
+        ("", "high", ""),
+        ("", "none", ""),
+        ("{{ '<think>\n' }}", "none", "<think>\n\n</think>\n\n"),
+        ("{# </think> #}", "none", "<think>\n\n</think>\n\n"),
+    ],
+    ids=count(),
+)
+def test_reasoning_effort_reaches_the_template_or_its_switch(tmp_path, ending, effort, expected):
+    text = render(tmp_path, CHATML + ending, HELLO, reasoning_effort=effort)
+    assert text.rpartition("assistant\n")[2] == expected
 
 
 @pytest.mark.parametrize(
@@ -210,7 +249,7 @@ CALLING = {"role": "assistant", "content": "", "tool_calls": [{"function": TOOLS
         (leaving_out("loop.index == 3"), conversation("user:A tool:B tool:B"), "text of message 2"),
         (leaving_out("loop.last"), [*HELLO, {"role": "tool", "content": {"a": 1}}], "data of message 1"),
         ("{{ messages[-1].content }}", conversation("user:A assistant:B user:C"), "text of message 0"),
-        (CHATML, [*HELLO, CALLING], "a tool call of message 1"),
+        (CHATML + "{# tool_calls #}", [*HELLO, CALLING], "a tool call of message 1"),
         (CHATML + "{{ (messages[-1].tool_calls or [0])[0] }}", [*HELLO, CALLING], "a tool call of message 1"),
         (NO_SYSTEM, conversation("system:A"), "whose role is 'system'"),
     ],

@@ -61,6 +61,90 @@ def test_what_is_written_reads_back_even_with_markers_in_its_arguments(form):
     assert read(form.write([Call(*tricky), Call(*F), Call(*G)])) == ("", None, [tricky, F, G])
 
 
+PORTS = ReplyForm([tool("find-port", **{"from": {"type": "string"}, "max km": {}}), tool("a.b")], "", 0)
+
+
+@pytest.mark.parametrize(
+    ("written", "arguments"),
+    [
+        ("from='Bergen'", {"from": "Bergen"}),
+        (
+            ' from = "Bergen", max km=1.5, other=(.5, -2e3,), ',
+            {"from": "Bergen", "max km": 1.5, "other": [0.5, -2e3]},
+        ),
+        (
+            "from='it's\nhere', max km='print('a', b='c')'",
+            {"from": "it's\nhere", "max km": "print('a', b='c')"},
+        ),
+        ("from='a', other='b'", {"from": "a", "other": "b"}),
+        ("from='''a 'b'\n'''", {"from": "a 'b'\n"}),
+        (r"from='\d\\n\n\'é\xe9\ud83d\ude00\/'", {"from": "\\d\\n\n'éé😀/"}),
+        ("from=''", {"from": ""}),
+    ],
+    ids=ascii,
+)
+def test_python_calls_take_any_declared_name_and_loose_quotes(written, arguments):
+    calls = [("find-port", arguments), ("a.b", {})]
+    for text in (
+        f"<|tool_call_start|>[find-port({written}), a.b()]<|tool_call_end|>",
+        f"<function_calls>find-port({written})\na.b()</function_calls>",
+        f"[find-port({written}), a.b()]",
+    ):
+        assert read(text, PORTS) == ("", None, calls)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        """<|tool_call>call:find-port{"from": 'a:b', 'max km':{<|"|>x:y<|"|>:"c",z:True}}<tool_call|>""",
+        """<|tool_call>call:find-port{from:<|"|>a:b<|"|>, max km: {'x:y': 'c', z: true},}<tool_call|>""",
+        """<tool_call>{'name':'find-port', 'arguments': {'from': 'a:b', 'max km': {'x:y':'c', 'z':True}}}""",
+    ],
+    ids=[1, 2, 3],
+)
+def test_gemmas_form_and_json_take_any_quotes(text):
+    assert read(text, PORTS)[2] == [("find-port", {"from": "a:b", "max km": {"x:y": "c", "z": True}})]
+
+
+STRING, INTEGER = {"type": "string"}, {"type": "integer"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"$ref": "#/$defs/a~1year"}, "2024", "2024"),
+        ({"enum": ["2024", 2025]}, "2024", "2024"),
+        ({"enum": ["2024", 2025]}, "2025", 2025),
+        ({"const": "true"}, "true", "true"),
+        ({"oneOf": [{"allOf": [{"$ref": "#/$defs/a~1year"}]}, {"type": "null"}]}, "2024", "2024"),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"anyOf": [INTEGER, STRING | {"enum": ["auto"]}]}, "5", 5),
+        ({"anyOf": [{"type": "array"}, STRING]}, "['a']", ["a"]),
+        (STRING, '["a"]', '["a"]'),
+        (STRING, '"a"', '"a"'),
+        ({"$ref": "#/$defs/loop"}, "2024", 2024),
+        ({"$ref": "#/nowhere", "anyOf": 3}, "2024", 2024),
+        ({}, "007", "007"),
+    ],
+    ids=str,
+)
+def test_an_xml_argument_has_its_schemas_type(schema, text, value):
+    named = {"a/year": STRING, "loop": {"$ref": "#/$defs/loop"}, "root": {"properties": {"a": schema}}}
+    form = ReplyForm([{"name": "f", "parameters": {"$ref": "#/$defs/root", "$defs": named}}], "", 0)
+    call = f"<tool_call><function=f><parameter=a>\n{text}\n</parameter></function></tool_call>"
+    assert read(call, form)[2] == [("f", {"a": value})]
+
+
+@pytest.mark.parametrize("family", CALLS)
+def test_calls_in_open_reasoning_are_made_only_if_they_end_the_reply(family):
+    calls = CALLS[family]
+    thought = f"Use <tool_call>, as in {CALLS['lfm']}? Yes."
+    assert read(f"<think>{thought}\n{calls}\n") == ("", thought, [F, G])
+    assert read(f"<think>{calls} or not") == ("", f"{calls} or not", [])
+    assert read(f"<think>{calls}</think>") == ("", calls, [])
+    assert FORM.split(f"<think>{calls}", is_cut=True) == ("", calls, [])
+
+
 def test_text_after_calls_is_kept_and_ids_differ_between_calls_and_turns():
     text = f"So. <tool_call>{G_JSON}</tool_call> and <tool_call>{G_JSON}</tool_call> Done."
     assert read(text) == ("So. and Done.", None, [G, G])

@@ -156,7 +156,7 @@ class Generation(Reader, ReadOnly):
 
     def _reply(self) -> Reply:
         text, form = self.text, self._request.reply_form
-        return form.split(text) if form else Reply(text, None, [])
+        return form.split(text, is_cut=self._request.output.is_cut) if form else Reply(text, None, [])
 
     def _join(self, scheduler: Scheduler) -> None:
         """Move to a batch's scheduler."""

@@ -34,6 +34,11 @@ class Output:
         self.held_ids: list[int] = []
         self.held_texts: list[str] = []
 
+    @property
+    def is_cut(self) -> bool:
+        """Whether it has come to neither an end-of-text token nor a stop string."""
+        return self.stop_reason not in ("eos", "stop")
+
     def drop_held(self) -> None:
         """Go back to the last piece."""
         self.held_ids, self.held_texts = [], []

@@ -48,7 +48,7 @@ class SessionCore:
                 return asked if request.is_in_sequence() else before
             text, form = request.output.text, request.reply_form
             assert form
-            parts = form.split(text) if request.output.stop_reason else None
+            parts = form.split(text, is_cut=request.output.is_cut) if request.output.stop_reason else None
             if parts and not parts.tool_calls:  # Templates find the reasoning in a plain reply.
                 parts = None
             return asked.replied(text, parts, self.sequence.length, continues=form.continues)

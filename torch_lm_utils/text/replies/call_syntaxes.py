@@ -4,17 +4,16 @@ Each reader takes the text between a format's markers, and the tools' parameters
 calls, or raises ValueError.
 """
 
-import ast
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
+
+from torch_lm_utils.text.replies.literals import Scanner, read_value
+from torch_lm_utils.text.replies.schemas import argument_names, typed_argument
 
 Parameters: TypeAlias = Mapping[str, Any]
 """Each tool's JSON schema of its arguments, by the tool's name."""
-
-_JSON_WORDS = {"true": True, "false": False, "null": None}
-_GEMMA_QUOTE = '<|"|>'
 
 
 class Call(NamedTuple):
@@ -24,13 +23,13 @@ class Call(NamedTuple):
 
 def read_json(text: str, tools: Parameters) -> list[Call]:
     """`{"name": "f", "arguments": {"x": 1}}`, or a list of those. Llama says "parameters"."""
-    parsed, calls = json.loads(text, strict=False), []
+    parsed, calls = read_value(text), []
     for item in parsed if isinstance(parsed, list) else [parsed]:
         if not isinstance(item, dict) or item.keys() - {"name", "arguments", "parameters", "id", "type"}:
             raise ValueError(text)
         arguments: Any = item.get("arguments", item.get("parameters"))
         if isinstance(arguments, str):
-            arguments = json.loads(arguments)
+            arguments = read_value(arguments)
         calls.append(Call(item.get("name", ""), arguments))
     return calls
 
@@ -42,68 +41,57 @@ def write_json(calls: Sequence[Call]) -> str:
 def read_mistral(text: str, tools: Parameters) -> list[Call]:
     """`f[ARGS]{"x": 1}`, with or without a `[CALL_ID]` after the name."""
     head, _, arguments = text.partition("[ARGS]")
-    return [Call(head.partition("[CALL_ID]")[0].strip(), json.loads(arguments, strict=False))]
+    return [Call(head.partition("[CALL_ID]")[0].strip(), read_value(arguments))]
 
 
 def read_gemma(text: str, tools: Parameters) -> list[Call]:
     """`call:f{x:1,y:<|"|>text<|"|>}`."""
     name, brace, rest = text.removeprefix("call:").partition("{")
-    parts = (brace + rest).split(_GEMMA_QUOTE)
-    parts[::2] = [re.sub(r"(?<=[{,])\s*([^{}\[\],:\s]+)\s*:", r'"\1":', part) for part in parts[::2]]
-    parts[::2] = [re.sub(r"(?<=[:\[,])None\b", "null", part) for part in parts[::2]]
-    parts[1::2] = map(json.dumps, parts[1::2])
-    return [Call(name, json.loads("".join(parts)))]
+    return [Call(name.strip(), read_value(brace + rest))]
 
 
 def read_xml(text: str, tools: Parameters) -> list[Call]:
-    """`<function=f><parameter=x>1</parameter></function>`. Only the schema says whether that 1 is text."""
+    """`<function=f><parameter=x>1</parameter></function>`."""
     if not (function := re.fullmatch(r"<function=([^>]+)>(.*)</function>", text, re.DOTALL)):
         raise ValueError(text)
     parts = re.split(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", function[2], flags=re.DOTALL)
     if "".join(parts[::3]).strip():
         raise ValueError(text)
-    schemas = _field(tools.get(function[1]), "properties")
-    pairs = zip(parts[1::3], parts[2::3], strict=True)
-    return [Call(function[1], {name: _typed(value, _field(schemas, name)) for name, value in pairs})]
+    name, pairs = function[1], zip(parts[1::3], parts[2::3], strict=True)
+    return [Call(name, {key: typed_argument(value, key, tools.get(name)) for key, value in pairs})]
 
 
 def read_python(text: str, tools: Parameters) -> list[Call]:
-    """`[f(x=1), g()]`, or one call on each line. The text is parsed, and never run."""
+    """`[f(x=1), g()]`, or one call on each line. Names need not be Python's, as in `find-port(from='A')`."""
     try:
-        nodes = [line.value if isinstance(line, ast.Expr) else line for line in ast.parse(text).body]
-    except (SyntaxError, MemoryError) as error:  # The second is for nesting that is too deep.
-        raise ValueError(text) from error
-    calls = []
-    for node in nodes[0].elts if len(nodes) == 1 and isinstance(nodes[0], ast.List) else nodes:
-        if not isinstance(node, ast.Call) or node.args or not all(keyword.arg for keyword in node.keywords):
-            raise ValueError(text)
-        arguments = {str(k.arg): ast.literal_eval(_JsonWords().visit(k.value)) for k in node.keywords}
-        calls.append(Call(ast.unparse(node.func), arguments))
+        return _python_calls(text, tools, is_escaped=True)
+    except ValueError:  # LFM's template escapes nothing, and so the model writes 'it's'.
+        return _python_calls(text, tools, is_escaped=False)
+
+
+def _python_calls(text: str, tools: Parameters, *, is_escaped: bool) -> list[Call]:
+    scanner, calls = Scanner(text), []
+    end = r"\]\s*\Z" if scanner.take(r"\[") else r"\Z"
+    while scanner.take(end) is None:
+        name = scanner.need(rf"{_any_of(tools)}(?=\()")
+        declared = _any_of(argument_names(tools.get(name)))
+        after_call = rf"[\s,;]*(?:{end}|{_any_of(tools)}\()"
+        following = "" if is_escaped else rf"\s*(?:,\s*{declared}\s*=|,?\s*\){after_call})"
+        scanner.need(r"\(")
+        arguments = {}
+        for _ in scanner.items(r"\)"):
+            key = scanner.need(rf"(?:{declared}|[\w.-]+)(?=\s*=)")
+            scanner.need("=")
+            arguments[key] = scanner.value(following)
+        calls.append(Call(name, arguments))
+        scanner.take("[,;]")
     return calls
+
+
+def _any_of(names: Iterable[str]) -> str:
+    return f"(?:{'|'.join(map(re.escape, names)) or '(?!)'})"
 
 
 def write_python(call: Call) -> str:
     pairs = [f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in call.arguments.items()]
     return f"{call.name}({', '.join(pairs)})"
-
-
-def _typed(text: str, schema: Any) -> Any:
-    """The value that `text` stands for, or `text` itself if the schema wants a string or it is no value."""
-    any_of = _field(schema, "anyOf")
-    options = [schema, *any_of] if isinstance(any_of, list) else [schema]
-    kinds = str([_field(option, "type") for option in options])
-    if "string" in kinds:
-        return None if "null" in kinds and text in ("null", "None") else text
-    try:
-        return json.loads(text, strict=False)
-    except ValueError:
-        return {"True": True, "False": False, "None": None}.get(text.strip(), text)
-
-
-def _field(schema: Any, name: str) -> Any:
-    return schema.get(name) if isinstance(schema, Mapping) else None
-
-
-class _JsonWords(ast.NodeTransformer):
-    def visit_Name(self, name: ast.Name) -> ast.expr:
-        return ast.Constant(_JSON_WORDS[name.id]) if name.id in _JSON_WORDS else name

@@ -32,6 +32,14 @@ class CallFormat(NamedTuple):
     """Writes calls with their markers, for models whose chat templates cannot show earlier calls."""
 
 
+TAGGED = CallFormat(
+    "<tool_call>",
+    "</tool_call>",
+    [read_json, read_xml],
+    lambda calls: "\n".join(f"<tool_call>\n{write_json([call])[1:-1]}\n</tool_call>" for call in calls),
+)
+"""The commonest format, and so the one asked of a model whose template has no place for tools."""
+
 CALL_FORMATS = [
     # Granite 3 and Phi-4-mini
     CallFormat(
@@ -52,12 +60,7 @@ CALL_FORMATS = [
         lambda calls: "<function_calls>" + "\n".join(map(write_python, calls)) + "</function_calls>",
     ),
     # JSON: Qwen2.5, Qwen3, SmolLM3 and Granite 4. XML: Qwen3.5 and LFM3.
-    CallFormat(
-        "<tool_call>",
-        "</tool_call>",
-        [read_json, read_xml],
-        lambda calls: "\n".join(f"<tool_call>\n{write_json([call])[1:-1]}\n</tool_call>" for call in calls),
-    ),
+    TAGGED,
     # Mistral
     CallFormat("[TOOL_CALLS]", "", [read_json, read_mistral]),
     # Gemma 4

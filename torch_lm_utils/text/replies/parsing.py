@@ -3,8 +3,9 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from torch_lm_utils.text.replies.call_syntaxes import Call, Parameters
@@ -49,31 +50,29 @@ class ReplyForm:
         self._tools = {str(f.get("name")): f.get("parameters") for f in functions if isinstance(f, Mapping)}
         self._opener, self._position, self.continues = opener, position, continues
 
-    def split(self, text: str) -> Reply:
-        """The parts of a whole reply. Unless all its calls parse and name a tool, they stay as text."""
-        reasoning, text = _split_reasoning(self._opener + text, is_whole=True)
-        for start in self._starts(text):
-            calls, rest = _read_calls(text[start:], self._tools)
-            if calls:
-                tool_calls = [self._as_dict(call, index) for index, call in enumerate(calls)]
-                return Reply((text[:start].rstrip() + rest).rstrip(), reasoning, tool_calls)
-        return Reply(text, reasoning, [])
+    def split(self, text: str, *, is_cut: bool = False) -> Reply:
+        """The parts of a whole reply. Unless all its calls parse and name a tool, they stay as text.
+
+        Calls in its reasoning count only if the model ends its reply with them, which one that `is_cut` short
+        has not.
+        """
+        reasoning, answer = _split_reasoning(self._opener + text, is_whole=True)
+        calls: list[Call] = []
+        if answer is None and self._tools and not is_cut:
+            reasoning, calls = _final_calls(reasoning, self._tools)
+        elif answer and self._tools:
+            answer, calls = _all_calls(answer, self._tools)
+        tool_calls = [self._as_dict(call, index) for index, call in enumerate(calls)]
+        return Reply(answer or "", reasoning.strip() or None, tool_calls)
 
     def certain(self, text: str) -> Reply:
         """The parts of an unfinished reply that are safe to stream, because no later text can change them."""
-        reasoning, text = _split_reasoning(self._opener + text, is_whole=False)
-        if self._tools:
-            starts = self._starts(text)
-            text = (text[: starts[0]] if starts else before_partial(text, _FORMAT_OF)).rstrip()
-        return Reply(text, reasoning, [])
-
-    def _starts(self, text: str) -> list[int]:
-        """Where the calls may begin."""
-        if not self._tools:
-            return []
-        unmarked = [0] if text.lstrip().startswith(UNMARKED_STARTS) else []
-        opener = _OPENER.search(text)
-        return [*unmarked, opener.start()] if opener else unmarked
+        reasoning, answer = _split_reasoning(self._opener + text, is_whole=False)
+        if self._tools and answer is None:
+            reasoning = _before_calls(reasoning)
+        elif self._tools and answer:
+            answer = "" if answer.lstrip().startswith(UNMARKED_STARTS) else _before_calls(answer)
+        return Reply(answer or "", reasoning.strip() or None, [])
 
     def _as_dict(self, call: Call, index: int) -> dict[str, Any]:
         # Mistral's templates insist on nine letters or digits.
@@ -99,37 +98,66 @@ def close_reasoning(prompt: str) -> str:
     return prompt + (f"\n{closer}\n\n" if prompt.endswith("\n") else closer)
 
 
-def _split_reasoning(text: str, *, is_whole: bool) -> tuple[str | None, str]:
+def skip_reasoning(prompt: str, opener: str) -> str:
+    """The prompt with an empty reasoning, which a model that always thinks then does not write."""
+    return close_reasoning(prompt if open_reasoning(prompt, at_end=True) else f"{prompt}{opener}\n")
+
+
+def _split_reasoning(text: str, *, is_whole: bool) -> tuple[str, str | None]:
+    """The reasoning and the answer, which is None while the reasoning is open."""
     start = text.lstrip()
     for opener, closer in REASONING_MARKERS.items():
         if start.startswith(opener):
             reasoning, closed, rest = start[len(opener) :].partition(closer)
-            if not closed and not is_whole:
-                reasoning = before_partial(reasoning, [closer])
-            return reasoning.strip() or None, rest.lstrip()
+            if closed:
+                return reasoning, rest.lstrip()
+            return reasoning if is_whole else before_partial(reasoning, [closer]), None
         if not is_whole and opener.startswith(start):
-            return None, ""
-    return None, text
+            return "", ""
+    return "", text
 
 
-def _read_calls(text: str, tools: Parameters) -> tuple[list[Call], str]:
-    """The calls in a text that starts with one, and the text around them. All must parse."""
-    if not _OPENER.match(text):
-        return _read(UNMARKED, text, tools), ""
+def _before_calls(text: str) -> str:
+    opener = _OPENER.search(text)
+    return (text[: opener.start()] if opener else before_partial(text, _FORMAT_OF)).rstrip()
+
+
+def _all_calls(answer: str, tools: Parameters) -> tuple[str, list[Call]]:
+    """The answer without its calls, and those. If any does not parse, there are none."""
+    if answer.lstrip().startswith(UNMARKED_STARTS) and (calls := _read(UNMARKED, answer, tools)):
+        return "", calls
+    content, calls, position = "", [], 0
+    for start, end, parsed in _marked_calls(answer, tools):
+        if not parsed:
+            return answer, []
+        content += answer[position:start].rstrip()
+        calls += parsed
+        position = end
+    return ((content + answer[position:]).rstrip(), calls) if calls else (answer, [])
+
+
+def _final_calls(reasoning: str, tools: Parameters) -> tuple[str, list[Call]]:
+    """The reasoning without the calls that nothing else follows, and those."""
     calls: list[Call] = []
-    between = ""
-    while opener := _OPENER.search(text):
-        syntax, body = _FORMAT_OF[opener[0]], text[opener.end() :]
-        between += text[: opener.start()].rstrip()
-        markers = "|".join(re.escape(marker) for marker in (syntax.closer, syntax.opener) if marker)
-        ends = [match.start() for match in re.finditer(markers, body)][:_INNER_MARKERS]
-        for end in [*ends, len(body)]:
-            if parsed := _read(syntax, body[:end], tools):
+    for start, end, parsed in reversed(list(_marked_calls(reasoning, tools))):
+        if not parsed or reasoning[end:].strip():
+            break
+        reasoning, calls = reasoning[:start], parsed + calls
+    return reasoning, calls
+
+
+def _marked_calls(text: str, tools: Parameters) -> Iterator[tuple[int, int, list[Call]]]:
+    """For each opener: where it starts, where its calls end, and those, or none if they do not parse."""
+    position = 0
+    while opener := _OPENER.search(text, position):
+        syntax, position, calls = _FORMAT_OF[opener[0]], opener.end(), []
+        markers = re.compile("|".join(map(re.escape, filter(None, (syntax.closer, syntax.opener)))))
+        ends = chain((match.start() for match in markers.finditer(text, position)), [len(text)])
+        for end in islice(ends, _INNER_MARKERS + 1):
+            if calls := _read(syntax, text[opener.end() : end], tools):
+                position = end + len(syntax.closer) if text.startswith(syntax.closer, end) else end
                 break
-        else:
-            return [], ""
-        calls, text = calls + parsed, body[end:].removeprefix(syntax.closer)
-    return calls, between + text
+        yield opener.start(), position, calls
 
 
 def _read(syntax: CallFormat, text: str, tools: Parameters) -> list[Call]:

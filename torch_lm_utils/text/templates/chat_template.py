@@ -1,5 +1,6 @@
 """A model's chat templates: where they are stored, and how a conversation becomes text through one."""
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import PurePosixPath
@@ -10,6 +11,7 @@ from torch_lm_utils.errors import Error, FormatError, UnsupportedError
 from torch_lm_utils.storage.formats.text_file import TextFile
 from torch_lm_utils.storage.sources.tokenizer_files import TEMPLATE_FOLDER
 from torch_lm_utils.text.replies.formats import CALL_FORMATS, REASONING_MARKERS
+from torch_lm_utils.text.replies.parsing import skip_reasoning
 from torch_lm_utils.text.templates.messages import (
     Message,
     checked_messages,
@@ -18,12 +20,14 @@ from torch_lm_utils.text.templates.messages import (
     with_string,
 )
 from torch_lm_utils.text.templates.omissions import omissions
-from torch_lm_utils.text.templates.placing import system_placings, with_written_calls
+from torch_lm_utils.text.templates.placing import system_placings, with_tools_as_text, with_written_calls
 
 _MAX_CHARACTERS = 2**20
 _PROBE = "probe7c1e"
 _SAMPLES = (["user"], ["system", "user"], ["user", "assistant", "tool"])
-_STANDARD_VARIABLES = {"add_generation_prompt", "tools", "documents"}
+_STANDARD_VARIABLES = {"add_generation_prompt", "tools", "documents", "reasoning_effort"}
+# Gemma 4's template ends the model's turn after calls that came with text, and opens none for what follows.
+_UNOPENED_TURN = re.compile(r"(?<=<turn\|>\n)(?!<\|turn>)")
 
 
 class ChatTemplates:
@@ -41,21 +45,37 @@ class ChatTemplates:
     ) -> None:
         self._stored = _find_templates(files, config)
         self._sources = "\n".join(str(source) for source, _ in self._stored.values())
+        openers = [pair[0] for pair in REASONING_MARKERS.items() if any(m in self._sources for m in pair)]
+        self._reasoning_opener = openers[0] if openers else ""
         self._special_tokens, self._added_tokens = special_tokens, added_tokens
         self._compiled: dict[str, _Template] = {}
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """The conversation as text. `variables` are given to the template beside the special tokens."""
-        messages = self._with_calls(checked_messages(messages))
+        messages = checked_messages(messages)
         variables = {**variables, "tools": tool_schemas(variables.get("tools"))}
         has_tool_template = variables["tools"] is not None and "tool_use" in self._stored
         template = self._named("tool_use" if has_tool_template else "default")
+        effort = variables.get("reasoning_effort")
+        if effort and "enable_thinking" in template.names:
+            variables = {"enable_thinking": effort != "none", **variables}
         self._refuse_unused(template, variables)
-        *placings, last = system_placings(messages)
-        for placed in placings:
-            with suppress(Error):
-                return template.render_all(placed, variables)
-        return template.render_all(last, variables)
+
+        has_calls = any(message.get("tool_calls") for message in messages)
+        if variables["tools"] and template.drops_tools(messages, variables):
+            messages = with_tools_as_text(messages, variables["tools"])
+            variables = {**variables, "tools": None}
+        elif has_calls and "tool_calls" not in self._sources:
+            messages = self._with_written_calls(messages)
+        text = template.render_placed(messages, variables)
+
+        is_prompt = variables.get("add_generation_prompt")
+        if has_calls:
+            text = _with_model_turns(text, is_prompt=bool(is_prompt))
+        has_switch = template.names & {"enable_thinking", "reasoning_effort"}
+        if effort == "none" and is_prompt and self._reasoning_opener and not has_switch:
+            text = skip_reasoning(text, self._reasoning_opener)
+        return text
 
     def written_text(self) -> str:
         """A text with all that they may write: their sources, the named tokens and a sample's output.
@@ -73,20 +93,19 @@ class ChatTemplates:
         """A compiled template cannot be pickled, as a tokenizer is for a data loader's workers."""
         return vars(self) | {"_compiled": {}}
 
-    def _with_calls(self, messages: list[Message]) -> list[Message]:
-        """The messages with their tool calls in their text, if the templates have no place for those."""
-        if "tool_calls" in self._sources:
-            return messages
+    def _with_written_calls(self, messages: list[Message]) -> list[Message]:
+        """The messages with their tool calls in their text, in the model's own format if that is known."""
         formats = [calls for calls in CALL_FORMATS if calls.opener in self._sources]
         formats += [calls for calls in CALL_FORMATS if calls.opener in self._added_tokens]
         write = formats[0].write if formats else None
-        return [with_written_calls(message, write) for message in messages] if write else messages
+        if write is None:
+            return with_tools_as_text(messages, None)
+        return [with_written_calls(message, write) for message in messages]
 
     def _refuse_unused(self, template: "_Template", variables: Mapping[str, Any]) -> None:
         unused = {name for name, value in variables.items() if value is not None}
         unused -= template.names | _STANDARD_VARIABLES
-        reasons = any(marker in self._sources for pair in REASONING_MARKERS.items() for marker in pair)
-        if not reasons and not variables.get("enable_thinking"):  # What it asks for is so already.
+        if not self._reasoning_opener and not variables.get("enable_thinking"):  # That is so already.
             unused.discard("enable_thinking")
         if unused:
             raise UnsupportedError(
@@ -143,6 +162,14 @@ class _Template:
                 f"{self.origin}: the chat template failed on this conversation: {error}"
             ) from error
 
+    def render_placed(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """`render_all`, with the system messages where the template has a place for them."""
+        *placings, last = system_placings(messages)
+        for placed in placings:
+            with suppress(Error):
+                return self.render_all(placed, variables)
+        return self.render_all(last, variables)
+
     def render_all(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """`render`, but raises `UnsupportedError` if the template leaves anything out."""
         text = self.render(messages, variables)
@@ -160,10 +187,25 @@ class _Template:
         except Error:
             return None
 
+    def drops_tools(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> bool:
+        """Whether the tools make no difference to a conversation that starts as this one does."""
+        if "tools" not in self.names:
+            return True
+        roles = ["system", "user"] if messages[0]["role"] == "system" else ["user"]
+        probe = [{"role": role, "content": _PROBE} for role in roles]
+        without = self.attempt(probe, {**variables, "tools": None})
+        return without is not None and without == self.attempt(probe, variables)
+
     def _shows(self, probe: Message) -> bool:
         """Whether the probe's text comes through, and not merely in the repr of a list of parts."""
         text = self.attempt([probe], {"tools": []}) or ""
         return _PROBE in text and repr(_PROBE) not in text
+
+
+def _with_model_turns(text: str, *, is_prompt: bool) -> str:
+    opening = "<|turn>model\n"
+    text = _UNOPENED_TURN.sub(opening, text)
+    return text if is_prompt else text.removesuffix(opening)
 
 
 def _find_templates(files: Mapping[str, TextFile], config: Mapping[str, Any]) -> dict[str, tuple[Any, str]]:
