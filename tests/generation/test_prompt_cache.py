@@ -14,7 +14,7 @@ from torch_lm_utils.generation.prompt_cache import PromptCache
 IDS = random_ids(700)
 
 
-def run(model, cache, ids, **settings):
+def run(model, cache, ids, system_length=0, **settings):
     """Gives how many tokens were reused, the new ones, and the bytes of all their logits."""
     seen = []
     generation = model.session(**settings).generate(
@@ -24,7 +24,7 @@ def run(model, cache, ids, **settings):
         draft=False,
         logits_processor=lambda _, logits: seen.append(logits.numpy().tobytes()) or logits,
     )
-    cache.reuse(generation.request)
+    cache.reuse(generation.request, b"", system_length)
     with step_sizes() as sizes:
         new = generation.token_ids
     cache.keep(generation.request)
@@ -51,6 +51,19 @@ def test_a_reused_state_gives_the_bits_of_a_fresh_one(family, quantize, tmp_path
             assert found == list(run(model, PromptCache(0), IDS[:length], **settings)[1:]), (length, count)
         reused.append(count)
     assert reused[:2] == [0, 0] and reused[5] == (200 - 64 if model.config.recurrent_layers else 199)
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text", "lfm2"])
+def test_the_state_after_a_system_prompt_is_kept_and_gives_the_same_bits(family, tmp_path):
+    model = tlu.load_model(save_tiny(tiny_model(family, max_position_embeddings=1024), tmp_path))
+    for system, lengths in ((40, (600, 41, 90)), (200, (252, 201, 700)), (525, (530, 800, 526))):
+        cache, reused = PromptCache(2**30), []
+        for length in lengths:
+            ids = [*IDS[:system], 5 + length % 50, *IDS[: length - system - 1]]
+            count, *results = run(model, cache, ids, system)
+            assert results == list(run(model, PromptCache(0), ids)[1:]), (system, length)
+            reused.append(count)
+        assert min(reused[1:]) >= system - 20, (system, reused)
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """Keeping a request and its sequence in step through errors, Ctrl-C, cancelling and edits of the session."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from time import perf_counter
 
@@ -32,6 +32,8 @@ class Resumable:
         self.is_decoding = self.is_cancelled = False
         self.error: Exception | None = None
         """Why it has halted, until its reader has been told."""
+        self.prefill_stop: tuple[int, Callable[[State], None]] | None = None
+        """For the prompt cache: a position at which a slice must end, and who is shown the state there."""
         self._before_prompt: Checkpoint | None = None
         """While it prefills, the sequence to go back to if that fails."""
         self._version = sequence.log.version
@@ -99,6 +101,14 @@ class Resumable:
         """The next tokens of the prompt that the cache lacks, up to a token batch."""
         self.insert_prompt()
         seek(self.sequence, self.sequence.length - 1)
+        if self.prefill_stop:
+            (position, show), cursor = self.prefill_stop, self.sequence.cursor
+            if cursor.position < position:
+                return self.sequence.next_slice(
+                    min(position - cursor.position, self.sequence.settings.token_batch)
+                )
+            self.prefill_stop = None
+            show(cursor.state)
         return self.sequence.next_slice()
 
     def decode_slice(self, guesses: Sequence[int] = ()) -> Slice:
