@@ -36,8 +36,8 @@ def processing(monkeypatch):
     choice = bodies.Body.choice
 
     def use(make):
-        def with_processor(body, index, session, defaults):
-            return choice(body, index, session, defaults | {"logits_processor": make()})
+        def with_processor(body, index, new_session, defaults):
+            return choice(body, index, new_session, defaults | {"logits_processor": make()})
 
         monkeypatch.setattr(bodies.Body, "choice", with_processor)
 

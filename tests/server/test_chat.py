@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
@@ -10,13 +11,16 @@ import openai
 import pydantic
 import pytest
 
-from support.parity import EXACT, reference_greedy
+import torch_lm_utils as tlu
+from support.parity import EXACT, reference_greedy, scripted
+from support.serving import serving
 from support.structure import PERSON, TOOLS
-from support.tiny import reference_logits
-from support.tokenizers import END, START
+from support.tiny import reference_logits, save_tiny, tiny_model
+from support.tokenizers import CHATML, END, START, add_tokenizer
 
 HI = [{"role": "user", "content": "hi"}]
 CALL = '<tool_call>{"name": "weather", "arguments": {"city": "Ås", "days": 2}}</tool_call>'
+STRICT = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]
 
 
 def whole(client, **fields):
@@ -29,6 +33,7 @@ def streamed(client, **fields):
     state = openai.lib.streaming.chat.ChatCompletionStreamState()
     for chunk in client.chat.completions.create(stream=True, **fields):
         assert chunk.object == "chat.completion.chunk"
+        assert not any(choice.delta.content and choice.delta.tool_calls for choice in chunk.choices)
         state.handle_chunk(chunk)
     return state.current_completion_snapshot
 
@@ -176,12 +181,94 @@ def test_a_call_that_is_unwanted_or_broken_stays_text(ask, say, text, tool_choic
 )
 def test_tool_choice_forces_a_call_that_fits_its_schema(ask, tool_choice, names):
     schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in TOOLS}
-    choices = ask(tools=TOOLS, tool_choice=tool_choice, n=8, temperature=9, seed=0).choices
+    choices = ask(tools=STRICT, tool_choice=tool_choice, n=8, temperature=9, seed=0).choices
     for choice in choices:
         (call,) = choice.message.tool_calls
         jsonschema.validate(json.loads(call.function.arguments), schemas[call.function.name])
         assert choice.finish_reason == "tool_calls" and not choice.message.content
     assert {choice.message.tool_calls[0].function.name for choice in choices} == names
+
+
+def called(choice):
+    return [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls]
+
+
+def test_a_free_call_that_fits_a_strict_tool_is_kept_in_any_order_and_none_is_forced(ask, say):
+    say(text := "So.<|tool_call_start|>[weather(days=2, city='Å\\n')]<|tool_call_end|> Wait.")
+    response = ask(tools=STRICT)
+    assert called(response.choices[0]) == [("weather", {"days": 2, "city": "Å\n"})]
+    assert (
+        response.choices[0].message.content == "So. Wait."
+        and response.usage.completion_tokens <= len(text) + 1
+    )
+    say("No call.")
+    assert ask(tools=STRICT).choices[0].message.content == "No call."
+
+
+def test_free_calls_that_break_a_strict_schema_are_written_again(ask, tiny, processing):
+    text = "So." + CALL.replace("2", "20") + '<tool_call>{"name": "time", "arguments": {}}</tool_call>'
+    script = [*tiny.model.tokenizer.encode(text, add_special_tokens=False), 2]
+    # A choice is made once to check the request, and once to run it.
+    for tools in (TOOLS, STRICT):
+        processors = iter([None, scripted(script), None])
+        processing(processors.__next__)
+        (choice,) = ask(tools=tools).choices
+        (name, arguments), second = called(choice)
+        assert (choice.message.content, choice.finish_reason) == ("So.", "tool_calls")
+        assert (name, second, arguments["days"] == 20) == ("weather", ("time", {}), tools is TOOLS)
+    jsonschema.validate(arguments, TOOLS[0]["function"]["parameters"])
+
+
+def test_a_forced_call_to_a_tool_that_is_not_strict_may_have_any_schema(ask, say):
+    class Tag(pydantic.BaseModel):
+        tags: set[str]
+        key: pydantic.UUID4
+
+    say('{"name": "tag", "arguments": {"tags": ["a"], "key": "b"}}')
+    tools = [{"type": "function", "function": {"name": "tag", "parameters": Tag.model_json_schema()}}]
+    assert called(ask(tools=tools, tool_choice="required").choices[0]) == [
+        ("tag", {"tags": ["a"], "key": "b"})
+    ]
+
+
+def test_a_call_that_ends_open_reasoning_is_made_unless_the_reply_was_cut_there(ask, say):
+    say(f"<think>hm\n{CALL}")
+    response = ask(tools=TOOLS)
+    assert (response.choices[0].message.reasoning_content, len(called(response.choices[0]))) == ("hm", 1)
+    assert response.usage.completion_tokens_details.reasoning_tokens == 2
+    message = ask(tools=TOOLS, max_tokens=response.usage.completion_tokens).choices[0].message
+    assert (message.reasoning_content, message.tool_calls) == (f"hm\n{CALL}", None)
+
+
+def test_other_servers_fields(client, tiny):
+    messages = [*HI, {"role": "assistant", "content": "a"}, *HI]
+    given = [message | {"provider_specific_fields": {"refusal": None}} for message in messages]
+    extra = {"top_k": -1, "repeat_penalty": 1.4, "prompt_cache_options": {"ttl": "30m"}, "verbosity": "low"}
+    fields = {"messages": given, "temperature": 3, "max_tokens": -1, "stop": "e", "extra_body": extra}
+    options = {"temperature": 3, "top_k": 0, "repetition_penalty": 1.4, "stop": "e"}
+    assert (
+        whole(client, seed=1, **fields).choices[0].message.content
+        == alone(tiny, messages, seed=1, **options).text
+    )
+    assert len({whole(client, seed=-1, **fields).choices[0].message.content for _ in range(4)}) > 1
+
+
+def test_a_template_gets_the_effort_and_in_its_system_message_any_tools(tiny, tmp_path, processing):
+    template = CHATML + "{{ reasoning_effort }}{{ '<think></think>' if enable_thinking is false }}"
+    model = tlu.load_model(
+        add_tokenizer(shutil.copytree(tiny.folder, tmp_path / "m"), chat_template=template)
+    )
+    prompts, tools = [], [{"type": "function", "function": {"name": "weather"}}]
+    with serving(model, {"tuned": None}) as client:
+        processing(lambda: scripted([*model.tokenizer.encode(CALL, add_special_tokens=False), 2]))
+        message = whole(client, tools=tools).choices[0].message
+        processing(lambda: lambda ids, logits: prompts.append(model.tokenizer.decode(ids.tolist())) or logits)
+        result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "rain"}
+        whole(client, messages=[*HI, message, result], tools=tools, reasoning_effort="high", max_tokens=1)
+        whole(client, reasoning_effort="none", max_tokens=1)
+    system, _, call, response, opening = prompts[0].split(END)
+    assert json.dumps(tools[0]) in system and "Ås" in call and "user\n<tool_response>\nrain" in response
+    assert opening.endswith("assistant\nhigh") and prompts[1].endswith("none<think></think>")
 
 
 def test_messages_are_literal_and_the_last_can_be_continued(client, tiny):
@@ -206,6 +293,19 @@ def test_a_conversation_that_comes_back_reuses_its_cache_but_not_under_another_a
         response = whole(client, model=name, messages=messages, max_tokens=8)
         assert response.usage.prompt_tokens_details.cached_tokens in cached
         assert response.choices[0].message.content == alone(tiny, messages, name, max_new_tokens=8).text
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text", "lfm2"])
+def test_a_new_chat_reuses_the_cache_of_an_old_system_prompt(family, tmp_path):
+    reference = tiny_model(family, vocab_size=280, max_position_embeddings=2048)
+    model = tlu.load_model(add_tokenizer(save_tiny(reference, tmp_path)))
+    system = {"role": "system", "content": "0123456789" * 15}
+    with serving(model, {"tuned": None}) as client:
+        for question in ("a" * 1200, "b", "c" * 200):
+            messages = [system, {"role": "user", "content": question}]
+            response = whole(client, messages=messages, max_tokens=4)
+            assert response.choices[0].message.content == model.chat(messages, max_new_tokens=4).text
+            assert (response.usage.prompt_tokens_details.cached_tokens >= 140) == (question[0] != "a")
 
 
 def test_clients_at_once_each_get_what_they_would_alone(client, tiny):

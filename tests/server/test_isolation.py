@@ -16,7 +16,7 @@ import torch_lm_utils as tlu
 from support.parity import random_ids
 from support.serving import serving
 from support.steps import step_sizes
-from support.structure import TEMPLATE_WITH_CALLS, TOOLS
+from support.structure import TEMPLATE_WITH_CALLS
 from support.tiny import save_tiny, tiny_model
 from support.tokenizers import add_tokenizer
 from torch_lm_utils.sampling import grammar
@@ -46,9 +46,13 @@ def test_a_schema_that_would_crash_llguidance_is_refused_wherever_it_is_given(ti
     with pytest.raises(tlu.UnsupportedError, match="nested too deeply"):
         tiny.model.chat("hi", json_schema=chain(5000))
     form = {"type": "json_schema", "json_schema": {"name": "x", "schema": chain(5000)}}
-    tool = {"type": "function", "function": {"name": "f", "parameters": chain(1000)}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": chain(1000), "strict": True}}
     with serving(wide, {"tuned": None}) as client:
-        for fields in ({"response_format": form}, {"tools": [tool], "tool_choice": "required"}):
+        for fields in (
+            {"response_format": form},
+            {"tools": [tool], "tool_choice": "required"},
+            {"tools": [tool]},
+        ):
             with pytest.raises(openai.BadRequestError, match="nested too deeply"):
                 client.chat.completions.create(model="tuned", messages=HI, **fields)
     schema = chain(50) | {"type": "object"}
@@ -141,7 +145,7 @@ def test_a_refusal_shows_no_path(tiny, tmp_path, template):
         serving(tlu.load_model(folder), {"m": None}) as client,
         pytest.raises(openai.BadRequestError) as caught,
     ):
-        client.chat.completions.create(model="m", messages=HI, tools=TOOLS)
+        client.chat.completions.create(model="m", messages=HI * 2)
     assert "template" in caught.value.message and "secret" not in caught.value.message
 
 

@@ -14,7 +14,8 @@ from support.structure import TOOLS
 from torch_lm_utils.server.app import MAX_BODY_BYTES
 
 CHAT = {"model": "tuned", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 1}
-STRICT = [{"type": "function", "function": {"name": "f", "strict": True}}]
+SET = {"properties": {"tags": {"type": "array", "uniqueItems": True}}}
+STRICT = [{"type": "function", "function": {"name": "f", "strict": True, "parameters": SET}}]
 
 
 def send(client, body=None, path="/v1/chat/completions", method="POST", **headers):
@@ -54,7 +55,7 @@ def saying(**message):
         ({"temperature": -1}, "temperature"),
         ({"temperature": "1"}, "temperature must be a valid number"),
         ({"max_tokens": True}, "max_tokens must be a valid integer"),
-        ({"max_tokens": -1}, "max_tokens must be greater than or equal to 0"),
+        ({"max_tokens": -2}, "max_tokens must be greater than or equal to 0"),
         ({"n": 0}, "n must be greater than or equal to 1"),
         ({"n": 10**30}, "at most 136 choices"),
         ({"stop": [1]}, "stop"),
@@ -65,13 +66,13 @@ def saying(**message):
         ({"logit_bias": {"a": 1}}, "logit_bias"),
         ({"logit_bias": {"9" * 19: 1}}, "logit_bias"),
         ({"stream_options": {"include_usag": True}}, "stream_options.include_usag is not supported"),
-        ({"reasoning_effort": "low"}, "reasoning_effort is not supported"),
+        ({"web_search_options": {}}, "web_search_options is not supported"),
         ({"modalities": ["audio"]}, "modalities[0] must be 'text'"),
         ({"\ud800": 1}, "unicode"),
         ({"response_format": {"type": "xml"}}, "response_format.type"),
         (schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
         ({"tools": [{"type": "custom"}]}, "tools[0].type"),
-        ({"tools": STRICT}, "strict only with"),
+        ({"tools": STRICT}, "uniqueItems"),
         ({"tool_choice": "required"}, "not in tools"),
         ({"tools": TOOLS, "tool_choice": "any"}, "tool_choice must be"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "f"}}}, "not in tools"),
@@ -116,10 +117,18 @@ def test_the_client_raises_its_own_errors(client, tiny):
         client.models.retrieve("other")
     with pytest.raises(openai.NotFoundError):
         client.embeddings.create(model="tuned", input="a")
-    for length in (600, 10**6):
+    for length in (
+        512 - len(tiny.model.tokenizer.apply_chat_template(saying(content="")["messages"])),
+        600,
+        10**6,
+    ):
         with pytest.raises(openai.BadRequestError) as caught:
             client.chat.completions.create(**CHAT | saying(content="x" * length))
         assert (caught.value.code, caught.value.type) == ("context_length_exceeded", "invalid_request_error")
+        assert (
+            caught.value.param == "messages"
+            and "maximum context length is 512 tokens" in caught.value.message
+        )
     assert send(client, method="GET")[0] == 405
 
 
@@ -165,4 +174,33 @@ def test_a_key_guards_every_route_and_elsewhere_any_host_will_do(tiny):
             {"Authorization": "Bearer é"},
             {"Authorization": "sesame"},
         ):
-            assert send(client, CHAT, **headers)[0] == 401
+            assert (
+                send(client, CHAT, **headers)[0] == send(client, None, "/health", "GET", **headers)[0] == 401
+            )
+        assert client.get(str(client.base_url.join("/health")), cast_to=object) == {"status": "ok"}
+
+
+def cors(client, origin, method="OPTIONS", **headers):
+    """The status, and the origin that a browser would show the answer to."""
+    headers |= {"Origin": origin, "Access-Control-Request-Method": "POST"}
+    headers["Access-Control-Request-Headers"] = asked = "authorization,content-type,x-stainless-os"
+    with closing(HTTPConnection(client.base_url.host, client.base_url.port, timeout=60)) as connection:
+        connection.request(method, "/v1/chat/completions", json.dumps(CHAT), headers)
+        response = connection.getresponse()
+    if (method, response.status) == ("OPTIONS", 200):
+        assert response.headers["Access-Control-Allow-Headers"] == asked
+    return response.status, response.headers["Access-Control-Allow-Origin"]
+
+
+@pytest.mark.parametrize("is_local", [True, False])
+def test_only_local_and_named_pages_pass_a_preflight_and_they_still_need_the_key(tiny, is_local):
+    settings = {"api_key": "sesame", "is_local": is_local, "origins": ["https://App.test/"]}
+    key = {"Authorization": "Bearer sesame"}
+    with serving(tiny.model, tiny.adapters, **settings) as client:
+        for origin in ("http://localhost:5173", "http://[::1]", "https://app.test"):
+            assert cors(client, origin) == cors(client, origin, "POST", **key) == (200, origin)
+            assert cors(client, origin, "POST") == (401, origin)
+        for origin in ("http://app.test", "https://app.test.site.test", "http://localhost.site.test", "null"):
+            assert cors(client, origin) == (403 if is_local else 400, None)
+            assert cors(client, origin, "POST", **key) == (403 if is_local else 200, None)
+        assert cors(client, "https://app.test", Host="app.test")[0] == (403 if is_local else 200)

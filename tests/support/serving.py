@@ -10,9 +10,9 @@ from torch_lm_utils.server.service import Service
 
 
 @contextmanager
-def serving(model, adapters, *, api_key=None, is_local=True, **settings):
+def serving(model, adapters, *, api_key=None, is_local=True, origins=(), **settings):
     """Gives a client of it. With `is_local` false, it checks requests as it would on another address."""
-    listener = Listener(port=0, api_key=api_key)
+    listener = Listener(port=0, api_key=api_key, origins=origins)
     listener.is_local = is_local
     server = Server(Service(model, adapters, **settings), listener)
     thread = threading.Thread(target=server.run)

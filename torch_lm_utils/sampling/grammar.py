@@ -44,20 +44,9 @@ class Grammar:
         self, form: Mapping[str, Any] | str, tokenizer: Tokenizer, vocab_size: int, start: int
     ) -> None:
         """`form` is a schema or a regex, for the tokens from `start`. It may raise `UnsupportedError`."""
-        llguidance = import_extra("llguidance")
-        matcher = llguidance.LLMatcher
         self._name = "regex" if isinstance(form, str) else "json_schema"
-        if isinstance(form, str):
-            source = matcher.grammar_from_regex(form)
-        else:
-            source = matcher.grammar_from_json_schema(json.dumps(form), _LAYOUT, _STRICT)
-        _compile_in_subprocess(source, self._name)
-        limits = llguidance.LLParserLimits(verbose_errors=False)
         self._vocabulary = _vocabulary(tokenizer, vocab_size)
-        self._matcher = matcher(self._vocabulary, source, log_level=0, limits=limits)
-        self._matcher.compute_bitmask()  # Some forms that nothing matches fail only here.
-        if problem := self._matcher.get_error() or "; ".join(self._matcher.get_grammar_warnings()):
-            raise UnsupportedError(f"This {self._name} cannot be enforced: {problem.strip()}")
+        self._matcher = _matcher(form, self._name, self._vocabulary)
         self._start = start
         self._taken: int | None = 0
         """How many tokens the matcher has consumed, or None if an interrupt left that unknown."""
@@ -84,6 +73,36 @@ class Grammar:
             masked[self._vocabulary.greedy_tokenize(text)[0]] = 0
         masked += logits
         return masked
+
+
+class SchemaCheck:
+    """Says whether a value fits a JSON schema, by the rules that a `Grammar` holds a text to."""
+
+    def __init__(self, schema: Mapping[str, Any]) -> None:
+        """It may raise `UnsupportedError`."""
+        # llguidance wants an object's keys in the schema's order, so both are sorted.
+        ordered = json.loads(json.dumps(schema, sort_keys=True))
+        self._matcher = _matcher(ordered, "schema", import_extra("llguidance").LLTokenizer("byte"))
+
+    def fits(self, value: Any) -> bool:
+        text = json.dumps(value, ensure_ascii=False, sort_keys=True).encode(errors="surrogatepass")
+        matcher = self._matcher.deep_copy()
+        return bool(matcher.consume_tokens(list(text)) and matcher.is_accepting())
+
+
+def _matcher(form: Mapping[str, Any] | str, name: str, vocabulary: Any) -> Any:
+    llguidance = import_extra("llguidance")
+    if isinstance(form, str):
+        source = llguidance.LLMatcher.grammar_from_regex(form)
+    else:
+        source = llguidance.LLMatcher.grammar_from_json_schema(json.dumps(form), _LAYOUT, _STRICT)
+    _compile_in_subprocess(source, name)
+    limits = llguidance.LLParserLimits(verbose_errors=False)
+    matcher = llguidance.LLMatcher(vocabulary, source, log_level=0, limits=limits)
+    matcher.compute_bitmask()  # Some forms that nothing matches fail only here.
+    if problem := matcher.get_error() or "; ".join(matcher.get_grammar_warnings()):
+        raise UnsupportedError(f"This {name} cannot be enforced: {problem.strip()}")
+    return matcher
 
 
 @lru_cache(maxsize=16)

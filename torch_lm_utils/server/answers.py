@@ -101,4 +101,7 @@ class Answer:
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(usage.cached for usage in firsts)},
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(u.reasoning for u in self._usages.values())
+            },
         }

@@ -16,10 +16,10 @@ from torch_lm_utils.server.answers import Answer
 from torch_lm_utils.server.bodies import Body, ChatBody, CompletionBody
 from torch_lm_utils.server.errors import ApiError, ServerError
 from torch_lm_utils.server.fields import Json
+from torch_lm_utils.server.responses import ResponseEvents, ResponsesBody
 from torch_lm_utils.server.service import Service
 
 MAX_BODY_BYTES = 8 * 2**20
-_NO_CACHE = {"Cache-Control": "no-cache"}
 
 
 def make_app(service: Service) -> Starlette:
@@ -35,22 +35,27 @@ def make_app(service: Service) -> Starlette:
     async def model(request: Request) -> Response:
         return _json(card(request.path_params["name"]))
 
+    async def health(request: Request) -> Response:
+        return _json({"status": "ok"})
+
     async def complete(kind: type[Body], request: Request) -> Response:
-        data = await _read_body(request)
-        body = await asyncio.to_thread(kind.parse, data)  # A large body takes seconds.
+        body = await asyncio.to_thread(kind.parse, await _read_body(request))  # A large one takes seconds.
         answer = Answer(service, body, request.receive())  # All that can still come is the disconnect.
         await answer.accepted()
-        if body.stream:
-            return StreamingResponse(
-                _events(answer.chunks()), headers=_NO_CACHE, media_type="text/event-stream"
-            )
-        return _json(await answer.whole())
+        if isinstance(body, ResponsesBody):
+            events = ResponseEvents(body)
+            if body.stream:
+                return _stream(_event(event) async for event in events.stream(answer.chunks()))
+            return _json(events.whole(await answer.whole()))
+        return _stream(_chunk_events(answer)) if body.stream else _json(await answer.whole())
 
     routes = [
+        Route("/health", health),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         Route("/v1/chat/completions", partial(complete, ChatBody), methods=["POST"]),
         Route("/v1/completions", partial(complete, CompletionBody), methods=["POST"]),
+        Route("/v1/responses", partial(complete, ResponsesBody), methods=["POST"]),
     ]
     handled = (ApiError, HTTPException, ClientDisconnect, Exception)
     return Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, _on_error))
@@ -73,13 +78,22 @@ def _json(content: Json) -> Response:
     return Response(json.dumps(content), media_type="application/json")
 
 
-async def _events(chunks: AsyncIterator[Json]) -> AsyncIterator[str]:
+def _stream(events: AsyncIterator[str]) -> Response:
+    return StreamingResponse(events, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
+
+
+def _event(data: Json) -> str:
+    name = f"event: {data['type']}\n" if "type" in data else ""
+    return f"{name}data: {json.dumps(data)}\n\n"
+
+
+async def _chunk_events(answer: Answer) -> AsyncIterator[str]:
     try:
-        async for chunk in chunks:
-            yield f"data: {json.dumps(chunk)}\n\n"
+        async for chunk in answer.chunks():
+            yield _event(chunk)
         yield "data: [DONE]\n\n"
     except ApiError as error:  # The status has already been sent.
-        yield f"data: {json.dumps(error.body())}\n\n"
+        yield _event(error.body())
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

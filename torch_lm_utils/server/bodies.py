@@ -2,20 +2,28 @@
 
 import hashlib
 from abc import abstractmethod
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from itertools import takewhile
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
-from pydantic import BeforeValidator, Field, NonNegativeInt
+from pydantic import AliasChoices, BeforeValidator, Field, NonNegativeInt
 
 from torch_lm_utils.arguments import token_ids
 from torch_lm_utils.generation.options import Options
+from torch_lm_utils.generation.prompt_cache import forgets
+from torch_lm_utils.prefixes import common_prefix_length
 from torch_lm_utils.runtime.session import Session
-from torch_lm_utils.server.chat_fields import Message, ResponseFormat, Tool, any_of
+from torch_lm_utils.sampling.grammar import SchemaCheck
+from torch_lm_utils.server.chat_fields import Message, ResponseFormat, Tool, any_of, one_of_each
 from torch_lm_utils.server.choices import ChatChoice, Choice, TextChoice
 from torch_lm_utils.server.errors import ApiError
 from torch_lm_utils.server.fields import Array, Fields, Json
 
+# llama.cpp's clients send -1 for no limit, and for no seed.
+_OFF = BeforeValidator(lambda value: None if value == -1 else value)
+Limit = Annotated[NonNegativeInt | None, _OFF]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 TokenId = Annotated[int, Field(strict=False, ge=0, lt=2**31)]  # As a key, it comes as a string.
 
@@ -32,26 +40,37 @@ class StreamOptions(Fields):
 class Body(Fields):
     """Asks for `n` choices for each prompt. A field with a library option's name is checked there."""
 
-    IGNORED = ("metadata", "prediction", "prompt_cache_retention", "service_tier", "store")
+    IGNORED = (
+        "metadata",
+        "prediction",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "service_tier",
+        "store",
+    )
     KIND: ClassVar[type[Choice]]
+    PROMPT: ClassVar[str]
+    """The field that holds it."""
 
     model: str
     n: int = Field(1, ge=1)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    max_tokens: NonNegativeInt | None = None
-    seed: int | None = None
+    max_tokens: Limit = None
+    seed: Annotated[int | None, _OFF] = None
     stop: Annotated[Array[str], BeforeValidator(_listed), Field(max_length=64)] | None = None
     logit_bias: Annotated[dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)] = (
         Field({})
     )
     temperature: float | None = None
     top_p: float | None = None
-    top_k: int | None = None
+    top_k: Annotated[int, BeforeValidator(lambda k: 0 if k == -1 else k)] | None = None
     min_p: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
+    repetition_penalty: float | None = Field(
+        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
     ignore_eos: bool | None = None
     regex: str | None = None
     user: str | None = None
@@ -69,8 +88,8 @@ class Body(Fields):
             ascii((self.user, self.safety_identifier, self.prompt_cache_key)).encode()
         ).digest()
 
-    def choice(self, index: int, session: Session, defaults: Mapping[str, Any]) -> Choice:
-        """Make one choice, in an empty session. This checks its prompt, but generates nothing yet."""
+    def choice(self, index: int, new_session: Callable[[], Session], defaults: Mapping[str, Any]) -> Choice:
+        """Make one choice. This checks its prompt, but generates nothing yet."""
         options = {**defaults, **self.model_dump(include=set(Options.__annotations__))}
         if self.max_tokens is not None:
             options["max_new_tokens"] = self.max_tokens
@@ -79,19 +98,24 @@ class Body(Fields):
         if biases := self.logit_bias:
             ids, values = torch.tensor([*biases]), torch.tensor([*biases.values()], dtype=torch.float32)
             options["logits_processor"] = lambda _, logits: logits.index_add_(0, ids, values)
-        choice = self._start(index, session, options)
+        choice = self._start(index, new_session, options)
         token_ids(biases, choice.generation.request.sequence.weights.vocab_size)
         return choice
 
+    def stricter(self, calls: Sequence[Json]) -> Self | None:
+        """If any of a choice's `calls` breaks a strict schema, a body that has them written again."""
+        return None
+
     @abstractmethod
-    def _start(self, index: int, session: Session, options: Json) -> Choice: ...
+    def _start(self, index: int, new_session: Callable[[], Session], options: Json) -> Choice: ...
 
 
 class ChatBody(Body):
-    KIND = ChatChoice
+    IGNORED = (*Body.IGNORED, "verbosity")
+    KIND, PROMPT = ChatChoice, "messages"
 
     messages: Array[Message]
-    max_completion_tokens: NonNegativeInt | None = None
+    max_completion_tokens: Limit = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     tools: Array[Tool] = Field([])
@@ -101,38 +125,74 @@ class ChatBody(Body):
     modalities: Array[Literal["text"]] = Field([])
     continue_final_message: bool = False
     chat_template_kwargs: Json = Field({})
+    reasoning_effort: str | None = None
+    _rewritten: Sequence[Tool] = ()
+    """If the reply must be just one call to each of these."""
 
     def model_post_init(self, context: Any) -> None:
         if self.max_completion_tokens is not None:
             self.max_tokens = self.max_completion_tokens
 
-    def _start(self, index: int, session: Session, options: Json) -> Choice:
+    def conversation(self) -> list[Json]:
+        return [message.for_template() for message in self.messages]
+
+    def stricter(self, calls: Sequence[Json]) -> Self | None:
+        tools = {tool.name: tool for tool in self.tools}
+        functions, check = [call["function"] for call in calls], self._check_of_free_calls
+        if not check or all(check.fits(call) for call in functions if tools[call["name"]].strict):
+            return None
+        body = self.model_copy()
+        body._rewritten = [tools[call["name"]] for call in functions]
+        return body
+
+    @cached_property
+    def _check_of_free_calls(self) -> SchemaCheck | None:
+        """A model that may call or not is left to write in its own format, and is checked afterwards."""
+        strict = [tool.call_schema() for tool in self.tools if tool.strict]
+        is_free = self.tool_choice == "auto" and self._reply_schema() is None
+        return SchemaCheck(any_of(strict)) if strict and is_free else None
+
+    def _start(self, index: int, new_session: Callable[[], Session], options: Json) -> Choice:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
+        _ = self._check_of_free_calls  # This refuses a strict schema that cannot be enforced.
+        tools = [tool.model_dump(include={"type", "function"}) for tool in self.tools]
+        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        options["json_schema"] = self._reply_schema()
         options["logprobs"] = self.top_logprobs if self.logprobs else None
-        generation = session.chat(
-            [message.for_template() for message in self.messages],
-            template_kwargs=self.chat_template_kwargs,
-            continue_final_message=self.continue_final_message,
-            **options | self._structure(),
+        chat = partial(
+            Session.chat,
+            template_kwargs=effort | self.chat_template_kwargs,
+            tools=tools if tools and self.tool_choice != "none" else None,
         )
-        return ChatChoice(index, generation, one_call=not self.parallel_tool_calls)
+        messages = self.conversation()
+        generation = chat(
+            new_session(), messages, continue_final_message=self.continue_final_message, **options
+        )
+        request = generation.request
+        request.sequence.check_room(request.prompt_end, 1)
+        choice = ChatChoice(index, generation, one_call=not self.parallel_tool_calls)
+        if forgets(request.sequence.config):
+            system = takewhile(lambda message: message["role"] == "system", messages)
+            other = chat(new_session(), [*system, {"role": "user", "content": "0"}]).request
+            choice.system_length = common_prefix_length(request.prompt.ids, other.prompt.ids)
+        return choice
 
-    def _structure(self) -> Json:
-        """The arguments `tools` and `json_schema`. To force a call, the reply is held to its schema."""
+    def _reply_schema(self) -> Json | None:
+        """To force a call, the reply is held to that call's schema."""
         choice, answer = self.tool_choice, self.response_format.answer_schema()
-        offered = [tool.model_dump(include={"type", "function"}) for tool in self.tools]
-        allowed = [tool for tool in self.tools if isinstance(choice, str) or tool.name == choice.name]
-        if choice == "none" or (choice == "auto" and not allowed):
-            return {"json_schema": answer}
-        if not allowed:
+        if self._rewritten:
+            return one_of_each([tool.call_schema() for tool in self._rewritten])
+        calls = [
+            tool.call_schema() for tool in self.tools if isinstance(choice, str) or tool.name == choice.name
+        ]
+        if choice == "auto" and calls and answer is not None:
+            return any_of([*calls, answer])
+        if choice in ("auto", "none"):
+            return answer
+        if not calls:
             raise ApiError(400, "tool_choice asks for a function that is not in tools.", param="tool_choice")
-        if choice == "auto" and answer is None:
-            if any(tool.strict for tool in allowed):
-                raise ApiError(400, "tools can be strict only with a forced call or a format.", param="tools")
-            return {"tools": offered}
-        answers = [answer] if choice == "auto" and answer is not None else []
-        return {"tools": offered, "json_schema": any_of([*map(Tool.call_schema, allowed), *answers])}
+        return any_of(calls)
 
 
 def _prompts(prompt: Any) -> Any:
@@ -147,10 +207,10 @@ def _is_prompt(value: Any) -> bool:
 
 
 class CompletionBody(Body):
-    KIND = TextChoice
+    KIND, PROMPT = TextChoice, "prompt"
 
     prompt: Annotated[list[Any], BeforeValidator(_prompts)]
-    max_tokens: NonNegativeInt | None = 16
+    max_tokens: Limit = 16
     logprobs: Alternatives | None = None
     echo: bool = False
     best_of: int | None = None
@@ -160,8 +220,8 @@ class CompletionBody(Body):
     def size(self) -> int:
         return len(self.prompt) * self.n
 
-    def _start(self, index: int, session: Session, options: Json) -> Choice:
+    def _start(self, index: int, new_session: Callable[[], Session], options: Json) -> Choice:
         if self.best_of not in (None, self.n):
             raise ApiError(400, "best_of is not supported.", param="best_of", code="unsupported_parameter")
         prompt = self.prompt[index // self.n]
-        return TextChoice(index, session.generate(prompt, **options), prompt, echo=self.echo)
+        return TextChoice(index, new_session().generate(prompt, **options), prompt, echo=self.echo)

@@ -11,7 +11,7 @@ _NO_ARGUMENTS = {"additionalProperties": False}
 
 
 class Part(Fields, extra="ignore"):
-    type: Literal["text"]
+    type: Literal["text", "input_text", "output_text", "reasoning_text", "summary_text"]
     text: str
 
 
@@ -39,7 +39,7 @@ class ToolCall(Fields, extra="ignore"):
 
 
 class Message(Fields):
-    IGNORED = ("annotations", "parsed")  # Clients send a reply back as they hold it.
+    IGNORED = ("annotations", "parsed", "provider_specific_fields")  # Clients send back what they hold.
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[Array[Part], BeforeValidator(_as_parts)] | None = None
@@ -73,8 +73,14 @@ class Tool(Fields, extra="ignore"):
     strict: bool | None = nested("function", "strict", default=None)
 
     def call_schema(self) -> Json:
-        """Of a call as bare JSON, which is read back for every family."""
-        arguments = _rooted({**(self.parameters or _NO_ARGUMENTS), "type": "object"}, "arguments")
+        """Of a call as bare JSON, which is read back for every family.
+
+        Unless the tool is strict, all that it asks of the arguments is that the required ones are there.
+        """
+        parameters = self.parameters or _NO_ARGUMENTS
+        if self.parameters and not self.strict:
+            parameters = {"required": self.parameters.get("required", [])}
+        arguments = _rooted({**parameters, "type": "object"}, "arguments")
         properties = {"name": {"const": self.name}, "arguments": arguments}
         return {"type": "object", "properties": properties, "required": [*properties], **_NO_ARGUMENTS}
 
@@ -91,6 +97,11 @@ class ResponseFormat(Fields):
 
 def any_of(schemas: list[Json]) -> Json:
     return {"anyOf": [_rooted(schema, index) for index, schema in enumerate(schemas)]}
+
+
+def one_of_each(schemas: list[Json]) -> Json:
+    items = [_rooted(schema, index) for index, schema in enumerate(schemas)]
+    return {"type": "array", "prefixItems": items, "minItems": len(items), "items": False}
 
 
 def _rooted(schema: Json, name: object) -> Json:

@@ -18,6 +18,7 @@ class Usage(NamedTuple):
     prompt: int
     cached: int
     completion: int
+    reasoning: int
 
 
 class Choice(ABC):
@@ -32,6 +33,10 @@ class Choice(ABC):
         self._request, self._output = generation.request, generation.request.output
         self._tokenizer, self._prompt_ids = self._request.assets.tokenizer, self._request.prompt.ids
         self.prompt_length, self._scored = len(self._prompt_ids), 0
+        self.system_length = 0
+        """How many of the prompt's tokens other conversations may start with, if the cache needs to know."""
+        self.rewrite: Choice | None = None
+        """A second try at its calls, which takes their place."""
 
     @staticmethod
     def opening(index: int) -> list[Json]:
@@ -41,23 +46,41 @@ class Choice(ABC):
     def progress(self) -> list[Json]:
         """A chunk's choice while it runs, if anything more is certain."""
         fields = self._news(is_last=False)
-        return [{"index": self._index, "finish_reason": None, **fields}] if fields else []
-
-    def whole(self) -> Json:
-        """The choice of a response that is not streamed."""
-        reason = "stop" if self._output.stop_reason in ("eos", "stop") else "length"
-        return {"index": self._index, "finish_reason": reason, **(self._news(is_last=True) or {})}
+        return [self._choice(None, fields)] if fields else []
 
     def ending(self) -> list[Json]:
         """The last chunks' choices, once it has ended."""
-        return [Choice.whole(self)]
+        return [self.whole()]
+
+    def whole(self) -> Json:
+        """The choice of a response that is not streamed."""
+        return self._choice(self._finish_reason(), self._news(is_last=True))
+
+    def calls(self) -> list[Json]:
+        """Its tool calls, once it has ended."""
+        return []
 
     def usage(self) -> Usage:
         stats = self.generation.stats
-        return Usage(self.prompt_length, self.prompt_length - stats.prompt_tokens, stats.new_tokens)
+        completion = stats.new_tokens + (self.rewrite.usage().completion if self.rewrite else 0)
+        reasoning = self._tokenizer.encode(self.generation.reasoning or "", add_special_tokens=False)
+        return Usage(
+            self.prompt_length,
+            self.prompt_length - stats.prompt_tokens,
+            completion,
+            min(len(reasoning), completion),
+        )
+
+    def _finish_reason(self) -> str:
+        if (self.rewrite or self).generation.request.output.is_cut:
+            return "length"
+        return "tool_calls" if self.calls() else "stop"
+
+    def _choice(self, finish_reason: str | None, fields: Json) -> Json:
+        return {"index": self._index, "finish_reason": finish_reason, "logprobs": None, **fields}
 
     @abstractmethod
-    def _news(self, *, is_last: bool) -> Json | None: ...
+    def _news(self, *, is_last: bool) -> Json: ...
 
     def _new_scores(self, extra: int = 0) -> Sequence[TokenLogprob]:
         start, self._scored = self._scored, len(self._output.token_ids) + extra
@@ -84,30 +107,40 @@ class ChatChoice(Choice):
     def opening(index: int) -> list[Json]:
         return [{"index": index, "finish_reason": None, "delta": _EMPTY_MESSAGE, "logprobs": None}]
 
+    def ending(self) -> list[Json]:
+        """Clients take a chunk for either text or calls, so the calls have their own."""
+        text = self._news(is_last=True)
+        calls = [{"index": index, **_call(call)} for index, call in enumerate(self.calls())]
+        if not calls:
+            return [self._choice(self._finish_reason(), text)]
+        return [
+            self._choice(None, text),
+            self._choice(self._finish_reason(), {"delta": {"tool_calls": calls}}),
+        ]
+
     def whole(self) -> Json:
         choice = super().whole()
-        message = choice["message"] = _EMPTY_MESSAGE | choice.pop("delta")
-        for call in message.get("tool_calls", ()):
-            del call["index"]
-            message["content"] = message["content"] or None
-        return choice
+        message = _EMPTY_MESSAGE | choice.pop("delta")
+        if calls := self.calls():
+            message |= {"content": message["content"] or None, "tool_calls": list(map(_call, calls))}
+        return choice | {"message": message}
 
-    def _news(self, *, is_last: bool) -> Json | None:
+    def calls(self) -> list[Json]:
+        return (self.rewrite or self).generation.tool_calls[: self._most_calls]
+
+    def _news(self, *, is_last: bool) -> Json:
         form = self._request.reply_form
         assert form
-        reply = form.split(self._output.text) if is_last else form.certain(self._output.text)
+        reply = self.generation if is_last else form.certain(self._output.text)
         delta: Json = {}
         for name, text in (("reasoning_content", reply.reasoning or ""), ("content", reply.content)):
             if len(text) > self._sent[name]:
                 delta[name], self._sent[name] = text[self._sent[name] :], len(text)
         if not delta and not is_last:
-            return None
-        fields: Json = {"delta": delta, "logprobs": None}
+            return {}
+        fields: Json = {"delta": delta}
         if self._request.logprobs is not None:
             fields["logprobs"] = {"content": list(map(self._entry, self._new_scores())), "refusal": None}
-        if reply.tool_calls:
-            delta["tool_calls"] = [_call(*pair) for pair in enumerate(reply.tool_calls[: self._most_calls])]
-            fields |= {"finish_reason": "tool_calls"} if self._output.stop_reason in ("eos", "stop") else {}
         return fields
 
     def _entry(self, score: TokenLogprob) -> Json:
@@ -130,10 +163,10 @@ class TextChoice(Choice):
         self._sent = self._offset = 0
         self._stream = self._tokenizer.stream(() if echo else self._prompt_ids)
 
-    def _news(self, *, is_last: bool) -> Json | None:
+    def _news(self, *, is_last: bool) -> Json:
         text = self._output.text[self._sent :]
         if not text and not is_last:
-            return None
+            return {}
         self._sent += len(text)
         # lm-eval takes the last entry of an echo for the new token's, so an end-of-text token has one too.
         new = self._new_scores(extra=is_last and self._echo and self._output.stop_reason == "eos")
@@ -166,9 +199,9 @@ class TextChoice(Choice):
         return top
 
 
-def _call(index: int, call: Json) -> Json:
+def _call(call: Json) -> Json:
     arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-    return {"index": index, **call, "function": {**call["function"], "arguments": arguments}}
+    return {**call, "function": {**call["function"], "arguments": arguments}}
 
 
 def _finite(logprob: float) -> float:

@@ -1,14 +1,11 @@
 """Errors in OpenAI's shape."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
 
 from starlette.responses import Response
-
-from torch_lm_utils.errors import ContextOverflowError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -43,21 +40,9 @@ class ServerError(ApiError):
         super().__init__(500, "The server failed. Its log has the cause.")
 
 
-def refusal(error: Exception, paths: Iterable[str] = ()) -> ApiError:
+def refusal(error: Exception, paths: Iterable[str]) -> ApiError:
     """An error of the library's as a 400. Of the server's `paths`, it shows only the last part."""
-    message = str(error)
+    message = "The request is nested too deeply." if isinstance(error, RecursionError) else str(error)
     for path in paths:
         message = message.replace(path, PurePath(path).name)
-    code = "context_length_exceeded" if isinstance(error, ContextOverflowError) else None
-    return ApiError(400, message[:2000], code=code)
-
-
-@contextmanager
-def blaming_the_request(paths: Iterable[str] = ()) -> Iterator[None]:
-    """Turns what the library raises about its arguments into a `refusal`."""
-    try:
-        yield
-    except RecursionError:
-        raise ApiError(400, "The request is nested too deeply.") from None
-    except (TypeError, ValueError) as error:
-        raise refusal(error, paths) from None
+    return ApiError(400, message[:2000])

@@ -3,8 +3,10 @@
 import ipaddress
 import re
 import secrets
+from collections.abc import Collection
 
 from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from torch_lm_utils.server.errors import ApiError
@@ -12,36 +14,43 @@ from torch_lm_utils.server.errors import ApiError
 _AUTHORITY = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<name>[^:]+))(?::\d+)?")
 
 
-class Guard:
-    """Checks each request's key, if the server has one.
+class Guard(CORSMiddleware):
+    """Checks each request's key, if the server has one, and lets in the pages of loopback and of `origins`.
 
-    A web page can make a browser send requests to loopback, by its address or under the page's own name. So a
-    server there also wants Host and Origin to be loopback's.
+    Any web page can make a browser send requests to loopback, by its address or under the page's own name. So
+    a server there refuses any other Host or Origin. Only a browser's preflight, which cannot have one, needs
+    no key.
     """
 
-    def __init__(self, app: ASGIApp, *, is_local: bool, api_key: str | None) -> None:
-        self._app, self._is_local, self._api_key = app, is_local, api_key
+    def __init__(
+        self, app: ASGIApp, *, is_local: bool, api_key: str | None, origins: Collection[str]
+    ) -> None:
+        super().__init__(self._with_key, origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"])
+        self._routes, self._is_local, self._api_key = app, is_local, api_key
+
+    def is_allowed_origin(self, origin: str) -> bool:
+        return _names_loopback(origin.partition("://")[2]) or super().is_allowed_origin(origin)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._refusal(Headers(scope=scope))
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
-
-    def _refusal(self, headers: Headers) -> ApiError | None:
+        headers = Headers(scope=scope)
+        app: ASGIApp = super().__call__
         if self._is_local and not _names_loopback(headers.get("host", "")):
-            return ApiError(403, "The Host header must be localhost or a loopback address.")
-        if (
-            self._is_local
-            and "origin" in headers
-            and not _names_loopback(headers["origin"].partition("://")[2])
-        ):
-            return ApiError(403, "This server takes no requests from other sites' pages.")
-        scheme, _, key = headers.get("authorization", "").partition(" ")
+            app = ApiError(403, "The Host header must be localhost or a loopback address.").response()
+        elif self._is_local and "origin" in headers and not self.is_allowed_origin(headers["origin"]):
+            app = ApiError(403, "Another site's pages need to be named with --allow-origin.").response()
+        await app(scope, receive, send)
+
+    async def _with_key(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._routes
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
         if self._api_key and not (
             scheme.lower() == "bearer" and secrets.compare_digest(key.encode(), self._api_key.encode())
         ):
             message = 'The API key is wrong or missing. Send it as "Authorization: Bearer KEY".'
-            return ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
-        return None
+            app = ApiError(
+                401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"}
+            ).response()
+        await app(scope, receive, send)
 
 
 def is_loopback(host: str) -> bool:
@@ -53,5 +62,5 @@ def is_loopback(host: str) -> bool:
 
 
 def _names_loopback(authority: str) -> bool:
-    found = _AUTHORITY.fullmatch(authority)
-    return found is not None and is_loopback(found["ipv6"] or found["name"])
+    match = _AUTHORITY.fullmatch(authority)
+    return match is not None and is_loopback(match["ipv6"] or match["name"])

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import socket
+from collections.abc import Sequence
 
 import uvicorn
 
@@ -22,13 +23,22 @@ UNREAD_SECONDS = 60
 class Listener:
     """An open port. Make it first, so that a mistake shows before a model has taken minutes to load."""
 
-    def __init__(self, host: str = "127.0.0.1", port: int = 8000, api_key: str | None = None) -> None:
+    def __init__(
+        self,
+        host: str = "127.0.0.1",
+        port: int = 8000,
+        api_key: str | None = None,
+        origins: Sequence[str] = (),
+    ) -> None:
         """Port 0 takes any that is free. Raises ValueError for a `host` beyond loopback with no `api_key`."""
         self.is_local, self.api_key = is_loopback(host), api_key
         if api_key is not None and not re.fullmatch("[!-~]+", api_key):
             raise ValueError("An API key must be one or more ASCII letters, digits or signs, with no spaces.")
         if not self.is_local and api_key is None:
             raise ValueError(f"Other machines could reach a server on {host!r}, so it needs an --api-key.")
+        self.origins = [origin.lower().removesuffix("/") for origin in origins]
+        if not all(re.fullmatch(r"[\w+.-]+://[^/*\s]+", origin) for origin in self.origins):
+            raise ValueError("An origin is a scheme, a host and any port, such as https://example.com:8443.")
         family, name = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
         self.socket = socket.create_server((host, count_of("port", port, 0, 65535)), family=family)
         # Connections inherit this. Without it, a token could wait 40 ms for the next to join it.
@@ -42,8 +52,9 @@ class Server(uvicorn.Server):
     """`run` serves until a signal comes, or `should_exit` is set. uvicorn then raises that signal again."""
 
     def __init__(self, service: Service, listener: Listener) -> None:
+        app = make_app(service)
         config = uvicorn.Config(
-            Guard(make_app(service), is_local=listener.is_local, api_key=listener.api_key),
+            Guard(app, is_local=listener.is_local, api_key=listener.api_key, origins=listener.origins),
             interface="asgi3",
             lifespan="off",
             ws="none",

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from torch_lm_utils.arguments import count_of
 from torch_lm_utils.display import format_bytes
-from torch_lm_utils.errors import Error
+from torch_lm_utils.errors import ContextOverflowError, Error
 from torch_lm_utils.generation.generation import Generation
 from torch_lm_utils.generation.prompt_cache import PromptCache
 from torch_lm_utils.lora import Adapter
@@ -17,7 +17,7 @@ from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.session import Session
 from torch_lm_utils.server.bodies import Body
 from torch_lm_utils.server.choices import Choice
-from torch_lm_utils.server.errors import ApiError, blaming_the_request, refusal
+from torch_lm_utils.server.errors import ApiError, refusal
 from torch_lm_utils.server.memory import MemoryBudget, available_bytes
 
 GROWTH_TOKENS = 512
@@ -71,6 +71,7 @@ class Service:
         for new_session in self.sessions.values():
             request = new_session().generate("a", **self._defaults).request
             self._paths.update(file.origin for file in request.assets.files.values())
+        self._max_length = request.sequence.settings.limit
         self._nbytes = request.nbytes_at
         """The most memory that a generation takes with so many tokens."""
 
@@ -103,19 +104,10 @@ class Service:
     async def run(self, body: Body, index: int, on_text: Callable[[Choice], None] | None) -> Choice:
         """Wait for a slot and for memory, and run one choice to its end. Cancelling this frees both."""
         async with self._slots:
-            self._refuse_if_closed()
-            choice = await self._prepare(body, index)
-            length = self._length_to_reserve(choice.prompt_length, body.max_tokens)
-            await self._memory.reserve(choice, self._nbytes(length))
-            try:
-                self._refuse_if_closed()
-                await self._generate(choice, length, body.cache_scope, on_text)
-            except Error as error:  # Such as a regex that proves too large part-way.
-                raise refusal(error, self._paths) from None
-            finally:
-                self._memory.release(choice)
-        if choice.generation.stop_reason == "cancelled":
-            self._refuse_if_closed()
+            choice = await self._run(body, index, on_text)
+            calls = choice.calls()
+            if calls and (stricter := await asyncio.to_thread(body.stricter, calls)):
+                choice.rewrite = await self._run(stricter, index, None)
         return choice
 
     def close(self) -> None:
@@ -128,19 +120,41 @@ class Service:
         if self._is_closed:
             raise ApiError(503, "The server is shutting down.")
 
+    async def _run(self, body: Body, index: int, on_text: Callable[[Choice], None] | None) -> Choice:
+        self._refuse_if_closed()
+        choice = await self._prepare(body, index)
+        length = self._length_to_reserve(choice.prompt_length, body.max_tokens)
+        await self._memory.reserve(choice, self._nbytes(length))
+        try:
+            self._refuse_if_closed()
+            await self._generate(choice, length, body.cache_scope, on_text)
+        except Error as error:  # Such as a regex that proves too large part-way.
+            raise refusal(error, self._paths) from None
+        finally:
+            self._memory.release(choice)
+        if choice.generation.stop_reason == "cancelled":
+            self._refuse_if_closed()
+        return choice
+
     async def _prepare(self, body: Body, index: int) -> Choice:
         """Templates, tokenises and compiles schemas, away from the event loop."""
-        with blaming_the_request(self._paths):
+        try:
             choice = await asyncio.get_running_loop().run_in_executor(
-                self._preparer, lambda: body.choice(index, self.sessions[body.model](), self._defaults)
+                self._preparer, body.choice, index, self.sessions[body.model], self._defaults
             )
-        if (nbytes := self._nbytes(choice.prompt_length)) > self._memory.total:
-            message = (
-                f"A prompt of {choice.prompt_length:,} tokens needs {format_bytes(nbytes)} for its cache, "
-                f"and this server has {format_bytes(self._memory.total)}. Shorten it."
+        except ContextOverflowError:  # Some clients know this error by OpenAI's words.
+            cause = f"This model's maximum context length is {self._max_length} tokens"
+        except (TypeError, ValueError, RecursionError) as error:
+            raise refusal(error, self._paths) from None
+        else:
+            nbytes, total = self._nbytes(choice.prompt_length), self._memory.total
+            if nbytes <= total:
+                return choice
+            cause = (
+                f"The prompt's cache needs {format_bytes(nbytes)}, and this server has {format_bytes(total)}"
             )
-            raise ApiError(400, message, code="context_length_exceeded")
-        return choice
+        message = f"{cause}. Please reduce the length of the {body.PROMPT}."
+        raise ApiError(400, message, param=body.PROMPT, code="context_length_exceeded")
 
     def _length_to_reserve(self, prompt_length: int, max_new_tokens: int | None) -> int:
         """That of the whole reply, if it is known and can ever fit. Otherwise the reply grows as it goes."""
@@ -164,7 +178,7 @@ class Service:
             return request.sequence.length > length and not request.is_cancelled
 
         if request.prompt_logprobs is None:
-            self._cache.reuse(request, scope)
+            self._cache.reuse(request, scope, choice.system_length)
         self._running.add(self._batch.add(generation))
         try:
             while not request.output.stop_reason:
