@@ -10,7 +10,7 @@ from torch_lm_utils.generation.batch import Batch
 from torch_lm_utils.generation.generation import Generation
 from torch_lm_utils.lora import Adapter, extract_adapter, is_lora_input_name, load_adapter
 from torch_lm_utils.media.data import AudioData, VisionData, combine_audio, combine_vision
-from torch_lm_utils.nn import attach, merge
+from torch_lm_utils.nn import attach, merge, quantize_module
 from torch_lm_utils.runtime.info import info
 from torch_lm_utils.runtime.loading import load_model
 from torch_lm_utils.runtime.model import Model
@@ -51,6 +51,7 @@ __all__ = [
     "open_tensors",
     "ops",
     "plot",
+    "quantize_module",
     "save_tensors",
 ]
 

@@ -12,20 +12,19 @@ from torch_lm_utils.extras import import_extra
 from torch_lm_utils.media.data import VisionData
 from torch_lm_utils.media.pictures import Part
 from torch_lm_utils.precision import no_autocast
-from torch_lm_utils.storage import TensorMap
 from torch_lm_utils.storage.sources.source import Source
 
 MODEL_TYPES = ("idefics3", "smolvlm")
 
-_TOWER_MODULES = ("vision_model", "connector")
+TOWER_MODULES = ("vision_model", "connector")
 _NO_CODE = {"trust_remote_code": False, "local_files_only": True}
 
 
 class VisionEncoder:
     """A checkpoint's image processor and vision tower. Both are loaded at the first picture."""
 
-    def __init__(self, files: Source, fields: Mapping[str, Any], tensors: TensorMap) -> None:
-        """`fields` are those of its `config.json`, and `tensors` are all of the checkpoint's."""
+    def __init__(self, files: Source, fields: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> None:
+        """`fields` are those of its `config.json`, and `tensors` include the tower's."""
         self._files, self._fields, self._tensors = files, fields, tensors
 
     @cached_property
@@ -47,7 +46,7 @@ class VisionEncoder:
         kind = kinds[self._fields["model_type"]]
         with torch.device("meta"):
             model = kind(kind.config_class.from_dict(deepcopy(self._fields)))
-        for name in _TOWER_MODULES:
+        for name in TOWER_MODULES:
             prefix = f"model.{name}."
             names = [key.removeprefix(prefix) for key in self._tensors if key.startswith(prefix)]
             state = {key: self._tensors[prefix + key].to(torch.float32, copy=True) for key in names}

@@ -13,6 +13,7 @@ from torch_lm_utils.lora.matching import match, same_values
 from torch_lm_utils.nn import layers
 from torch_lm_utils.nn.adapted_layer import AdaptedLayer
 from torch_lm_utils.nn.adapted_tensor import holds_codes
+from torch_lm_utils.nn.packed_tensor import PackedTensor
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
@@ -21,8 +22,9 @@ AnyModule = TypeVar("AnyModule", bound=nn.Module)
 def merge(module: AnyModule, adapter: Adapter) -> AnyModule:
     """Fold an adapter into the weights of any PyTorch module, permanently.
 
-    The changed layers get new parameters, in their old dtypes. The old tensors are never written to. A
-    transformers config's `vocab_size` and `tie_word_embeddings` follow the adapter.
+    The changed layers get new parameters, in their old dtypes, and `quantize_module`'s become floats.
+    The old tensors are never written to. A transformers config's `vocab_size` and `tie_word_embeddings`
+    follow the adapter.
 
     Args:
         module: Any module with the kinds of layer that `attach` takes.
@@ -32,8 +34,9 @@ def merge(module: AnyModule, adapter: Adapter) -> AnyModule:
         `module` itself.
 
     Raises:
-        AdapterError: The adapter does not fit, another is attached, a layer that it changes is quantised or
-            offloaded, or the weights' dtype would round most of the update away. Nothing is changed.
+        AdapterError: The adapter does not fit, another is attached, a layer that it changes is offloaded or
+            quantised by another library, or the weights' dtype would round most of the update away.
+            Nothing is changed.
         TypeError: `module` is no `nn.Module`. For a `Model`, use `model.merged(adapter)`.
     """
     root = layers.checked_module(module, adapter)
@@ -93,7 +96,8 @@ def _check_mergeable(path: str, weight: Tensor) -> None:
         raise AdapterError(
             f"{path}.weight is no parameter, as after pruning or weight_norm. Undo that, or use attach."
         )
-    if holds_codes(weight) or hasattr(weight, "__tensor_flatten__"):
+    is_foreign = hasattr(weight, "__tensor_flatten__") and not isinstance(weight, PackedTensor)
+    if holds_codes(weight) or is_foreign:
         raise AdapterError(
             f"{path} is quantised, and its codes cannot hold the update. "
             "Use attach, or merge into the float model and quantise that."
@@ -102,5 +106,8 @@ def _check_mergeable(path: str, weight: Tensor) -> None:
 
 def _parameter(values: Tensor, like: Tensor) -> nn.Parameter:
     """A copy, because training the module later must not change the adapter."""
-    copy = values.to(like, copy=True, memory_format=torch.contiguous_format)
+    if isinstance(like, PackedTensor) and like.shape == values.shape:
+        copy = like.detach().clone().copy_(values)  # It remembers its codes, for `quantize_module` to check.
+    else:
+        copy = values.to(like.device, like.dtype, copy=True, memory_format=torch.contiguous_format)
     return nn.Parameter(copy, requires_grad=like.requires_grad)

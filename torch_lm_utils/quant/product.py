@@ -36,7 +36,7 @@ def multiply(x: Tensor, matrix: Matrix, *, native: bool = True, transposed: bool
     cannot run, torch multiplies in floats.
     """
     assert isinstance(matrix, Tensor | Quantized)
-    if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
+    if not x.is_meta and torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
         x = x.to(torch.get_autocast_dtype(x.device.type))
     is_trained = isinstance(matrix, Tensor) and needs_derivative(matrix)
     if is_trained or not (native or needs_derivative(x)):  # So an exported graph has only torch's own ops.

@@ -1,9 +1,10 @@
-"""From a folder, a file or a hub id to a `Model`."""
+"""From a folder, a file, a hub id or a transformers model to a `Model`."""
 
 import warnings
 from functools import cache
 
 import torch
+from torch import nn
 
 from torch_lm_utils import native
 from torch_lm_utils.decoder.backends.base import Backend
@@ -14,16 +15,18 @@ from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.models.weights import layout_for
 from torch_lm_utils.runtime.calibration import WIDTHS, Calibration, calibrated, check_calibration
 from torch_lm_utils.runtime.exported import is_export, load_export
+from torch_lm_utils.runtime.from_transformers import from_transformers
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.reading import read_model
 from torch_lm_utils.runtime.saving import source_stamps
 from torch_lm_utils.sequence.engine import Engine
+from torch_lm_utils.storage.overwriting import FileStamp
 from torch_lm_utils.storage.sources.model_source import ModelSource
 from torch_lm_utils.storage.system.paths import StrPath, local_path
 
 
 def load_model(
-    source: StrPath,
+    source: StrPath | nn.Module,
     *,
     quantize: str | None = None,
     calibration: Calibration = None,
@@ -49,7 +52,9 @@ def load_model(
             - a GGUF file, any part of a split one, or a folder or hub id that has one. Among several, choose
               by type or file name, as in `"owner/name:Q4_K_M"`;
             - a manifest from `external.save`, with `config.json` beside it;
-            - a folder from `Model.export`, which runs on the runtime that it was written for.
+            - a folder from `Model.export`, which runs on the runtime that it was written for;
+            - a transformers model in memory, also inside PEFT. Its float weights are copied, and its
+              tokenizer is read from where it was loaded.
         quantize: `"int8"`, `"int6"`, `"int5"`, `"int4"` or `"int3"`, to quantise float weights while loading.
             `"int3"` needs `calibration`.
         calibration: Text that guides `quantize`, which lowers its error but takes minutes. With `"auto"` the
@@ -76,26 +81,34 @@ def load_model(
     """
     check_calibration(quantize, calibration)
     device = _checked_device(device)
-    files = ModelSource(source, revision=revision, subfolder=subfolder)
-    if is_export(files):
-        unused = {"quantize": quantize, "cuda_graphs": cuda_graphs, "weight_dir": weight_dir}
-        return load_export(str(source), files, backend, **unused, device=device.type != "cpu")
-    backend_type = _backend_type(backend, device, cuda_graphs)
-    weights, assets, vision, adapter = read_model(files, weight_dir, quantize)
-    sources = source_stamps(local_path(source) / (subfolder or ""))
+    given = {
+        "revision": revision,
+        "subfolder": subfolder,
+        "weight_dir": weight_dir and local_path(weight_dir).absolute(),
+    }
+    place = {name: str(value) for name, value in given.items() if value}
+    if isinstance(source, nn.Module):
+        if place:
+            raise ValueError(f"{min(place)} is for files, and this model is in memory. Leave it out.")
+        backend_type = _backend_type(backend, device, cuda_graphs)
+        weights, assets, vision, adapter = from_transformers(source)
+        name, origin, sources = type(source).__name__, None, frozenset[FileStamp]()
+    else:
+        files = ModelSource(source, revision=revision, subfolder=subfolder)
+        if is_export(files):
+            unused = {"quantize": quantize, "cuda_graphs": cuda_graphs, "weight_dir": weight_dir}
+            return load_export(str(source), files, backend, **unused, device=device.type != "cpu")
+        backend_type = _backend_type(backend, device, cuda_graphs)
+        weights, assets, vision, adapter = read_model(files, weight_dir, quantize)
+        name, origin = str(source), {"source": files.absolute} | place
+        sources = source_stamps(local_path(source) / (subfolder or ""))
     runner = backend_type(weights.config)
     weights = (
         calibrated(weights, assets, WIDTHS[quantize], calibration)
         if quantize and calibration
         else weights.quantized(layout_for(quantize))
     )
-    given = {
-        "revision": revision,
-        "subfolder": subfolder,
-        "weight_dir": weight_dir and local_path(weight_dir).absolute(),
-    }
-    origin = {"source": files.absolute} | {name: str(value) for name, value in given.items() if value}
-    return Model(str(source), Engine(weights.to(device), assets, runner, vision, adapter), origin, sources)
+    return Model(name, Engine(weights.to(device), assets, runner, vision, adapter), origin, sources)
 
 
 def _checked_device(name: str | torch.device) -> torch.device:

@@ -28,6 +28,7 @@ from torch_lm_utils.runtime.calibration import WIDTHS, Calibration, calibrated, 
 from torch_lm_utils.runtime.exporting import export_model, make_plan
 from torch_lm_utils.runtime.saving import save_model
 from torch_lm_utils.runtime.session import Session, Tokens, feed_together
+from torch_lm_utils.runtime.to_transformers import to_transformers
 from torch_lm_utils.sequence.engine import Engine
 from torch_lm_utils.sequence.sequence import TokenSequence
 from torch_lm_utils.sequence.session_file import restore_session
@@ -41,6 +42,7 @@ from torch_lm_utils.training.scoring import Scored, score
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
+    from transformers import PreTrainedModel
 
 
 class Model(Summarized, ReadOnly):
@@ -386,6 +388,23 @@ class Model(Summarized, ReadOnly):
         backend = type(self._engine.backend)(weights.config)
         engine = Engine(weights, binding.assets, backend, self._engine.vision)
         return Model(f"{self._name}, merged", engine, sources=self._sources)
+
+    def to_transformers(self) -> "PreTrainedModel":
+        """Give a transformers model over these weights, for hooks, gradients, pipelines, PEFT and TRL.
+
+        Its matrices are shared, and quantised ones stay packed and frozen. A write to one gives that model
+        its own floats, and this one stays as it is. Of a multimodal checkpoint, it is the text decoder alone.
+
+        Returns:
+            A float32 causal language model in eval mode, with any adapter from the model's own folder merged.
+
+        Raises:
+            UnsupportedError: transformers is not installed, or its version lacks this family.
+        """
+        model: PreTrainedModel = to_transformers(
+            self._engine.folded(), self._engine.bind(None).assets, self._origin
+        )
+        return model
 
     def save(self, folder: StrPath, *, overwrite: bool = False) -> None:
         """Write a self-contained folder for `load_model`. transformers reads it too, unless it is quantised.

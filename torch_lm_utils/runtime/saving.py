@@ -67,7 +67,7 @@ def save_model(weights: Weights, assets: TextAssets, target: Target) -> None:
 
 def write_side_files(weights: Weights, assets: TextAssets, folder: Path) -> None:
     """Write `config.json` and the tokenizer's files."""
-    config = _config(weights)
+    config = config_fields(weights) | (quantized_file.CONFIG_FIELDS if weights.is_quantized else {})
     files = {name: file.content for name, file in assets.files.items()} | {_CONFIG: _encoded(config)}
     for changes in (partial(_with_end_tokens, config), _template_for_tokenizer, _tokenizer_for_older_tools):
         with suppress(Error):  # Token ids need no tokenizer, so one that we cannot parse is saved as it is.
@@ -75,7 +75,8 @@ def write_side_files(weights: Weights, assets: TextAssets, folder: Path) -> None
     write_files(files, folder)
 
 
-def _config(weights: Weights) -> dict[str, Any]:
+def config_fields(weights: Weights) -> dict[str, Any]:
+    """The config with which transformers runs these weights."""
     config = _without_dangling(weights.config.fields)
     # A checkpoint may claim a tie and hold a head of its own. Other loaders would drop that head.
     config["tie_word_embeddings"] = weights.is_tied
@@ -87,8 +88,7 @@ def _config(weights: Weights) -> dict[str, Any]:
     floats = [matrix for matrix in named_weights(weights).values() if isinstance(matrix, torch.Tensor)]
     if undeclared and any(tensor.dtype == torch.bfloat16 for tensor in floats):
         config["dtype"] = "bfloat16"
-    config |= older_config_fields(config)
-    return config | quantized_file.CONFIG_FIELDS if weights.is_quantized else config
+    return config | older_config_fields(config)
 
 
 def _without_dangling(fields: Mapping[str, Any]) -> dict[str, Any]:
