@@ -16,6 +16,8 @@ EXPECTED = {
         r" pirate: Arr.*matey",
         r" butler: If I may, madam",
         r" none: (?!Arr|If I may)",
+        r"attached: If I may.*\n +afterwards: (?!If I may)",
+        r"merged: Arr.*\n +extracted: Arr",
         r"pirate +0% +100% +0%\nbutler +0% +0% +100%",
     ],
     "chunks": [
