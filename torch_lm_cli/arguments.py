@@ -68,7 +68,7 @@ def _text_commands(commands: Any) -> None:
     groups = (_model, _running, _adapter, _generation, _drafts, _sliding_session)
     generate = _command(commands, "generate", "Continue a text, with no chat template.", *groups)
     generate.add_argument("prompt", help="the text, or - to read it from stdin")
-    chat = _command(commands, "chat", "Answer one message, or each line of stdin.", *groups)
+    chat = _command(commands, "chat", "Hold a conversation, or answer one message.", *groups)
     chat.add_argument("message", nargs="?", help="the message, or - for all of stdin as one")
     chat.add_argument("--system", action=_Once, metavar="TEXT", help="the system prompt")
     about = "a picture for the first message, with SmolVLM; may be repeated"
@@ -89,6 +89,8 @@ def _serve_command(commands: Any) -> None:
     add(
         "--api-key", action=_Once, metavar="KEY", help="required beyond loopback (default: $TORCH_LM_API_KEY)"
     )
+    about = "a site whose pages may call the server, besides localhost's; may be repeated"
+    add("--allow-origin", dest="origins", action="append", metavar="ORIGIN", help=about)
     add("--slots", type=int, metavar="N", help="how many replies are generated at once (default: 8)")
     add("--queue", type=int, metavar="N", help="how many more may wait (default: 128)")
     about = "MiB for the caches of the running replies (default: half of what is available)"
