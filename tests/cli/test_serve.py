@@ -38,6 +38,7 @@ def test_it_serves_the_model_and_named_adapters_until_sigterm(saved):
     ("flags", "cause"),
     [
         (["--api-key", ""], "API key must be"),
+        (["--allow-origin", "*"], "An origin is a scheme"),
         (["--adapter", "ADAPTER"], "NAME=SOURCE"),
         (["--adapter", "model=ADAPTER"], "'model' is given twice"),
         (["--adapter", "a=/no/such/adapter"], "not a file or a folder"),

@@ -1,0 +1,121 @@
+"""`torch-lm chat` in a real pseudo-terminal. The oracle is the library, given the whole conversation."""
+
+import os
+import re
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+import torch_lm_utils as tlu
+from support.chats import turn
+
+pexpect = pytest.importorskip("pexpect")
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
+
+UP, LEFT, CTRL_C, ALT_ENTER = "\x1b[A", "\x1b[D", "\x03", "\x1b\r"
+# prompt_toolkit turns bracketed pasting on for each prompt, and off when that ends.
+PROMPT_STARTS, PROMPT_ENDS = "\x1b[?2004h", "\x1b[?2004l"
+# A message of "wait" gets a reply with no end, and one of "escape" a reply with control characters.
+PROGRAM = r"""
+import sys, time
+from torch_lm_cli import main
+from torch_lm_cli.commands.conversation import Chat
+
+def waiting(ids, logits):
+    print("waiting", flush=True)
+    time.sleep(600)
+
+def reply(chat, text, reply=Chat.reply):
+    special = {"wait": {"logits_processor": waiting}, "escape": {"regex": r"\x1b\]0;a\x07\r\u009b"}}
+    return chat.session.chat(text, **special[text]) if text in special else reply(chat, text)
+
+Chat.reply = reply
+sys.exit(main())
+"""
+
+
+@pytest.fixture(scope="module")
+def terminal(saved, tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    arguments = ["-c", PROGRAM, "chat", str(saved.model), "--regex", "[a-z]{8}", "--max-length", "200"]
+    environment = os.environ | {"HOME": str(home), "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    child = pexpect.spawn(sys.executable, arguments, env=environment, encoding="utf-8", timeout=300)
+    child.expect_exact(PROMPT_STARTS)
+
+    def press(keys):
+        """Gives what is shown between the end of the editing and the next prompt."""
+        child.send(keys)
+        child.expect_exact(PROMPT_ENDS)
+        child.expect_exact(PROMPT_STARTS)
+        return child.before
+
+    with child:
+        yield SimpleNamespace(child=child, press=press)
+        child.send(CTRL_C)
+        child.expect_exact(PROMPT_STARTS)
+        child.send("/bye\r")
+        child.expect(pexpect.EOF)
+    assert child.exitstatus == 0 and not list(home.iterdir())
+
+
+@pytest.fixture
+def check(saved, terminal):
+    """Call it with keys, and the user's turns that the conversation must have after them."""
+    model = tlu.load_model(saved.model)
+    terminal.press("/clear\r")
+
+    def check(keys, *questions, system=None, adapter=None):
+        messages = []
+        for question in questions:
+            messages.append(turn("user", question))
+            reply = model.chat(messages, regex="[a-z]{8}", system=system, adapter=adapter)
+            messages.append(turn("assistant", reply.text))
+        assert re.findall(r"([a-z]{8})\r\n\[", terminal.press(keys)) == [reply.text]
+
+    return check
+
+
+def test_editing_history_and_pasting(check):
+    check(f"the sa{LEFT}e\r", "the sea")
+    check(f"{UP}\r", "the sea", "the sea")
+    check("\x1b[200~one\r two\rthree\x1b[201~\r", "the sea", "the sea", "one\n two\nthree")
+
+
+def test_ctrl_c_clears_the_line_or_ends_the_reply(terminal, check):
+    terminal.press(f"never sent{CTRL_C}")
+    terminal.child.send("wait\r")
+    terminal.child.expect_exact("waiting")
+    terminal.child.sendintr()
+    terminal.child.expect_exact(PROMPT_STARTS)
+    check(f"a{ALT_ENTER}b\r", "a\nb")
+
+
+def test_undo_and_mistakes(terminal, check):
+    check("one\r", "one")
+    terminal.press("/undo\r")
+    assert "nothing to undo" in terminal.press("/undo\r")
+    check("two\r", "two")
+    check(" /three\r", "two", "/three")
+    terminal.press("/undo\r")
+    assert "/adapter PATH" in terminal.press("/help\r")
+    for typed, cause in (
+        ("/udno", "no command"),
+        ("/adapter /no/such", "not a file"),
+        ("x" * 200, "would pass"),
+    ):
+        assert cause in terminal.press(f"{typed}\r")
+    check("/etc/hosts\r", "two", "/etc/hosts")
+
+
+def test_a_models_text_cannot_send_escape_codes(terminal):
+    assert r"\x1b]0;a\x07\r\x9b" in terminal.press("escape\r")
+
+
+def test_the_adapter_and_the_system_prompt_can_be_changed(saved, terminal, check):
+    terminal.press(f"/adapter '{saved.adapter}'\r")
+    check("one\r", "one", adapter=tlu.load_adapter(saved.adapter))
+    for command in ("/adapter", "/system Be brief.", "/clear"):
+        terminal.press(f"{command}\r")
+    assert "Be brief." in terminal.press("/system\r")
+    check("one\r", "one", system="Be brief.")
