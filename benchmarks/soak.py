@@ -33,20 +33,29 @@ SCHEMA = {"type": "object", "properties": {"tags": {"type": "array", "items": {"
 BAD_BODIES = [b"{", b"[]", b'{"model": "base"}', b'{"model": "base", "messages": [{}], "n": 0}', b"[" * 9999]
 KINDS = {"whole": 8, "streamed": 6, "left early": 3, "bad body": 2, "overlong": 1}
 ALLOWED_GROWTH_MB = 25
+# Each route, and its field for the most new tokens.
+LIMITS = {"completions": "max_tokens", "chat/completions": "max_tokens", "responses": "max_output_tokens"}
 
 
 class Case(NamedTuple):
-    is_chat: bool
+    route: str
     fields: dict[str, Any]
     texts: list[str]
     """Each choice's, from the library."""
 
 
+def prompt_field(route: str, messages: list[dict[str, str]]) -> dict[str, Any]:
+    if route == "completions":
+        return {"prompt": messages[-1]["content"]}
+    return {"input" if route == "responses" else "messages": messages}
+
+
 def make_cases(model: tlu.Model, adapters: dict[str, tlu.Adapter | None]) -> list[Case]:
-    """Completions, and conversations of up to three turns, with all sorts of options."""
+    """Completions, and conversations of up to three turns in either API, with all sorts of options."""
     rng, cases = random.Random(0), []
     for index in range(CONVERSATIONS):
-        name, is_chat, messages = rng.choice([*adapters]), index % 4 > 0, []
+        name, route = rng.choice([*adapters]), [*LIMITS, "chat/completions"][index % 4]
+        is_chat, messages = route != "completions", []
         for _ in range(rng.randint(1, 3)):
             start = rng.randrange(len(WORDS) - 500)
             text = " ".join(WORDS[start : start + (500 if index % 50 == 1 else rng.randint(1, 30))])
@@ -54,48 +63,67 @@ def make_cases(model: tlu.Model, adapters: dict[str, tlu.Adapter | None]) -> lis
             options = rng.choice([{}, {"stop": [".", " and"]}, {"frequency_penalty": 1}, {"top_p": 0.8}])
             options |= {"temperature": rng.choice([0, 0.7, 1.2])}
             schema = SCHEMA if is_chat and rng.random() < 0.15 else None
-            seed, limit, n = rng.randrange(1000), rng.randint(1, 24), rng.choice([1, 1, 1, 1, 2])
-            fields = {"model": name, "seed": seed, "max_tokens": limit, "n": n, **options}
-            fields |= {"messages": messages} if is_chat else {"prompt": text}
-            if schema:
+            seed, limit = rng.randrange(1000), rng.randint(1, 24)
+            n = 1 if route == "responses" else rng.choice([1, 1, 1, 1, 2])
+            fields = {"model": name, "seed": seed, LIMITS[route]: limit, "n": n, **options}
+            fields |= prompt_field(route, messages)
+            if schema and route == "responses":
+                fields["text"] = {"format": {"type": "json_schema", "name": "x", "schema": schema}}
+            elif schema:
                 fields["response_format"] = {
                     "type": "json_schema",
                     "json_schema": {"name": "x", "schema": schema},
                 }
             alone = partial(model.chat, messages, literal=True) if is_chat else partial(model.generate, text)
             options |= {"adapter": adapters[name], "max_new_tokens": limit, "json_schema": schema}
-            cases.append(Case(is_chat, fields, [alone(seed=seed + i, **options).text for i in range(n)]))
+            cases.append(Case(route, fields, [alone(seed=seed + i, **options).text for i in range(n)]))
             messages = [*messages, {"role": "assistant", "content": cases[-1].texts[0]}]
     return cases
+
+
+def complete(client: openai.OpenAI, fields: dict[str, Any], *, stream: bool) -> tuple[list[str], int]:
+    """Each choice's text, and how many of the prompt's tokens were cached."""
+    is_chat = "messages" in fields
+    create = (client.chat.completions if is_chat else client.completions).create
+    streaming = {"stream": True, "stream_options": {"include_usage": True}}
+    chunks = list(create(**fields, **streaming)) if stream else [create(**fields)]
+    texts = [""] * fields["n"]
+    for choice in (choice for chunk in chunks for choice in chunk.choices):
+        part = (choice.delta if stream else choice.message).content if is_chat else choice.text
+        texts[choice.index] += part or ""
+    return texts, chunks[-1].usage.prompt_tokens_details.cached_tokens
+
+
+def respond(client: openai.OpenAI, fields: dict[str, Any], *, stream: bool) -> tuple[list[str], int]:
+    """As `complete`, on /v1/responses."""
+    result = client.responses.create(stream=stream, extra_body=fields)
+    if not stream:
+        return [result.output_text], result.usage.input_tokens_details.cached_tokens
+    events = list(result)
+    text = "".join(event.delta for event in events if event.type == "response.output_text.delta")
+    return [text], events[-1].response.usage.input_tokens_details.cached_tokens
 
 
 def one_request(client: openai.OpenAI, cases: list[Case], index: int) -> tuple[str, bool, int]:
     """Gives its kind, whether all was as it should be, and how many of its prompt's tokens were cached."""
     rng = random.Random(index)
-    (kind,), (is_chat, fields, texts) = rng.choices([*KINDS], KINDS.values()), cases[index % len(cases)]
+    (kind,), (route, fields, texts) = rng.choices([*KINDS], KINDS.values()), cases[index % len(cases)]
     if kind in ("whole", "streamed"):
-        create = (client.chat.completions if is_chat else client.completions).create
-        streaming = {"stream": True, "stream_options": {"include_usage": True}}
-        chunks = list(create(**fields, **streaming)) if kind == "streamed" else [create(**fields)]
-        found = [""] * len(texts)
-        for choice in (choice for chunk in chunks for choice in chunk.choices):
-            part = (
-                (choice.delta if kind == "streamed" else choice.message).content if is_chat else choice.text
-            )
-            found[choice.index] += part or ""
-        return kind, found == texts, chunks[-1].usage.prompt_tokens_details.cached_tokens
+        ask = respond if route == "responses" else complete
+        replies, cached = ask(client, fields, stream=kind == "streamed")
+        return kind, replies == texts, cached
 
     with closing(HTTPConnection(client.base_url.host, client.base_url.port)) as connection:
-        path = "/v1/chat/completions" if is_chat else "/v1/completions"
+        path = f"/v1/{route}"
         post = partial(
             connection.request, "POST", path, headers={"Authorization": f"Bearer {client.api_key}"}
         )
         if kind == "left early":
-            post(json.dumps(fields | {"max_tokens": 4000, "stream": rng.random() < 0.5}))
+            post(json.dumps(fields | {LIMITS[route]: 4000, "stream": rng.random() < 0.5}))
             time.sleep(rng.random() * 0.5)
             return kind, True, 0
         long = "word " * rng.choice([9000, 200_000])
-        overlong = {"messages": [{"role": "user", "content": long}]} if is_chat else {"prompt": long}
+        overlong = prompt_field(route, [{"role": "user", "content": long}])
         post(json.dumps(fields | overlong) if kind == "overlong" else rng.choice(BAD_BODIES))
         response = connection.getresponse()
         code = json.load(response)["error"]["code"]

@@ -1,6 +1,8 @@
-"""Granite calls a tool and uses its result, through the server and through the library."""
+"""Granite calls a tool and uses its result, through the server, the library and three agent libraries."""
 
 import json
+import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +13,8 @@ from torch_lm_utils.text.templates.messages import tool_schemas
 pytestmark = [pytest.mark.release, pytest.mark.hub, pytest.mark.filterwarnings("error::UserWarning")]
 
 QUESTION = {"role": "user", "content": "What is the temperature in Oslo right now?"}
+AGENTS_PYTHON = Path(__file__).parents[2] / "build/agents/bin/python"
+NO_TRACING = {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false", "OTEL_SDK_DISABLED": "true"}
 
 
 def get_temperature(city: str):
@@ -54,3 +58,15 @@ def test_through_the_library(granite):
     assert call["function"] == {"name": "get_temperature", "arguments": {"city": "Oslo"}}
     result = {"role": "tool", "content": get_temperature(**call["function"]["arguments"])}
     assert "17.5" in session.chat([*session.messages, result], **options).content
+
+
+@pytest.mark.skipif(not AGENTS_PYTHON.exists(), reason="make release-check installs the agent libraries")
+@pytest.mark.parametrize("library", ["openai_agents", "pydantic_ai", "langchain"])
+def test_an_agent_library_finishes_two_tool_loops(granite, library, tmp_path):
+    command = [AGENTS_PYTHON, Path(__file__).with_name("agents_job.py"), library]
+    with serving(granite, {"granite": None}) as client:
+        settings = {"OPENAI_BASE_URL": str(client.base_url), "OPENAI_API_KEY": "-", "HOME": str(tmp_path)}
+        done = subprocess.run(command, env=settings | NO_TRACING, capture_output=True, text=True, timeout=900)
+    assert not done.returncode, done.stderr
+    result = json.loads(done.stdout.splitlines()[-1])
+    assert result["cities"] == ["Oslo"] * 2 and all("17.5" in answer for answer in result["answers"]), result
