@@ -29,6 +29,7 @@ QUICK := $(VENV)/quick.stamp
 MKDOCS := $(VENV)/mkdocs.stamp
 PEER := $(VENV)/peer.stamp
 MLX := $(VENV)/mlx.stamp
+AGENTS := build/agents/agents.stamp
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Set PYTHON to Python 3.11 or newer.")'
@@ -66,6 +67,12 @@ $(PEER): constraints.txt | $(BIN)/pip
 
 $(MLX): constraints.txt | $(EXTRAS)
 	$(PIP) 'mlx[cpu]' mlx-lm
+	@touch $@
+
+# The agent libraries are only the server's clients, and bring their own version of openai.
+$(AGENTS): tests/release/agents.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --requirement $<
 	@touch $@
 
 # For a machine with no CUDA toolkit. nvcc looks for its libraries in lib64, where the wheels put none.
@@ -115,7 +122,7 @@ test-gpu: ## run the tests and the benchmark that need a GPU
 bench: install $(PEER) ## compare speed with llama.cpp: hours
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-release-check: install $(PEER) $(MLX) test-emulated ## run the slow checks
+release-check: install $(PEER) $(MLX) $(AGENTS) test-emulated ## run the slow checks
 	$(call kernel-test,thread,-DSANITIZE=thread)
 	$(call kernel-test,clang,-DCMAKE_CXX_COMPILER=clang++)
 	$(PYTEST) -m release $(ARGS)
