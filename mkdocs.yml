@@ -48,7 +48,7 @@ plugins:
 nav:
   - Home: README.md
   - Get started: [docs/install.md, docs/notebooks.md, docs/cli.md]
-  - Adapters: [docs/adapters.md, docs/adapter-formats.md]
+  - Adapters: [docs/adapters.md, docs/training.md, docs/adapter-formats.md]
   - Chunks and devices: [docs/chunks.md, docs/programs.md, docs/export.md]
   - Experiments: [docs/sessions.md, docs/inside.md, docs/evaluation.md]
   - Text: [docs/generation.md, docs/pictures.md, docs/drafts.md, docs/serving.md]
@@ -60,5 +60,6 @@ nav:
       - notebooks/3-chunks.ipynb
       - notebooks/4-images.ipynb
       - notebooks/5-inside.ipynb
+      - notebooks/6-training.ipynb
   - Reference: [docs/api.md, docs/benchmarks.md, CHANGELOG.md]
   - Development: [CONTRIBUTING.md, docs/architecture.md]

@@ -27,6 +27,7 @@ EXPECTED = {
     ],
     "images": [r"house", r"[Rr]ed", r"(?is)stop.*stop"],
     "inside": [r"layer 29 +' Paris'", r"gives [5-9]\d% of its weight", r"(?s)steered:.*(ocean|sea\b|beach)"],
+    "training": [r"weights: +Q8_0", r"before: 0 of 20", r"after: (1[7-9]|20) of 20"],
 }
 
 

@@ -41,6 +41,7 @@ def parse(argv: Sequence[str] | None) -> Namespace:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     _text_commands(commands)
     _serve_command(commands)
+    _finetune_command(commands)
     _file_commands(commands)
     _extract_and_merge_commands(commands)
     _export_command(commands)
@@ -96,6 +97,26 @@ def _serve_command(commands: Any) -> None:
     about = "MiB for the caches of the running replies (default: half of what is available)"
     add("--memory-mb", type=int, metavar="N", help=about)
     add("--cache-mb", type=int, metavar="N", help="MiB for the caches of earlier prompts (default: 1024)")
+
+
+def _finetune_command(commands: Any) -> None:
+    finetune = _command(commands, "finetune", "Train a LoRA adapter on examples.", _model, _running, _force)
+    finetune.add_argument("data", help="the examples, as JSON Lines or a JSON array")
+    finetune.add_argument("out", help="the PEFT folder to write")
+    finetune.add_argument("--resume", action="store_true", help="go on with the unfinished run in out")
+    add = finetune.add_argument_group("training").add_argument
+    add("--epochs", type=int, metavar="N", help="how often each example is seen (default: 3)")
+    add("--batch-size", type=int, metavar="N", help="the most examples in a step (default: 8)")
+    add("--learning-rate", type=float, metavar="X", help="AdamW's highest (default: 0.001)")
+    about = "the share of the examples to score and not train on, or a file of others (default: 0.1)"
+    add("--held-out", action=_Once, type=_share_or_file, metavar="X|FILE", help=about)
+    add("--max-length", type=int, metavar="N", help="cut each example to N tokens (default: cut none)")
+    add("--seed", type=int, default=0, metavar="N", help="the same seed gives the same adapter (default: 0)")
+    add = finetune.add_argument_group("adapter").add_argument
+    add("--adapter", action=_Once, metavar="SOURCE", help="an adapter to train on (default: a new one)")
+    add("--rank", type=int, metavar="N", help="of a new one (default: 16)")
+    add("--alpha", type=float, metavar="X", help="it is multiplied by alpha / rank (default: the rank)")
+    _module_filters(add)
 
 
 def _file_commands(commands: Any) -> None:
@@ -329,6 +350,13 @@ def _numbers(text: str) -> list[int]:
     if not re.fullmatch(r"\d{1,9}(,\d{1,9})*,?", text):
         raise ArgumentTypeError(f"expected numbers such as 128,1, not {text!r}")
     return [int(part) for part in text.split(",") if part]
+
+
+def _share_or_file(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
 
 
 def _named(text: str) -> tuple[str, str]:

@@ -15,6 +15,7 @@ COMMANDS = [
     "generate",
     "chat",
     "serve",
+    "finetune",
     "inspect",
     "convert",
     "extract",

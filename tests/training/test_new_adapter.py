@@ -46,7 +46,7 @@ def test_a_new_adapter_has_pefts_modules_and_changes_nothing(llama, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "family", ["phi3", "granitemoe", "qwen3_5_moe_text", "lfm2_moe", "lfm3", "gemma4_text"]
+    "family", ["phi3", "granitemoe", "qwen3_5_moe_text", "lfm2_moe", "lfm3", "gemma4_text", "qwen3_5"]
 )
 def test_peft_loads_it(family, tmp_path):
     reference = tiny_model(family)
@@ -58,7 +58,7 @@ def test_peft_loads_it(family, tmp_path):
     )
     torch.testing.assert_close(last_logits(model, adapter), expected[-1], atol=1e-3, rtol=0)
     assert not torch.allclose(expected, reference_logits(reference, IDS), atol=0.1)
-    if "gemma4" not in family:
+    if family not in ("gemma4_text", "qwen3_5"):  # Unused projections, and a vision tower.
         assert set(tlu.new_adapter(reference)) == set(adapter)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from torch_lm_cli.commands.files import convert, export, extract, merge, quantize, weights
 from torch_lm_cli.commands.reports import bench, check, info, inspect
 from torch_lm_cli.commands.text import chat, generate, serve
+from torch_lm_cli.commands.training import finetune
 
 _ALL = (
     bench,
@@ -14,6 +15,7 @@ _ALL = (
     convert,
     export,
     extract,
+    finetune,
     generate,
     info,
     inspect,

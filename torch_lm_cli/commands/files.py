@@ -20,7 +20,7 @@ _FORMATS = {".gguf": "gguf", ".tflite": "litert"}
 
 def convert(args: Namespace) -> None:
     format = args.format or _FORMATS.get(Path(args.out).suffix.lower(), "peft")
-    _check_out(args.out, args.force, PEFT_FOLDER if format == "peft" else None)
+    check_out(args.out, args.force, PEFT_FOLDER if format == "peft" else None)
     adapter = load_adapter(args.source, **flags.given(args, *flags.SOURCE, *flags.FILTERS, "config"))
     if args.rank is not None:
         adapter = adapter.truncated(args.rank)
@@ -31,7 +31,7 @@ def convert(args: Namespace) -> None:
 
 
 def extract(args: Namespace) -> None:
-    _check_out(args.out, args.force, PEFT_FOLDER)
+    check_out(args.out, args.force, PEFT_FOLDER)
     flags.set_threads(args)
     tuned = Source(args.tuned, **flags.given(args, *flags.SOURCE))
     base = Source(args.base, revision=args.base_revision, subfolder=args.base_subfolder)
@@ -42,7 +42,7 @@ def extract(args: Namespace) -> None:
 
 
 def merge(args: Namespace) -> None:
-    _check_out(args.out, args.force, MODEL_FOLDER)
+    check_out(args.out, args.force, MODEL_FOLDER)
     model, adapter = flags.load(args)
     adapter = adapter or model._engine.adapter
     if adapter is None:
@@ -53,7 +53,7 @@ def merge(args: Namespace) -> None:
 
 
 def quantize(args: Namespace) -> None:
-    _check_out(args.out, args.force, MODEL_FOLDER)
+    check_out(args.out, args.force, MODEL_FOLDER)
     calibration = flags.calibration(args)
     model, adapter = flags.load(args)
     adapter = adapter or model._engine.adapter
@@ -70,7 +70,7 @@ def quantize(args: Namespace) -> None:
 
 
 def export(args: Namespace) -> None:
-    _check_out(args.out, args.force, EXPORT_FOLDER)
+    check_out(args.out, args.force, EXPORT_FOLDER)
     options = flags.given(args, "runtime", "quantize", "cache_length", "chunks", "lora_rank")
     if args.token_batches:
         options["token_batches"] = [size for sizes in args.token_batches for size in sizes]
@@ -84,13 +84,13 @@ def weights(args: Namespace) -> None:
     options = flags.given(args, "mode", "weight_dir", "new_weight_dir", "file_ids", "allow_outside")
     match args.action:
         case "save":
-            _check_out(args.path, args.force)
+            check_out(args.path, args.force)
             source = Source(args.source, **flags.given(args, *flags.SOURCE))
             print(save_checkpoint(source, args.path, overwrite=args.force, **options))
         case "move":
             print(external.move(args.path, args.new_path, overwrite=args.force, **options))
         case "inline":
-            _check_out(args.out, args.force)
+            check_out(args.out, args.force)
             external.inline(args.path, args.out, overwrite=args.force, **options)
             print(f"Wrote {args.out}.")
         case "prune":
@@ -99,7 +99,7 @@ def weights(args: Namespace) -> None:
             print(f"Every weight is there, and {external.verify(args.path, **options):,} hashes match.")
 
 
-def _check_out(out: str, force: bool, kind: FolderKind | None = None) -> None:
+def check_out(out: str, force: bool, kind: FolderKind | None = None) -> None:
     """Before any long work. Unlike a save in Python, a command does not replace even our own earlier save."""
     if kind is None:
         Target(out, force).check_file(lambda _: False)

@@ -4,9 +4,10 @@ from functools import partial
 from pathlib import Path
 
 from torch_lm_utils.storage.formats.safetensors_file import saved_files
-from torch_lm_utils.storage.overwriting import FolderKind
+from torch_lm_utils.storage.overwriting import FolderKind, Target, refusal
 from torch_lm_utils.storage.sources.source import Source
 from torch_lm_utils.storage.sources.tokenizer_files import tokenizer_parts
+from torch_lm_utils.storage.system.paths import local_path
 
 MARK = "torch_lm_utils.adapter"
 """In the first bytes of each GGUF or LiteRT adapter that we write."""
@@ -26,6 +27,13 @@ PEFT_FOLDER = FolderKind(
     partial(saved_files, PEFT_WEIGHTS),
     "Name a folder, or pass format='gguf' or format='litert'.",
 )
+
+
+def check_peft_folder(target: Target) -> None:
+    """Raise unless an adapter may be saved to this folder."""
+    if (local_path(target.path) / "config.json").is_file() and not target.overwrite:
+        raise refusal(f"{target.path} holds a model, which would load with this adapter from then on.")
+    target.check_folder(PEFT_FOLDER)
 
 
 def has_mark(path: Path) -> bool:

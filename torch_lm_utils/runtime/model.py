@@ -1,6 +1,6 @@
 """A loaded model: immutable weights, and the ways to run them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from operator import length_hint
 from typing import TYPE_CHECKING, Any, Self, Unpack
@@ -38,6 +38,11 @@ from torch_lm_utils.storage.system.paths import StrPath
 from torch_lm_utils.text.chat.conversation import Conversation
 from torch_lm_utils.text.templates.messages import Message
 from torch_lm_utils.text.tokenizer.tokenizer import Tokenizer
+from torch_lm_utils.training.checkpoints import checkpoints_in
+from torch_lm_utils.training.examples import Examples
+from torch_lm_utils.training.loop import Recipe, examples_loss, finetune
+from torch_lm_utils.training.new_adapter import portable_adapter
+from torch_lm_utils.training.reporting import Printer, Step
 from torch_lm_utils.training.scoring import Scored, score
 
 if TYPE_CHECKING:
@@ -247,6 +252,67 @@ class Model(Summarized, ReadOnly):
         tokens = id_list(ids)
         targets = range(count_of("start", start, 1, max(len(tokens), 1)), len(tokens))
         return score(self._engine, adapter, [Scored(tokens, targets)])
+
+    def loss(
+        self, examples: Examples, *, adapter: Adapter | None = None, max_length: int | None = None
+    ) -> float:
+        """The mean loss over all target tokens of the examples, which are as in `finetune`.
+
+        Args:
+            examples: Dicts, or the path of a file of them.
+            adapter: The adapter to use, if any.
+            max_length: Cut each example to this many tokens.
+        """
+        return examples_loss(self._engine, adapter, examples, max_length)
+
+    def finetune(
+        self,
+        examples: Examples,
+        *,
+        adapter: Adapter | None = None,
+        epochs: int = 3,
+        batch_size: int = 8,
+        learning_rate: float = 1e-3,
+        held_out: float | Examples = 0.1,
+        max_length: int | None = None,
+        seed: int = 0,
+        out: StrPath | None = None,
+        resume: bool = False,
+        overwrite: bool = False,
+        on_step: Callable[[Step], object] | None = None,
+    ) -> Adapter:
+        """Train a LoRA adapter on the replies in some examples, with exactly the ids that `chat` would use.
+
+        Args:
+            examples: Dicts, or the path of JSON Lines or a JSON array. Each has `messages` (and `tools`),
+                `conversations`, `instruction` and `output`, `prompt` and `completion`, or `text`.
+            adapter: One from `new_adapter` or `load_adapter`, whose tensors are trained in place. By default
+                a new one of rank 16.
+            epochs: How often each example is seen.
+            batch_size: The most examples in a step.
+            learning_rate: AdamW's highest, which it reaches after a tenth of the steps.
+            held_out: The share of the examples that is scored and not trained on, or other examples for that.
+            max_length: Cut each example to this many tokens. By default none is cut.
+            seed: Decides the new adapter's factors, the held-out part and the order of the examples.
+            out: A PEFT folder to write after each epoch, each minute, and when training ends or is stopped.
+            resume: Go on with the unfinished run in `out`, if there is one.
+            overwrite: As in `Adapter.save`.
+            on_step: Called before the first step and after each, in place of printing. Its argument has the
+                step's `number`, the `total`, its `tokens`, its `loss` and at times a `held_out_loss`.
+
+        Returns:
+            The trained adapter.
+
+        Raises:
+            FormatError: An example cannot be read. Like all errors about examples, it comes before training.
+            ContextOverflowError: An example is too long, or has no target left within `max_length`.
+            FileExistsError: `out` holds something that may not be replaced.
+            Error: The loss is no longer finite. `adapter` and `out` hold the last values for which it was.
+        """
+        recipe = Recipe(epochs, batch_size, learning_rate, held_out, max_length, seed)
+        adapter = portable_adapter(self, seed=seed) if adapter is None else adapter
+        checkpoints = checkpoints_in(out, resume=resume, overwrite=overwrite)
+        return finetune(self._engine, adapter, examples, recipe, checkpoints, on_step or Printer())
 
     def embed(self, ids: Tokens, *, adapter: Adapter | None = None) -> Tensor:
         """Look up token embeddings, scaled as the family does before its first layer.

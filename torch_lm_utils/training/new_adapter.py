@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import nn
@@ -16,7 +16,7 @@ from torch_lm_utils.lora.update import MAX_RANK, Update
 from torch_lm_utils.models.blocks import Shapes
 from torch_lm_utils.models.families import FAMILIES
 from torch_lm_utils.models.readers.names import in_layer_order
-from torch_lm_utils.models.weights import HEAD, TABLES, blocks_of
+from torch_lm_utils.models.weights import HEAD, PER_LAYER_PROJECTION, TABLES, blocks_of
 from torch_lm_utils.nn.layers import locate, targets_of
 from torch_lm_utils.sequence.engine import Engine
 from torch_lm_utils.storage.patterns import Patterns
@@ -84,6 +84,12 @@ def new_adapter(
     return Adapter(updates, _base=base).requires_grad_()
 
 
+def portable_adapter(model: LoadedModel, **options: Any) -> Adapter:
+    """What `finetune` starts from: `new_adapter`, without the one module on which llama.cpp ignores LoRA."""
+    adapter = new_adapter(model, **options)
+    return adapter.filter(exclude=PER_LAYER_PROJECTION) if PER_LAYER_PROJECTION in adapter else adapter
+
+
 def _model_shapes(engine: Engine) -> Shapes:
     """`[(experts,) out, in]` by path, with the projections fused that transformers has fused."""
     if engine.adapter is not None:
@@ -105,7 +111,7 @@ def _model_shapes(engine: Engine) -> Shapes:
 
 
 def _model_facts(model: LoadedModel) -> BaseFacts:
-    return replace(BaseFacts.read(model._engine.weights.config), name=model._name)
+    return replace(BaseFacts.read(model._engine.weights.config.stored_fields), name=model._name)
 
 
 def _module_shapes(module: nn.Module) -> Shapes:

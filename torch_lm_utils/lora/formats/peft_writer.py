@@ -17,12 +17,11 @@ from torch_lm_utils.lora.formats import peft_experts
 from torch_lm_utils.lora.formats.conversions import with_one_alpha
 from torch_lm_utils.lora.formats.peft_config import CONFIG_FILE
 from torch_lm_utils.lora.module_paths import bare, current_name, is_router, parents
-from torch_lm_utils.lora.saving import PEFT_FOLDER, PEFT_WEIGHTS
+from torch_lm_utils.lora.saving import PEFT_FOLDER, PEFT_WEIGHTS, check_peft_folder
 from torch_lm_utils.lora.update import Update, add_update, refuse_parts
 from torch_lm_utils.storage.formats.safetensors_file import folder_metadata, write_safetensors
-from torch_lm_utils.storage.overwriting import Target, refusal
+from torch_lm_utils.storage.overwriting import Target
 from torch_lm_utils.storage.sources.tokenizer_files import write_files
-from torch_lm_utils.storage.system.paths import local_path
 
 # For these, PEFT insists on finding the task's head in the file.
 _TASKS_WITH_HEADS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
@@ -53,8 +52,7 @@ def write(
         module, flat = peft_experts.flatten(path, update, updates) if update.experts else (path, update)
         for ending, tensor in _named_tensors(flat, lora_bias=fields["lora_bias"]):
             tensors[f"base_model.model.{module}.{ending}"] = tensor
-    if (local_path(target.path) / "config.json").is_file() and not target.overwrite:
-        raise refusal(f"{target.path} holds a model, which would load with this adapter from then on.")
+    check_peft_folder(target)
     with target.folder(PEFT_FOLDER) as staged:
         (staged / CONFIG_FILE).write_text(json.dumps(fields, indent=2) + "\n")
         write_files(tokenizer_files, staged)

@@ -62,6 +62,8 @@ class DecoderConfig:
     """Why an image's embeddings cannot simply take the place of tokens."""
     why_no_longer: str | None = field(default=None, repr=False)
     """Why `max_length` was lowered, if not because of the rope's scaling."""
+    stored_fields: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """The `config.json` as it was read, with any wrapper, whose module paths PEFT needs."""
 
     @property
     def input_size(self) -> int:

@@ -62,7 +62,7 @@ def parse_config(fields: Mapping[str, Any], origin: str = "config.json") -> Deco
     config = _checked(config, by_mlx)
     if model_type in WRAPPERS:
         config = _checked(_unwrap(config, WRAPPERS[model_type]), by_mlx)
-    return _read_decoder(config)
+    return replace(_read_decoder(config), stored_fields=fields)
 
 
 def decoder_fields(fields: Mapping[str, Any], origin: str) -> dict[str, Any]:
