@@ -84,6 +84,17 @@ def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and not needs_derivative(tensor)
 
 
+def is_unobserved(tensor: Tensor) -> bool:
+    """Whether an op on this CPU tensor would go straight to its kernel: no autograd, autocast or tracer."""
+    return (
+        _is_plain(tensor)
+        and not torch.is_autocast_enabled("cpu")
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._is_tracing()
+    )
+
+
 def needs_derivative(tensor: Tensor) -> bool:
     """Whether autograd is tracking the tensor, in backward or in forward mode."""
     return (tensor.requires_grad and torch.is_grad_enabled()) or unpack_dual(tensor).tangent is not None

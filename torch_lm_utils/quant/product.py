@@ -5,6 +5,7 @@ The gradient is the same op with the matrix transposed, so the backward pass kee
 
 from dataclasses import replace
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from torch.autograd.forward_ad import make_dual, unpack_dual
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from torch_lm_utils import native as compiled
-from torch_lm_utils.ops.library import define_with_backward, needs_derivative
+from torch_lm_utils.ops.library import define_with_backward, is_unobserved, needs_derivative
 from torch_lm_utils.ops.matvec import matvec, matvec_applies
 from torch_lm_utils.precision import no_autocast
 from torch_lm_utils.quant.layout import BLOCK_ROWS, GROUP_COLUMNS, Layout
@@ -25,6 +26,7 @@ from torch_lm_utils.quant.rotation import rotate_back, rotate_input
 _CPU_BLOCK = 2**20
 _GPU_BLOCK = 2**26
 _NATIVE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_HANDLES: WeakKeyDictionary[Quantized, Any] = WeakKeyDictionary()
 
 
 def multiply(x: Tensor, matrix: Matrix, *, native: bool = True, transposed: bool = False) -> Tensor:
@@ -35,6 +37,8 @@ def multiply(x: Tensor, matrix: Matrix, *, native: bool = True, transposed: bool
     The native kernels round the input of a quantised matrix to int8. With `native` false, and wherever they
     cannot run, torch multiplies in floats.
     """
+    if native and not transposed and type(matrix) is Quantized and _can_skip_dispatch(x, matrix):
+        return _multiply_directly(x, matrix)
     assert isinstance(matrix, Tensor | Quantized)
     if not x.is_meta and torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
         x = x.to(torch.get_autocast_dtype(x.device.type))
@@ -47,6 +51,25 @@ def multiply(x: Tensor, matrix: Matrix, *, native: bool = True, transposed: bool
             *(multiply(part, matrix, native=native, transposed=transposed) for part in (primal, tangent))
         )
     return _MULTIPLY(x, *_Operand.of(matrix), transposed, native)
+
+
+def _can_skip_dispatch(x: Tensor, matrix: Quantized) -> bool:
+    """Whether the op would only call the kernels. Getting there takes longer than a small layer's product."""
+    if torch.compiler.is_compiling() or not compiled.module or not is_unobserved(x):
+        return False
+    fits = x.ndim > 0 and x.shape[-1] == matrix.shape[1] and x.numel() > 0
+    return fits and x.dtype in _NATIVE_DTYPES and x.is_cpu and matrix.codes.is_cpu
+
+
+def _multiply_directly(x: Tensor, matrix: Quantized) -> Tensor:
+    handle = _HANDLES.get(matrix)
+    if handle is None:
+        handle = _HANDLES[matrix] = _Operand.of(matrix).handle()
+    rows, columns = matrix.shape
+    out = x.new_empty((*x.shape[:-1], rows), dtype=torch.float32)
+    capsules = to_dlpack(x.float().contiguous().view(-1, columns)), to_dlpack(out.view(-1, rows))
+    compiled.kernels().multiply(torch.get_num_threads(), handle, *capsules, False)
+    return out.to(x.dtype)
 
 
 class _Operand(NamedTuple):

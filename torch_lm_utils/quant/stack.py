@@ -78,6 +78,8 @@ class Stack:
     def rows(self, start: int, stop: int) -> list[Part]:
         """The parts that hold these rows, cut to them."""
         starts = self._starts
+        if stop - start == starts[-1]:
+            return list(self.parts)
         indices = range(bisect_right(starts, start) - 1, bisect_left(starts, stop))
         return [
             _cut(self.parts[i], max(start, starts[i]) - starts[i], min(stop, starts[i + 1]) - starts[i])
