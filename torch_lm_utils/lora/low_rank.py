@@ -36,7 +36,8 @@ def nearest_update(tuned: Tensor, base: Tensor, rank: int) -> Update:
         a, b = update.factors
         return replace(update, a=b.mT.contiguous(), b=a.mT.contiguous())
     pairs = zip(tuned, base, strict=True) if tuned.ndim == 3 else [(tuned, base)]
-    downs, ups, kept, whole = zip(*(_nearest_factors(*pair, rank) for pair in pairs), strict=True)
+    results = [_nearest_factors(after, before, rank) for after, before in pairs]
+    downs, ups, kept, whole = zip(*results, strict=True)
     a, b = (torch.stack(factors) if tuned.ndim == 3 else factors[0] for factors in (downs, ups))
     return Update(a, b, kept=_share(sum(kept), sum(whole)))
 

@@ -162,7 +162,8 @@ def _by_stored_name(updates: Mapping[str, Update], architecture: str, base: Base
     # llama.cpp keeps a tied pair under one name, so it cannot give each its own update.
     if base.get("tie_word_embeddings") is False:
         known |= {bare(module): name for name, module in _OUTER.items()}
-    stored, unknown = {}, []
+    stored: dict[str, Update] = {}
+    unknown = []
     for module, update in updates.items():
         parts = {bare(module): update}
         if update.experts and bare(module) not in known:
