@@ -7,7 +7,12 @@
     output.py     Tokens become the pieces of text that the reader gets.
 
 There is no shared pool of pages. Each request's `sequence` has its tokens (`sequence.log.tokens`) and its own
-KV cache. A `Slice` is the next tokens that this cache lacks, and `run_model` is a forward pass over slices.
+KV cache. The scheduler runs the tokens that this cache lacks:
+
+    request.prompt_slice()   appends the prompt to the sequence, and gives its next tokens, up to 512
+    request.decode_slice()   gives the token that was sampled last
+    run_model(slices, ...)   is one forward pass: it extends each cache, and gives each slice's last logits
+    request.attempt(...)     times the block, and keeps an exception from the other requests
 
 No other file is needed for a plain request. Each serves one case, behind one call:
 

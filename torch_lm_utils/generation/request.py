@@ -43,7 +43,7 @@ class Request(Resumable):
             token = options.sampler(logits, log.tokens)
         else:
             token = self.logprobs.sample(options.sampler, logits, log.tokens)
-        self._count_token()
+        self._count_token()  # The first one sets `is_decoding`, so later rounds decode this request.
         if len(log.tokens) >= options.end:  # max_new_tokens=0, or the session is full.
             output.finish(options.reason_at_end)
         elif token in options.eos_token_ids:
