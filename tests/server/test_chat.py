@@ -231,6 +231,22 @@ def test_a_forced_call_to_a_tool_that_is_not_strict_may_have_any_schema(ask, say
     ]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<|tool_call_start|>[find-port(from='2024')]<|tool_call_end|>",
+        """<|tool_call>call:find-port{'from':"2024"}<tool_call|>""",
+        "<tool_call><function=find-port><parameter=from>2024</parameter></function></tool_call>",
+    ],
+    ids=["lfm", "gemma", "xml"],
+)
+def test_calls_as_models_write_them(ask, say, text):
+    say(text)
+    parameters = {"properties": {"from": {"$ref": "#/$defs/year"}}, "$defs": {"year": {"enum": ["2024"]}}}
+    tools = [{"type": "function", "function": {"name": "find-port", "parameters": parameters}}]
+    assert called(ask(tools=tools).choices[0]) == [("find-port", {"from": "2024"})]
+
+
 def test_a_call_that_ends_open_reasoning_is_made_unless_the_reply_was_cut_there(ask, say):
     say(f"<think>hm\n{CALL}")
     response = ask(tools=TOOLS)
@@ -269,6 +285,22 @@ def test_a_template_gets_the_effort_and_in_its_system_message_any_tools(tiny, tm
     system, _, call, response, opening = prompts[0].split(END)
     assert json.dumps(tools[0]) in system and "Ås" in call and "user\n<tool_response>\nrain" in response
     assert opening.endswith("assistant\nhigh") and prompts[1].endswith("none<think></think>")
+
+
+def test_a_template_like_gemma_4s_gets_the_turn_that_it_leaves_out(tiny, tmp_path, processing):
+    template = (
+        "{% for m in messages %}{{ '<|turn>' + m.role + '\n' if m.role != 'tool' }}{{ m.tool_calls }}"
+        "{{ m.content }}{{ '<turn|>\n' if not m.tool_calls }}{% endfor %}"
+    )
+    model = tlu.load_model(
+        add_tokenizer(shutil.copytree(tiny.folder, tmp_path / "m"), chat_template=template)
+    )
+    calling = {"role": "assistant", "content": "Wait.", "tool_calls": [{"function": {"name": "time"}}]}
+    prompts = []
+    processing(lambda: lambda ids, logits: prompts.append(model.tokenizer.decode(ids.tolist())) or logits)
+    with serving(model, {"tuned": None}) as client:
+        whole(client, messages=[*HI, calling, {"role": "tool", "content": "noon"}], max_tokens=1)
+    assert prompts[0].endswith("Wait.noon<turn|>\n<|turn>model\n")
 
 
 def test_messages_are_literal_and_the_last_can_be_continued(client, tiny):

@@ -80,6 +80,7 @@ PORTS = ReplyForm([tool("find-port", **{"from": {"type": "string"}, "max km": {}
         ("from='''a 'b'\n'''", {"from": "a 'b'\n"}),
         (r"from='\d\\n\n\'é\xe9\ud83d\ude00\/'", {"from": "\\d\\n\n'éé😀/"}),
         ("from=''", {"from": ""}),
+        (r"from=r'\bx'", {"from": r"\bx"}),
     ],
     ids=ascii,
 )

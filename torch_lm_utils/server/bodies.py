@@ -21,6 +21,7 @@ from torch_lm_utils.server.choices import ChatChoice, Choice, TextChoice
 from torch_lm_utils.server.errors import ApiError
 from torch_lm_utils.server.fields import Array, Fields, Json
 
+_CACHE_HINTS = ("prompt_cache_options", "prompt_cache_retention")
 # llama.cpp's clients send -1 for no limit, and for no seed.
 _OFF = BeforeValidator(lambda value: None if value == -1 else value)
 Limit = Annotated[NonNegativeInt | None, _OFF]
@@ -40,14 +41,7 @@ class StreamOptions(Fields):
 class Body(Fields):
     """Asks for `n` choices for each prompt. A field with a library option's name is checked there."""
 
-    IGNORED = (
-        "metadata",
-        "prediction",
-        "prompt_cache_options",
-        "prompt_cache_retention",
-        "service_tier",
-        "store",
-    )
+    IGNORED = ("metadata", "prediction", "service_tier", "store", "verbosity", *_CACHE_HINTS)
     KIND: ClassVar[type[Choice]]
     PROMPT: ClassVar[str]
     """The field that holds it."""
@@ -111,7 +105,6 @@ class Body(Fields):
 
 
 class ChatBody(Body):
-    IGNORED = (*Body.IGNORED, "verbosity")
     KIND, PROMPT = ChatChoice, "messages"
 
     messages: Array[Message]

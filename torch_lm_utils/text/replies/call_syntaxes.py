@@ -73,7 +73,7 @@ def _python_calls(text: str, tools: Parameters, *, is_escaped: bool) -> list[Cal
     scanner, calls = Scanner(text), []
     end = r"\]\s*\Z" if scanner.take(r"\[") else r"\Z"
     while scanner.take(end) is None:
-        name = scanner.need(rf"{_any_of(tools)}(?=\()")
+        name = scanner.need(rf"{_any_of(tools)}(?=\s*\()")
         declared = _any_of(argument_names(tools.get(name)))
         after_call = rf"[\s,;]*(?:{end}|{_any_of(tools)}\()"
         following = "" if is_escaped else rf"\s*(?:,\s*{declared}\s*=|,?\s*\){after_call})"

@@ -9,7 +9,7 @@ _WORDS = {"True": True, "False": False, "None": None}
 _GEMMA_QUOTE = re.escape('<|"|>')
 _QUOTE = "\"\"\"|'''|\"|'"
 # Any other backslash stands for itself, as in Python.
-_ESCAPE = re.compile(r"""\\(?:[\\'"abfnrtv\n]|[0-7]{1,3}|x\w{2}|u\w{4}|U\w{8})|\\(/)""")
+_ESCAPE = re.compile(r"""\\(?:[\\/'"abfnrtv\n]|[0-7]{1,3}|x\w{2}|u\w{4}|U\w{8})""")
 
 
 class Scanner:
@@ -35,9 +35,10 @@ class Scanner:
         """A string ends only at a quote that the pattern `following` comes after."""
         if self.take(_GEMMA_QUOTE):
             return self._required(self._match(f"(.*?){_GEMMA_QUOTE}"))
+        is_raw = self.take(f"r(?={_QUOTE})")
         if quote := self.take(_QUOTE):
-            escaped = self._required(self._match(rf"((?:\\.|[^\\])*?){quote}(?={following})"))
-            return _ESCAPE.sub(lambda match: match[1] or match[0].encode().decode("unicode_escape"), escaped)
+            text = self._required(self._match(rf"((?:\\.|[^\\])*?){quote}(?={following})"))
+            return text if is_raw else _ESCAPE.sub(_unescaped, text)
         if self.take(r"\["):
             return [self.value() for _ in self.items(r"\]")]
         if self.take(r"\("):
@@ -66,6 +67,10 @@ class Scanner:
         if text is None:
             raise ValueError(f"Unexpected text at position {self._position}.")
         return text
+
+
+def _unescaped(escape: re.Match[str]) -> str:
+    return "/" if escape[0] == "\\/" else escape[0].encode().decode("unicode_escape")
 
 
 def read_value(text: str) -> Any:
