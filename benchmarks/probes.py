@@ -51,32 +51,32 @@ def first_token_llama_cpp(path: str, prompt: list[int]) -> dict[str, float]:
 
 
 def tokenizer_memory(folder: str) -> dict[str, float]:
-    before = _status_bytes("RssAnon")
+    before = status_bytes("RssAnon")
     tokenizer = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json")
     tokenizer.encode("A first text.")
-    return {"bytes": _status_bytes("RssAnon") - before}
+    return {"bytes": status_bytes("RssAnon") - before}
 
 
 def generation_memory(folder: str, prompt: list[int], count: int) -> dict[str, float]:
-    before = _status_bytes("RssAnon")
+    before = status_bytes("RssAnon")
     session = load_model(folder, backend="native").session()
     tokens = len(session.generate(prompt, max_new_tokens=count, temperature=0, draft=False).token_ids)
-    return {"bytes": _status_bytes("RssAnon") - before, "tokens": tokens}
+    return {"bytes": status_bytes("RssAnon") - before, "tokens": tokens}
 
 
 def peak_memory(folder: str, prompt: list[int]) -> dict[str, float]:
     session = load_model(folder, backend="native").session()
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
     session.feed(prompt)
-    return {"bytes": _status_bytes("VmHWM")}
+    return {"bytes": status_bytes("VmHWM")}
 
 
 def cache_memory(folder: str, length: int) -> dict[str, float]:
     model = load_model(folder, quantize="int8", backend="native")
     model.session().feed([5] * 512)  # The kernels' working memory, which all sessions share.
-    before, session = _status_bytes("RssAnon"), model.session()
+    before, session = status_bytes("RssAnon"), model.session()
     session.feed([5] * length)
-    return {"bytes": _status_bytes("RssAnon") - before}
+    return {"bytes": status_bytes("RssAnon") - before}
 
 
 def time_outside_kernels(
@@ -128,12 +128,12 @@ def extract_torch(tuned: str, base: str, rank: int) -> dict[str, float]:
 
 def _cost(work: Callable[[], object]) -> dict[str, float]:
     """The time that `work` takes, and how far it raises the peak of resident memory."""
-    before, start = _status_bytes("VmRSS"), time.perf_counter()
+    before, start = status_bytes("VmRSS"), time.perf_counter()
     work()
-    return {"seconds": time.perf_counter() - start, "bytes": _status_bytes("VmHWM") - before}
+    return {"seconds": time.perf_counter() - start, "bytes": status_bytes("VmHWM") - before}
 
 
-def _status_bytes(field: str) -> int:
+def status_bytes(field: str) -> int:
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(f"{field}:"))
 

@@ -28,6 +28,7 @@ from benchmarks import (
     serving,
     sliding,
     throughput,
+    training,
     widths,
 )
 from benchmarks.checkpoints import SMALL
@@ -48,6 +49,7 @@ CELLS = {
     "adapter": adapted_throughput.adapter_cost,
     "batch": adapted_throughput.batched_adapters,
     "extract": extraction.extraction,
+    "training": training.training_steps,
     "json": serving.schema_cost,
     "serve": serving.clients,
     "eval": evaluation.multiple_choice,

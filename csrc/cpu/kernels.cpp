@@ -1,5 +1,6 @@
 // Compiled once per instruction set: cpu.cmake sets TLU_SET to its name, and TLU_SIMD_HEADER to its header.
 #include "cpu/kernels/attend.h"
+#include "cpu/kernels/attend_backward.h"
 #include "cpu/kernels/integer_product.h"
 #include "cpu/kernels/logits.h"
 #include "cpu/kernels/probes.h"
@@ -27,6 +28,7 @@ extern const Kernels TLU_SET = {
     .multiply = multiply,
     .transpose_window = transpose_window,
     .attend = attend,
+    .attend_backward = attend_backward,
     .convolve = convolve,
     .delta_rule = delta_rule,
     .normalize = normalize,

@@ -53,7 +53,7 @@ struct Window {
   int64_t first_row;
   int64_t first_column;
   int rows;
-  int columns;  // at most kStripRows
+  int columns;
 };
 
 // Attention of some tokens' queries, which share one KV head, over a range of cache slots. It leaves the
@@ -79,6 +79,27 @@ struct AttentionTask {
   // With these two, a token's sums go in an order that depends only on its position.
   int64_t start = 0;     // the position in slot 0
   bool streams = false;  // never widens keys into a panel
+};
+
+// The backward pass of causal attention, for some rows of one KV head. A row is one query head of one token.
+struct AttentionBackwardTask {
+  const float* queries;  // these three are [rows][head_dim]
+  const float* out;
+  const float* out_gradients;
+  const float* log_totals;  // [rows]: of the softmax's denominator
+  int64_t first_row;        // in the sequence
+  int rows;                 // at most kStripRows
+  int heads;                // the rows of each token
+  int head_dim;
+  const float* keys;  // these two are [tokens of the sequence][head_dim]
+  const float* values;
+  int window;
+  float softcap;
+  float* query_gradients;
+  float* key_gradients;  // these two are added to
+  float* value_gradients;
+  float* columns;  // scratch, [2][head_dim in whole vectors][rows]
+  float* panel;    // scratch, kPanelFloats
 };
 
 constexpr int kMaxTaps = 64;
@@ -139,10 +160,12 @@ struct Repacking {
 struct Kernels {
   const char* name;
   void (*multiply)(const Product&);
-  // The transpose of a window, as a matrix in `memory`, which has room for kStripRows floats for each row of
-  // whole groups. That of a quantised matrix is rounded again, since scales run along the other axis now.
+  // The transpose of a window of up to kStripRows columns, as a matrix in `memory`, which has room for as
+  // many floats for each row of whole groups. That of a quantised matrix is rounded again, since scales run
+  // along the other axis now.
   Matrix (*transpose_window)(const Matrix&, const Window&, float* memory);
   void (*attend)(const AttentionTask&);
+  void (*attend_backward)(const AttentionBackwardTask&);
   // One token's output, from its own and the earlier tokens' `rows`, the oldest first.
   void (*convolve)(const Taps&, const float* const* rows, float* out);
   void (*delta_rule)(const DeltaTask&);

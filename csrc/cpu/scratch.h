@@ -34,6 +34,7 @@ class Scratch {
 
 // The most query heads that a model may have. An attention task needs a row of scores for each.
 constexpr int kMaxHeads = 1024;
+constexpr int kMaxHeadDim = 1024;
 constexpr int kMaxExperts = 1024;
 
 // What a task may use while it runs. Each thread has one, so that no task allocates.

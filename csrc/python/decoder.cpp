@@ -165,23 +165,6 @@ void call_project(const Kernels& kernels, int threads, const Handle<Linear>& lin
           static_cast<float*>(out.data()));
 }
 
-// out = x @ matrix.T, or x @ matrix if `transposed`, between torch's own operators.
-void call_multiply(const Kernels& kernels, int threads, const Handle<Matrix>& matrix, const Array& x,
-                   const OutputArray& out, bool transposed) {
-  require(x.ndim() == 2 && in_range(x.shape(0)), "the number of tokens is out of range");
-  require(!transposed || !matrix.view.input_scales, "the caller has to rotate a transposed product back");
-  const int tokens = x.shape(0);
-  const int64_t rows = matrix.view.rows, columns = matrix.view.columns;
-  require_floats(x, {tokens, transposed ? rows : columns});
-  require_floats(out, {tokens, transposed ? columns : rows});
-  const auto* input = static_cast<const float*>(x.data());
-  auto* output = static_cast<float*>(out.data());
-  nb::gil_scoped_release release;
-  const OnTorchThreads borrowed;
-  if (transposed) return project_backward({kernels, threads}, matrix.view, input, tokens, output);
-  project({kernels, threads}, {matrix.view, {}, {}}, input, tokens, output);
-}
-
 // Runs probe(task) in even shares on the team, and adds up the work done.
 template <class Probe>
 int64_t run_probe(int threads, const Probe& probe) {
@@ -219,6 +202,7 @@ void define_decoder(nb::module_& module) {
   module.def("states", make_states, "layers"_a.noconvert());
   nb::class_<Kernels> methods(module, "Kernels");
   define_converters(methods);
+  define_operators(methods);
   define_sampling(methods);
   methods.def_prop_ro("name", [](const Kernels& kernels) { return kernels.name; })
       .def("step", step, "threads"_a, "segments"_a.noconvert(), "ids"_a.none(), "hidden"_a.noconvert().none(),
@@ -226,8 +210,6 @@ void define_decoder(nb::module_& module) {
       .def("embed", call_embed, "decoder"_a, "ids"_a, "hidden"_a.noconvert())
       .def("head", call_head, "threads"_a, "decoder"_a, "hidden"_a.noconvert(), "logits"_a.noconvert())
       .def("project", call_project, "threads"_a, "linear"_a, "x"_a.noconvert(), "out"_a.noconvert())
-      .def("multiply", call_multiply, "threads"_a, "matrix"_a, "x"_a.noconvert(), "out"_a.noconvert(),
-           "transposed"_a)
       .def("probe_reading", probe_reading, "threads"_a, "data"_a.noconvert(), "streams"_a)
       .def("probe_arithmetic", probe_arithmetic, "threads"_a, "integers"_a);
   module.def(

@@ -56,6 +56,7 @@ Norm adopt_norm(Handle<View>& handle, const OptionalArray& gains, int64_t size) 
 void define_weights(nb::module_& module);
 void define_blocks(nb::module_& module);
 void define_converters(nb::class_<Kernels>& kernels);
+void define_operators(nb::class_<Kernels>& kernels);
 void define_sampling(nb::class_<Kernels>& kernels);
 
 }  // namespace tlu::python

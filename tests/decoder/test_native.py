@@ -145,6 +145,8 @@ def sound_calls():
     moves = torch.tensor([[1, 2, 31, 31, -1]], dtype=torch.int32)
     outputs = [torch.zeros(2, 3, 2, 16, dtype=torch.int32), torch.zeros(2, 3, 16, dtype=torch.int8)]
     repack = [2, torch.zeros(17, 3, 5, dtype=torch.uint8), moves, torch.zeros(3, dtype=torch.int32), outputs]
+    rows, entries = (2, 5, HEADS, HEAD_DIM), (2, 5, HEAD_DIM)
+    attend = [2, *ones(rows, entries, entries), 3, 0.0, *ones(rows, rows[:3])]
     return {
         "float_matrix": (module.float_matrix, ones((VOCAB, HIDDEN))),
         "quantized_matrix": (
@@ -165,6 +167,8 @@ def sound_calls():
         "project": (kernels.project, [2, linear(VOCAB, HIDDEN), *ones((4, HIDDEN), (4, VOCAB))]),
         "multiply": (kernels.multiply, [2, table, *ones((4, HIDDEN), (4, VOCAB)), False]),
         "multiply transposed": (kernels.multiply, [2, table, *ones((4, VOCAB), (4, HIDDEN)), True]),
+        "attend": (kernels.attend, attend),
+        "attend_backward": (kernels.attend_backward, [*attend, *ones(rows, rows, (2, 3, *entries))]),
         "step": (kernels.step, [2, segments, None, *ones((4, HIDDEN), (2, VOCAB)), False]),
         "step on ids": (kernels.step, [2, segments, [0, 1, 2, VOCAB - 1], None, *ones((2, VOCAB)), False]),
         "embed": (kernels.embed, [segments[0][0], [0, VOCAB - 1], torch.ones(2, HIDDEN)]),
@@ -248,6 +252,7 @@ def spoiled_tensors(name, path, tensor):
     # A step compares a state's sizes with its layer's.
     free |= {("states", (0, 0, 0)): (2,), ("states", (0, 1, 0)): (0, 1), ("states", (0, 2, 0)): (0, 1)}
     free |= {("convolution", (1,)): (0,), ("delta_rule", (1,)): (0,)}  # Fewer taps.
+    free |= {("attend_backward", (10,)): (1,)}  # Fewer parts.
     free |= {("sample", (0,)): (0,), ("likeliest", (0,)): (0,)}
     for axis in set(range(tensor.ndim)) - set(free.get((name, path), ())):
         yield f"short on axis {axis}", shortened(tensor, axis)

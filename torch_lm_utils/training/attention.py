@@ -1,14 +1,20 @@
 """Causal attention over a whole sequence, with a backward pass. Its memory grows linearly with the length."""
 
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
+from torch_lm_utils.native import kernels
 from torch_lm_utils.decoder.attention import soft_cap
 from torch_lm_utils.decoder.mask import visible
 from torch_lm_utils.models.blocks import Attention
 
 _BLOCK_TOKENS = 256
+_MOST_PARTS = 8
 
 
 def causal_attention(
@@ -17,6 +23,12 @@ def causal_attention(
     """From `[heads or kv_heads, tokens, head_dim]` to `[tokens, heads * head_dim]`."""
     tokens = query.shape[1]
     window = min(block.window or tokens, tokens)
+    if native:
+        grouped = torch.unflatten(query, 0, (block.kv_heads, -1)).transpose(1, 2).contiguous() * block.scale
+        attended: Tensor = _Attention.apply(
+            grouped, keys.contiguous(), values.contiguous(), window, block.softcap or 0.0
+        )
+        return attended.transpose(0, 1).flatten(1)
     parts = []
     for first in range(0, tokens, _BLOCK_TOKENS):
         rows, seen = (
@@ -26,6 +38,35 @@ def causal_attention(
         arguments = block, query[:, rows], keys[:, seen], values[:, seen]
         parts.append(checkpoint(_attend_last, *arguments, use_reentrant=False, preserve_rng_state=False))
     return torch.cat(parts, dim=1).transpose(0, 1).flatten(1)
+
+
+class _Attention(torch.autograd.Function):
+    """The native kernels, for scaled queries `[kv_heads, tokens, heads that share one, head_dim]`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, queries: Tensor, keys: Tensor, values: Tensor, window: int, softcap: float
+    ) -> Tensor:
+        out, log_totals = torch.empty_like(queries), queries.new_empty(queries.shape[:-1])
+        inputs, results = map(to_dlpack, (queries, keys, values)), map(to_dlpack, (out, log_totals))
+        kernels().attend(torch.get_num_threads(), *inputs, window, softcap, *results)
+        ctx.save_for_backward(queries, keys, values, out, log_totals)
+        ctx.settings = window, softcap
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, out_gradients: Tensor) -> tuple[Tensor | None, ...]:
+        queries, keys, values, out, log_totals = ctx.saved_tensors
+        threads = torch.get_num_threads()
+        parts = min(threads // math.gcd(threads, len(keys)), _MOST_PARTS)  # So that all threads get as many.
+        query_gradients, entry_gradients = torch.empty_like(queries), keys.new_empty(2, parts, *keys.shape)
+        inputs = map(to_dlpack, (queries, keys, values))
+        others = map(
+            to_dlpack, (out, log_totals, out_gradients.contiguous(), query_gradients, entry_gradients)
+        )
+        kernels().attend_backward(threads, *inputs, *ctx.settings, *others)
+        return query_gradients, *entry_gradients.sum(1), None, None
 
 
 def _attend_last(block: Attention, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:

@@ -106,14 +106,13 @@ inline Float search_scale(const Float (&weights)[kGroupColumns], int bits) {
   return best;
 }
 
-// Rounds each lane's group, and writes it to that lane's place in the runs from `codes` on.
-__attribute__((always_inline)) inline void write_codes(const Float (&weights)[kGroupColumns],
-                                                       Float inverse_scale, int bits, uint8_t* codes) {
-  const float offset = 1 << (bits - 1);
+// Writes each lane's code_of(column) to that lane's place in the runs of a group, which start at `codes`.
+template <class CodeOf>
+__attribute__((always_inline)) inline void write_codes(const CodeOf& code_of, int bits, uint8_t* codes) {
   const int low = low_plane(bits);
   Unsigned runs[8] = {};
   UNROLLED_FOR (int column = 0; column < kGroupColumns; ++column) {
-    const Unsigned code = Unsigned(to_int(nearest_codes(weights[column], inverse_scale, offset) + offset));
+    const Unsigned code = Unsigned(code_of(column));
     const auto put = [&](Unsigned* plane, int width, Unsigned value) {
       plane[column / 4 % width] |= value << (column % 4 * 8 + column / 4 / width * width);
     };
@@ -125,6 +124,7 @@ __attribute__((always_inline)) inline void write_codes(const Float (&weights)[kG
 
 void quantize_block(const Matrix& matrix, int64_t block, int bits, uint8_t* codes, void* scales) {
   const int64_t columns = matrix.columns, groups = divide_up(columns, kGroupColumns);
+  const float offset = 1 << (bits - 1);
   for (int64_t row = block * kBlockRows; row < (block + 1) * kBlockRows; row += kLanes) {
     const int64_t lane = row % kBlockRows;
     for (int64_t g = 0; g < groups; ++g) {
@@ -141,7 +141,8 @@ void quantize_block(const Matrix& matrix, int64_t block, int bits, uint8_t* code
       const Float scale = search_scale(weights, bits), inverse = invert(scale);
       store(static_cast<Half*>(scales) + (block * groups + g) * kBlockRows + lane, scale);
 
-      write_codes(weights, inverse, bits, codes + (block * groups + g) * bits * kRunBytes + lane * 4);
+      const auto code_of = [&](int column) { return to_int(nearest_codes(weights[column], inverse, offset) + offset); };
+      write_codes(code_of, bits, codes + (block * groups + g) * bits * kRunBytes + lane * 4);
     }
   }
 }
