@@ -46,7 +46,7 @@ def training_steps(settings: Settings) -> list[Table]:
     ]
     table = Table(
         "Training",
-        f"Forward, backward and AdamW's step, with rank {RANK} on every linear layer but the head. Ours is in "
+        f"Forward, backward and AdamW, with rank {RANK} on every linear layer but the head. Ours is in "
         "int4, and PEFT in float32. Memory is the peak over the imports, weights included.",
     )
     for case in cases:
@@ -139,4 +139,7 @@ def _time_step(case: Case) -> dict[str, float]:
     ids = prose_ids(case.examples * case.tokens, case.model)
     start = time.perf_counter()
     _step([ids[first : first + case.tokens] for first in range(0, len(ids), case.tokens)])
-    return {"rate": len(ids) / (time.perf_counter() - start), "memory": status_bytes("VmHWM") - _imports_bytes}
+    return {
+        "rate": len(ids) / (time.perf_counter() - start),
+        "memory": status_bytes("VmHWM") - _imports_bytes,
+    }

@@ -5,8 +5,8 @@
 namespace tlu {
 namespace {
 
-// The most rows that a task transposes at once.
-constexpr int64_t kWindowRows = 1024;
+// The most rows that a task transposes at once, and the most tokens that it multiplies them by.
+constexpr int64_t kWindowRows = 1024, kWindowTokens = 512;
 static_assert(kWindowRows * kStripRows * sizeof(float) <= sizeof(TaskScratch::results));
 
 // Rounds the first `width` values of each row, if the matrix is quantised.
@@ -34,14 +34,16 @@ void project(Processor processor, const Linear& linear, const float* x, int toke
 }
 
 // A transposed copy would triple an int4 model's memory. So each task transposes the window that it needs,
-// which costs about as much as multiplying it by 20 tokens.
+// which costs about as much as multiplying it by 50 tokens.
 void project_backward(Processor processor, const Matrix& matrix, const float* gradient, int tokens,
                       float* out) {
   const Kernels& kernels = processor.kernels;
   const int64_t groups = divide_up(matrix.rows, kGroupColumns);
   const int64_t depth = divide_up(groups, divide_up(matrix.rows, kWindowRows)) * kGroupColumns;
-  const int64_t strips = divide_up(matrix.columns, kStripRows),
-                parts = divide_up(tokens, Projector::kTaskTokens);
+  const int64_t strips = divide_up(matrix.columns, kStripRows);
+  // Each part of the tokens transposes the matrix again, so there are no more than keep the threads busy.
+  const int64_t wanted = std::min(divide_up(4 * processor.threads, strips), divide_up(tokens, 64));
+  const int64_t parts = std::max(wanted, divide_up(tokens, kWindowTokens));
   for (int64_t first_row = 0; first_row < matrix.rows; first_row += depth) {
     const int rows = std::min(depth, matrix.rows - first_row);
     const Activations rounded =

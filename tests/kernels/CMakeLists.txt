@@ -21,7 +21,8 @@ else()
 endif()
 
 include(../../csrc/cpu/cpu.cmake)
-add_executable(kernel_test main.cpp data.cpp attention.cpp products.cpp rows.cpp sampling.cpp steps.cpp threads.cpp)
+add_executable(kernel_test main.cpp data.cpp attention.cpp causal_attention.cpp products.cpp rows.cpp
+               sampling.cpp steps.cpp threads.cpp)
 target_link_libraries(kernel_test PRIVATE tlu_cpu)
 enable_testing()
 

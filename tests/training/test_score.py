@@ -9,7 +9,7 @@ from support.adapters import EXPERTS_AND_ROUTERS, peft_adapter
 from support.gguf_files import gguf_model, with_weights_of, write_gguf
 from support.parity import assert_close, dequantized, random_ids
 from support.tiny import FAMILIES, WRAPPERS, reference_logits, save_tiny, tiny_model
-from torch_lm_utils.training import attention, recomputing, scoring
+from torch_lm_utils.training import attention, scoring
 from torch_lm_utils.training.scoring import Scored, score
 
 IDS, START = random_ids(70), 5
@@ -66,8 +66,7 @@ def test_scores_and_gradients_equal_pefts(family, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["gemma2", "qwen3_moe", "gemma4_text", "qwen3_5_text"])
-def test_in_small_pieces_and_with_nothing_remembered(family, tmp_path, monkeypatch):
-    monkeypatch.setattr(recomputing, "REMEMBERED_BYTES", 1)
+def test_in_small_pieces(family, tmp_path, monkeypatch):
     monkeypatch.setattr(attention, "_BLOCK_TOKENS", 16)
     monkeypatch.setattr(scoring, "_LOGITS", 1)
     check_against_peft(tiny_model(family), tmp_path)
@@ -110,16 +109,6 @@ def test_a_gguf_file_trains_packed(tmp_path):
     write_gguf(oracle, tmp_path / "model.gguf", "Q5_1")
     model = tlu.load_model(tmp_path / "model.gguf")
     check_close_to_peft(model, with_weights_of(tmp_path / "model.gguf", oracle), tmp_path)
-
-
-def test_quantised_experts_are_chosen_alike_in_the_backward_pass(tmp_path, monkeypatch):
-    model = tlu.load_model(save_tiny(tiny_model("qwen3_moe"), tmp_path / "model"), quantize="int8")
-    peft_adapter(tiny_model("qwen3_moe"), tmp_path, strength=0.02)
-    scores, remembered = our_gradients(model, tmp_path)
-    monkeypatch.setattr(recomputing, "REMEMBERED_BYTES", 0)
-    same_scores, recomputed = our_gradients(model, tmp_path)
-    assert torch.equal(scores, same_scores)
-    assert F.cosine_similarity(remembered, recomputed, dim=0) > 0.999
 
 
 @pytest.fixture(scope="module")

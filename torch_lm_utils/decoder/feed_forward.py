@@ -1,6 +1,5 @@
 """The feed-forward blocks: one MLP, or a mixture of them."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
@@ -34,17 +33,20 @@ def run_experts(block: Experts, modules: Modules, x: Tensor) -> Tensor:
     """The block's output `[tokens, hidden]`. Each expert runs once, on the tokens that chose it."""
     router_weights, choices = _route(block, modules, x)
     x = modules.norm(block.input_norm, x)
-    picks: dict[int, list[int]] = defaultdict(list)
+    picks: dict[int, list[int]] = {index: [] for index in range(block.count)}
     for pick, index in enumerate(choices.flatten().tolist()):
         picks[index].append(pick)
+    # All experts' rows are gathered at once, so that the gradient of `x` is also made only once.
     order = torch.tensor([pick for chosen in picks.values() for pick in chosen], device=x.device)
-    inputs = x.index_select(0, order // block.chosen).split([len(chosen) for chosen in picks.values()])
-    outputs = []
-    for (index, chosen), rows in zip(picks.items(), inputs, strict=True):
-        expert, tokens = block.expert(index), [pick // block.chosen for pick in chosen]
-        outputs.append(run_dense(expert, modules.under(expert.prefix).for_rows(tokens), rows))
-    by_token = torch.cat(outputs).index_select(0, order.argsort()).view(len(x), block.chosen, -1)
-    return (by_token * router_weights[..., None]).sum(1)
+    tokens, sizes = order // block.chosen, [len(chosen) for chosen in picks.values()]
+    gathered = tokens, x.index_select(0, tokens), router_weights.view(-1, 1).index_select(0, order)
+    out = torch.zeros_like(x)
+    for index, rows, inputs, weights in zip(picks, *(part.split(sizes) for part in gathered), strict=True):
+        if picks[index]:
+            expert = block.expert(index)
+            in_expert = modules.under(expert.prefix).for_rows([pick // block.chosen for pick in picks[index]])
+            out.index_add_(0, rows, run_dense(expert, in_expert, inputs) * weights)
+    return out
 
 
 def _route(block: Experts, modules: Modules, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ layer's experts, as `experts.gate_up_proj` and `experts.down_proj`, which are `[
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -69,16 +70,19 @@ def member_paths(fused: str, experts: int | None) -> list[list[str]]:
     return [[f"{module}.{projection}" for projection in _PROJECTIONS[name]] for module in parents]
 
 
-def split(fused: str, update: Update, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, partial[Update]]:
+def split(
+    fused: str, update: Update, shapes: Mapping[str, tuple[int, ...]], *, once: bool = False
+) -> dict[str, partial[Update]]:
     """What cuts out the update of each projection in `fused`, whose `shapes` are given by path.
 
     It cuts views. The projections of one expert share the same `a`, and take their own rows of all else.
+    Pieces for one backward pass are cut at `once`, or each would have a gradient as large as all experts'.
     """
-    pieces = {}
+    pieces, experts = {}, _unstacked(update) if once and update.experts else None
     for expert, paths in enumerate(member_paths(fused, update.experts)):
         bounds = pairwise(accumulate((shapes[path][0] for path in paths), initial=0))
         for path, (start, stop) in zip(paths, bounds, strict=True):
-            pieces[path] = partial(_piece, update, expert, slice(start, stop))
+            pieces[path] = partial(_piece, experts[expert] if experts else update, expert, slice(start, stop))
     return pieces
 
 
@@ -164,6 +168,12 @@ def _heights(member: Member, height: int, total: int) -> list[int]:
         return [height] * len(_PROJECTIONS[name])
     keys = height if member.position else (total - height) // 2
     return [total - 2 * keys, keys, keys]
+
+
+def _unstacked(update: Update) -> list[Update]:
+    tensors = update.tensors()
+    experts = zip(*(tensor.unbind() for tensor in tensors.values()), strict=True)
+    return [replace(update, **dict(zip(tensors, parts, strict=True))) for parts in experts]
 
 
 def _piece(update: Update, expert: int, rows: slice) -> Update:

@@ -40,19 +40,21 @@ class Target(NamedTuple):
 
 def match(adapter: Adapter, targets: Mapping[str, Target]) -> dict[str, Update]:
     """The adapter's updates by the model's own paths: the sums of `match_terms`."""
-    return {path: total(evaluate(terms)) for path, terms in match_terms(adapter, targets).items()}
+    return {path: total(evaluate(terms)) for path, terms in match_terms(adapter, targets, once=True).items()}
 
 
 def evaluate(terms: Iterable[Term]) -> list[Update]:
     return [term if isinstance(term, Update) else term() for term in terms]
 
 
-def match_terms(adapter: Adapter, targets: Mapping[str, Target]) -> dict[str, list[Term]]:
+def match_terms(
+    adapter: Adapter, targets: Mapping[str, Target], *, once: bool = False
+) -> dict[str, list[Term]]:
     """What the adapter adds to each of the model's modules, or one `AdapterError` with all that is wrong.
 
     An update to a fused weight is split where the model has the projections apart, and the reverse.
     A module that changes because it is tied to another gets its own entry, and modules that stay tied have
-    the same `replacement` object.
+    the same `replacement` object. Terms that are evaluated only `once` can be split more cheaply.
     """
     if not isinstance(adapter, Adapter):
         raise TypeError(f"Expected an Adapter, not {type(adapter).__name__}. Call load_adapter first.")
@@ -80,7 +82,7 @@ def match_terms(adapter: Adapter, targets: Mapping[str, Target]) -> dict[str, li
         )
     shapes = {path: target.shape for path, target in targets.items()}
     for fused in [path for path in terms if path not in targets]:
-        for path, piece in split(fused, total(evaluate(terms.pop(fused))), shapes).items():
+        for path, piece in split(fused, total(evaluate(terms.pop(fused))), shapes, once=once).items():
             terms[path].append(piece)
     for path in terms:
         if len(terms[path]) > 1:

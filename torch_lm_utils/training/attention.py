@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from torch_lm_utils.native import kernels
 from torch_lm_utils.decoder.attention import soft_cap
 from torch_lm_utils.decoder.mask import visible
 from torch_lm_utils.models.blocks import Attention
+from torch_lm_utils.native import kernels
 
 _BLOCK_TOKENS = 256
 _MOST_PARTS = 8

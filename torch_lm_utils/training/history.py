@@ -1,7 +1,8 @@
 """The history of a sequence that runs all at once, from its first token."""
 
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ from torch_lm_utils.training.attention import causal_attention
 
 
 class WholeHistory(History):
-    """It has no cache: keys and values stay part of the graph, and are let go once no layer needs them."""
+    """It has no cache: a layer attends over its keys and values at once, and lets them go."""
 
     def __init__(
         self, modules: Modules, tables: Mapping[Rope, RotaryTable], per_layer: Tensor | None
@@ -23,9 +24,11 @@ class WholeHistory(History):
         self._config, self._native = modules.config, modules.native
         self._positions = positions = torch.arange(modules.counts[0], device=modules.weights[0].device)
         self._rotary = cache(lambda rope: tables[rope].rows(positions).unbind())
-        self._per_layer = () if per_layer is None else per_layer.unbind(1)
-        self._entries: dict[int, tuple[Tensor, Tensor]] = {}
-        self._sources = {block.kv_source for block in modules.config.attention_layers.values()}
+        self._per_layer = per_layer
+        self._kv_sources = {block.kv_source for block in modules.config.attention_layers.values()}
+        self._entries: list[Tensor] = []
+        self._shared: dict[int, list[Tensor]] = {}
+        """By layer, the keys and values that later layers attend over, as leaves for their gradients."""
 
     def rotary(self, rope: Rope) -> tuple[Tensor, ...]:
         return self._rotary(rope)
@@ -34,11 +37,16 @@ class WholeHistory(History):
         return query_scale(growth, self._positions)
 
     def extend_cache(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        self._entries[layer] = keys, values
+        self._entries += keys, values
+        if layer in self._shared:  # The layer is running again, for its backward pass.
+            for entry, leaf in zip(self._entries, self._shared[layer], strict=True):
+                entry.register_hook(partial(torch.add, other=take_gradient(leaf)))
+        elif layer in self._kv_sources:
+            self._shared[layer] = [entry.detach().requires_grad_() for entry in self._entries]
 
     def fused_attention(self, block: Attention, layer: int, query: Tensor) -> Tensor:
-        keys, values = self._entries[layer] if layer in self._sources else self._entries.pop(layer)
-        return causal_attention(block, query, keys, values, native=self._native)
+        entries, self._entries = self._entries or self._shared[layer], []
+        return causal_attention(block, query, *entries, native=self._native)
 
     def recall(self, layer: int) -> Tensor:
         size = self._config.recurrent_layers[layer].state_size(self._config.hidden_size)
@@ -48,4 +56,10 @@ class WholeHistory(History):
         """Nothing comes after."""
 
     def per_layer_input(self, layer: int) -> Tensor:
-        return self._per_layer[layer]
+        return cast(Tensor, self._per_layer)[:, layer]
+
+
+def take_gradient(leaf: Tensor) -> Tensor | None:
+    """Its gradient so far. The next backward pass starts from none."""
+    gradient, leaf.grad = leaf.grad, None
+    return gradient

@@ -1,6 +1,8 @@
 """Log-probabilities of whole sequences, differentiable in an adapter: the torch decoder, with no cache."""
 
+import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -15,14 +17,13 @@ from torch_lm_utils.decoder.modules import Modules
 from torch_lm_utils.errors import ContextOverflowError, UnsupportedError
 from torch_lm_utils.export.folder_backend import FolderBackend
 from torch_lm_utils.lora import Adapter
-from torch_lm_utils.models.weights import HEAD, PER_LAYER_PROJECTION
+from torch_lm_utils.models.weights import HEAD, PER_LAYER_PROJECTION, Weights
 from torch_lm_utils.precision import no_autocast
 from torch_lm_utils.sequence.engine import Engine
-from torch_lm_utils.training.history import WholeHistory
 from torch_lm_utils.training.recomputing import run_layers
 
 # The logits that exist at once, in as many rows as that makes. Fewer rows would not pay for reading the head.
-_LOGITS, _FEWEST_ROWS = 2**22, 32
+_LOGITS, _FEWEST_ROWS = 6 * 2**20, 32
 
 
 class Scored(NamedTuple):
@@ -62,8 +63,8 @@ def score(engine: Engine, adapter: Adapter | None, sequences: Sequence[Scored]) 
     labels = torch.tensor(
         [ids[target] for ids, targets in sequences for target in targets], device=hidden.device
     )
-    step = max(_LOGITS // weights.vocab_size, _FEWEST_ROWS)
-    parts = zip(hidden[rows].split(step), labels.split(step), strict=True)
+    count = math.ceil(len(rows) / max(_LOGITS // weights.vocab_size, _FEWEST_ROWS))
+    parts = zip(hidden[rows].tensor_split(count), labels[:, None].tensor_split(count), strict=True)
     scores = torch.cat([_score_rows(modules, *part) for part in parts])
     engine.weights.check_files()
     return scores
@@ -73,43 +74,38 @@ def _run_decoder(engine: Engine, modules: Modules, ids: Tensor) -> Tensor:
     """The last layer's output for `ids`, which are on the CPU."""
     device = engine.weights.device
     hidden = forward.embed(modules, ids.to(device))
-    per_layer: Sequence[Tensor | None] = [None] * len(modules.counts)
+    per_layer = None
     if modules.config.per_layer_inputs:
         embeddings = forward.per_layer_embeddings(modules, ids).to(device)
-        projected = modules.linear(PER_LAYER_PROJECTION, hidden)
-        per_layer = modules.split(forward.per_layer_inputs(modules, projected, embeddings))
-    histories = [
-        WholeHistory(sequence, engine.backend.rotary_tables, inputs)
-        for sequence, inputs in zip(modules.sequences(), per_layer, strict=True)
-    ]
-    return run_layers(modules, histories, hidden)
+        per_layer = forward.per_layer_inputs(
+            modules, modules.linear(PER_LAYER_PROJECTION, hidden), embeddings
+        )
+    return run_layers(modules, engine.backend.rotary_tables, hidden, per_layer)
 
 
 def _score_rows(modules: Modules, hidden: Tensor, labels: Tensor) -> Tensor:
-    """The log-probability that each row of `hidden` gives its label. The logits are not kept."""
-    weights = modules.weights[0]
+    """The log-probability that each row of `hidden` gives its label in `[rows, 1]`. No logits are kept."""
+    head = partial(forward.head, Modules(modules.weights[:1], [len(hidden)], native=modules.native))
 
     def log_probabilities(rows: Tensor) -> Tensor:
-        logits = forward.head(Modules([weights], [len(rows)], native=modules.native), rows)
-        return -torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+        return head(rows).log_softmax(1).gather(1, labels)[:, 0]
 
-    if not torch.is_grad_enabled():
-        return log_probabilities(hidden)
-    head = weights.linears[HEAD]
-    parts = [
-        *vars(head).values(),
-        *(head.token_rows or ()),
-        weights.parameters[f"{weights.config.final_norm}.weight"],
-    ]
-    if any(isinstance(part, Tensor) and part.requires_grad for part in parts):
-        recomputed: Tensor = checkpoint(
-            log_probabilities, hidden, use_reentrant=False, preserve_rng_state=False
-        )
-        return recomputed
+    if torch.is_grad_enabled() and _trains_head(modules.weights[0]):
+        scores: Tensor = checkpoint(log_probabilities, hidden, use_reentrant=False, preserve_rng_state=False)
+        return scores
     if not hidden.requires_grad:
         return log_probabilities(hidden)
     # Each score depends on its own row alone, so its slope can be found now, whatever the loss will be.
     rows = hidden.detach().requires_grad_()
-    scores = log_probabilities(rows)
-    (slopes,) = torch.autograd.grad(scores.sum(), rows)
-    return scores.detach() + ((hidden - hidden.detach()) * slopes).sum(1)
+    logits = head(rows)
+    all_scores = logits.detach().log_softmax(1)
+    scores = all_scores.gather(1, labels)[:, 0]
+    errors = all_scores.exp_().scatter_(1, labels, scores.expm1()[:, None])
+    (descent,) = torch.autograd.grad(logits, rows, errors)
+    return scores - ((hidden - hidden.detach()) * descent).sum(1)
+
+
+def _trains_head(weights: Weights) -> bool:
+    head, gain = weights.linears[HEAD], weights.parameters[f"{weights.config.final_norm}.weight"]
+    parts = [gain, *vars(head).values(), *(head.token_rows or ())]
+    return any(isinstance(part, Tensor) and part.requires_grad for part in parts)

@@ -141,7 +141,9 @@ void quantize_block(const Matrix& matrix, int64_t block, int bits, uint8_t* code
       const Float scale = search_scale(weights, bits), inverse = invert(scale);
       store(static_cast<Half*>(scales) + (block * groups + g) * kBlockRows + lane, scale);
 
-      const auto code_of = [&](int column) { return to_int(nearest_codes(weights[column], inverse, offset) + offset); };
+      const auto code_of = [&](int column) {
+        return to_int(nearest_codes(weights[column], inverse, offset) + offset);
+      };
       write_codes(code_of, bits, codes + (block * groups + g) * bits * kRunBytes + lane * 4);
     }
   }

@@ -23,7 +23,8 @@ Matrix transpose_floats(const Element* data, int64_t stride, const Window& w, fl
 
 // The weights of kLanes rows in kLanes columns, one row to a vector. Each starts at a multiple of kLanes.
 template <class Kind, int kFirstStep>
-__attribute__((always_inline)) inline void load_rows(const Matrix& m, int64_t row, int64_t group, Float* out) {
+__attribute__((always_inline)) inline void load_rows(const Matrix& m, int64_t row, int64_t group,
+                                                     Float* out) {
   const Rows<Kind> rows(m, row);
   Float square[kLanes];
   UNROLLED_FOR (int i = 0; i < kLanes; i += 4) {
@@ -59,7 +60,8 @@ Matrix transpose_codes(const Matrix& m, const Window& w, float* memory) {
     const int64_t row = w.first_row + g * kGroupColumns;
     for (int column = 0; column < w.columns; column += kLanes) {
       const int64_t source = (w.first_column + column) / kGroupColumns;
-      if (column % kBlockRows == 0) prefetch_group<Kind>(m, row + kRowsAhead + column % kGroupColumns, source);
+      if (column % kBlockRows == 0)
+        prefetch_group<Kind>(m, row + kRowsAhead + column % kGroupColumns, source);
       Float weights[kGroupColumns];
       with_constant<kGroupColumns / kLanes>(column % kGroupColumns / kLanes + 1, [&](auto place) {
         for (int first = 0; first < kGroupColumns && row + first < m.rows; first += kLanes)
@@ -68,11 +70,14 @@ Matrix transpose_codes(const Matrix& m, const Window& w, float* memory) {
       for (int64_t i = m.rows - row; i < kGroupColumns; ++i) weights[i] = Float{};
 
       Int peaks[4] = {};
-      UNROLLED_FOR (int i = 0; i < kGroupColumns; ++i) peaks[i % 4] = larger(peaks[i % 4], Int(weights[i]) & 0x7fffffff);
+      UNROLLED_FOR (int i = 0; i < kGroupColumns; ++i)
+        peaks[i % 4] = larger(peaks[i % 4], Int(weights[i]) & 0x7fffffff);
       const Float peak = Float(larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3])));
       // A subnormal scale must not be rounded down, or codes would overflow.
       const Float scale = round_to_half(peak * (1.0f / (kZero - 1)) + 0x1p-24f), inverse = 1 / scale;
-      const auto code_of = [&](int i) { return Int(multiply_add(weights[i], inverse, splat(kRounder + kZero))) & 255; };
+      const auto code_of = [&](int i) {
+        return Int(multiply_add(weights[i], inverse, splat(kRounder + kZero))) & 255;
+      };
       const int64_t group = column / kBlockRows * groups + g, lane = column % kBlockRows;
       store(scales + group * kBlockRows + lane, scale);
       write_codes(code_of, kBits, codes + group * kBits * kRunBytes + lane * 4);
