@@ -219,6 +219,17 @@ def test_it_compiles_whole_and_notices_a_write(model):
     assert not compiled(x).any()
 
 
+def test_it_exports_and_works_in_torch_func(module):
+    assert torch.equal(torch.export.export(module, (X,)).module()(X), module(X))
+    assert_near(*(torch.func.vmap(torch.func.jacrev(each))(X) for each in (module, float_twin(module))))
+
+
+def test_it_prints_its_values_and_format(module):
+    weight, floats = module[0].weight, module[0].weight.dequantize()
+    assert str(weight[0, :3]) == f"{floats[0, :3]}, stored as int8"
+    assert f"{weight[1, 2]:.3f}" == f"{floats[1, 2]:.3f}"
+
+
 def test_it_moves_to_another_device(module):
     assert module.to("meta")(X.to("meta")).shape == (3, 21)
     module.to_empty(device="cpu").load_state_dict(mlp().state_dict())

@@ -49,7 +49,10 @@ def test_inputs_get_the_gradients_of_the_dequantised_weights():
 
 def test_usual_layers_never_dequantise(monkeypatch):
     model = tlu.quantize_module(gpt2(), "int8")
+    attention = tlu.quantize_module(nn.MultiheadAttention(32, 4), "int8")
     monkeypatch.setattr("torch_lm_utils.quant.stack.Stack.values", None)
+    queries, keys = torch.randn(2, 3, 32, requires_grad=True)
+    attention(queries, keys, keys)[0].sum().backward()
     logits(model).sum().backward()
     with torch.inference_mode():
         model.generate(torch.tensor([[5, 6]]), max_new_tokens=2)
@@ -83,6 +86,14 @@ def test_experts_are_quantised_and_routers_are_not(kernel):
     outputs = [module.model.layers[0].mlp(x) for module in (model, twin)]
     assert_near(*outputs)
     assert_near(*(torch.autograd.grad(output.square().sum(), x)[0] for output in outputs), 0.05)
+
+
+@pytest.mark.parametrize("family", ["lfm2_moe", "gemma4_text"])
+def test_a_router_that_is_a_linear_layer_stays_too(family):
+    sparse = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 8}
+    model = tlu.quantize_module(tiny_model(family, **sparse if family == "gemma4_text" else {}), "int8")
+    assert any("experts" in name for name in formats(model))
+    assert not [name for name in formats(model) if ".router." in name or ".gate." in name]
 
 
 def test_whisper_whose_parent_reads_weights():

@@ -37,7 +37,7 @@ def float_twin(module):
     """A copy in which each packed weight is an ordinary parameter with the same values."""
     packed = (parameter for parameter in module.parameters() if isinstance(parameter, PackedTensor))
     floats = {
-        id(weight): nn.Parameter(weight.dequantize().clone(), weight.requires_grad) for weight in packed
+        id(weight): nn.Parameter(weight.detach().dequantize(), weight.requires_grad) for weight in packed
     }
     return deepcopy(module, floats)
 

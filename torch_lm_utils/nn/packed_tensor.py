@@ -35,7 +35,10 @@ class PackedTensor(Tensor):
         return self
 
     def dequantize(self) -> Tensor:
-        """Its values, as an ordinary tensor. Do not write to it."""
+        """A copy of its values, as an ordinary tensor."""
+        return torch.empty(self.shape, dtype=self.dtype, device=self.device).copy_(self)
+
+    def _read(self) -> Tensor:
         return self.packed_storage.read(self.shape, self.stride(), int(self.storage_offset()))
 
     def matrices(self, *, transposed: bool = False) -> list[Part]:
@@ -50,7 +53,8 @@ class PackedTensor(Tensor):
         """Catches a product before torch splits it up, so that its gradient runs on the kernels too."""
         with DisableTorchFunctionSubclass():
             product = _PRODUCTS.get(func.__name__)
-            result = product(*args) if product and not kwargs else None
+            # torch.export has to see the weight itself, since that is the program's parameter.
+            result = product(*args) if product and not (kwargs or torch.compiler.is_exporting()) else None
             return func(*args, **kwargs or {}) if result is None else result
 
     @classmethod
@@ -71,7 +75,7 @@ class PackedTensor(Tensor):
             for tensor in _written(func, args, kwargs):
                 tensor.packed_storage.unpack()
             needs_values = not name.startswith("new_") and not name.endswith("_like")
-            args, kwargs = tree_map_only(cls, cls.dequantize if needs_values else _blank, (args, kwargs))
+            args, kwargs = tree_map_only(cls, cls._read if needs_values else _blank, (args, kwargs))
             return func(*args, **kwargs)
 
     @property
@@ -98,15 +102,15 @@ class PackedTensor(Tensor):
         return self._lent().untyped_storage()
 
     def numpy(self, *, force: bool = False) -> Any:
-        array = self.dequantize().numpy(force=force)
+        array = self._read().numpy(force=force)
         array.flags.writeable = self.packed_storage.floats is not None
         return array
 
     def tolist(self) -> Any:
-        return self.dequantize().tolist()
+        return self._read().tolist()
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.dequantize().__dlpack__(**options)
+        return self._read().__dlpack__(**options)
 
     def share_memory_(self) -> Self:
         if self.packed_storage.floats is not None:
@@ -119,8 +123,10 @@ class PackedTensor(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         stack = self.packed_storage.packed
-        stored = f"stored as {stack.formats}" if stack else "unpacked"
-        return f"PackedTensor({list(self.shape)}, {self.dtype}, {stored}, on {self.device})"
+        return f"{self._read()!r}, stored as {stack.formats}" if stack else repr(self._read())
+
+    def __format__(self, specification: str) -> str:
+        return format(self._read(), specification) if specification else repr(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         storage = self.packed_storage
@@ -133,7 +139,7 @@ class PackedTensor(Tensor):
         state = self.requires_grad, isinstance(self, nn.Parameter)
         if self.packed_storage.packed and _is_whole(self):
             return load_tensor, (self.packed_storage, tuple(self.shape), *state)
-        return _as_before(self.dequantize(), *state).__reduce_ex__(protocol)
+        return _as_before(self._read(), *state).__reduce_ex__(protocol)
 
     # For torch.compile, which reads the inner tensors as attributes.
 
@@ -234,7 +240,12 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | N
 
 
 def _matmul(x: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
-    return None if options else _product(x, _matrices(weight, transposed=True), None)
+    if options:
+        return None
+    stored = _matrices(weight, transposed=False)
+    if len(stored) == 1:  # As in the backward pass of a product that torch has split up.
+        return multiply(x, stored[0], transposed=True)
+    return _product(x, _matrices(weight, transposed=True), None)
 
 
 def _addmm(bias: Tensor, x: Tensor, weight: Tensor, **options: Any) -> Tensor | None:

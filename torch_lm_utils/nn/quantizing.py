@@ -105,7 +105,9 @@ def _jobs(module: nn.Module, layout: Layout, include: Patterns, exclude: Pattern
     jobs = {}
     for path in select(modules, include, exclude):
         layer = modules[path]
-        for name in () if _TRAINED_BY_PEFT.search(path) else _weight_names(layer):
+        if _TRAINED_BY_PEFT.search(path) or _is_router(path, modules):
+            continue
+        for name in _weight_names(layer):
             weight = _checked_weight(path or type(layer).__name__, layer, name)
             sharers = holders[_identity(weight)]
             if weight.numel() and all(sharer in allowed for sharer, _ in sharers):
@@ -129,9 +131,17 @@ def _identity(parameter: Tensor) -> object:
     return id(parameter)
 
 
+def _is_router(path: str, modules: dict[str, nn.Module]) -> bool:
+    """A small error in a router's scores picks another expert."""
+    parent_path, _, name = path.rpartition(".")
+    parent = modules[parent_path]
+    is_beside_experts = name in ("gate", "router") and hasattr(parent, "experts")
+    return is_beside_experts or layers.is_router(parent) or layers.is_router(modules[path])
+
+
 def _weight_names(layer: nn.Module) -> list[str]:
     if isinstance(layer, nn.Linear) or type(layer).__name__ == "Conv1D":
-        return [] if layers.is_router(layer) else ["weight"]
+        return ["weight"]
     if isinstance(layer, nn.MultiheadAttention):
         return [name for name in _ATTENTION_WEIGHTS if getattr(layer, name) is not None]
     stacks = {name: layer._parameters.get(name) for name in EXPERT_WEIGHTS}

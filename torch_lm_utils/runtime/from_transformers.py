@@ -123,7 +123,7 @@ def _matrix(tensor: Tensor) -> Matrix:
         matrices = tensor.matrices()
         if len(matrices) == 1:
             return matrices[0]
-        tensor = tensor.dequantize()
+        return tensor.dequantize()
     return tensor.clone(memory_format=torch.contiguous_format)
 
 

@@ -28,7 +28,8 @@ def to_transformers(weights: Weights, assets: TextAssets, origin: Mapping[str, s
     """`weights` have no adapter bound. Pipelines and TRL look for a tokenizer at the source in `origin`."""
     weights.check_files()
     transformers = import_extra("transformers")
-    model = _empty_model(transformers, weights, origin["source"] if origin else "")
+    name_or_path = origin["source"] if origin and "subfolder" not in origin else ""
+    model = _empty_model(transformers, weights, name_or_path)
     for name, tensor in _tensors(weights).items():
         path, _, attribute = name.rpartition(".")
         layer = model.get_submodule(path)

@@ -1,0 +1,190 @@
+"""`quantize_module` on models that our decoder does not know, against float32 and torchao."""
+
+import time
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+import torch_lm_utils as tlu
+from benchmarks.engines import interleaved_medians
+from benchmarks.report import Table, verdict
+from benchmarks.settings import Settings
+
+Work = Callable[[Any], Tensor]
+_GENERATION_TARGET = 2.0
+
+
+class Case(NamedTuple):
+    """A model, and a short and a long piece of work for it, by their descriptions."""
+
+    name: str
+    model: Any
+    works: dict[str, Work]
+
+
+def any_module(settings: Settings) -> Iterator[Table]:
+    rows = [row for case in (_gpt2, _whisper, _minilm) for row in compare(case(settings), settings.repeats)]
+    note = (
+        "Milliseconds. torchao has the best of int8 weights, int8 weights and activations, and int4 weights, "
+        "each in float32 and bfloat16, and of the second under `torch.compile`. It gets GPT-2's `Conv1D` "
+        "layers as `Linear`, which it needs. Ours is not compiled. The error is that of the last output, "
+        "relative to float32's."
+    )
+    yield Table("quantize_module", note, rows)
+
+
+@torch.no_grad()
+def compare(case: Case, repeats: int, *, compiled: bool = True) -> Iterator[dict[str, str]]:
+    peers = dict(_torchao_variants(case.model, compiled))
+    ours = {quantize: tlu.quantize_module(deepcopy(case.model), quantize) for quantize in ("int8", "int4")}
+    ours["int8, bfloat16"] = deepcopy(ours["int8"]).bfloat16()
+    models = {"float32": case.model, **ours, **peers}
+    for description, work in case.works.items():
+        outputs = {name: work(model).float() for name, model in models.items()}  # This warms each up.
+        trials = {name: partial(_milliseconds, work, model) for name, model in models.items()}
+        times = {name: medians["ms"] for name, medians in interleaved_medians(trials, repeats).items()}
+        best = min(peers, key=times.__getitem__)
+        our_best = min(("int8", "int8, bfloat16"), key=times.__getitem__)
+        speedup, lead = times["float32"] / times["int8"], times[best] / times[our_best]
+        errors = [_error(outputs[name], outputs["float32"]) for name in (our_best, best)]
+        target, met = "no slower than torchao", lead >= 1
+        if case.name == "distilgpt2" and description.startswith("generate"):
+            target, met = (
+                f"{_GENERATION_TARGET:.0f}x float32, {target}",
+                met and speedup >= _GENERATION_TARGET,
+            )
+        yield {
+            "model": case.name,
+            "work": description,
+            **{name: f"{times[name]:,.1f}" for name in ("float32", *ours)},
+            "torchao": f"{times[best]:,.1f} ({best})",
+            "int8 over float32": f"{speedup:.2f}x",
+            "faster int8 over torchao": f"{lead:.2f}x",
+            "error of that, and torchao's": f"{errors[0]:.1%}, {errors[1]:.1%}",
+        } | verdict(target, met)
+
+
+def _gpt2(settings: Settings) -> Case:
+    name = "distilbert/distilgpt2"
+    model, ids = transformers.AutoModelForCausalLM.from_pretrained(name), _prose(name, settings.prefill)
+    works = {
+        f"generate {settings.decode} tokens": partial(_generate, settings.decode, input_ids=ids[:, :8]),
+        f"score {settings.prefill} tokens": lambda model: model(ids, use_cache=False).logits.log_softmax(-1),
+    }
+    return Case("distilgpt2", model, works)
+
+
+def _whisper(settings: Settings) -> Case:
+    model = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
+    features = torch.randn(1, 80, 3000, generator=torch.Generator().manual_seed(0)) / 2
+    with torch.no_grad():
+        encoded = model.get_encoder()(features).last_hidden_state
+
+    def decode(model: Any) -> Tensor:
+        outputs = transformers.modeling_outputs.BaseModelOutput(encoded.to(model.dtype))
+        return _generate(settings.decode, model, encoder_outputs=outputs)
+
+    def encode(model: Any) -> Tensor:
+        return model.get_encoder()(features.to(model.dtype)).last_hidden_state
+
+    return Case("whisper-tiny", model, {f"generate {settings.decode} tokens": decode, "encode 30 s": encode})
+
+
+def _minilm(settings: Settings) -> Case:
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    ids = _prose(name, settings.prose)
+    batch = ids.view(-1, min(128, settings.prose))
+    works = {
+        "embed 1 x 16 tokens": lambda model: model(ids[:, :16]).last_hidden_state,
+        f"embed {len(batch)} x {batch.shape[1]} tokens": lambda model: model(batch).last_hidden_state,
+    }
+    return Case("all-MiniLM-L6-v2", transformers.AutoModel.from_pretrained(name), works)
+
+
+def _prose(name: str, count: int) -> Tensor:
+    text = Path(__file__).with_name("prose.txt").read_text(encoding="utf-8")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    ids: Tensor = tokenizer(2 * text, truncation=True, max_length=count, return_tensors="pt").input_ids
+    return ids
+
+
+def _generate(count: int, model: Any, **inputs: Any) -> Tensor:
+    """Greedily, by the plain loop and not Whisper's own. It gives the first token's log-probabilities."""
+    lengths = {"min_new_tokens": count, "max_new_tokens": count}
+    config = transformers.GenerationConfig(**lengths, output_logits=True, return_dict_in_generate=True)
+    config.pad_token_id = model.config.eos_token_id
+    output = transformers.GenerationMixin.generate(model, generation_config=config, **inputs)
+    logits: Tensor = output.logits[0]
+    return logits.log_softmax(-1)
+
+
+def _torchao_variants(model: Any, compiled: bool) -> Iterator[tuple[str, Any]]:
+    from torchao import quantization
+    from torchao.prototype.quantization.int4.inference_workflow import PrototypeInt4WeightOnlyConfig
+
+    configs = {
+        "int8 weights": quantization.Int8WeightOnlyConfig(),
+        "dynamic int8": quantization.Int8DynamicActivationInt8WeightConfig(),
+        "int4 weights": PrototypeInt4WeightOnlyConfig(),
+    }
+
+    def variant(name: str, dtype: torch.dtype) -> Any:
+        copy = _with_linear_layers(deepcopy(model)).to(dtype)
+        # Its int4 kernel takes only multiples of 16 rows, which the vocabularies are not.
+        needs_16 = name == "int4 weights"
+        quantization.quantize_(
+            copy,
+            configs[name],
+            lambda layer, _: isinstance(layer, nn.Linear) and not (needs_16 and layer.out_features % 16),
+        )
+        quantization.quantize_(copy, configs["dynamic int8"], lambda layer, _: _is_float_linear(layer))
+        return copy
+
+    for dtype in (torch.float32, torch.bfloat16):
+        suffix = str(dtype).removeprefix("torch.")
+        for name in configs:
+            if name != "int4 weights" or dtype == torch.bfloat16:  # In float32 it is 50 times slower.
+                yield f"{name}, {suffix}", variant(name, dtype)
+        if compiled:
+            yield f"dynamic int8, {suffix}, compiled", _compiled(variant("dynamic int8", dtype))
+
+
+def _is_float_linear(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Linear) and type(layer.weight) is nn.Parameter
+
+
+def _compiled(model: Any) -> Any:
+    torch.compiler.config.recompile_limit = 64
+    model.compile()
+    if model.config.is_encoder_decoder:
+        model.get_encoder().compile()
+    return model
+
+
+def _with_linear_layers(model: Any) -> Any:
+    for path, layer in list(model.named_modules()):
+        if isinstance(layer, transformers.Conv1D):
+            linear = nn.Linear(layer.nx, layer.nf, device="meta")
+            linear.weight, linear.bias = nn.Parameter(layer.weight.T.contiguous()), layer.bias
+            model.set_submodule(path, linear)
+    return model
+
+
+def _milliseconds(work: Work, model: Any) -> dict[str, float]:
+    """The mean over a fifth of a second or more."""
+    start, calls = time.perf_counter(), 0
+    while not calls or time.perf_counter() - start < 0.2:
+        work(model)
+        calls += 1
+    return {"ms": 1000 * (time.perf_counter() - start) / calls}
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    centred = expected - expected.mean(-1, keepdim=True)
+    return float(torch.dist(actual, expected) / centred.norm())
