@@ -25,10 +25,14 @@ Activations rounded_for(Processor processor, const Matrix& matrix, const float* 
 
 }  // namespace
 
-void project(Processor processor, const Linear& linear, const float* x, int tokens, float* out) {
-  const int64_t columns = linear.weight.columns;
-  Activations input = rounded_for(processor, linear.weight, x, tokens, columns, columns);
+void project(Processor processor, const Linear& linear, const float* x, int tokens, float* out, int terms) {
+  thread_local Buffer buffer;
+  const Matrix& matrix = linear.weight;
+  Activations input =
+      buffer.reserve(tokens, matrix.columns, {false, bool(matrix.scales), matrix.input_scales}, terms);
   input.values = const_cast<float*>(x);  // A projector only reads its input.
+  if (input.groups)
+    for_each_token(processor, tokens, [&](int token) { input.quantize(processor.kernels, token); });
   const std::vector<Route> routes = {{&linear, 0, tokens}};
   Projector(processor, routes, input, 0).compute_all({out});
 }

@@ -1,4 +1,6 @@
 // The kernels that run between torch's own operators, and so on torch's threads.
+#include <nanobind/stl/optional.h>
+
 #include "cpu/causal_attention.h"
 #include "cpu/product.h"
 #include "cpu/team.h"
@@ -19,19 +21,23 @@ float* floats(const OutputArray& array, std::initializer_list<int64_t> shape) {
   return static_cast<float*>(array.data());
 }
 
-// out = x @ matrix.T, or x @ matrix if `transposed`.
+// out = x @ matrix.T + bias, or x @ matrix if `transposed`.
 void multiply(const Kernels& kernels, int threads, const Handle<Matrix>& matrix, const Array& x,
-              const OutputArray& out, bool transposed) {
+              const OutputArray& out, bool transposed, const OptionalArray& bias, int terms) {
   require(x.ndim() == 2 && in_range(x.shape(0)), "the number of tokens is out of range");
   require(!transposed || !matrix.view.input_scales, "the caller has to rotate a transposed product back");
+  require(!transposed || !bias, "a transposed product has no bias");
+  require(terms == 1 || (terms == 2 && !matrix.view.input_scales), "the input cannot have that many terms");
   const int tokens = x.shape(0);
   const int64_t rows = matrix.view.rows, columns = matrix.view.columns;
+  Linear linear{matrix.view, {}, {}};
+  if (bias) linear.bias = floats(*bias, {rows});
   const float* input = floats(x, {tokens, transposed ? rows : columns});
   float* output = floats(out, {tokens, transposed ? columns : rows});
   nb::gil_scoped_release release;
   const OnTorchThreads borrowed;
   if (transposed) return project_backward({kernels, threads}, matrix.view, input, tokens, output);
-  project({kernels, threads}, {matrix.view, {}, {}}, input, tokens, output);
+  project({kernels, threads}, linear, input, tokens, output, terms);
 }
 
 CausalAttention checked_attention(const Array& queries, const Array& keys, const Array& values, int window,
@@ -85,7 +91,7 @@ void attend_backward(const Kernels& kernels, int threads, const Array& queries, 
 void define_operators(nb::class_<Kernels>& kernels) {
   kernels
       .def("multiply", multiply, "threads"_a, "matrix"_a, "x"_a.noconvert(), "out"_a.noconvert(),
-           "transposed"_a)
+           "transposed"_a, "bias"_a.noconvert() = nb::none(), "terms"_a = 1)
       .def("attend", attend, "threads"_a, "queries"_a.noconvert(), "keys"_a.noconvert(),
            "values"_a.noconvert(), "window"_a, "softcap"_a, "out"_a.noconvert(), "log_totals"_a.noconvert())
       .def("attend_backward", attend_backward, "threads"_a, "queries"_a.noconvert(), "keys"_a.noconvert(),

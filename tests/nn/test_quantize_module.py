@@ -47,6 +47,12 @@ def test_inputs_get_the_gradients_of_the_dequantised_weights():
     assert torch.cosine_similarity(*(gradient.flatten() for gradient in gradients), dim=0) > 0.999
 
 
+def test_a_head_is_exact_for_an_input_with_outliers():
+    head, x = tlu.quantize_module(nn.Linear(32, 30_000), "int8"), torch.randn(2, 32)
+    x[:, 5] = 200
+    assert_near(head(x), float_twin(head)(x), 1e-4)
+
+
 def test_usual_layers_never_dequantise(monkeypatch):
     model = tlu.quantize_module(gpt2(), "int8")
     attention = tlu.quantize_module(nn.MultiheadAttention(32, 4), "int8")

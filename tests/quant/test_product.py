@@ -83,11 +83,23 @@ def test_the_backward_pass_keeps_no_floats(native):
     assert not saved
 
 
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_a_bias_is_added_and_a_second_term_takes_back_the_inputs_rounding(needs_gradient):
+    matrix, x, bias = (
+        make_matrix("int4"),
+        randn(2, 150, 77).requires_grad_(needs_gradient),
+        randn(150, seed=4),
+    )
+    expected = F.linear(x.detach(), to_float32(matrix), bias)
+    assert 1e-4 < error(multiply(x, matrix, bias), expected) < 0.01
+    assert error(multiply(x, matrix, bias, terms=2), expected) < 1e-5
+
+
 @pytest.mark.parametrize("kind", ["int4", "bfloat16"])
 def test_opcheck(kind):
     matrix, x = make_matrix(kind), randn(2, 3, 77).requires_grad_()
     parts = (matrix, None, []) if kind in FLOATS else (matrix.codes, matrix.scales, matrix.layout.numbers)
-    arguments = (x, *parts[:2], None, None, parts[2], *matrix.shape, False, True)
+    arguments = (x, *parts[:2], None, None, parts[2], *matrix.shape, 1, False, True)
     assert set(torch.library.opcheck(torch.ops.torch_lm_utils.multiply, arguments).values()) == {"SUCCESS"}
 
 

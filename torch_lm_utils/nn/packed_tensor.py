@@ -19,6 +19,9 @@ from torch_lm_utils.nn.packed_storage import PackedStorage
 from torch_lm_utils.quant.product import multiply
 from torch_lm_utils.quant.stack import Part, Stack
 
+_HEAD_ROWS = 30_000
+"""Only a vocabulary has so many. A head's input has outliers, so it gets two terms, as in our decoder."""
+
 
 class PackedTensor(Tensor):
     """A view of `packed_storage`."""
@@ -230,9 +233,12 @@ def _matrices(weight: Any, *, transposed: bool) -> list[Part]:
 def _product(x: Tensor, matrices: list[Part], bias: Tensor | None) -> Tensor | None:
     if not matrices:
         return None
-    parts = [multiply(x, matrix) for matrix in matrices]
-    y = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
-    return y if bias is None else y.add_(bias)
+    if len(matrices) > 1:
+        y = torch.cat([multiply(x, matrix) for matrix in matrices], dim=-1)
+        return y if bias is None else y.add_(bias)
+    [matrix] = matrices
+    is_head = matrix.shape[0] >= _HEAD_ROWS and getattr(matrix, "input_scales", None) is None
+    return multiply(x, matrix, bias, terms=2 if is_head else 1)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:

@@ -84,10 +84,11 @@ def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and not needs_derivative(tensor)
 
 
-def is_unobserved(tensor: Tensor) -> bool:
-    """Whether an op on this CPU tensor would go straight to its kernel: no autograd, autocast or tracer."""
+def is_unobserved(tensor: Tensor, other: Tensor | None) -> bool:
+    """Whether an op on these CPU tensors would go straight to its kernel: no autograd, autocast or tracer."""
     return (
         _is_plain(tensor)
+        and (other is None or _is_plain(other))
         and not torch.is_autocast_enabled("cpu")
         and not torch._C._len_torch_dispatch_stack()
         and not torch._C._are_functorch_transforms_active()

@@ -4,6 +4,7 @@ The gradient is the same op with the matrix transposed, so the backward pass kee
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -29,16 +30,28 @@ _NATIVE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _HANDLES: WeakKeyDictionary[Quantized, Any] = WeakKeyDictionary()
 
 
-def multiply(x: Tensor, matrix: Matrix, *, native: bool = True, transposed: bool = False) -> Tensor:
-    """`x @ matrix.T`, from `[..., columns]` to `[..., rows]`, in the dtype of `x` or of autocast.
+def multiply(
+    x: Tensor,
+    matrix: Matrix,
+    bias: Tensor | None = None,
+    *,
+    native: bool = True,
+    transposed: bool = False,
+    terms: int = 1,
+) -> Tensor:
+    """`x @ matrix.T + bias`, from `[..., columns]` to `[..., rows]`, in the dtype of `x` or of autocast.
 
     `transposed` gives `x @ matrix` instead.
 
-    The native kernels round the input of a quantised matrix to int8. With `native` false, and wherever they
-    cannot run, torch multiplies in floats.
+    The native kernels round the input of a quantised matrix to int8. With 2 `terms`, they also multiply what
+    that loses. With `native` false, and wherever they cannot run, torch multiplies in floats.
     """
-    if native and not transposed and type(matrix) is Quantized and _can_skip_dispatch(x, matrix):
-        return _multiply_directly(x, matrix)
+    if native and not transposed and type(matrix) is Quantized and _can_skip_dispatch(x, matrix, bias):
+        if matrix not in _HANDLES:
+            _HANDLES[matrix] = _Operand.of(matrix).handle()
+        return _natively(x, _HANDLES[matrix], matrix.shape[0], False, bias, terms).to(x.dtype)
+    if bias is not None:
+        return multiply(x, matrix, native=native, transposed=transposed, terms=terms).add_(bias)
     assert isinstance(matrix, Tensor | Quantized)
     if not x.is_meta and torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
         x = x.to(torch.get_autocast_dtype(x.device.type))
@@ -47,29 +60,31 @@ def multiply(x: Tensor, matrix: Matrix, *, native: bool = True, transposed: bool
         return _in_torch(x, matrix, transposed=transposed)
     primal, tangent = unpack_dual(x)
     if tangent is not None:
-        return make_dual(
-            *(multiply(part, matrix, native=native, transposed=transposed) for part in (primal, tangent))
-        )
-    return _MULTIPLY(x, *_Operand.of(matrix), transposed, native)
+        product = partial(multiply, matrix=matrix, native=native, transposed=transposed, terms=terms)
+        return make_dual(product(primal), product(tangent))
+    return _MULTIPLY(x, *_Operand.of(matrix), terms, transposed, native)
 
 
-def _can_skip_dispatch(x: Tensor, matrix: Quantized) -> bool:
+def _can_skip_dispatch(x: Tensor, matrix: Quantized, bias: Tensor | None) -> bool:
     """Whether the op would only call the kernels. Getting there takes longer than a small layer's product."""
-    if torch.compiler.is_compiling() or not compiled.module or not is_unobserved(x):
+    if torch.compiler.is_compiling() or not compiled.module or not is_unobserved(x, bias):
         return False
-    fits = x.ndim > 0 and x.shape[-1] == matrix.shape[1] and x.numel() > 0
+    rows, columns = matrix.shape
+    if bias is not None and not (bias.shape == (rows,) and bias.is_cpu):
+        return False
+    fits = x.ndim > 0 and x.shape[-1] == columns and x.numel() > 0
     return fits and x.dtype in _NATIVE_DTYPES and x.is_cpu and matrix.codes.is_cpu
 
 
-def _multiply_directly(x: Tensor, matrix: Quantized) -> Tensor:
-    handle = _HANDLES.get(matrix)
-    if handle is None:
-        handle = _HANDLES[matrix] = _Operand.of(matrix).handle()
-    rows, columns = matrix.shape
-    out = x.new_empty((*x.shape[:-1], rows), dtype=torch.float32)
-    capsules = to_dlpack(x.float().contiguous().view(-1, columns)), to_dlpack(out.view(-1, rows))
-    compiled.kernels().multiply(torch.get_num_threads(), handle, *capsules, False)
-    return out.to(x.dtype)
+def _natively(
+    x: Tensor, handle: Any, width: int, transposed: bool, bias: Tensor | None, terms: int
+) -> Tensor:
+    """The kernels' product, as float32 `[..., width]`."""
+    out = x.new_empty((*x.shape[:-1], width), dtype=torch.float32)
+    capsules = to_dlpack(x.float().contiguous().view(-1, x.shape[-1])), to_dlpack(out.view(-1, width))
+    offsets = None if bias is None else to_dlpack(bias.float().contiguous())
+    compiled.kernels().multiply(torch.get_num_threads(), handle, *capsules, transposed, offsets, terms)
+    return out
 
 
 class _Operand(NamedTuple):
@@ -108,36 +123,39 @@ class _Operand(NamedTuple):
         return compiled.module.quantized_matrix(weight, scales, multipliers, *sizes, input_scales)
 
 
-def _fake(x: Tensor, *arguments: Any) -> Tensor:
-    weight, *_, rows, columns, transposed, _ = arguments
-    inputs, outputs = (rows, columns) if transposed else (columns, rows)
+def _checked_width(x: Tensor, operand: _Operand, transposed: bool) -> int:
+    """The length of the result's last axis."""
+    inputs, outputs = (operand.rows, operand.columns) if transposed else (operand.columns, operand.rows)
     if not x.is_floating_point() or x.ndim == 0 or x.shape[-1] != inputs:
         raise ValueError(f"The input must be floats [..., {inputs}], not {x.dtype} {list(x.shape)}.")
-    if x.device != weight.device:
-        raise ValueError(f"The input is on {x.device}, but the matrix is on {weight.device}.")
-    return x.new_empty((*x.shape[:-1], outputs))
+    if x.device != operand.weight.device:
+        raise ValueError(f"The input is on {x.device}, but the matrix is on {operand.weight.device}.")
+    return outputs
+
+
+def _fake(x: Tensor, *arguments: Any) -> Tensor:
+    *parts, _, transposed, _ = arguments
+    return x.new_empty((*x.shape[:-1], _checked_width(x, _Operand(*parts), transposed)))
 
 
 def _kernel(x: Tensor, *arguments: Any) -> Tensor:
-    *parts, transposed, native = arguments
-    operand, out = _Operand(*parts), _fake(x, *arguments)
+    *parts, terms, transposed, native = arguments
+    operand = _Operand(*parts)
+    width = _checked_width(x, operand, transposed)
     is_supported = x.dtype in _NATIVE_DTYPES and operand.weight.dtype != torch.float64
-    if not (native and compiled.module and x.is_cpu and is_supported and x.numel() and out.numel()):
+    if not (native and compiled.module and x.is_cpu and is_supported and x.numel() and width):
         return _in_torch(x, operand.matrix(), transposed=transposed).contiguous()
-    inputs = x.reshape(-1, x.shape[-1]).float().contiguous()
     if transposed and operand.input_scales is not None:
         padded = operand._replace(input_scales=None, columns=operand.weight.shape[1] * GROUP_COLUMNS)
-        rotated = _kernel(inputs, *padded, transposed, native)
+        rotated = _natively(x, padded.handle(), padded.columns, transposed, None, terms)
         with no_autocast():
-            return rotate_back(rotated, operand.input_scales).to(x.dtype).reshape(out.shape)
-    floats = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
-    capsules = to_dlpack(inputs), to_dlpack(floats.view(len(inputs), -1))
-    compiled.kernels().multiply(torch.get_num_threads(), operand.handle(), *capsules, transposed)
-    return out if floats is out else out.copy_(floats)
+            y = rotate_back(rotated.view(-1, padded.columns), operand.input_scales)
+        return y.to(x.dtype).reshape(*x.shape[:-1], width)
+    return _natively(x, operand.handle(), width, transposed, None, terms).to(x.dtype)
 
 
 def _transformed(x: Tensor, *arguments: Any) -> Tensor:
-    *parts, transposed, _ = arguments
+    *parts, _, transposed, _ = arguments
     return _in_torch(x, _Operand(*parts).matrix(), transposed=transposed)
 
 
@@ -181,7 +199,7 @@ def _in_torch(x: Tensor, matrix: Tensor | Quantized, *, transposed: bool) -> Ten
 
 _MULTIPLY = define_with_backward(
     "multiply(Tensor x, Tensor weight, Tensor? scales, Tensor? multipliers, Tensor? input_scales, "
-    "int[] layout, SymInt rows, SymInt columns, bool transposed, bool native) -> Tensor",
+    "int[] layout, SymInt rows, SymInt columns, int terms, bool transposed, bool native) -> Tensor",
     _kernel,
     _fake,
     _transformed,
