@@ -178,7 +178,7 @@ class Model(Summarized, ReadOnly):
             A `Generation`. Iterate over it for the text as it comes, or read its `.text`.
 
         Raises:
-            UnsupportedError: The model has no template, or no place for the tools or for a part of a message.
+            UnsupportedError: The model has no template, or no place for a part of a message.
             ContextOverflowError: The conversation is longer than the model allows.
         """
         return self.session(adapter=adapter).chat(message, **options)

@@ -304,7 +304,7 @@ class Session(Summarized, ReadOnly):
             A `Generation`. As it is read, the reply joins the session's `messages`.
 
         Raises:
-            UnsupportedError: The model has no template, or no place for the tools or for a part of a message.
+            UnsupportedError: The model has no template, or no place for a part of a message.
             FormatError: The template fails, or a picture's file cannot be read.
         """
         arguments = (message, system, template_kwargs, media, placeholder_id, tools, literal)

@@ -151,8 +151,8 @@ class Tokenizer(ReadOnly):
 
         The template is `chat_template.jinja`, or else in `tokenizer_config.json` or `chat_template.json`.
         With `tools`, one named `tool_use` is preferred. A system message that it has no place for is joined
-        to the first one, or to the user's turn. As in transformers, and unlike in `chat`, a message can spell
-        a special token.
+        to the first one, or to the user's turn, and tools that it has no place for go into the system
+        message. As in transformers, and unlike in `chat`, a message can spell a special token.
 
         Args:
             messages: Dicts with a `"role"` and a `"content"`, which is a string or a list of parts. Text is
@@ -166,7 +166,7 @@ class Tokenizer(ReadOnly):
 
         Raises:
             UnsupportedError: There is no template, or it would leave out a message or a part of one, a tool
-                call, the tools, the documents or a variable.
+                call, the documents or a variable.
             FormatError: The template is invalid, fails, or passes its limit of time or size.
             Error: The template refuses this conversation.
             TypeError: A keyword is one of transformers' own options, such as `tokenize` or `return_tensors`.
