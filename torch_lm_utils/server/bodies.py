@@ -3,7 +3,7 @@
 import hashlib
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import takewhile
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -22,10 +22,12 @@ from torch_lm_utils.server.errors import ApiError
 from torch_lm_utils.server.fields import Array, Fields, Json
 
 _CACHE_HINTS = ("prompt_cache_options", "prompt_cache_retention")
+_PENALTY_NAMES = AliasChoices("repetition_penalty", "repeat_penalty")
 # llama.cpp's clients send -1 for no limit, and for no seed.
 _OFF = BeforeValidator(lambda value: None if value == -1 else value)
 Limit = Annotated[NonNegativeInt | None, _OFF]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
 TokenId = Annotated[int, Field(strict=False, ge=0, lt=2**31)]  # As a key, it comes as a string.
 
 
@@ -44,7 +46,7 @@ class Body(Fields):
     IGNORED = ("metadata", "prediction", "service_tier", "store", "verbosity", *_CACHE_HINTS)
     KIND: ClassVar[type[Choice]]
     PROMPT: ClassVar[str]
-    """The field that holds it."""
+    """The name of the field that holds the prompt."""
 
     model: str
     n: int = Field(1, ge=1)
@@ -53,18 +55,14 @@ class Body(Fields):
     max_tokens: Limit = None
     seed: Annotated[int | None, _OFF] = None
     stop: Annotated[Array[str], BeforeValidator(_listed), Field(max_length=64)] | None = None
-    logit_bias: Annotated[dict[TokenId, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)] = (
-        Field({})
-    )
+    logit_bias: dict[TokenId, Bias] = Field({}, fail_fast=True)
     temperature: float | None = None
     top_p: float | None = None
     top_k: Annotated[int, BeforeValidator(lambda k: 0 if k == -1 else k)] | None = None
     min_p: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    repetition_penalty: float | None = Field(
-        None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
-    )
+    repetition_penalty: float | None = Field(None, validation_alias=_PENALTY_NAMES)
     ignore_eos: bool | None = None
     regex: str | None = None
     user: str | None = None
@@ -78,9 +76,8 @@ class Body(Fields):
     @property
     def cache_scope(self) -> bytes:
         """Requests share cached prompts only if they agree on this."""
-        return hashlib.sha256(
-            ascii((self.user, self.safety_identifier, self.prompt_cache_key)).encode()
-        ).digest()
+        owner = ascii((self.user, self.safety_identifier, self.prompt_cache_key))
+        return hashlib.sha256(owner.encode()).digest()
 
     def choice(self, index: int, new_session: Callable[[], Session], defaults: Mapping[str, Any]) -> Choice:
         """Make one choice. This checks its prompt, but generates nothing yet."""
@@ -131,14 +128,13 @@ class ChatBody(Body):
 
     def stricter(self, calls: Sequence[Json]) -> Self | None:
         tools = {tool.name: tool for tool in self.tools}
-        functions, check = [call["function"] for call in calls], self._check_of_free_calls
+        functions, check = [call["function"] for call in calls], self._check_of_free_calls()
         if not check or all(check.fits(call) for call in functions if tools[call["name"]].strict):
             return None
         body = self.model_copy()
         body._rewritten = [tools[call["name"]] for call in functions]
         return body
 
-    @cached_property
     def _check_of_free_calls(self) -> SchemaCheck | None:
         """A model that may call or not is left to write in its own format, and is checked afterwards."""
         strict = [tool.call_schema() for tool in self.tools if tool.strict]
@@ -148,20 +144,19 @@ class ChatBody(Body):
     def _start(self, index: int, new_session: Callable[[], Session], options: Json) -> Choice:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
-        _ = self._check_of_free_calls  # This refuses a strict schema that cannot be enforced.
+        self._check_of_free_calls()  # This refuses a strict schema that cannot be enforced.
         tools = [tool.model_dump(include={"type", "function"}) for tool in self.tools]
         effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
         options["json_schema"] = self._reply_schema()
         options["logprobs"] = self.top_logprobs if self.logprobs else None
+        options["continue_final_message"] = self.continue_final_message
         chat = partial(
             Session.chat,
             template_kwargs=effort | self.chat_template_kwargs,
             tools=tools if tools and self.tool_choice != "none" else None,
         )
         messages = self.conversation()
-        generation = chat(
-            new_session(), messages, continue_final_message=self.continue_final_message, **options
-        )
+        generation = chat(new_session(), messages, **options)
         request = generation.request
         request.sequence.check_room(request.prompt_end, 1)
         choice = ChatChoice(index, generation, one_call=not self.parallel_tool_calls)
@@ -176,9 +171,8 @@ class ChatBody(Body):
         choice, answer = self.tool_choice, self.response_format.answer_schema()
         if self._rewritten:
             return one_of_each([tool.call_schema() for tool in self._rewritten])
-        calls = [
-            tool.call_schema() for tool in self.tools if isinstance(choice, str) or tool.name == choice.name
-        ]
+        allowed = [tool for tool in self.tools if isinstance(choice, str) or tool.name == choice.name]
+        calls = [tool.call_schema() for tool in allowed]
         if choice == "auto" and calls and answer is not None:
             return any_of([*calls, answer])
         if choice in ("auto", "none"):

@@ -63,13 +63,9 @@ class Choice(ABC):
     def usage(self) -> Usage:
         stats = self.generation.stats
         completion = stats.new_tokens + (self.rewrite.usage().completion if self.rewrite else 0)
-        reasoning = self._tokenizer.encode(self.generation.reasoning or "", add_special_tokens=False)
-        return Usage(
-            self.prompt_length,
-            self.prompt_length - stats.prompt_tokens,
-            completion,
-            min(len(reasoning), completion),
-        )
+        reasoning = len(self._tokenizer.encode(self.generation.reasoning or "", add_special_tokens=False))
+        cached = self.prompt_length - stats.prompt_tokens
+        return Usage(self.prompt_length, cached, completion, min(reasoning, completion))
 
     def _finish_reason(self) -> str:
         if (self.rewrite or self).generation.request.output.is_cut:

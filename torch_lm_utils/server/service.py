@@ -105,8 +105,9 @@ class Service:
         """Wait for a slot and for memory, and run one choice to its end. Cancelling this frees both."""
         async with self._slots:
             choice = await self._run(body, index, on_text)
-            calls = choice.calls()
-            if calls and (stricter := await asyncio.to_thread(body.stricter, calls)):
+            calls, loop = choice.calls(), asyncio.get_running_loop()
+            stricter = await loop.run_in_executor(self._preparer, body.stricter, calls) if calls else None
+            if stricter:
                 choice.rewrite = await self._run(stricter, index, None)
         return choice
 
