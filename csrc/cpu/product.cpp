@@ -23,9 +23,19 @@ Activations rounded_for(Processor processor, const Matrix& matrix, const float* 
   return rounded;
 }
 
-}  // namespace
+// Whether one group dwarfs all the others together.
+bool has_massive_value(const Group* groups, int64_t count) {
+  float peak = 0, sum = 0;
+  for (int64_t g = 0; g < count; ++g) {
+    const float square = groups[g].scale * groups[g].scale;
+    peak = std::max(peak, square), sum += square;
+  }
+  return peak > 0.95f * sum;
+}
 
-void project(Processor processor, const Linear& linear, const float* x, int tokens, float* out, int terms) {
+// Gives the input as it was rounded.
+Activations project_in_terms(Processor processor, const Linear& linear, const float* x, int tokens,
+                             float* out, int terms) {
   thread_local Buffer buffer;
   const Matrix& matrix = linear.weight;
   Activations input =
@@ -35,6 +45,28 @@ void project(Processor processor, const Linear& linear, const float* x, int toke
     for_each_token(processor, tokens, [&](int token) { input.quantize(processor.kernels, token); });
   const std::vector<Route> routes = {{&linear, 0, tokens}};
   Projector(processor, routes, input, 0).compute_all({out});
+  return input;
+}
+
+}  // namespace
+
+void project(Processor processor, const Linear& linear, const float* x, int tokens, float* out, int terms) {
+  const Activations input = project_in_terms(processor, linear, x, tokens, out, terms);
+  if (!input.groups || input.input_scales || linear.a.data || terms == 2) return;
+  // Language models give one token in a hundred, such as the first, a value that rounds its neighbours to
+  // nothing. That alone would turn their gradients by ten degrees. So those tokens go again, in two terms.
+  const int64_t rows = linear.weight.rows;
+  std::vector<int> massive;
+  std::vector<float> inputs;
+  for (int token = 0; token < tokens; ++token) {
+    if (!has_massive_value(input.groups_of(token), divide_up(input.width, kGroupColumns))) continue;
+    massive.push_back(token);
+    inputs.insert(inputs.end(), input.row(token), input.row(token + 1));
+  }
+  if (massive.empty()) return;
+  std::vector<float> outputs(massive.size() * rows);
+  project_in_terms(processor, linear, inputs.data(), massive.size(), outputs.data(), 2);
+  for (size_t i = 0; i < massive.size(); ++i) std::copy_n(&outputs[i * rows], rows, out + massive[i] * rows);
 }
 
 // A transposed copy would triple an int4 model's memory. So each task transposes the window that it needs,

@@ -63,6 +63,13 @@ def test_without_the_kernels_nothing_is_rounded(kind, monkeypatch):
     check_both_directions(make_matrix(kind), 5, 1e-5, native=False)
 
 
+def test_a_massive_value_does_not_round_its_neighbours_away():
+    matrix, x = make_matrix("int8"), randn(40, 77)
+    x[[0, 17], 5] = 2000
+    errors = multiply(x, matrix) - x @ to_float32(matrix).T
+    assert errors[[0, 17]].abs().max() < 3 * errors[1:17].abs().max()
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize("leading", [(), (0,), (2, 0), (2, 3, 4)])
 def test_any_leading_dimensions_and_float_dtype(leading, dtype):
