@@ -1,5 +1,7 @@
 """The differentiable product, against float arithmetic on the same weights."""
 
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -125,6 +127,23 @@ def test_it_follows_torchs_modes_as_a_linear_layer_does(mode):
         y, expected = multiply(x, matrix), F.linear(x, to_float32(matrix))
     assert (y.dtype, y.requires_grad) == (expected.dtype, expected.requires_grad)
     assert error(y, expected.detach()) < 0.02
+
+
+_COUNT_THREADS = """
+import os, torch
+from torch_lm_utils.quant.product import multiply
+torch.set_num_threads(3)
+x, weight = torch.randn(512, 512).sin().requires_grad_(), torch.randn(512, 512)
+print(len(os.listdir("/proc/self/task")))
+multiply(x, weight).sum().backward()
+print(len(os.listdir("/proc/self/task")))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_it_starts_no_threads_for_torchs_to_spin_against():
+    before, after = subprocess.check_output([sys.executable, "-c", _COUNT_THREADS]).split()
+    assert before == after
 
 
 def test_a_matrix_from_inference_mode_passes_gradients_on():
