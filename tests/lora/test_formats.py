@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 import torch_lm_utils as tlu
 from support import adapters
 from support.adapters import ATTENTION, peft_adapter
-from support.gguf_files import GGUF_FAMILIES, gguf_fields, gguf_model, gguf_tensors
+from support.gguf_files import GGUF_FAMILIES, gguf_fields, gguf_model, gguf_tensors, write_gguf
 from support.mlx_folders import mlx_model, write_mlx_adapter
 from support.tiny import reference_logits, save_tiny, tiny_model
 from torch_lm_utils.lora.litert_names import input_name, parse_input_name
@@ -306,7 +306,8 @@ def test_written_gguf_turns_the_base_model_s_file_into_the_tuned_one_s(family, t
         model, tmp_path, target_modules=targets, target_parameters=parameters
     ).merge_and_unload()
     adapter = tlu.load_adapter(tmp_path)
-    adapter.save(tmp_path / "a.gguf", "gguf", model.config)
+    older_file = write_gguf(model, tmp_path / "base.gguf") if family == "qwen3_5_text" else None
+    adapter.save(tmp_path / "a.gguf", "gguf", older_file or model.config)
 
     file, tensors = gguf.GGUFReader(tmp_path / "a.gguf"), gguf_tensors(model)
     assert file.fields["general.architecture"].contents() == gguf_fields(model)["general.architecture"]
@@ -318,6 +319,29 @@ def test_written_gguf_turns_the_base_model_s_file_into_the_tuned_one_s(family, t
 
     again = tlu.load_adapter(tmp_path / "a.gguf", config=model.config)
     torch.testing.assert_close(tlu.merge(model, again).state_dict(), tuned.state_dict())
+
+
+@pytest.mark.parametrize("targets", [["in_proj_z", "in_proj_b"], "all-linear"])
+def test_gguf_fuses_a_delta_rule_s_projections_as_the_converter_does(targets, tmp_path, assert_acts_like):
+    model = gguf_model("qwen3_5_text")
+    adapted, file = peft_adapter(model, tmp_path, target_modules=targets), tmp_path / "a.gguf"
+    tlu.load_adapter(tmp_path).save(file, "gguf", model.config)
+    written, stored = gguf.GGUFReader(file), gguf_tensors(model)
+    factors = {tensor.name: torch.tensor(tensor.data) for tensor in written.tensors}
+    assert_acts_like(tlu.load_adapter(file, config=model.config), model, adapted, atol=1e-3)
+    with pytest.raises(tlu.AdapterError, match=r"attn_qkv_gate.*config="):
+        tlu.load_adapter(file)
+
+    tuned = gguf_tensors(adapted.merge_and_unload())
+    for whole, parts in (
+        ("attn_qkv_gate", ("attn_qkv", "attn_gate")),
+        ("ssm_beta_alpha", ("ssm_beta", "ssm_alpha")),
+    ):
+        a, b = (factors[f"blk.0.{whole}.weight.lora_{side}"] for side in "ab")
+        changes = [tuned[f"blk.0.{part}.weight"] - stored[f"blk.0.{part}.weight"] for part in parts]
+        torch.testing.assert_close(
+            written.fields["adapter.lora.alpha"].contents() / len(a) * b @ a, torch.cat(changes)
+        )
 
 
 def test_gguf_refuses_what_llama_cpp_would_leave_out(tmp_path):

@@ -43,11 +43,27 @@ CASES = {
     "fused_qkv": ("llama", {}, ["--fuse-qkv"]),
     "fused_hybrid": ("qwen3_5_moe_text", {}, ["--fuse-qkv", "--fuse-gate-up-exps"]),
 }
+# llama.cpp itself runs only models with these settings, and wants Phi-3's tokens in a model of that name.
+SQUARE, DELTA = {"head_dim": 16}, {"linear_value_head_dim": 16}
+RUNNABLE = {
+    **{family: (family, SQUARE, []) for family in ("qwen2", "lfm2", "lfm2_moe")},
+    "smollm3": ("smollm3", SQUARE | {"no_rope_layer_interval": 4}, []),
+    "lfm3": ("lfm3", SQUARE | {"attention_bias": False}, []),
+    "olmo3": ("olmo3", SQUARE | {"attention_bias": False, "rope_theta": 5e5}, []),
+    **{
+        family: (family, DELTA | {"attention_bias": False}, [])
+        for family in ("qwen3_5_text", "qwen3_5_moe_text")
+    },
+    "qwen3_5": ("qwen3_5_text", DELTA | {"attention_bias": False, "wrapper": "qwen3_5"}, []),
+    "fused_hybrid": ("qwen3_5_moe_text", DELTA | {"attention_bias": False}, CASES["fused_hybrid"][2]),
+    "phi3": ("phi3", {"sliding_window": 64}, ["--model-name", "tiny"]),
+}
+ALL_CASES = CASES | {f"{case}_runnable": settings for case, settings in RUNNABLE.items()}
 
 
 @cache
 def original(case):
-    family, settings, _ = CASES[case]
+    family, settings, _ = ALL_CASES[case]
     return gguf_model(family, **settings)
 
 
@@ -57,7 +73,7 @@ def converted(tmp_path_factory):
     from benchmarks.gguf_files import llama_cpp_source
 
     root, runs = tmp_path_factory.mktemp("converted"), []
-    for case, (family, _, options) in CASES.items():
+    for case, (family, _, options) in ALL_CASES.items():
         # Without these two, Qwen2's tokenizer class would add a token of its own, past the vocabulary.
         folder = add_tokenizer(
             save_tiny(original(case), root / case), unk_token="<|pad|>", pad_token="<|pad|>"
@@ -87,22 +103,30 @@ def test_logits_equal_the_originals_with_and_without_an_adapter(case, converted,
     assert_close(session.feed(IDS, all_logits=True), adapted)
 
 
-@pytest.mark.parametrize("case", [*GGUF_FAMILIES, "qwen3_5", "gemma4", "gemma4_experts"])
+@pytest.mark.parametrize(
+    "case", [*GGUF_FAMILIES, "qwen3_5", "gemma4", "gemma4_experts", "fused_qkv", "fused_hybrid"]
+)
 def test_llama_cpp_runs_a_converted_adapter_of_every_linear_layer_as_peft_does(case, converted, tmp_path):
     pytest.importorskip("llama_cpp")
     from benchmarks.llama_cpp_peer import LlamaCpp
 
+    case = f"{case}_runnable" if case in RUNNABLE else case
     model, left_out = original(case), re.compile("lm_head|vis|per_layer_model_projection")
     linears = [path for path, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
     settings = {"target_modules": [path for path in linears if not left_out.search(path)]}
-    if "moe" in case:
+    if "moe" in ALL_CASES[case][0]:
         settings["target_parameters"] = EXPERTS_AND_ROUTERS
     elif case == "gemma4_experts":
         settings["target_parameters"] = ["gate_up_proj"]
     expected = reference_logits(peft_adapter(model, tmp_path / "peft", **settings), IDS)
-    command = ["convert", tmp_path / "peft", tmp_path / "a.gguf", "--config", converted / case]
+    config = converted / (f"{case}.gguf" if case.startswith("fused") else case)
+    command = ["convert", tmp_path / "peft", tmp_path / "a.gguf", "--config", config]
     assert main(list(map(str, command))) == 0
 
     logits = LlamaCpp(converted / f"{case}.gguf", lora=tmp_path / "a.gguf").feed(IDS, all_logits=True)
     torch.testing.assert_close(logits, expected, atol=0.05, rtol=0)  # llama.cpp's cache is float16.
     assert (reference_logits(model, IDS) - expected).abs().max() > 1
+    ours = tlu.load_model(converted / f"{case}.gguf").session(
+        **EXACT, adapter=tlu.load_adapter(tmp_path / "a.gguf", config=config)
+    )
+    assert_close(ours.feed(IDS, all_logits=True), expected)

@@ -32,13 +32,15 @@ class BaseFacts:
     """Its class in transformers."""
     decoder_path: str | None = None
     """The module that holds its `layers` in transformers, if `load_model` knows the family."""
+    gguf_names: frozenset[str] = frozenset()
+    """If it is a GGUF file, its tensors' names without `.weight`."""
 
     @classmethod
     def read(cls, config: object) -> "BaseFacts":
         """From a mapping, a path, a hub id, a config object or None."""
         if config is None:
             return cls()
-        whole, name = _contents(config)
+        whole, name, gguf_names = _contents(config)
         text = whole.get("text_config")
         fields = {**whole, **text} if isinstance(text, Mapping) else dict(whole)
         experts = next(filter(None, map(fields.get, _EXPERT_COUNTS)), None)
@@ -54,7 +56,7 @@ class BaseFacts:
             raise AdapterError("config= is not a model's config: it has no model_type.")
         classes = whole.get("architectures")
         architecture = str(classes[0]) if classes and isinstance(classes, list) else None
-        return cls(fields, name, architecture, decoder_path)
+        return cls(fields, name, architecture, decoder_path, gguf_names)
 
     @property
     def given(self) -> bool:
@@ -83,17 +85,18 @@ class BaseFacts:
         return value
 
 
-def _contents(config: object) -> tuple[Mapping[str, Any], str | None]:
-    """The fields of `config`, and the name under which transformers would find the model."""
+def _contents(config: object) -> tuple[Mapping[str, Any], str | None, frozenset[str]]:
+    """The fields of `config`, the name under which transformers would find the model, and `gguf_names`."""
     if isinstance(config, str | os.PathLike):
         source = ModelSource(config)
         path = source.file if source.file and source.file.suffix == ".json" else source.find("config.json")
         file = source.gguf() if path is None or source.file or source.choice else None
         if file:
-            return read_gguf_config(file).fields, None
+            names = frozenset(name.removesuffix(".weight") for name in file.tensors)
+            return read_gguf_config(file).fields, None, names
         if path is None:
             raise FileNotFoundError(f"config={source} has no config.json")
-        return read_json(path), os.fspath(Path(config).parent if source.file else config)
+        return read_json(path), os.fspath(Path(config).parent if source.file else config), frozenset()
     name = getattr(config, "name_or_path", None) or None
     if hasattr(config, "to_dict"):
         config = config.to_dict()
@@ -103,4 +106,4 @@ def _contents(config: object) -> tuple[Mapping[str, Any], str | None]:
         raise TypeError(
             f"config= takes a mapping, a path, a hub id or a config, not {type(config).__name__}."
         )
-    return config, name
+    return config, name, frozenset()

@@ -4,15 +4,17 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError, UnsupportedError
 from torch_lm_utils.extras import import_extra
 from torch_lm_utils.lora.base_facts import BaseFacts
+from torch_lm_utils.lora.formats import gguf_fusion
 from torch_lm_utils.lora.formats.conversions import HEAD_COUNTS, rotary_rows, with_one_alpha, with_rows
 from torch_lm_utils.lora.formats.peft_config import is_number
 from torch_lm_utils.lora.fusion import member_paths
@@ -21,9 +23,10 @@ from torch_lm_utils.lora.raw_adapter import RawAdapter
 from torch_lm_utils.lora.saving import MARK, has_mark
 from torch_lm_utils.lora.update import PART_NAMES, Update, refuse_parts
 from torch_lm_utils.models.config.fields import MAX_EXPERTS, Fields
+from torch_lm_utils.models.families.family import FULL
 from torch_lm_utils.models.readers.gguf.architectures import ARCHITECTURES, Architecture
 from torch_lm_utils.models.readers.gguf.conversions import value_head_order
-from torch_lm_utils.models.readers.gguf.names import OUTER_NAMES, PROJECTION_NAMES
+from torch_lm_utils.models.readers.gguf.names import FUSIONS, OUTER_NAMES, PROJECTION_NAMES
 from torch_lm_utils.storage.formats.gguf_file import open_gguf
 from torch_lm_utils.storage.overwriting import Target
 
@@ -70,26 +73,42 @@ def read(path: Path, base: BaseFacts) -> RawAdapter:
     raw.reordered = lambda module, update: _reordered(module, update, architecture, size, to_file=False)
     raw.scale = lambda _, rank: alpha / rank if alpha else 1.0
     inner = _layer_modules(architecture)
+    heights = cache(partial(gguf_fusion.projection_heights, _ARCHITECTURES[architecture], base))
+    # Qwen3.5 has one name for a delta rule's projection and for an attention layer's fused ones.
+    layer_types = enumerate(base.get("layer_types") or ())
+    is_ambiguous = "linear_attn" in inner.get("attn_qkv", "")
+    fusions = {f"blk.{index}.attn_qkv" for index, kind in layer_types if is_ambiguous and kind == FULL}
     for name, stored in file.tensors.items():
         match = _NAME.fullmatch(name)
-        dimensions = 3 if "_exps." in name else 2
-        if not match or match[2] not in (inner if match[1] else _OUTER) or len(stored.shape) != dimensions:
+        if not match or len(stored.shape) != (3 if "_exps." in name else 2):
             raw.stray(name)
             continue
-        module = f"model.layers.{match[1]}.{inner[match[2]]}" if match[1] else _OUTER[match[2]]
-        if match[2] == "token_embd":
-            raw.embeddings.add(module)
-        tensor = stored.floats().to(torch.float32, copy=True)
-        if module in raw.embeddings and match[3] == "a":
-            tensor = tensor.T
-        if "*" not in module:
-            raw.put(module, match[3], tensor)
-        elif len(tensor) > MAX_EXPERTS:
+        layer, kind, side = match.groups()
+        if len(stored.shape) == 3 and stored.shape[0] > MAX_EXPERTS:
             raw.stray(name, f"it has more than {MAX_EXPERTS:,} experts")
+        elif layer is None and kind in _OUTER:
+            _put(raw, _OUTER[kind], side, stored.floats())
+        elif layer is None or kind not in {*inner, *FUSIONS}:
+            raw.stray(name)
+        elif kind in inner and f"blk.{layer}.{kind}" not in fusions:
+            _put(raw, f"model.layers.{layer}.{inner[kind]}", side, stored.floats())
+        elif not base.given:
+            raw.stray(name, "it is fused, so cutting it needs the base model as config=")
         else:
-            for expert, factor in enumerate(tensor):
-                raw.put(module.replace("*", str(expert)), match[3], factor)
+            factors = gguf_fusion.cut(f"blk.{layer}.{kind}", side, stored.floats(), heights())
+            for part, factor in factors.items():
+                _put(raw, f"model.layers.{layer}.{inner[part.rpartition('.')[2]]}", side, factor)
     return raw
+
+
+def _put(raw: RawAdapter, module: str, side: str, factor: Tensor) -> None:
+    """A `*` in `module` stands for each of the experts that `factor` stacks."""
+    factor = factor.to(torch.float32, copy=True)
+    if module == _OUTER["token_embd"]:
+        raw.embeddings.add(module)
+        factor = factor.T if side == "a" else factor
+    for expert, matrix in enumerate(factor if "*" in module else [factor]):
+        raw.put(module.replace("*", str(expert)), side, matrix)
 
 
 def write(updates: Mapping[str, Update], target: Target, base: BaseFacts) -> None:
@@ -99,11 +118,12 @@ def write(updates: Mapping[str, Update], target: Target, base: BaseFacts) -> Non
         raise UnsupportedError(f"GGUF's layout is not known for model_type {model_type!r}.")
     architecture, size = _BY_MODEL_TYPE[model_type], partial(base.size, purpose="Writing GGUF")
     _refuse_misapplied(updates, architecture)
-    alpha, updates = with_one_alpha(updates)
     updates = {path: _reordered(path, u, architecture, size, to_file=True) for path, u in updates.items()}
+    updates = _by_stored_name(updates, architecture, base)
+    alpha, updates = with_one_alpha(gguf_fusion.fused(updates, _ARCHITECTURES[architecture], base))
 
     arrays = {}
-    for name, update in _by_stored_name(updates, architecture, base).items():
+    for name, update in updates.items():
         a, b = update.factors
         arrays[f"{name}.weight.lora_a"] = (a.T if update.embedding else a).numpy(force=True)
         arrays[f"{name}.weight.lora_b"] = b.numpy(force=True)

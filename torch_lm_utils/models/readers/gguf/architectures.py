@@ -34,6 +34,8 @@ class Architecture:
     """Its rope is wrong without the `rope_freqs` tensor."""
     layers_of_27b: int | None = None
     """Gemma's 27B models scale their queries in another way, and only their depth tells them apart."""
+    fused: tuple[str, ...] = ()
+    """Those of `FUSIONS` that llama.cpp's converter makes unasked, and its older versions did not."""
     without_lora: tuple[str, ...] = ()
     """The ends of the paths of modules whose LoRA llama.cpp would load, and then leave out or misapply."""
 
@@ -50,7 +52,9 @@ ARCHITECTURES = {
     "qwen3": Architecture("qwen3"),
     "qwen3moe": Architecture("qwen3_moe", names=QWEN_EXPERT_NAMES),
     "qwen3vl": Architecture("qwen3_vl_text"),
-    "qwen35": Architecture("qwen3_5_text", names=_NORM_AFTER_ATTENTION | QWEN3_5_NAMES),
+    "qwen35": Architecture(
+        "qwen3_5_text", names=_NORM_AFTER_ATTENTION | QWEN3_5_NAMES, fused=("attn_qkv_gate", "ssm_beta_alpha")
+    ),
     "qwen35moe": Architecture("qwen3_5_moe_text", names=_NORM_AFTER_ATTENTION | QWEN3_5_NAMES),
     "gemma2": Architecture(
         "gemma2",
