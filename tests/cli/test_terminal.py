@@ -2,13 +2,16 @@
 
 import os
 import re
+import runpy
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 import torch_lm_utils as tlu
 from support.chats import turn
+from support.parity import EXACT
 
 pexpect = pytest.importorskip("pexpect")
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
@@ -16,29 +19,13 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-termi
 UP, LEFT, CTRL_C, ALT_ENTER = "\x1b[A", "\x1b[D", "\x03", "\x1b\r"
 # prompt_toolkit turns bracketed pasting on for each prompt, and off when that ends.
 PROMPT_STARTS, PROMPT_ENDS = "\x1b[?2004h", "\x1b[?2004l"
-# A message of "wait" gets a reply with no end, and one of "escape" a reply with control characters.
-PROGRAM = r"""
-import sys, time
-from torch_lm_cli import main
-from torch_lm_cli.commands.conversation import Chat
-
-def waiting(ids, logits):
-    print("waiting", flush=True)
-    time.sleep(600)
-
-def reply(chat, text, reply=Chat.reply):
-    special = {"wait": {"logits_processor": waiting}, "escape": {"regex": r"\x1b\]0;a\x07\r\u009b"}}
-    return chat.session.chat(text, **special[text]) if text in special else reply(chat, text)
-
-Chat.reply = reply
-sys.exit(main())
-"""
+JOB = str(Path(__file__).with_name("terminal_job.py"))
 
 
 @pytest.fixture(scope="module")
 def terminal(saved, tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
-    arguments = ["-c", PROGRAM, "chat", str(saved.model), "--regex", "[a-z]{8}", "--max-length", "200"]
+    arguments = [JOB, "chat", str(saved.model), "--cache-dtype", "float32", "--max-length", "200"]
     environment = os.environ | {"HOME": str(home), "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
     child = pexpect.spawn(sys.executable, arguments, env=environment, encoding="utf-8", timeout=300)
     child.expect_exact(PROMPT_STARTS)
@@ -62,16 +49,17 @@ def terminal(saved, tmp_path_factory):
 @pytest.fixture
 def check(saved, terminal):
     """Call it with keys, and the user's turns that the conversation must have after them."""
-    model = tlu.load_model(saved.model)
+    model, options = tlu.load_model(saved.model), runpy.run_path(JOB)["OPTIONS"]
     terminal.press("/clear\r")
 
     def check(keys, *questions, system=None, adapter=None):
         messages = []
         for question in questions:
             messages.append(turn("user", question))
-            reply = model.chat(messages, regex="[a-z]{8}", system=system, adapter=adapter)
+            reply = model.session(adapter=adapter, **EXACT).chat(messages, system=system, **options)
             messages.append(turn("assistant", reply.text))
         assert re.findall(r"([a-z]{8})\r\n\[", terminal.press(keys)) == [reply.text]
+        return reply.text
 
     return check
 
@@ -113,9 +101,11 @@ def test_a_models_text_cannot_send_escape_codes(terminal):
 
 
 def test_the_adapter_and_the_system_prompt_can_be_changed(saved, terminal, check):
+    plain = check("one\r", "one")
+    terminal.press("/undo\r")
     terminal.press(f"/adapter '{saved.adapter}'\r")
-    check("one\r", "one", adapter=tlu.load_adapter(saved.adapter))
+    adapted = check("one\r", "one", adapter=tlu.load_adapter(saved.adapter))
     for command in ("/adapter", "/system Be brief.", "/clear"):
         terminal.press(f"{command}\r")
     assert "Be brief." in terminal.press("/system\r")
-    check("one\r", "one", system="Be brief.")
+    assert len({plain, adapted, check("one\r", "one", system="Be brief.")}) == 3
