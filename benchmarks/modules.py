@@ -31,28 +31,30 @@ class Case(NamedTuple):
 def any_module(settings: Settings) -> Iterator[Table]:
     rows = [row for case in (_gpt2, _whisper, _minilm) for row in compare(case(settings), settings.repeats)]
     note = (
-        "Milliseconds. torchao has the best of int8 weights, int8 weights and activations, and int4 weights, "
-        "each in float32 and bfloat16, and of the second under `torch.compile`. It gets GPT-2's `Conv1D` "
-        "layers as `Linear`, which it needs. Ours is not compiled. The error is that of the last output, "
-        "relative to float32's."
+        "Milliseconds. Each side has its fastest setting. Ours is int8, and torchao's is int8 weights, int8 "
+        "weights and activations, or int4 weights. They run in float32 and in bfloat16, and the int8 ones in "
+        "bfloat16 also under `torch.compile`. torchao gets GPT-2's `Conv1D` layers as `Linear`, which it "
+        "needs. An error is that of the output, relative to float32's."
     )
-    yield Table("quantize_module", note, rows)
+    yield Table("Any module", note, rows)
 
 
 @torch.no_grad()
 def compare(case: Case, repeats: int, *, compiled: bool = True) -> Iterator[dict[str, str]]:
-    peers = dict(_torchao_variants(case.model, compiled))
-    ours = {quantize: tlu.quantize_module(deepcopy(case.model), quantize) for quantize in ("int8", "int4")}
-    ours["int8, bfloat16"] = deepcopy(ours["int8"]).bfloat16()
-    models = {"float32": case.model, **ours, **peers}
+    int8, int4 = (tlu.quantize_module(deepcopy(case.model), quantize) for quantize in ("int8", "int4"))
+    ours = {"int8, float32": int8, "int8, bfloat16": deepcopy(int8).bfloat16()}
+    peers = dict(_torchao_variants(case.model))
+    for variants in (ours, peers) if compiled else ():
+        names = [name for name in variants if "int8" in name and name.endswith("bfloat16")]
+        variants |= {f"{name}, compiled": _compiled(variants[name]) for name in names}
+    models = {"float32": case.model, "int4": int4, **ours, **peers}
     for description, work in case.works.items():
         outputs = {name: work(model).float() for name, model in models.items()}  # This warms each up.
         trials = {name: partial(_milliseconds, work, model) for name, model in models.items()}
         times = {name: medians["ms"] for name, medians in interleaved_medians(trials, repeats).items()}
-        best = min(peers, key=times.__getitem__)
-        our_best = min(("int8", "int8, bfloat16"), key=times.__getitem__)
-        speedup, lead = times["float32"] / times["int8"], times[best] / times[our_best]
-        errors = [_error(outputs[name], outputs["float32"]) for name in (our_best, best)]
+        our_best, their_best = (min(variants, key=times.__getitem__) for variants in (ours, peers))
+        speedup, lead = times["float32"] / times["int8, float32"], times[their_best] / times[our_best]
+        errors = [_error(outputs[name], outputs["float32"]) for name in (our_best, their_best)]
         target, met = "no slower than torchao", lead >= 1
         if case.name == "distilgpt2" and description.startswith("generate"):
             target, met = (
@@ -62,11 +64,13 @@ def compare(case: Case, repeats: int, *, compiled: bool = True) -> Iterator[dict
         yield {
             "model": case.name,
             "work": description,
-            **{name: f"{times[name]:,.1f}" for name in ("float32", *ours)},
-            "torchao": f"{times[best]:,.1f} ({best})",
-            "int8 over float32": f"{speedup:.2f}x",
-            "faster int8 over torchao": f"{lead:.2f}x",
-            "error of that, and torchao's": f"{errors[0]:.1%}, {errors[1]:.1%}",
+            "float32": f"{times['float32']:,.1f}",
+            "int8": f"{times['int8, float32']:,.1f} ({speedup:.2f}x)",
+            "int4": f"{times['int4']:,.1f}",
+            "our best": f"{times[our_best]:,.1f} ({our_best})",
+            "torchao's best": f"{times[their_best]:,.1f} ({their_best})",
+            "ratio": f"{lead:.2f}x",
+            "errors of both": f"{errors[0]:.1%}, {errors[1]:.1%}",
         } | verdict(target, met)
 
 
@@ -124,7 +128,7 @@ def _generate(count: int, model: Any, **inputs: Any) -> Tensor:
     return logits.log_softmax(-1)
 
 
-def _torchao_variants(model: Any, compiled: bool) -> Iterator[tuple[str, Any]]:
+def _torchao_variants(model: Any) -> Iterator[tuple[str, Any]]:
     from torchao import quantization
     from torchao.prototype.quantization.int4.inference_workflow import PrototypeInt4WeightOnlyConfig
 
@@ -149,10 +153,8 @@ def _torchao_variants(model: Any, compiled: bool) -> Iterator[tuple[str, Any]]:
     for dtype in (torch.float32, torch.bfloat16):
         suffix = str(dtype).removeprefix("torch.")
         for name in configs:
-            if name != "int4 weights" or dtype == torch.bfloat16:  # In float32 it is 50 times slower.
+            if name != "int4 weights" or dtype == torch.bfloat16:  # In float32 it is 20 to 50 times slower.
                 yield f"{name}, {suffix}", variant(name, dtype)
-        if compiled:
-            yield f"dynamic int8, {suffix}, compiled", _compiled(variant("dynamic int8", dtype))
 
 
 def _is_float_linear(layer: nn.Module) -> bool:
@@ -160,11 +162,12 @@ def _is_float_linear(layer: nn.Module) -> bool:
 
 
 def _compiled(model: Any) -> Any:
-    torch.compiler.config.recompile_limit = 64
-    model.compile()
-    if model.config.is_encoder_decoder:
-        model.get_encoder().compile()
-    return model
+    torch.compiler.config.recompile_limit = 64  # All variants share transformers' functions.
+    copy = deepcopy(model)
+    copy.compile()
+    if copy.config.is_encoder_decoder:
+        copy.get_encoder().compile()
+    return copy
 
 
 def _with_linear_layers(model: Any) -> Any:
