@@ -29,6 +29,7 @@ QUICK := $(VENV)/quick.stamp
 MKDOCS := $(VENV)/mkdocs.stamp
 PEER := $(VENV)/peer.stamp
 MLX := $(VENV)/mlx.stamp
+TRL := $(VENV)/trl.stamp
 AGENTS := build/agents/agents.stamp
 
 $(BIN)/pip:
@@ -67,6 +68,10 @@ $(PEER): constraints.txt | $(BIN)/pip
 
 $(MLX): constraints.txt | $(EXTRAS)
 	$(PIP) 'mlx[cpu]' mlx-lm
+	@touch $@
+
+$(TRL): constraints.txt | $(EXTRAS)
+	$(PIP) trl
 	@touch $@
 
 # The agent libraries are only the server's clients, and bring their own version of openai.
@@ -122,7 +127,7 @@ test-gpu: ## run the tests and the benchmark that need a GPU
 bench: install $(PEER) ## compare speed with llama.cpp: hours
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-release-check: install $(PEER) $(MLX) $(AGENTS) test-emulated ## run the slow checks
+release-check: install $(PEER) $(MLX) $(TRL) $(AGENTS) test-emulated ## run the slow checks
 	$(call kernel-test,thread,-DSANITIZE=thread)
 	$(call kernel-test,clang,-DCMAKE_CXX_COMPILER=clang++)
 	$(PYTEST) -m release $(ARGS)

@@ -50,7 +50,7 @@ nav:
   - Get started: [docs/install.md, docs/notebooks.md, docs/cli.md]
   - Adapters: [docs/adapters.md, docs/training.md, docs/adapter-formats.md]
   - Chunks and devices: [docs/chunks.md, docs/programs.md, docs/export.md]
-  - Experiments: [docs/sessions.md, docs/inside.md, docs/evaluation.md]
+  - Experiments: [docs/sessions.md, docs/inside.md, docs/modules.md, docs/evaluation.md]
   - Text: [docs/generation.md, docs/pictures.md, docs/drafts.md, docs/serving.md]
   - Models: [docs/models.md, docs/gguf.md, docs/quantization.md, docs/gpu.md]
   - Tensors: [docs/storage.md, docs/external-weights.md, docs/ops.md]

@@ -26,7 +26,14 @@ EXPECTED = {
         r"(?s)onnx on cpu.*Paris",
     ],
     "images": [r"house", r"[Rr]ed", r"(?is)stop.*stop"],
-    "inside": [r"layer 29 +' Paris'", r"gives [5-9]\d% of its weight", r"(?s)steered:.*(ocean|sea\b|beach)"],
+    "inside": [
+        r"layer 29 +' Paris'",
+        r"gives [5-9]\d% of its weight",
+        r"(?s)steered:.*(ocean|sea\b|beach)",
+        r"stored as int8",
+        r"(?s)all heads: loss 1\..*loss 2\.\d+ \(the induction head\)",
+        r"depends most on ' France'",
+    ],
     "training": [r"weights: +Q8_0", r"before: 0 of 20", r"after: (1[7-9]|20) of 20"],
 }
 
