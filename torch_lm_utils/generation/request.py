@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+
 from torch_lm_utils.generation.drafts.draft import Draft
 from torch_lm_utils.generation.logprobs import Logprobs
 from torch_lm_utils.generation.options import resolve_options
@@ -10,6 +12,7 @@ from torch_lm_utils.generation.output import Output
 from torch_lm_utils.generation.rounds.resumable import Resumable
 from torch_lm_utils.generation.stopping import end_before_stop
 from torch_lm_utils.sampling.processors import Floats
+from torch_lm_utils.sampling.sampler import on_host
 from torch_lm_utils.sequence.log import Inputs
 from torch_lm_utils.sequence.sequence import TokenSequence
 from torch_lm_utils.text.replies.parsing import ReplyForm
@@ -36,13 +39,13 @@ class Request(Resumable):
         self.logprobs = None if alternatives is None else Logprobs(self.prompt_end, alternatives)
         self.prompt_logprobs: Logprobs | None = None
 
-    def advance(self, logits: Floats) -> None:
+    def advance(self, logits: Floats | Tensor) -> None:
         """Sample a token from the `logits` `[vocab]` after the last one, and add it or end."""
         log, output, options = self.sequence.log, self.output, self.options
         if self.logprobs is None:
             token = options.sampler(logits, log.tokens)
         else:
-            token = self.logprobs.sample(options.sampler, logits, log.tokens)
+            token = self.logprobs.sample(options.sampler, on_host(logits), log.tokens)
         self._count_token()  # The first one sets `is_decoding`, so later rounds decode this request.
         if len(log.tokens) >= options.end:  # max_new_tokens=0, or the session is full.
             output.finish(options.reason_at_end)

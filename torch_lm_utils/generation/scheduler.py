@@ -10,7 +10,7 @@ from torch_lm_utils.generation.rounds.planning import plan_round
 from torch_lm_utils.generation.rounds.queue import Condition, RequestQueue
 from torch_lm_utils.generation.rounds.waiters import Waiters
 from torch_lm_utils.sequence.settings import TOKEN_BATCH
-from torch_lm_utils.sequence.stepping import as_array, run_model
+from torch_lm_utils.sequence.stepping import for_sampling, run_model
 
 
 class Scheduler:
@@ -39,7 +39,7 @@ def prefill(request: Request) -> int:
     with request.attempt(perf_counter()):
         part = request.prompt_slice()
         if request.prompt_logprobs is None or request.is_decoding:
-            logits = as_array(run_model([part], "logits" if part.is_last else "nothing"))
+            logits = for_sampling(run_model([part], "logits" if part.is_last else "nothing"))
         else:  # A server wants the prompt scored.
             logits = request.prompt_logprobs.score_slice(part)
         size = part.segment.tokens
@@ -52,7 +52,7 @@ def decode(batch: Sequence[Request]) -> None:
     """Run each request's last token, all in one forward pass, and choose the next."""
     started = perf_counter()
     try:
-        logits = as_array(run_model([request.decode_slice() for request in batch], "logits"))
+        logits = for_sampling(run_model([request.decode_slice() for request in batch], "logits"))
     except Exception as error:
         _fail_or_retry_alone(batch, error)
         return

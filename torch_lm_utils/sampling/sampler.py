@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from torch_lm_utils import native
 from torch_lm_utils.errors import Error
@@ -39,14 +40,19 @@ class Sampler:
         self._buffer: Ids = np.empty(0, np.int64)
         self._buffered = 0
 
-    def __call__(self, logits: Floats, token_ids: Sequence[int]) -> int:
-        """The token to follow `token_ids`, from float32 `logits` `[vocab]`, which it may overwrite."""
+    def __call__(self, logits: Floats | Tensor, token_ids: Sequence[int]) -> int:
+        """The token to follow `token_ids`, from float32 `logits` `[vocab]`, which it may overwrite.
+
+        A tensor is sampled on its device, unless there are processors or penalties, which run on the host.
+        """
         for process in self._processors:
-            logits = process(self._as_array(token_ids), logits)
+            logits = process(self._as_array(token_ids), on_host(logits))
         uniform = self._uniform(len(token_ids)) if self._temperature else 0.0
-        sample = native.kernels().sample if native.module else _sample_in_torch
-        token: int = sample(logits, self._temperature, *self._cutoffs, uniform)
-        return token if token >= 0 else _infinitely_likely(logits)
+        if isinstance(logits, Tensor) or not native.module:
+            token = int(_sample_in_torch(torch.as_tensor(logits), self._temperature, *self._cutoffs, uniform))
+        else:
+            token = native.kernels().sample(logits, self._temperature, *self._cutoffs, uniform)
+        return token if token >= 0 else _infinitely_likely(on_host(logits))
 
     def likeliest(self, logits: Floats, token_ids: Sequence[int]) -> tuple[int, float]:
         """The best guess at the choice, from a draft model's `logits`, and its probability by them.
@@ -75,21 +81,29 @@ class Sampler:
         return self._buffer[:length]
 
 
+def on_host(logits: Floats | Tensor) -> Floats:
+    return logits.cpu().numpy() if isinstance(logits, Tensor) else logits
+
+
 def _sample_in_torch(
-    logits: Floats, temperature: float, top_k: int, top_p: float, min_p: float, uniform: float
-) -> int:
-    """The native `sample`, for an install without it. Both give -1 if the largest logit is not finite."""
-    if not math.isfinite(logits.max()):
-        return -1
-    if not temperature:
-        return int(logits.argmax())
-    scores, tokens = torch.from_numpy(logits).double().sort(descending=True)
-    weights = ((scores - scores[0]) / temperature).exp()
-    if 0 < top_k < len(scores):
-        weights[scores < scores[top_k - 1]] = 0
-    in_nucleus = weights.cumsum(0) - weights <= top_p * weights.sum()
-    totals = weights[in_nucleus & (weights >= min_p)].cumsum(0)
-    return int(tokens[torch.searchsorted(totals, uniform * totals[-1])])
+    logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float, uniform: float
+) -> Tensor:
+    """The native `sample`, on any device and without waiting for it.
+
+    Both give -1 if the largest logit is not finite.
+    """
+    largest, token = logits.max(0)
+    if temperature:
+        dtype = torch.float32 if logits.is_mps else torch.float64  # Metal has no float64.
+        scores, tokens = logits.to(dtype).sort(descending=True)
+        weights = ((scores - largest) / max(temperature, torch.finfo(dtype).tiny)).exp()
+        if 0 < top_k < len(scores):
+            weights = weights.masked_fill(scores < scores[top_k - 1], 0)
+        in_nucleus = weights.cumsum(0) - weights <= top_p * weights.sum()
+        totals = weights.where(in_nucleus.logical_and(weights >= min_p), 0).cumsum(0)
+        rank = (totals < uniform * totals[-1]).sum(0, keepdim=True)
+        token = tokens.gather(0, rank).squeeze(0)
+    return token.where(largest.isfinite(), -1)
 
 
 def _infinitely_likely(logits: Floats) -> int:

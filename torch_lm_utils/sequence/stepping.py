@@ -102,6 +102,11 @@ def as_array(logits: Tensor) -> Floats:
     return logits.numpy() if logits.is_cpu else logits.cpu().numpy()
 
 
+def for_sampling(logits: Tensor) -> Floats | Tensor:
+    """An array on the CPU, where numpy costs least. On a GPU they stay there."""
+    return logits.numpy() if logits.is_cpu else logits
+
+
 def _next_slices(sequences: Sequence[TokenSequence]) -> list[Slice]:
     """Whole token batches, up to 512 tokens or the one batch, which bounds a step's working memory."""
     slices: list[Slice] = []
