@@ -16,7 +16,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from torch_lm_utils import native as compiled
 from torch_lm_utils.ops.library import define_with_backward, is_unobserved, needs_derivative
-from torch_lm_utils.ops.matvec import matvec, matvec_applies
+from torch_lm_utils.ops.matvec import MAX_TOKENS, matvec, matvec_applies
 from torch_lm_utils.precision import no_autocast
 from torch_lm_utils.quant.layout import BLOCK_ROWS, GROUP_COLUMNS, Layout
 from torch_lm_utils.quant.matrix import Matrix
@@ -176,15 +176,16 @@ def _in_torch(x: Tensor, matrix: Tensor | Quantized, *, transposed: bool) -> Ten
     if x.dtype not in (torch.float32, torch.float64):
         return _in_torch(x.float(), matrix, transposed=transposed).to(x.dtype)
     step = max(1, (_CPU_BLOCK if x.is_cpu else _GPU_BLOCK) // max(columns, 1) // BLOCK_ROWS) * BLOCK_ROWS
+    dtype = _product_dtype(x, matrix)
 
     def block(first: int) -> Tensor:
         if isinstance(matrix, Tensor):
-            return matrix[first : first + step].to(x.dtype)
-        return matrix.dequantize(first, first + step).to(x.dtype)
+            return matrix[first : first + step].to(dtype)
+        return matrix.dequantize(first, first + step).to(dtype)
 
     firsts = range(0, max(rows, 1), step)
     if transposed:
-        products = (x[..., first : first + step] @ block(first) for first in firsts)
+        products = (_linear(x[..., first : first + step], block(first).T) for first in firsts)
         return sum(products, next(products))
     if isinstance(matrix, Quantized) and matrix.input_scales is not None and x.dtype == torch.float32:
         x = rotate_input(x, matrix.input_scales)
@@ -193,8 +194,25 @@ def _in_torch(x: Tensor, matrix: Tensor | Quantized, *, transposed: bool) -> Ten
         return matvec(x, matrix, None, rows)
     if isinstance(matrix, Quantized) and matvec_applies(x, matrix.codes):
         return matvec(x, matrix.codes, matrix.scales, rows, matrix.multipliers, matrix.layout.numbers)
-    parts = [F.linear(x, block(first)) for first in firsts]
+    parts = [_linear(x, block(first)) for first in firsts]
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+
+
+def _product_dtype(x: Tensor, matrix: Tensor | Quantized) -> torch.dtype:
+    """A GPU multiplies long steps in 16 bits, for its tensor cores, unless the matrix is wider than that."""
+    if x.is_cpu or x.dtype == torch.float64 or x.shape[:-1].numel() <= MAX_TOKENS:
+        return x.dtype
+    if isinstance(matrix, Quantized):
+        return torch.float16
+    return matrix.dtype if matrix.dtype in _NATIVE_DTYPES else x.dtype
+
+
+def _linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T` in the weight's dtype. Rows are scaled for it, as some would overflow float16."""
+    if weight.dtype == x.dtype:
+        return F.linear(x, weight)
+    peaks = x.detach().abs().amax(-1, keepdim=True).clamp_min(1e-30)
+    return F.linear((x / peaks).to(weight.dtype), weight) * peaks
 
 
 _MULTIPLY = define_with_backward(

@@ -1,6 +1,7 @@
 """A matrix in the layout of `layout.py`, and its values in torch."""
 
 import math
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -80,12 +81,19 @@ class Quantized:
         if layout.offsets:
             values = codes.float().mul_(factors[..., :1]).add_(factors[..., 1:])
         elif layout.table:
-            values = factors.new_tensor(layout.table)[codes.int()].mul_(factors)
+            values = _table_on(codes.device, layout.table)[codes.int()].mul_(factors)
         else:
             values = codes.float().sub_(2 ** (layout.bits - 1)).mul_(factors)
         if self.input_scales is not None:
             return rotate_back(values.flatten(1), self.input_scales)
         return values.flatten(1)[:, : self.shape[1]]
+
+
+def _table_on(device: torch.device, table: Sequence[int]) -> Tensor:
+    """As float32. It is filled in as two words, since a CUDA graph cannot hold a copy from the host."""
+    words = struct.unpack("2q", struct.pack("16b", *table))
+    filled = [torch.full((1,), word, dtype=torch.int64, device=device) for word in words]
+    return torch.cat(filled).view(torch.int8).float()
 
 
 def _joined_planes(runs: Tensor, widths: Sequence[int]) -> Tensor:
