@@ -1,6 +1,6 @@
 """The attention block."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -37,7 +37,8 @@ def attention_weights(block: Attention, modules: Modules, layer: int, history: H
     """
     (query,), _ = _project_queries(block, modules, x)
     owner = block.cache_owner(layer)
-    return _weigh(block, owner, {view: _positioned(block, view, query) for view in history.views(owner)})[0]
+    queries = {view: _positioned(block, view, query) for view in history.views(owner)}
+    return torch.cat([scores for scores, _ in _scored_blocks(block, owner, queries)], dim=2).softmax(-1)
 
 
 def soft_cap(x: Tensor, cap: float | None) -> Tensor:
@@ -71,21 +72,29 @@ def _attend_one(block: Attention, owner: int, history: History, query: Tensor) -
     fused = history.fused_attention(block, owner, queries[history])
     if fused is not None:
         return fused
-    weights, values = _weigh(block, owner, queries)
-    attended = weights.view(block.kv_heads, -1, weights.shape[-1]).bmm(values.float())
-    return attended.view(query.shape).transpose(0, 1).flatten(1)
+    all_scores, results = [], []
+    for scores, values in _scored_blocks(block, owner, queries):
+        weights = scores.softmax(-1).view(block.kv_heads, -1, scores.shape[-1])
+        all_scores.append(scores)
+        results.append(weights.bmm(values.float()).view(query.shape))
+    return _joined(all_scores, results).transpose(0, 1).flatten(1)
 
 
-def _weigh(block: Attention, owner: int, queries: Mapping[History, Tensor]) -> tuple[Tensor, Tensor]:
-    """The weights `[heads, tokens, n]`, and the values `[kv_heads, n, head_dim]` that they are for."""
-    scores, values = [], []
+def _scored_blocks(
+    block: Attention, owner: int, queries: Mapping[History, Tensor]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each block of `n` entries, its scores `[heads, tokens, n]` and values `[kv_heads, n, head_dim]`."""
     for view, query in queries.items():
-        keys, view_values, mask = view.read_cache(owner)
-        scores.append(_scores(block, query, keys, mask))
-        values.append(view_values)
-    if len(queries) == 1:
-        return scores[0].softmax(-1), values[0]
-    return torch.cat(scores, dim=2).softmax(-1), torch.cat(values, dim=1)
+        for keys, values, mask in view.read_blocks(owner):
+            yield _scores(block, query, keys, mask), values
+
+
+def _joined(scores: Sequence[Tensor], results: Sequence[Tensor]) -> Tensor:
+    """The result of one softmax over all blocks, from that of a softmax over each."""
+    if len(results) == 1:
+        return results[0]
+    shares = torch.stack([part.logsumexp(-1, keepdim=True) for part in scores]).softmax(0)
+    return (shares * torch.stack(list(results))).sum(0)
 
 
 def _scores(block: Attention, query: Tensor, keys: Tensor, mask: Tensor) -> Tensor:

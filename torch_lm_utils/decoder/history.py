@@ -1,6 +1,6 @@
 """What the blocks need to know of a sequence, beyond the hidden rows of its new tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
@@ -32,12 +32,16 @@ class History:
         """
         raise NotImplementedError
 
+    def read_blocks(self, layer: int) -> Iterable[tuple[Tensor, Tensor, Tensor]]:
+        """The same, in parts that are small enough to convert to float32."""
+        return [self.read_cache(layer)]
+
     def views(self, layer: int) -> Sequence["History"]:
         """The histories whose caches a layer attends over together. Each has its own rotary rows."""
         return [self]
 
     def fused_attention(self, block: Attention, layer: int, query: Tensor) -> Tensor | None:
-        """Attention over a layer's extended cache in one operator, if a device's runtime has one."""
+        """Attention over a layer's extended cache in one operator, if there is one that can do it."""
         return None
 
     def token_mask(self) -> Tensor | None:

@@ -54,6 +54,9 @@ class _WholeBufferHistory(StateHistory):
     def key_positions(self, layer: int) -> range:
         return self._state.caches[layer].slots
 
+    def _sees_all(self) -> bool:
+        return False
+
 
 class _Replay:
     """A graph of one token through some layers. It holds no reference to its state, and so goes with it."""

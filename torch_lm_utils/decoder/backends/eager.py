@@ -1,11 +1,12 @@
 """The torch backend, which runs `forward.py` on any device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from itertools import accumulate
 from typing import cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torch_lm_utils.decoder import forward
@@ -15,8 +16,10 @@ from torch_lm_utils.decoder.mask import visible
 from torch_lm_utils.decoder.modules import Modules
 from torch_lm_utils.decoder.rotary import RotaryTable, query_scale
 from torch_lm_utils.decoder.state import State
-from torch_lm_utils.models.blocks import QueryGrowth, Rope
+from torch_lm_utils.models.blocks import Attention, QueryGrowth, Rope
 from torch_lm_utils.models.weights import Weights
+
+_BLOCK_ENTRIES = 1024
 
 
 class TorchBackend(Backend):
@@ -73,14 +76,29 @@ class StateHistory(History):
     def extend_cache(self, layer: int, keys: Tensor, values: Tensor) -> None:
         self._state.caches[layer].write(self._positions, keys, values)
 
-    def read_cache(self, layer: int) -> tuple[Tensor, Tensor, Tensor]:
+    def read_blocks(self, layer: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         kv_cache, places = self._state.caches[layer], self.key_positions(layer)
-        return *kv_cache.read(places.start, places.stop), self._mask(places, kv_cache.window)
+        for first in range(0, len(places), _BLOCK_ENTRIES):
+            part = places[first : first + _BLOCK_ENTRIES]
+            yield *kv_cache.read(part.start, part.stop), self._mask(part, kv_cache.window)
 
     def views(self, layer: int) -> Sequence[History]:
-        if not self._state.caches[layer].kept:
-            return [self]
-        return [self, self._kept_tokens(self.key_positions(layer).stop)]
+        kv_cache, end = self._state.caches[layer], self.key_positions(layer).stop
+        return [self, self._kept_tokens(end)] if kv_cache.kept and end > kv_cache.window else [self]
+
+    def fused_attention(self, block: Attention, layer: int, query: Tensor) -> Tensor | None:
+        """In the cache's own dtype. torch's operator has no soft cap, no second query and no integers."""
+        is_plain = not block.softcap and len(self.views(layer)) == 1 and self._state.dtype.is_floating_point
+        if not is_plain or query.is_mps:  # Its version for Metal cannot be checked without a Mac.
+            return None
+        kv_cache, places = self._state.caches[layer], self.key_positions(layer)
+        keys, values = kv_cache.read(places.start, places.stop)
+        # Heads that share a KV head become rows of one. With a mask, `enable_gqa` would copy the cache.
+        rows = (query * block.scale).reshape(1, block.kv_heads, -1, block.head_dim).to(keys.dtype)
+        group = block.heads // block.kv_heads
+        mask = None if self._sees_all() else self._mask(places, kv_cache.window).repeat(group, 1)
+        attended = F.scaled_dot_product_attention(rows, keys[None], values[None], mask, scale=1.0)
+        return attended.float().reshape(query.shape).transpose(0, 1).flatten(1)
 
     def recall(self, layer: int) -> Tensor:
         snapshots = self._state.snapshots
@@ -94,9 +112,13 @@ class StateHistory(History):
         return cast(Tensor, self._per_layer)[:, layer]
 
     def key_positions(self, layer: int) -> range:
-        """Of the entries that `read_cache` gives."""
+        """Of the entries that the new tokens attend over."""
         position, window = self._state.position, self._state.caches[layer].window
         return range(max(position + 1 - window, 0), position + len(self._positions))
+
+    def _sees_all(self) -> bool:
+        """Whether those need no mask, which lets a GPU choose its fastest kernel."""
+        return len(self._positions) == 1
 
 
 class _KeptTokens(History):
