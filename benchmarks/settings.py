@@ -42,4 +42,5 @@ class Settings:
     short_prompt: int = 16
     decode: int = 64
     long_prompt: int = 4096
+    depth: int = 8000
     prose: int = 1024

@@ -5,7 +5,7 @@
 
 namespace tlu {
 
-enum class Format { kFloat32, kFloat16, kBFloat16 };
+enum class Format { kFloat32, kFloat16, kBFloat16, kInt8 };  // Only a KV cache can be kInt8.
 
 // The quantised layout, which torch_lm_utils/quant/layout.py describes.
 constexpr int kBlockRows = 16;

@@ -333,9 +333,13 @@ def _session(add: Callable[..., object]) -> None:
     add("--max-length", type=int, metavar="N", help="the most tokens to hold")
     add("--token-batch", type=int, metavar="N", help="tokens in each step of a prompt")
     add("--chunks", type=int, metavar="N", help="how many ranges of layers to run")
+    _cache_dtype(add)
+
+
+def _cache_dtype(add: Callable[..., object]) -> None:
     add(
         "--cache-dtype",
-        choices=("float16", "bfloat16", "float32"),
+        choices=("float16", "bfloat16", "float32", "int8"),
         help="of the KV cache (default: float16 if it suits the model)",
     )
 

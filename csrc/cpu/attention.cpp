@@ -31,6 +31,11 @@ bool overflows_float16(const float* x, int size) {
   return overflows;
 }
 
+int64_t entry_bytes(const State& cache) {
+  if (cache.format == Format::kInt8) return int8_entry_bytes(cache.size);
+  return cache.size * (cache.format == Format::kFloat32 ? 4 : 2);
+}
+
 // One layer's attention for a whole batch. Call `remember`, and then `attend`.
 class AttentionStep {
  public:
@@ -122,15 +127,16 @@ class AttentionStep {
 
   static int64_t furthest(const State& cache) { return cache.kept + cache.window - 1; }
 
+  bool is_int8(int token) const { return batch_.state(batch_.segment_of(token)).format == Format::kInt8; }
+
   int64_t first_slot(int segment) const {
     return batch_.segments[segment].position - batch_.state(segment).start;
   }
 
   // `half` is 0 for keys and 1 for values.
   char* cached(const State& cache, int half, int kv_head, int64_t slot) const {
-    const int element_bytes = cache.format == Format::kFloat32 ? 4 : 2;
-    return static_cast<char*>(cache.data) +
-           ((half * kv_heads_ + kv_head) * cache.capacity + slot) * size_ * element_bytes;
+    const int64_t entry = (half * kv_heads_ + kv_head) * cache.capacity + slot;
+    return static_cast<char*>(cache.data) + entry * entry_bytes(cache);
   }
 
   int64_t result_row(int segment, int64_t range, int kv_head, int index) const {
@@ -172,6 +178,7 @@ class AttentionStep {
         std::copy_n(query, size_, head);
         rotate(head, rotary, block_.rope.pairs);
         multiply_by(scale, size_, head);
+        if (is_int8(token)) batch_.processor.kernels.encode_entry(head, size_, head);
       }
     }
   }
@@ -185,12 +192,16 @@ class AttentionStep {
     batch_.normalize(block_.value_norm, value, width, value);
     for (int head = 0; head < kv_heads_; ++head) {
       rotate(key + head * size_, rotary, block_.rope.pairs);
-      batch_.processor.kernels.narrow(key + head * size_, size_, cache.format, cached(cache, 0, head, slot));
-      batch_.processor.kernels.narrow(value + head * size_, size_, cache.format,
-                                      cached(cache, 1, head, slot));
+      write_entry(key + head * size_, cache.format, cached(cache, 0, head, slot));
+      write_entry(value + head * size_, cache.format, cached(cache, 1, head, slot));
     }
     return cache.format != Format::kFloat16 ||
            !(overflows_float16(key, width) || overflows_float16(value, width));
+  }
+
+  void write_entry(float* head, Format format, void* entry) const {
+    if (format == Format::kInt8) return batch_.processor.kernels.encode_entry(head, size_, entry);
+    batch_.processor.kernels.narrow(head, size_, format, entry);
   }
 
   void plan() {
@@ -288,6 +299,7 @@ class AttentionStep {
       }
       const float inverse = 1 / total;
       for (int i = 0; i < size; ++i) out[i] *= inverse;
+      if (is_int8(token)) batch_.processor.kernels.hadamard_head(out, size);
     }
   }
 

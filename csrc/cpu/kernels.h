@@ -23,6 +23,11 @@ constexpr int kPanelFloats = kPanelDepth * kStripRows;
 // The keys whose scores exist at once.
 constexpr int kKeyBlock = 128;
 
+// An entry of an int8 cache has a byte for each channel of a head, and then a bfloat16 scale.
+static constexpr int64_t int8_entry_bytes(int64_t head_dim) { return head_dim + 2; }
+// Its keys are rearranged in a panel, which has room for this many channels.
+constexpr int kMaxInt8HeadDim = 2048;
+
 // 32 activations, each about scale * code. Sums are over the whole group, its first half and its second.
 struct Group {
   int8_t codes[kGroupColumns];
@@ -57,13 +62,14 @@ struct Window {
 };
 
 // Attention of some tokens' queries, which share one KV head, over a range of cache slots. It leaves the
-// softmax unnormalised, so that the results of several ranges can be joined.
+// softmax unnormalised, so that the results of several ranges can be joined. With an int8 cache, an entry
+// takes the place of each query's floats, and `out` is still under the Hadamard transform.
 struct AttentionTask {
   const float* queries;  // [tokens][heads][head_dim], already scaled
   int tokens;
   int heads;
   int head_dim;
-  const void* keys;  // [slots][head_dim]
+  const void* keys;  // an entry for each slot
   const void* values;
   Format format;
   int64_t first_slot;  // of the first token
@@ -166,6 +172,10 @@ struct Kernels {
   Matrix (*transpose_window)(const Matrix&, const Window&, float* memory);
   void (*attend)(const AttentionTask&);
   void (*attend_backward)(const AttentionBackwardTask&);
+  // Rounds one head to an entry of an int8 cache, and overwrites `x`. `out` may be `x`.
+  void (*encode_entry)(float* x, int size, void* out);
+  // The transform that such entries are under. It is its own inverse.
+  void (*hadamard_head)(float* x, int size);
   // One token's output, from its own and the earlier tokens' `rows`, the oldest first.
   void (*convolve)(const Taps&, const float* const* rows, float* out);
   void (*delta_rule)(const DeltaTask&);

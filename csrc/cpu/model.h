@@ -169,7 +169,7 @@ struct Decoder {
 };
 
 // What a layer's mixer keeps of one sequence. For attention, that is keys and then values,
-// [2][kv_heads][capacity][head_dim]. For a recurrent mixer, it is snapshots, float [capacity][size].
+// [2][kv_heads][capacity] entries. For a recurrent mixer, it is snapshots, float [capacity][size].
 struct State {
   void* data;
   Format format;

@@ -27,8 +27,14 @@ using SegmentArguments =
 // (buffer, start, window, the buffer with the kept tokens, their number)
 using StateArguments = std::tuple<OutputArray, int64_t, int64_t, std::optional<OutputArray>, int64_t>;
 
+Format state_format(const OutputArray& buffer) {
+  if (buffer.dtype() != nb::dtype<uint8_t>()) return float_format(buffer);
+  require(buffer.data() || buffer.size() == 0, "an array has no memory");
+  return Format::kInt8;
+}
+
 bool holds_entries(const OutputArray& first, int64_t count, const OutputArray& like) {
-  return first.ndim() == 4 && float_format(first) == float_format(like) && first.shape(0) == 2 &&
+  return first.ndim() == 4 && state_format(first) == state_format(like) && first.shape(0) == 2 &&
          first.shape(1) == like.shape(1) && first.shape(3) == like.shape(3) && count > 0 &&
          count <= int64_t(first.shape(2));
 }
@@ -43,8 +49,10 @@ States make_states(const std::vector<StateArguments>& layers) {
             "a state must be [2, kv_heads, capacity, head_dim], or float32 [slots, size]");
     require(!is_cache || (start >= 0 && start <= kMaxSize && window > 0 && window <= kMaxSize),
             "a cache's start or window is out of range");
-    handle.view.push_back({buffer.data(), float_format(buffer), int64_t(buffer.shape(axes - 2)),
-                           int64_t(buffer.shape(axes - 1)), start, window});
+    const Format format = state_format(buffer);
+    const int64_t size = buffer.shape(axes - 1) - (format == Format::kInt8 ? int8_entry_bytes(0) : 0);
+    require(format != Format::kInt8 || size <= kMaxInt8HeadDim, "the heads are too large for an int8 cache");
+    handle.view.push_back({buffer.data(), format, int64_t(buffer.shape(axes - 2)), size, start, window});
     handle.arrays.push_back(Array(buffer));
     if (kept) {
       require(is_cache && first && holds_entries(*first, kept, buffer),

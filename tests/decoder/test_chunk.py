@@ -229,7 +229,7 @@ def test_a_run_has_one_kind_of_padding(chunk, first, second):
         ({"token_batch": 0}, ValueError, "token_batch must be at least 1"),
         ({"cache_length": 0}, ValueError, "cache_length must be at least 1"),
         ({"cache_length": 2**40}, ValueError, "cache_length must be at most"),
-        ({"cache_dtype": torch.int8}, ValueError, "cache_dtype must be one of"),
+        ({"cache_dtype": torch.uint8}, ValueError, "cache_dtype must be one of"),
         ({"programs": ["a.pt2"]}, TypeError, "must map each token batch"),
         ({"programs": {}}, ValueError, "programs is empty"),
         ({"programs": {4: 3.0}}, TypeError, "not float"),

@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from torch._subclasses import FakeTensor
 
 import torch_lm_utils as tlu
 from support.devices import Calls, fake_devices, record_graphs
 from support.tiny import save_tiny, tiny_model
+from support.tokenizers import add_tokenizer
 from torch_lm_utils.models.readers.checkpoint import named_weights
 from torch_lm_utils.models.readers.quantized_file import split_matrices
 from torch_lm_utils.storage import transfer
@@ -78,6 +80,29 @@ def test_a_decode_step_neither_waits_for_the_card_nor_moves_its_cache(
     assert session._sequence.cursor.state.caches[0].buffer is buffer
     matrices = [args[1] for operator, args, *_ in calls.log if "matvec" in str(operator)]
     assert len({id(matrix) for matrix in matrices}) == 2 * 7 + 1
+
+
+def test_an_int8_cache_is_written_and_read_without_the_host(folders):
+    with fake_devices():
+        session = tlu.load_model(folders[None], device="cuda").session(cache_dtype=torch.int8)
+        session.feed([1, 2])
+        with Calls() as calls:
+            assert_on("cuda", session.feed([3]), 131)
+    assert not calls.crossings()
+
+
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"top_k": 9, "top_p": 0.9, "min_p": 0.1}])
+def test_generation_reads_only_the_token_back(folders, monkeypatch, device, options):
+    reads = []
+    monkeypatch.setattr(FakeTensor, "__int__", lambda token: reads.append(token) or 7)
+    with fake_devices():
+        session = tlu.load_model(add_tokenizer(folders[None]), device=device).session()
+        session.feed([1, 2])
+        with Calls() as calls:
+            str(session.generate([3], max_new_tokens=2, **options))
+    assert session.tokens == [1, 2, 3, 7, 7] and not calls.crossings()
+    assert [(token.device.type, token.numel()) for token in reads] == [(device, 1)] * 2
 
 
 def test_the_stand_ins_do_catch_waiting_and_mixing():

@@ -8,7 +8,7 @@
 namespace tlu {
 
 std::ostream& operator<<(std::ostream& stream, Format format) {
-  constexpr const char* kNames[] = {"float32", "float16", "bfloat16"};
+  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "int8"};
   return stream << kNames[int(format)];
 }
 

@@ -258,7 +258,7 @@ def test_overflow_names_the_models_length(model):
         ({"token_batch": 0}, "token_batch must be at least 1"),
         ({"max_length": 0}, "max_length must be at least 1"),
         ({"max_length": 257}, "past the model's maximum length of 256"),
-        ({"cache_dtype": torch.int8}, "cache_dtype must be one of"),
+        ({"cache_dtype": torch.uint8}, "cache_dtype must be one of"),
     ],
 )
 def test_bad_settings(folder, options, message):

@@ -95,8 +95,8 @@ def test_other_files_and_versions_are_refused(model, folder, saved):
         model.restore(folder / "model.safetensors")
     with pytest.raises(FileNotFoundError):
         model.restore(path.with_name("missing"))
-    edit_safetensors(path, metadata={"torch_lm_utils.session": "4"})
-    with pytest.raises(tlu.FormatError, match=r"version 4, .* upgrade"):
+    edit_safetensors(path, metadata={"torch_lm_utils.session": "5"})
+    with pytest.raises(tlu.FormatError, match=r"version 5, .* upgrade"):
         model.restore(path)
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(tlu.FormatError, match="incomplete"):

@@ -37,6 +37,10 @@ def adapter_options(args: Namespace) -> dict[str, Any]:
     return {name.removeprefix("adapter_"): value for name, value in options.items()}
 
 
+def cache_dtype(args: Namespace) -> torch.dtype | None:
+    return getattr(torch, args.cache_dtype) if args.cache_dtype else None
+
+
 def calibration(args: Namespace) -> Calibration:
     if args.calibration is None:
         return None

@@ -7,8 +7,6 @@ from argparse import Namespace
 from contextlib import suppress
 from typing import Any, Literal
 
-import torch
-
 from torch_lm_cli.commands import flags
 from torch_lm_cli.commands.conversation import Chat, show_generation
 from torch_lm_cli.messages import MISTAKE, complain
@@ -79,7 +77,7 @@ def _load(args: Namespace) -> tuple[Model, Session]:
 
 
 def _session_options(args: Namespace) -> dict[str, Any]:
-    cache_dtype = args.cache_dtype and getattr(torch, args.cache_dtype)
+    cache_dtype = flags.cache_dtype(args)
     return flags.given(args, "token_batch", "chunks", "max_length", "slide") | {"cache_dtype": cache_dtype}
 
 

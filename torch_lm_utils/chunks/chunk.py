@@ -75,12 +75,13 @@ class DecoderChunk(Summarized, ReadOnly):
             raise ValueError(f"layers must be consecutive and within range({count}), not {layers}.")
         _check_kv_sources(weights.config, layers)
         length = count_of("cache_length", cache_length, 1, MAX_LENGTH)
-        dtype = engine.cache_dtype if cache_dtype is None else cache_dtype
+        dtype = engine.checked_cache_dtype(cache_dtype)
         self._exported = Signature(weights.config, layers, token_batch, length, dtype)
         """With `_lora`, the options of the most recent `export`."""
         self._lora: list[LoraInput] = []
         self._programs: dict[int, LoadedProgram] = {}
         if programs is not None:
+            _check_program_cache(dtype)
             self._programs = load_programs(programs, weights, self._exported, cache_dtype)
             dtype = next(iter(self._programs.values())).signature.cache_dtype
         self._state = State(weights.config, layers, length, dtype, weights.device, fixed_shape=True)
@@ -246,7 +247,7 @@ class DecoderChunk(Summarized, ReadOnly):
 
         Returns:
             Keys and values, each `[layers, kv_heads, min(token_index, cache_length), head_dim]`. With
-            `layer`, there is no first axis.
+            `layer`, there is no first axis. An int8 cache gives float32.
 
         Raises:
             ValueError: `layer` is required, or has no KV cache of its own in this chunk.
@@ -287,7 +288,8 @@ class DecoderChunk(Summarized, ReadOnly):
             docs/programs.md has every shape.
 
         Raises:
-            UnsupportedError: The layers are quantised or have experts, or `token_batch > cache_length`.
+            UnsupportedError: The layers are quantised or have experts, the cache is int8, or
+                `token_batch > cache_length`.
             AdapterError: The chunk's adapter does not fit the LoRA inputs.
             ValueError: An option has a wrong value, or no layer has the projections in `lora_targets`.
         """
@@ -313,7 +315,7 @@ class DecoderChunk(Summarized, ReadOnly):
 
         Raises:
             ValueError, ContextOverflowError, AdapterError: As in `run`.
-            UnsupportedError: The layers have experts.
+            UnsupportedError: The layers have experts, or the cache is int8.
         """
         rows, per_layer = self._real_rows(hidden), self._real_per_layer_inputs(per_layer_inputs)
         state = self._state
@@ -363,6 +365,7 @@ class DecoderChunk(Summarized, ReadOnly):
         self._state = state
 
     def _signature(self) -> Signature:
+        _check_program_cache(self._state.dtype)
         return replace(self._exported, token_batch=self._token_batch, cache_dtype=self._state.dtype)
 
     def _is_adapter_edited(self) -> bool:
@@ -435,6 +438,14 @@ def _check_kv_sources(config: DecoderConfig, layers: range) -> None:
                 f"{range(min(sources.values()), max(sources) + 1)} in one chunk, and cut anywhere before it, "
                 "or use model.session(chunks=n)."
             )
+
+
+def _check_program_cache(dtype: torch.dtype) -> None:
+    if dtype == torch.int8:
+        raise UnsupportedError(
+            "An exported program has a float cache, so cache_dtype cannot be torch.int8. Make the chunk with "
+            "torch.float16, torch.bfloat16 or torch.float32."
+        )
 
 
 def _check_padding(left: int, right: int, token_batch: int) -> None:

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.models.blocks import Attention
 from torch_lm_utils.models.weights import Weights, layer_prefix
-from torch_lm_utils.ops import expand_buffer
 from torch_lm_utils.ops.join import join_rows
 
 _SLOT_STEP = 128
@@ -66,7 +65,7 @@ class KVCache:
     """
 
     buffer: Tensor
-    """`[2, kv_heads, capacity, head_dim]`: keys, then values."""
+    """`[2, kv_heads, capacity, entry size]`: keys, then values."""
 
     def __init__(
         self,
@@ -84,9 +83,15 @@ class KVCache:
         sequence stay visible after they have left the window.
         """
         self.window, self.reach, self.kept, self.start, self._capacity = window, reach, kept, 0, capacity
-        self.buffer = torch.empty((2, block.kv_heads, 0, block.head_dim), dtype=dtype, device=device)
+        size, dtype = self.entry_type(block.head_dim, dtype)
+        self.buffer = torch.empty((2, block.kv_heads, 0, size), dtype=dtype, device=device)
         self._first = self.buffer
         """A copy of the kept entries, from when they were dropped."""
+
+    @staticmethod
+    def entry_type(head_dim: int, dtype: torch.dtype) -> tuple[int, torch.dtype]:
+        """The size and dtype of one head's key or value, as it is stored."""
+        return head_dim, dtype
 
     @property
     def slots(self) -> range:
@@ -109,12 +114,12 @@ class KVCache:
         return pair * heads * capacity * size * self.buffer.itemsize
 
     def read(self, first: int, end: int) -> Entries:
-        """Views of those from position `first` to `end` that are held."""
-        return Entries(*self._held(first, end))
+        """Those from position `first` to `end` that are held. They may be views."""
+        return Entries(*self._decoded(self._held(first, end)))
 
     def read_kept(self, count: int) -> Entries:
-        """Views of the first `count` of the kept entries."""
-        return Entries(*self._kept_buffer()[:, :, :count])
+        """The first `count` of the kept entries."""
+        return Entries(*self._decoded(self._kept_buffer()[:, :, :count]))
 
     def kernel_arguments(self) -> tuple[Tensor, int, int, Tensor, int]:
         """What the native module's `states` takes. It holds until the next `move` or `load`."""
@@ -122,22 +127,13 @@ class KVCache:
         return self.buffer, self.start, self.window, kept, min(self.kept, kept.shape[2])
 
     def write(self, positions: Tensor, keys: Tensor, values: Tensor) -> None:
-        """Store the entries of the tokens at `positions` `[n]`.
-
-        A value too large for float16 is an error on the CPU. A GPU cannot be asked without waiting for it,
-        so there the value becomes NaN, which reaches the logits.
-        """
-        stored = torch.stack([keys, values]).to(self.buffer.dtype)
-        if stored.dtype == torch.float16 and not stored.is_cpu:
-            stored = stored.nan_to_num(torch.nan, torch.nan, torch.nan)
-        elif stored.dtype == torch.float16 and stored.isinf().any():
-            raise CacheOverflowError
-        self.buffer.index_copy_(2, positions - self.start, stored)
+        """Store the entries of the tokens at `positions` `[n]`."""
+        self.buffer.index_copy_(2, positions - self.start, self._encoded(torch.stack([keys, values])))
 
     def clear_from(self, position: Tensor) -> None:
-        """Zero the values that a rollback left from `position` `[1]` on: a weight of 0 cannot hide NaN."""
+        """Zero what a rollback left from `position` `[1]` on: a mask cannot hide NaN."""
         unused = torch.arange(self.slots.start, self.slots.stop, device=position.device) >= position
-        self.buffer[1].masked_fill_(unused[:, None], 0)
+        self.buffer.masked_fill_(unused[:, None], 0)
 
     def move(self, since: int, end: int, room: int, spares: dict[torch.Size, Tensor]) -> None:
         """Take a new buffer with `room` after `end`. Keep what going on from `since` or later needs.
@@ -165,9 +161,9 @@ class KVCache:
         with torch.inference_mode(False):  # A buffer made in inference mode could not be written outside it.
             if self.buffer.is_cpu and shape.numel() * entries.itemsize >= _MAPPED_BYTES:
                 buffer = spares.pop(shape) if spares and shape in spares else _mapped(shape, entries.dtype)
-                join_rows(buffer, [entries], pair * heads)
             else:
-                buffer = expand_buffer(entries.to(self.buffer.device), shape)
+                buffer = self.buffer.new_empty(shape)
+        join_rows(buffer, [entries], pair * heads)
         self.buffer, self.start = buffer, end - count
 
     def copy(self, end: int) -> Self:
@@ -188,6 +184,21 @@ class KVCache:
             first = self._checked(saved[f"{prefix}first"], self.kept, min(start, self.kept))
             self._first = first.to(self.buffer.device, copy=True)
         self.load(entries, end)
+
+    def _encoded(self, entries: Tensor) -> Tensor:
+        """A value too large for float16 is an error on the CPU.
+
+        A GPU cannot be asked without waiting for it, so there it becomes NaN, which reaches the logits.
+        """
+        stored = entries.to(self.buffer.dtype)
+        if stored.dtype == torch.float16 and not stored.is_cpu:
+            return stored.nan_to_num(torch.nan, torch.nan, torch.nan)
+        if stored.dtype == torch.float16 and stored.isinf().any():
+            raise CacheOverflowError
+        return stored
+
+    def _decoded(self, stored: Tensor) -> Tensor:
+        return stored
 
     def _held(self, first: int, end: int) -> Tensor:
         return self.buffer[:, :, max(first - self.start, 0) : max(end - self.start, 0)]

@@ -7,17 +7,22 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from torch_lm_utils.decoder.int8_cache import Int8Cache
 from torch_lm_utils.decoder.kv_cache import Entries, KVCache
 from torch_lm_utils.decoder.snapshots import Snapshots
 from torch_lm_utils.models.config.decoder import DecoderConfig
 from torch_lm_utils.models.config.fields import MAX_LENGTH
 
-CACHE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+CACHE_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int8)
 
 ROLLBACK_TOKENS = 256
 """A sliding layer keeps this many entries beyond its window, so that short rollbacks cost nothing."""
 BOOKMARK_TOKENS = 4096
 """A sliding layer keeps what a bookmark needs until it is this many tokens ago."""
+
+
+def cache_class(dtype: torch.dtype) -> type[KVCache]:
+    return Int8Cache if dtype == torch.int8 else KVCache
 
 
 class State:
@@ -58,7 +63,9 @@ class State:
                 window = min(block.window or length + 1, length + 1)
                 kept = keep_first if window > length else 0
                 reach = length if fixed_shape else window - kept - 1
-                self.caches[index] = KVCache(block, window - kept, reach, self.dtype, device, capacity, kept)
+                self.caches[index] = cache_class(dtype)(
+                    block, window - kept, reach, dtype, device, capacity, kept
+                )
         recurrent = config.recurrent_layers.items()
         sizes = {index: block.state_size(config.hidden_size) for index, block in recurrent if index in layers}
         self.snapshots = Snapshots(sizes, device)
@@ -122,7 +129,7 @@ class State:
         self.position, self._reserved = position, 0
 
     def visible(self) -> list[Entries]:
-        """For each of the `caches`, views of the entries within its reach."""
+        """For each of the `caches`, the entries within its reach."""
         return [cache.read(self.position - cache.reach, self.position) for cache in self.caches.values()]
 
     def saved(self) -> dict[str, Tensor]:

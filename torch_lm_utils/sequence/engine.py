@@ -10,6 +10,7 @@ from torch_lm_utils.decoder.backends.base import Backend
 from torch_lm_utils.decoder.binding import bind, fold
 from torch_lm_utils.decoder.kv_cache import default_cache_dtype
 from torch_lm_utils.decoder.state import State
+from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.media.vision import VisionEncoder
 from torch_lm_utils.models.fingerprint import fingerprint
@@ -57,6 +58,14 @@ class Engine:
         """The default for sessions and chunks."""
         return default_cache_dtype(self.weights)
 
+    def checked_cache_dtype(self, wanted: torch.dtype | None) -> torch.dtype:
+        if wanted == torch.int8 and self.cache_dtype == torch.float32:
+            raise UnsupportedError(
+                "cache_dtype=torch.int8 would ruin this model's results: its biases or norm gains make some "
+                "channels of its keys too large even for float16. Leave cache_dtype out."
+            )
+        return self.cache_dtype if wanted is None else wanted
+
     def __reduce__(self) -> NoReturn:
         raise TypeError(
             "A Model, its sessions and its chunks cannot be pickled. Call load_model in each process, which "
@@ -65,8 +74,7 @@ class Engine:
 
     def new_state(self, settings: Settings) -> State:
         config, device = self.weights.config, self.weights.device
-        layers, dtype = range(config.num_hidden_layers), settings.cache_dtype
-        dtype = self.cache_dtype if dtype is None else dtype
+        layers, dtype = range(config.num_hidden_layers), self.checked_cache_dtype(settings.cache_dtype)
         return State(config, layers, settings.max_length - 1, dtype, device, keep_first=settings.keep_first)
 
     def bind(self, adapter: Adapter | None, *, per_token: bool = False) -> Binding:

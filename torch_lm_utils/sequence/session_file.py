@@ -1,6 +1,6 @@
 """A session as a safetensors file. Its structure is checked on reading, and its values have no checksum.
 
-The metadata of version 3 has `torch_lm_utils.session`, which is the version, and `state`, a JSON object:
+The metadata of version 4 has `torch_lm_utils.session`, which is the version, and `state`, a JSON object:
 
     model, adapter  SHA-256 of their weights, or null for no adapter
     token_batch, chunks, max_length, slide, keep_first, cache_dtype  as in `Model.session`
@@ -18,12 +18,14 @@ Its tensors are:
                           fed, each followed by any per-layer embeddings
     pictures.<i>          uint8 `[height, width, 3]`
     layers.<i>.cache      the last keys and then values of an attention layer that borrows no cache,
-                          `[2, kv_heads, entries, head_dim]`
+                          `[2, kv_heads, entries, head_dim]`. An int8 cache has uint8 `[..., head_dim + 2]`,
+                          as `decoder/int8_cache.py` describes
     layers.<i>.first      likewise those of the `keep_first` tokens, if the cache no longer starts with them
     snapshot_positions    with recurrent layers, int64 `[s]`: at most eight, rising to `n`
     layers.<i>.snapshots  float32 `[s, state]`. A state is the convolution's last inputs,
                           `[taps - 1, channels]`, and then a delta rule's `[value_heads, value_dim, key_dim]`
 
+Version 3 has no int8 cache. Any other session is still marked as that version, so older releases open it.
 Version 2 has no `chat_end` or `markers`. Its messages are taken as literal, but for the markers of media.
 Its release ignored an adapter in the model's folder, and read a few models otherwise (`older_fingerprint`).
 The cache of such a file is computed again.
@@ -59,7 +61,7 @@ from torch_lm_utils.storage.system.paths import StrPath, local_path
 from torch_lm_utils.text.chat.conversation import Conversation
 from torch_lm_utils.text.templates.messages import Turn
 
-_FORMAT, _VERSION = "torch_lm_utils.session", 3
+_FORMAT, _VERSION, _FLOAT_CACHE_VERSION = "torch_lm_utils.session", 4, 3
 _PICTURE = "torch_lm_utils.picture"
 
 
@@ -88,7 +90,7 @@ def save_session(sequence: TokenSequence, conversation: Conversation, path: StrP
     pictures: dict[str, Tensor] = {}
     try:
         metadata = {
-            _FORMAT: str(_VERSION),
+            _FORMAT: str(_VERSION if state.dtype == torch.int8 else _FLOAT_CACHE_VERSION),
             "state": json.dumps(fields, default=partial(_put_picture, pictures)),
         }
     except TypeError as error:

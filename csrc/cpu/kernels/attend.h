@@ -3,37 +3,95 @@
 #pragma once
 
 #include "cpu/kernels/float_product.h"
+#include "cpu/kernels/int8_block.h"
 #include "cpu/kernels/rowwise.h"
 
 namespace tlu {
 namespace {
 
-// Turns one row's scores of a block into weights, of which only [begin, end) are visible, and brings the
-// row's earlier sums to the same peak.
-inline void weigh(const AttentionTask& a, int row, int keys, int64_t begin, int64_t end) {
-  float* scores = a.scores + row * kKeyBlock;
-  const int padded = divide_up(keys, kLanes) * kLanes;
-  if (a.softcap > 0) apply_softcap(scores, a.softcap, keys);
-  for (int key = 0; key < least(begin, keys); ++key) scores[key] = -kInfinity;
-  for (int key = most(least(end, keys), 0); key < padded; ++key) scores[key] = -kInfinity;
+// `count` float keys and values, from slot `first` on.
+struct FloatBlock {
+  const AttentionTask& a;
+  int64_t first;
+  int count;
 
-  Float peak = splat(a.peaks[row]), total = {};
-  for (int key = 0; key < padded; key += kLanes) peak = larger(peak, load(scores + key));
+  static Float weight_of(Float x) { return exponential(x); }
+
+  void score() const {
+    const Matrix keys{a.keys, nullptr, a.format, a.end, a.head_dim};
+    for (int key = 0; key < count; key += kStripRows) {
+      multiply_floats({keys, first + key, int(least(kStripRows, count - key)), a.tokens * a.heads, a.queries,
+                       a.head_dim, nullptr, a.scores + key, kKeyBlock, false, a.panel},
+                      a.streams);
+    }
+  }
+
+  void add_values() const {
+    with_elements(a.format, a.values, [&](auto* values) {
+      using Element = std::remove_const_t<std::remove_pointer_t<decltype(values)>>;
+      mix<Element>({a.scores, kKeyBlock, a.tokens * a.heads, values + first * a.head_dim, a.head_dim, count,
+                    a.head_dim, a.out, a.head_dim, true, values + (first + count) * a.head_dim,
+                    int64_t{sizeof(Element)} * count * a.head_dim});
+    });
+  }
+};
+
+inline void hide(float* scores, int64_t begin, int64_t end) {
+  for (int64_t key = most(begin, 0); key < least(end, kKeyBlock); ++key) scores[key] = -kInfinity;
+}
+
+// Raises a row's peak to that of its scores, and brings its earlier sums to the same peak.
+inline void raise_peak(const AttentionTask& a, int row) {
+  const float* scores = a.scores + row * kKeyBlock;
+  Float peak = splat(a.peaks[row]);
+  UNROLLED_FOR (int key = 0; key < kKeyBlock; key += kLanes) peak = larger(peak, load(scores + key));
   peak = reduce(peak, larger);
-  for (int key = 0; key < padded; key += kLanes) {
-    const Float weights = exponential(load(scores + key) - peak);
-    store(scores + key, weights);
-    total += weights;
+  if (peak[0] == a.peaks[row]) return;
+  const Float shrink = exponential(a.peaks[row] - peak);
+  float* out = a.out + int64_t{row} * a.head_dim;
+  for (int i = 0; i < a.head_dim; i += kLanes)
+    store(out + i, load(out + i, a.head_dim - i) * shrink, a.head_dim - i);
+  a.totals[row] *= shrink[0];
+  a.peaks[row] = peak[0];
+}
+
+// Turns the scores of `count` keys from slot `first` on into weights. All peaks are found first, so that no
+// row's exponentials wait for its peak.
+template <class Block>
+void weigh(const AttentionTask& a, int64_t first, int count) {
+  for (int token = 0; token < a.tokens; ++token) {
+    const int64_t end = a.first_slot + token + 1 - first;
+    for (int row = token * a.heads; row < (token + 1) * a.heads; ++row) {
+      float* scores = a.scores + row * kKeyBlock;
+      if (a.softcap > 0) apply_softcap(scores, a.softcap, count);
+      hide(scores, 0, end - a.window);
+      hide(scores, least(end, count), kKeyBlock);
+      raise_peak(a, row);
+    }
   }
-  if (peak[0] != a.peaks[row]) {
-    const Float shrink = exponential(a.peaks[row] - peak);
-    float* out = a.out + int64_t{row} * a.head_dim;
-    for (int i = 0; i < a.head_dim; i += kLanes)
-      store(out + i, load(out + i, a.head_dim - i) * shrink, a.head_dim - i);
-    a.totals[row] *= shrink[0];
-    a.peaks[row] = peak[0];
+  for (int row = 0; row < a.tokens * a.heads; ++row) {
+    float* scores = a.scores + row * kKeyBlock;
+    const Float peak = splat(a.peaks[row]);
+    Float total = {};
+    UNROLLED_FOR (int key = 0; key < kKeyBlock; key += kLanes) {
+      const Float weights = Block::weight_of(load(scores + key) - peak);
+      store(scores + key, weights);
+      total += weights;
+    }
+    a.totals[row] += reduce(total, plus)[0];
   }
-  a.totals[row] += reduce(total, plus)[0];
+}
+
+template <class Block>
+void attend_by_blocks(const AttentionTask& a) {
+  for (int64_t first = a.begin; first < a.end;) {
+    const int count = least(kKeyBlock - (a.start + first) % kKeyBlock, a.end - first);
+    Block block{a, first, count};
+    block.score();
+    weigh<Block>(a, first, count);
+    block.add_values();
+    first += count;
+  }
 }
 
 void attend(const AttentionTask& a) {
@@ -43,26 +101,8 @@ void attend(const AttentionTask& a) {
     a.peaks[row] = -__FLT_MAX__;  // Finite, so that a row that has seen nothing yet subtracts no infinities.
     a.totals[row] = 0;
   }
-
-  const Matrix all_keys{a.keys, nullptr, a.format, a.end, a.head_dim};
-  for (int64_t first = a.begin, keys; first < a.end; first += keys) {
-    keys = least(kKeyBlock - (a.start + first) % kKeyBlock, a.end - first);
-    for (int key = 0; key < keys; key += kStripRows) {
-      multiply_floats({all_keys, first + key, int(least(kStripRows, keys - key)), rows, a.queries, a.head_dim,
-                       nullptr, a.scores + key, kKeyBlock, false, a.panel},
-                      a.streams);
-    }
-    for (int token = 0; token < a.tokens; ++token) {
-      const int64_t end = a.first_slot + token + 1 - first;
-      for (int head = 0; head < a.heads; ++head) weigh(a, token * a.heads + head, keys, end - a.window, end);
-    }
-    with_elements(a.format, a.values, [&](auto* values) {
-      using Element = std::remove_const_t<std::remove_pointer_t<decltype(values)>>;
-      mix<Element>({a.scores, kKeyBlock, rows, values + first * a.head_dim, a.head_dim, int(keys), a.head_dim,
-                    a.out, a.head_dim, true, values + (first + keys) * a.head_dim,
-                    int64_t{sizeof(Element)} * keys * a.head_dim});
-    });
-  }
+  if (a.format == Format::kInt8) return attend_by_blocks<Int8Block>(a);
+  attend_by_blocks<FloatBlock>(a);
 }
 
 }  // namespace

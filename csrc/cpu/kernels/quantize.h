@@ -13,13 +13,19 @@ struct Butterfly {
   static constexpr int source(int lane) { return lane & kDistance ? kLanes + lane : lane; }
 };
 
+// The sum and the difference of each two lanes that are kDistance apart.
+template <int kDistance>
+inline Float butterfly(Float value) {
+  return shuffle<Swap<kDistance>>(value, value) + shuffle<Butterfly<kDistance>>(value, -value);
+}
+
 // The Hadamard transform of a group, in five rounds of sums and differences. It lengthens it by sqrt(32).
 template <int kDistance = 1>
 inline void hadamard(Float (&group)[kGroupVectors]) {
   UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v) {
     const Float value = group[v];
     if constexpr (kDistance < kLanes) {
-      group[v] = shuffle<Swap<kDistance>>(value, value) + shuffle<Butterfly<kDistance>>(value, -value);
+      group[v] = butterfly<kDistance>(value);
     } else if (const int other = v ^ kDistance / kLanes; other > v) {
       group[v] = value + group[other], group[other] = value - group[other];
     }
@@ -36,7 +42,6 @@ inline int32_t set_sums(Group& group, int which, int32_t front, int32_t back) {
 }
 
 void quantize_activations(const float* x, const float* input_scales, int64_t size, Group* out) {
-  using Bytes = int8_t __attribute__((vector_size(kLanes)));
   for (int64_t first = 0; first < size; first += kGroupColumns, ++out) {
     Float values[kGroupVectors];
     UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v) {
@@ -52,7 +57,7 @@ void quantize_activations(const float* x, const float* input_scales, int64_t siz
     Int sums[2] = {};
     UNROLLED_FOR (int v = 0; v < kGroupVectors; ++v) {
       const Int codes = Int(Unsigned(to_int(values[v] * (127 / peak))) << 24) >> 24;
-      write(out->codes + v * kLanes, __builtin_convertvector(codes, Bytes));
+      store_low_bytes(out->codes + v * kLanes, codes);
       sums[2 * v / kGroupVectors] += codes;
     }
     // Both halves' sums fit one integer, and so share the walk across the lanes.

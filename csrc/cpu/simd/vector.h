@@ -52,6 +52,15 @@ inline void store(Element* to, Float value, int64_t count) {
   __builtin_expect(count >= kLanes, 1) ? store(to, value) : store_part(to, value, count);
 }
 
+// Writes the low bytes of the first `count` lanes. GCC would do a single conversion lane by lane.
+inline void store_low_bytes(void* to, Int value, int64_t count = kLanes) {
+  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+  using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+  const Bytes bytes = __builtin_convertvector(__builtin_convertvector(Unsigned(value), Halves), Bytes);
+  if (count >= kLanes) return write(to, bytes);
+  __builtin_memcpy(to, &bytes, count);
+}
+
 // Calls body(pointer), with `data` as a pointer to the elements of a float format.
 template <class Body>
 inline void with_elements(Format format, const void* data, const Body& body) {
@@ -66,27 +75,28 @@ inline Vector shuffle(Vector a, Vector b, std::integer_sequence<int, kLane...>) 
 #if defined(__clang__)
   return __builtin_shufflevector(a, b, Pattern::source(kLane)...);
 #else
-  return __builtin_shuffle(a, b, Int{Pattern::source(kLane)...});
+  return __builtin_shuffle(a, b, decltype(a < b){Pattern::source(kLane)...});
 #endif
 }
 
 template <class Pattern, class Vector>
 inline Vector shuffle(Vector a, Vector b) {
-  return shuffle<Pattern>(a, b, std::make_integer_sequence<int, kLanes>{});
+  return shuffle<Pattern>(a, b, std::make_integer_sequence<int, sizeof a / sizeof a[0]>{});
 }
 
-// Interleaves the lower (0) or upper (1) halves of two vectors.
-template <int kHalf>
-struct Zip {
-  static constexpr int source(int lane) { return lane % 2 * kLanes + kHalf * kLanes / 2 + lane / 2; }
+// Interleaves the lower (0) or upper (1) halves of each 128-bit part of two vectors. A part has kPart lanes.
+// Processors shuffle faster within such parts, or by whole ones, than across them.
+template <int kHalf, int kPart = 4>
+struct ZipParts {
+  static constexpr int source(int lane) {
+    return lane % 2 * kLanes / 4 * kPart + lane / kPart * kPart + kHalf * kPart / 2 + lane % kPart / 2;
+  }
 };
 
-// The same within each four lanes, which costs less where registers are made of 128-bit parts.
-template <int kHalf>
-struct ZipQuads {
-  static constexpr int source(int lane) {
-    return lane % 2 * kLanes + lane / 4 * 4 + kHalf * 2 + lane % 4 / 2;
-  }
+// The even (0) or odd (1) parts of two vectors.
+template <int kOdd>
+struct UnzipParts {
+  static constexpr int source(int lane) { return lane / 4 * 8 + kOdd * 4 + lane % 4; }
 };
 
 template <int kDistance>
@@ -111,19 +121,27 @@ constexpr auto smaller = [](auto a, auto b) { return a < b ? a : b; };
 
 // The sums of four vectors' lanes, for about the cost of two.
 inline Quad sum_each(Float a, Float b, Float c, Float d) {
-  const auto fold = [](Float x, Float y) { return shuffle<ZipQuads<0>>(x, y) + shuffle<ZipQuads<1>>(x, y); };
+  const auto fold = [](Float x, Float y) { return shuffle<ZipParts<0>>(x, y) + shuffle<ZipParts<1>>(x, y); };
   const Float sums = reduce<4>(fold(fold(a, c), fold(b, d)), plus);
   return Quad{sums[0], sums[1], sums[2], sums[3]};
 }
 
-inline void transpose(Float (&rows)[kLanes]) {
+// Two rounds transpose each square of four by four, and the others move those squares.
+__attribute__((always_inline)) inline void transpose(Float (&rows)[kLanes]) {
   UNROLLED_FOR (int round = 1; round < kLanes; round *= 2) {
-    Float zipped[kLanes];
+    Float next[kLanes];
     UNROLLED_FOR (int i = 0; i < kLanes / 2; ++i) {
-      zipped[2 * i] = shuffle<Zip<0>>(rows[i], rows[i + kLanes / 2]);
-      zipped[2 * i + 1] = shuffle<Zip<1>>(rows[i], rows[i + kLanes / 2]);
+      if (round < 4) {
+        const int row = i / 2 * 4 + i % 2;
+        next[2 * i] = shuffle<ZipParts<0>>(rows[row], rows[row + 2]);
+        next[2 * i + 1] = shuffle<ZipParts<1>>(rows[row], rows[row + 2]);
+      } else {
+        const int row = i / 4 * 8 + i % 4;
+        next[i] = shuffle<UnzipParts<0>>(rows[row], rows[(row + 4) % kLanes]);
+        next[i + kLanes / 2] = shuffle<UnzipParts<1>>(rows[row], rows[(row + 4) % kLanes]);
+      }
     }
-    UNROLLED_FOR (int i = 0; i < kLanes; ++i) rows[i] = zipped[i];
+    UNROLLED_FOR (int i = 0; i < kLanes; ++i) rows[i] = next[i];
   }
 }
 
