@@ -47,6 +47,11 @@ def test_inputs_get_the_gradients_of_the_dequantised_weights():
     assert torch.cosine_similarity(*(gradient.flatten() for gradient in gradients), dim=0) > 0.999
 
 
+def test_a_long_16_bit_batch():
+    module, x = tlu.quantize_module(mlp().bfloat16(), "int8"), torch.randn(3, 200, 50).bfloat16()
+    assert_near(module(x), float_twin(module)(x))
+
+
 def test_a_head_is_exact_for_an_input_with_outliers():
     head, x = tlu.quantize_module(nn.Linear(32, 30_000), "int8"), torch.randn(2, 32)
     x[:, 5] = 200

@@ -1,6 +1,7 @@
 """`Model.to_transformers`, and `load_model` of a transformers model."""
 
 from copy import deepcopy
+from statistics import median
 
 import peft
 import pytest
@@ -11,7 +12,14 @@ import torch_lm_utils as tlu
 from support.adapters import EXPERTS_AND_ROUTERS, peft_adapter
 from support.gguf_files import GGUF_FAMILIES, gguf_model, with_weights_of, write_gguf
 from support.modules import assert_near, float_twin, formats, gpt2
-from support.parity import assert_close, assert_runs_packed_as, logits_of, random_ids
+from support.parity import (
+    assert_close,
+    assert_runs_packed_as,
+    logits_of,
+    mean_kl,
+    random_ids,
+    rounding_activations,
+)
 from support.tiny import FAMILIES, reference_logits, save_tiny, tiny_model
 
 IDS = random_ids(20)
@@ -64,9 +72,15 @@ def test_a_gguf_file_stays_packed(family, tmp_path):
     model = tlu.load_model(write_gguf(original, tmp_path / "model.gguf", "Q8_0"))
     oracle, converted = with_weights_of(tmp_path / "model.gguf", original), model.to_transformers()
     assert "Q8_0" in formats(converted).values()
-    assert_close(reference_logits(float_twin(converted), IDS), reference_logits(oracle, IDS))
-    errors = (reference_logits(converted, IDS) - reference_logits(oracle, IDS)).abs()
-    assert errors.median() < 0.1  # The median, as rounding may send a token to another expert.
+    expected = reference_logits(oracle, IDS)
+    assert_close(reference_logits(float_twin(converted), IDS), expected)
+    with rounding_activations():
+        rounded = reference_logits(oracle, IDS)
+    # The median, as rounding may send a token to another expert.
+    ours, theirs = (
+        median(map(mean_kl, each, expected)) for each in (reference_logits(converted, IDS), rounded)
+    )
+    assert ours < 2 * theirs
     returned = tlu.load_model(converted)
     assert torch.equal(logits_of(returned, IDS), logits_of(model, IDS))
     assert returned.tokenizer.decode(IDS) == model.tokenizer.decode(IDS)

@@ -87,14 +87,17 @@ class PackedStorage:
             return
         if torch.compiler.is_compiling():
             raise UnsupportedError("The first write to a packed weight cannot be compiled. Run it eagerly.")
-        if self._stack.is_quantized:
+        self.warn_of_unpacking()
+        with torch.inference_mode(False):
+            self.floats = self._unpacked()
+
+    def warn_of_unpacking(self) -> None:
+        if self.packed and self.packed.is_quantized:
             warnings.warn(
                 "A quantised weight was written to, so it is now held as floats, which are exact but larger "
                 "and slower. quantize_module packs it again.",
-                stacklevel=2,
+                stacklevel=1,
             )
-        with torch.inference_mode(False):
-            self.floats = self._unpacked()
 
     def share(self, other: "PackedStorage") -> None:
         """Take the values of a packed storage of the same size, without a copy."""

@@ -83,13 +83,14 @@ class PackedTensor(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return self.detach()
+        return super().data
 
     @data.setter
     def data(self, value: Tensor) -> None:
         value = value.detach()
         if not isinstance(value, PackedTensor):
             old = self.packed_storage
+            old.warn_of_unpacking()
             stack = old.stack if value.shape == self.shape and _is_whole(self) else None
             storage = PackedStorage(stack, value.dtype, old.transposed, value.contiguous().view(-1))
             value = PackedTensor(storage, value.shape)

@@ -27,6 +27,7 @@ from torch_lm_utils.quant.rotation import rotate_back, rotate_input
 _CPU_BLOCK = 2**20
 _GPU_BLOCK = 2**26
 _NATIVE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_WIDENED_TOKENS = 256
 _HANDLES: WeakKeyDictionary[Quantized, Any] = WeakKeyDictionary()
 
 
@@ -49,7 +50,7 @@ def multiply(
     if native and not transposed and type(matrix) is Quantized and _can_skip_dispatch(x, matrix, bias):
         if matrix not in _HANDLES:
             _HANDLES[matrix] = _Operand.of(matrix).handle()
-        return _natively(x, _HANDLES[matrix], matrix.shape[0], False, bias, terms).to(x.dtype)
+        return _natively(x, _HANDLES[matrix], matrix.shape[0], False, bias, terms)
     if bias is not None:
         return multiply(x, matrix, native=native, transposed=transposed, terms=terms).add_(bias)
     assert isinstance(matrix, Tensor | Quantized)
@@ -79,11 +80,24 @@ def _can_skip_dispatch(x: Tensor, matrix: Quantized, bias: Tensor | None) -> boo
 def _natively(
     x: Tensor, handle: Any, width: int, transposed: bool, bias: Tensor | None, terms: int
 ) -> Tensor:
-    """The kernels' product, as float32 `[..., width]`."""
-    out = x.new_empty((*x.shape[:-1], width), dtype=torch.float32)
-    capsules = to_dlpack(x.float().contiguous().view(-1, x.shape[-1])), to_dlpack(out.view(-1, width))
-    offsets = None if bias is None else to_dlpack(bias.float().contiguous())
-    compiled.kernels().multiply(torch.get_num_threads(), handle, *capsules, transposed, offsets, terms)
+    """The kernels' product, `[..., width]`."""
+    out = x.new_empty((*x.shape[:-1], width))
+    inputs, outputs = x.contiguous().view(-1, x.shape[-1]), out.view(-1, width)
+
+    def run(inputs: Tensor, outputs: Tensor) -> None:
+        offsets = None if bias is None else to_dlpack(bias.float().contiguous())
+        capsules = to_dlpack(inputs), to_dlpack(outputs)
+        compiled.kernels().multiply(torch.get_num_threads(), handle, *capsules, transposed, offsets, terms)
+
+    if x.dtype == torch.float32:
+        run(inputs, outputs)
+        return out
+    # The kernels take float32. Whole copies of a long batch would miss the cache, and fault in new pages.
+    for first in range(0, len(inputs), _WIDENED_TOKENS):
+        block = outputs[first : first + _WIDENED_TOKENS]
+        floats = torch.empty_like(block, dtype=torch.float32)
+        run(inputs[first : first + _WIDENED_TOKENS].float(), floats)
+        block.copy_(floats)
     return out
 
 
@@ -147,11 +161,11 @@ def _kernel(x: Tensor, *arguments: Any) -> Tensor:
         return _in_torch(x, operand.matrix(), transposed=transposed).contiguous()
     if transposed and operand.input_scales is not None:
         padded = operand._replace(input_scales=None, columns=operand.weight.shape[1] * GROUP_COLUMNS)
-        rotated = _natively(x, padded.handle(), padded.columns, transposed, None, terms)
+        rotated = _natively(x.float(), padded.handle(), padded.columns, transposed, None, terms)
         with no_autocast():
             y = rotate_back(rotated.view(-1, padded.columns), operand.input_scales)
         return y.to(x.dtype).reshape(*x.shape[:-1], width)
-    return _natively(x, operand.handle(), width, transposed, None, terms).to(x.dtype)
+    return _natively(x, operand.handle(), width, transposed, None, terms)
 
 
 def _transformed(x: Tensor, *arguments: Any) -> Tensor:
