@@ -10,9 +10,8 @@ include(csrc/cpu/cpu.cmake)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_native NOMINSIZE csrc/python/blocks.cpp csrc/python/buffers.cpp csrc/python/converters.cpp
-                    csrc/python/decoder.cpp csrc/python/module.cpp csrc/python/operators.cpp csrc/python/sampling.cpp
-                    csrc/python/weights.cpp)
+nanobind_add_module(_native NOMINSIZE csrc/python/blocks.cpp csrc/python/converters.cpp csrc/python/decoder.cpp
+                    csrc/python/module.cpp csrc/python/operators.cpp csrc/python/sampling.cpp csrc/python/weights.cpp)
 target_link_libraries(_native PRIVATE tlu_cpu)
 include(csrc/cuda/cuda.cmake)
 install(TARGETS _native LIBRARY DESTINATION torch_lm_utils)

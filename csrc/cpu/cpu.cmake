@@ -2,7 +2,7 @@
 include(CheckCXXCompilerFlag)
 find_package(Threads REQUIRED)
 set(cpu ${CMAKE_CURRENT_LIST_DIR})
-set(sources attention batch buffers causal_attention convolution decoder delta_rule dense experts
+set(sources attention batch causal_attention convolution decoder delta_rule dense experts
             instruction_sets platform product projector sampling team)
 list(TRANSFORM sources REPLACE ".+" "${cpu}/\\0.cpp")
 add_library(tlu_cpu STATIC ${sources})

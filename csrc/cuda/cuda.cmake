@@ -35,14 +35,14 @@ enable_language(CUDA)
 
 # An nvcc may work and still be too old for these sources, or reject the host compiler's headers.
 set(cuda_probe ${CMAKE_CURRENT_BINARY_DIR}/cuda_probe.cu)
-file(WRITE ${cuda_probe} "#include \"cuda/buffers.cu\"\n#include \"cuda/matrices.cuh\"\nint main() {}\n")
+file(WRITE ${cuda_probe} "#include \"cuda/launch.cuh\"\n#include \"cuda/matrices.cuh\"\nint main() {}\n")
 try_compile(cuda_works ${CMAKE_CURRENT_BINARY_DIR} ${cuda_probe}
             CMAKE_FLAGS -DINCLUDE_DIRECTORIES=${CMAKE_CURRENT_LIST_DIR}/.. OUTPUT_VARIABLE cuda_log)
 if(NOT cuda_works)
   give_up_on_cuda("${CMAKE_CUDA_COMPILER} cannot compile them:\n${cuda_log}")
 endif()
 
-add_library(tlu_cuda STATIC ${CMAKE_CURRENT_LIST_DIR}/buffers.cu ${CMAKE_CURRENT_LIST_DIR}/matvec.cu)
+add_library(tlu_cuda STATIC ${CMAKE_CURRENT_LIST_DIR}/matvec.cu)
 target_include_directories(tlu_cuda PUBLIC ${CMAKE_CURRENT_LIST_DIR}/..)
 string(REGEX MATCH "^[0-9]+\\.[0-9]+" cuda_version ${CMAKE_CUDA_COMPILER_VERSION})
 target_sources(_native PRIVATE ${CMAKE_CURRENT_LIST_DIR}/../python/cuda.cpp)

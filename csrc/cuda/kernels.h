@@ -4,7 +4,6 @@
 
 #include <cstdint>
 
-#include "cpu/buffers.h"
 #include "formats.h"
 
 namespace tlu::cuda {
@@ -27,7 +26,6 @@ struct Matvec {
 // Loads a kernel onto the device, to learn whether its driver and architecture suit this build.
 void load(int device);
 
-void join_rows(const RowJoin& join, Stream stream);
 void matvec(const Matvec& job, Stream stream);
 
 }  // namespace tlu::cuda

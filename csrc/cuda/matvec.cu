@@ -94,6 +94,12 @@ void launch_for(const Matvec& job, Stream stream) {
 
 }  // namespace
 
+void load(int device) {
+  cudaFuncAttributes attributes;
+  check(cudaSetDevice(device));
+  check(cudaFuncGetAttributes(&attributes, multiply<Dense<float>, 1, true>));
+}
+
 void matvec(const Matvec& job, Stream stream) {
   if (job.tokens == 0 || rows(job) == 0) return;
   const Matrix& m = job.matrix;
@@ -105,7 +111,7 @@ void matvec(const Matvec& job, Stream stream) {
       return launch_for<Dense<float>>(job, stream);
     case Format::kFloat16:
       return launch_for<Dense<__half>>(job, stream);
-    case Format::kBFloat16:
+    default:
       return launch_for<Dense<__nv_bfloat16>>(job, stream);
   }
 }

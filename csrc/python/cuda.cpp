@@ -1,16 +1,26 @@
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
 
 #include <optional>
 
 #include "cuda/kernels.h"
-#include "python/buffers.h"
 #include "python/quantized.h"
 
 namespace tlu::python {
 namespace {
 
-constexpr int kCuda = nb::device::cuda::value;
+using Input = nb::ndarray<nb::ro, nb::c_contig>;
+using Output = nb::ndarray<nb::c_contig>;
+
 constexpr int64_t kMaxSize = 1 << 28;  // Rows and columns: the kernel counts them in 32 bits.
+
+// Raises ValueError unless `array` has memory on the same card as `out`.
+template <class Array>
+void require_device(const Array& array, const Output& out) {
+  require(array.device_type() == nb::device::cuda::value && array.device_id() == out.device_id(),
+          "a tensor is on the wrong device for this kernel");
+  require(array.data() != nullptr || array.size() == 0, "a tensor has no memory");
+}
 
 Matrix float_matrix(const Input& weight, int64_t rows, int64_t columns) {
   require_shape(weight, {rows, columns});
@@ -19,11 +29,11 @@ Matrix float_matrix(const Input& weight, int64_t rows, int64_t columns) {
 
 void matvec(const Output& out, const Input& x, const Input& weight, const std::optional<Input>& scales,
             const std::optional<Input>& multipliers, const std::vector<int>& layout, uintptr_t stream) {
-  require_device(out, out, kCuda);
-  require_device(x, out, kCuda);
-  require_device(weight, out, kCuda);
-  if (scales) require_device(*scales, out, kCuda);
-  if (multipliers) require_device(*multipliers, out, kCuda);
+  require_device(out, out);
+  require_device(x, out);
+  require_device(weight, out);
+  if (scales) require_device(*scales, out);
+  if (multipliers) require_device(*multipliers, out);
   require(x.dtype() == nb::dtype<float>() && x.ndim() == 2 && x.shape(0) <= cuda::kMaxTokens,
           "x must be float32 [at most 8 tokens, columns]");
   require(out.dtype() == nb::dtype<float>() && out.ndim() == 2 && out.shape(0) == x.shape(0),
@@ -39,18 +49,10 @@ void matvec(const Output& out, const Input& x, const Input& weight, const std::o
   cuda::matvec(job, {out.device_id(), reinterpret_cast<void*>(stream)});
 }
 
-void join_rows(const Output& dst, const std::vector<Input>& sources, int64_t rows, uintptr_t stream) {
-  const RowJoin join = checked_join(dst, sources, rows, kCuda);
-  nb::gil_scoped_release release;
-  cuda::join_rows(join, {dst.device_id(), reinterpret_cast<void*>(stream)});
-}
-
 }  // namespace
 
 void define_cuda(nb::module_& module) {
   module.def("cuda_load", cuda::load, nb::arg("device"));
-  module.def("cuda_join_rows", join_rows, nb::arg("dst").noconvert(), nb::arg("sources").noconvert(),
-             nb::arg("rows"), nb::arg("stream"));
   module.def("cuda_matvec", matvec, nb::arg("out").noconvert(), nb::arg("x").noconvert(),
              nb::arg("weight").noconvert(), nb::arg("scales").noconvert().none(),
              nb::arg("multipliers").noconvert().none(), nb::arg("layout"), nb::arg("stream"));

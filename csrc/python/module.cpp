@@ -1,6 +1,11 @@
 #include "python/module.h"
 
 NB_MODULE(_native, module) {
-  tlu::python::define_buffers(module);
   tlu::python::define_decoder(module);
+#ifdef TLU_CUDA_VERSION
+  module.attr("cuda_version") = TLU_CUDA_VERSION;
+  tlu::python::define_cuda(module);
+#else
+  module.attr("cuda_version") = nanobind::none();
+#endif
 }

@@ -15,7 +15,7 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
-void define_buffers(nb::module_& module);
+void define_cuda(nb::module_& module);
 void define_decoder(nb::module_& module);
 
 }  // namespace tlu::python

@@ -1,4 +1,4 @@
-"""The backends of the ops: native, torch, the CUDA kernels on the host, and the CUDA kernels on a card."""
+"""The devices of the ops, and the CUDA kernels on the host and on a card."""
 
 import ctypes
 import shutil
@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from torch_lm_utils import native
 from torch_lm_utils.ops import cuda
 
 EMULATOR = Path(__file__).parent / "emulator"
@@ -20,12 +19,6 @@ class EmulatedKernels:
 
     def __init__(self, library):
         self._library = ctypes.CDLL(library)
-
-    def join_rows(self, dst, sources, rows, threads):
-        """Stands in for the native module's CPU kernel."""
-        dst, *sources = map(torch.from_dlpack, [dst, *sources])
-        pairs = [(source.data_ptr(), source.nbytes // rows) for source in sources if source.numel()]
-        self._call("join_rows", dst, rows, dst.nbytes // rows, torch.tensor(pairs), len(pairs))
 
     def matvec(self, out, x, weight, scales, multipliers, layout):
         kind = [torch.float32, torch.float16, torch.bfloat16].index(
@@ -69,15 +62,6 @@ def card():
     return "cuda"
 
 
-@pytest.fixture(params=["native", "torch", "emulated", pytest.param("cuda", marks=pytest.mark.cuda)])
-def device(request, monkeypatch):
-    """Sends the ops to each backend in turn, and gives the device that its tensors live on."""
-    if request.param == "cuda":
-        return request.getfixturevalue("card")
-    if request.param == "native" and native.module is None:
-        pytest.skip(native.why_missing)
-    if request.param == "torch":
-        monkeypatch.setattr(native, "module", None)
-    if request.param == "emulated":
-        monkeypatch.setattr(native, "module", request.getfixturevalue("emulated"))
-    return "cpu"
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param

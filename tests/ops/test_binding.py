@@ -27,53 +27,6 @@ def on_card(tensor, index=NO_SUCH_CARD):
     return capsule
 
 
-def bad_joins(dst):
-    src = torch.ones(2, 2)
-    return [
-        (dst, [src], 0),
-        (dst, [src], -2),
-        (dst, [src], 3),
-        (dst, [src], 2**62),
-        (dst, [torch.ones(3, dtype=torch.uint8)], 2),
-        (dst, [src, src, src], 2),
-        (dst, [src.double(), src], 2),
-        (dst, [src.T], 2),
-        (dst, [torch.ones(1).expand(4)], 2),
-        (dst.T, [src], 2),
-        (dst, [dst[1]], 2),
-        (dst, [None], 2),
-        (dst, ["text"], 2),
-        (None, [src], 2),
-    ]
-
-
-def test_join_rows():
-    dst, src = torch.full((2, 4), 7.0), torch.ones(2, 2)
-    for arguments in [
-        *bad_joins(dst),
-        (dst, [on_card(src)], 2),
-        (on_card(dst), [], 2),
-        (dst, [src.to("meta")], 2),
-    ]:
-        with pytest.raises(REFUSED):
-            native.module.join_rows(*arguments, 2)
-    with pytest.raises(ValueError, match="threads"):
-        native.module.join_rows(dst, [src], 2, 0)
-    assert dst.eq(7).all()
-    native.module.join_rows(dst, [src], 2, 2**31 - 1)
-    assert dst.tolist() == [[1, 1, 0, 0]] * 2
-
-
-@needs_cuda_build
-def test_cuda_join_rows():
-    dst, src = torch.ones(2, 4), torch.ones(2, 2)
-    for target, sources, rows in [*bad_joins(dst), (dst, [to_dlpack(src)], 2), (dst, [on_card(src, 0)], 2)]:
-        with pytest.raises(REFUSED):
-            native.module.cuda_join_rows(on_card(target), list(map(on_card, sources)), rows, 0)
-    with pytest.raises(RuntimeError, match="CUDA: "):
-        native.module.cuda_join_rows(on_card(dst), [on_card(src)], 2, 0)
-
-
 @needs_cuda_build
 @pytest.mark.parametrize("bits", [None, 8, 4])
 def test_cuda_matvec(bits):

@@ -1,4 +1,4 @@
-"""The three buffer ops against plain torch, on every backend."""
+"""The three buffer ops against plain torch, on every device."""
 
 import random
 from math import prod
@@ -102,13 +102,14 @@ def test_copy_equals_a_slice_assignment(device):
         assert torch.equal(bytes_of(dst), expected)
 
 
-@pytest.mark.parametrize("shape", [(1, 700_001, 1), (3, 1000, 301), (50_000, 3, 5)])
-def test_work_shared_between_threads(device, shape):
+@pytest.mark.parametrize("shape", [(1, 700_001, 1), (3, 1000, 301), (50_000, 3, 5), (2, 3000, 4001)])
+def test_large_buffers(device, shape):
     src = torch.randint(1, 256, shape, generator=torch.Generator().manual_seed(0), dtype=torch.uint8).to(
         device
     )
     expected = F.pad(src, (0, 0, 0, shape[1] // 2))
     assert torch.equal(ops.expand_buffer(src, expected.shape, out=torch.ones_like(expected)), expected)
+    assert torch.equal(ops.expand_buffer(src, expected.shape), expected)
     items = [src, expected, src[:, :1].contiguous()]
     assert torch.equal(ops.combine_embeddings(items), torch.cat(items, dim=1))
 

@@ -1,4 +1,4 @@
-"""Buffer ops on the CPU and CUDA. Each is also `torch.ops.torch_lm_utils.<name>`."""
+"""Buffer ops, on any device. Each is also `torch.ops.torch_lm_utils.<name>`."""
 
 from torch_lm_utils.ops.combine import combine_embeddings
 from torch_lm_utils.ops.copy import copy_buffer

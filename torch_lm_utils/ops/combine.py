@@ -5,8 +5,9 @@ from math import prod
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from torch_lm_utils.ops.join import check_dense, joined
+from torch_lm_utils.ops.join import LARGE_BYTES, PLAIN_DTYPES, check_dense, joined
 from torch_lm_utils.ops.library import define_differentiable, require_tensors
 
 
@@ -26,6 +27,15 @@ def combine_embeddings(tensors: Sequence[Tensor], packed: bool = False) -> Tenso
         TypeError: An item is not a tensor.
     """
     items = list(tensors)
+    if not (packed or is_compiling()):
+        try:  # The dispatcher and the full checks would take longer than copying a megabyte.
+            dtype, size = items[0].dtype, 0
+            for item in items:
+                size += item.nbytes if item.dtype is dtype and item.ndim > 1 else LARGE_BYTES
+            if size < LARGE_BYTES and dtype in PLAIN_DTYPES:
+                return torch.cat(items, -2).contiguous()
+        except (AttributeError, IndexError, RuntimeError, TypeError):
+            pass  # The op names the cause.
     require_tensors(*items)
     return _COMBINE(items, packed)
 

@@ -2,11 +2,21 @@
 
 from collections.abc import Sequence
 from math import prod
+from operator import sub
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from torch_lm_utils.ops.join import check_dense, check_writable, joined, materialize, overwrite
+from torch_lm_utils.ops.join import (
+    LARGE_BYTES,
+    PLAIN_DTYPES,
+    check_dense,
+    check_writable,
+    joined,
+    materialize,
+    overwrite,
+)
 from torch_lm_utils.ops.library import define, define_differentiable, needs_derivative, require_tensors
 
 
@@ -28,11 +38,30 @@ def expand_buffer(src: Tensor, shape: Sequence[int], *, out: Tensor | None = Non
         TypeError: `src` or `out` is not a tensor.
     """
     if out is None:
+        # The dispatcher and the full checks would take longer than copying a megabyte.
+        if padding := _small_padding(src, shape):
+            return torch.constant_pad_nd(src, padding).contiguous()
         require_tensors(src)
         return _EXPAND(src, shape)
     require_tensors(src, out)
     _EXPAND_OUT(src, shape, out=out)
     return out
+
+
+def _small_padding(src: Tensor, shape: Sequence[int]) -> list[int] | None:
+    """The argument of `F.pad`, if this is a sound call on a plain tensor, with a small result."""
+    if type(src) is not Tensor or src.dtype not in PLAIN_DTYPES or is_compiling():
+        return None
+    try:
+        growth = list(map(sub, shape, src.shape))
+        extra = max(growth)
+        grows_one_axis = extra > 0 and growth.count(0) + 1 == len(shape) == src.ndim
+        # A sparse tensor has no `nbytes`.
+        if grows_one_axis and src.nbytes and src.itemsize * prod(shape) < LARGE_BYTES:
+            return [0, 0] * (len(growth) - 1 - growth.index(extra)) + [0, extra]
+    except (RuntimeError, TypeError, ValueError):
+        pass  # The op names the cause.
+    return None
 
 
 def _growing_axis(src: Tensor, shape: Sequence[int]) -> int:

@@ -4,17 +4,24 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from torch_lm_utils import native
-from torch_lm_utils.ops import cuda
 from torch_lm_utils.ops.library import define, needs_derivative
+from torch_lm_utils.storage.transfer import flat_bytes
 
-# DLPack and torch's own kernels each lack some dtypes, but both know one of every size.
+LARGE_BYTES = 2**25
+"""From this size a new tensor is always fresh memory, which costs several times more to fault in than to
+fill. So the ops ask for huge pages. Below it, they call `torch.cat` and `F.pad`."""
+# Up to here numpy copies. torch's threads would then spin for milliseconds, against a decode step's own.
+_ONE_THREAD_BYTES = 2**21
+
+# torch's kernels lack some dtypes, but know one of every size.
 _DTYPE_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
-_KNOWN_DTYPES = {*_DTYPE_OF_SIZE.values(), torch.bfloat16, torch.float16, torch.float32}
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+PLAIN_DTYPES = {*_DTYPE_OF_SIZE.values(), *_FLOATS, torch.int8, torch.bool, torch.complex64}
 
 
+@torch.inference_mode()  # It may then write to any tensor, whichever mode made it.
 def join_rows(dst: Tensor, sources: Sequence[Tensor], rows: int) -> None:
     """Cuts each tensor into `rows` equal rows, and sets each row of `dst` to the sources' rows, then zeros.
 
@@ -22,22 +29,22 @@ def join_rows(dst: Tensor, sources: Sequence[Tensor], rows: int) -> None:
     """
     if dst.numel() == 0:
         return
-    if dst.dtype not in _KNOWN_DTYPES:
-        dtype = _DTYPE_OF_SIZE[dst.itemsize]
-        dst, sources = dst.view(dtype), [source.view(dtype) for source in sources]
-    device = dst.device
-    # Torch's copy gathers a strided source, or fetches one from another device, with no copy in between.
-    plain = all(source.is_contiguous() and source.device == device for source in sources)
-    if plain and dst.is_cpu and native.module is not None:
-        native.module.join_rows(to_dlpack(dst), list(map(to_dlpack, sources)), rows, torch.get_num_threads())
-    elif plain and cuda.has_kernels(device):
-        cuda.launch(native.module.cuda_join_rows, device, to_dlpack(dst), list(map(to_dlpack, sources)), rows)
+    is_small = dst.is_cpu and dst.nbytes <= _ONE_THREAD_BYTES
+    if is_small and all(source.is_cpu and source.is_contiguous() for source in sources):
+        table, start = flat_bytes(dst).numpy().reshape(rows, -1), 0
+        for source in sources:
+            stop = start + source.nbytes // rows
+            table[:, start:stop] = flat_bytes(source).numpy().reshape(rows, stop - start)
+            start = stop
+        table[:, start:] = 0
     else:
         _join_rows_in_torch(dst, sources, rows)
 
 
-@torch.inference_mode()  # Like the kernels, it may then write to any tensor, whichever mode made it.
 def _join_rows_in_torch(dst: Tensor, sources: Sequence[Tensor], rows: int) -> None:
+    if dst.dtype not in PLAIN_DTYPES:
+        dtype = _DTYPE_OF_SIZE[dst.itemsize]
+        dst, sources = dst.view(dtype), [source.view(dtype) for source in sources]
     table, start = dst.view(rows, -1), 0
     for source in sources:
         stop = start + source.numel() // rows
@@ -81,6 +88,8 @@ def _allocate(sources: Sequence[Tensor], shape: Sequence[int], rows: int) -> Ten
 
 def _joined(sources: Sequence[Tensor], shape: Sequence[int], rows: int) -> Tensor:
     out = _allocate(sources, shape, rows)
+    if native.module and out.is_cpu and out.nbytes >= LARGE_BYTES:
+        native.module.prefer_huge_pages(out.view(-1).view(torch.uint8))
     join_rows(out, sources, rows)
     return out
 
@@ -88,4 +97,4 @@ def _joined(sources: Sequence[Tensor], shape: Sequence[int], rows: int) -> Tenso
 joined: Callable[[Sequence[Tensor], Sequence[int], int], Tensor] = define(
     "_joined(Tensor[] sources, SymInt[] shape, SymInt rows) -> Tensor", _joined, _allocate
 )
-"""`join_rows` into a new tensor. It is an op, because a tracer cannot see what a kernel writes."""
+"""`join_rows` into a new tensor. It is an op, so that a tracer sees one call on any size of input."""

@@ -1,5 +1,4 @@
 // The CUDA kernels as host functions for ctypes. Each returns null, or what went wrong.
-#include "cuda/buffers.cu"
 #include "cuda/matvec.cu"
 
 template <class Call>
@@ -11,11 +10,6 @@ const char* error_of(const Call& call) {
   } catch (const std::exception& error) {
     return (message = error.what()).c_str();
   }
-}
-
-extern "C" const char* join_rows(std::byte* dst, int64_t rows, int64_t width,
-                                 const tlu::RowJoin::Source* sources, int count) {
-  return error_of([&] { tlu::cuda::join_rows({dst, rows, width, {sources, sources + count}}, {}); });
 }
 
 // `numbers` are a layout's, or none.
