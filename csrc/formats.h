@@ -20,6 +20,8 @@ struct Layout {
   int8_t table[16] = {};
 };
 
+struct Deferred;
+
 // Row-major floats, or quantised codes.
 struct Matrix {
   const void* data = nullptr;
@@ -32,6 +34,8 @@ struct Matrix {
   // A turned matrix has these, [columns]. It multiplies the Hadamard transform of each group of x *
   // input_scales.
   const float* input_scales = nullptr;
+  // If this is set, `data` and `scales` point into a file, and only cpu/deferred.h can read the matrix.
+  const Deferred* deferred = nullptr;
 };
 
 #if defined(__CUDACC__)

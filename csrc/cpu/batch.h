@@ -48,7 +48,7 @@ class Batch {
     std::vector<Route> routes(segments.size());
     for (size_t i = 0; i < routes.size(); ++i)
       routes[i] = {linears_of(i), first_token(i), segments[i].tokens};
-    return routes;
+    return joined(std::move(routes));
   }
 
   // Applies `norm` to `count` values. `out` may be `x`.

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "cpu/blocks.h"
+#include "cpu/deferred.h"
 
 namespace tlu {
 namespace {
@@ -64,10 +65,11 @@ bool borrows(const Layer& layer) {
 }  // namespace
 
 void embed(const Kernels& kernels, const Decoder& decoder, const int64_t* ids, int64_t count, float* hidden) {
-  for (int64_t token = 0; token < count; ++token, hidden += decoder.hidden()) {
-    kernels.widen_row(decoder.embedding, ids[token], hidden);
-    multiply_by(decoder.embedding_scale, decoder.hidden(), hidden);
-  }
+  parallel_for(1, count, [&](int64_t token, TaskScratch& scratch) {
+    const auto [table, row] = readable(kernels, decoder.embedding, ids[token], 1, scratch);
+    kernels.widen_row(table, row, hidden + token * decoder.hidden());
+    multiply_by(decoder.embedding_scale, decoder.hidden(), hidden + token * decoder.hidden());
+  });
 }
 
 void run_layers(Processor processor, const std::vector<Segment>& segments, Outputs outputs, float* hidden) {

@@ -71,13 +71,13 @@ std::vector<Route> sort_by_expert(const Batch& batch, std::vector<Pick>& picks) 
   for (size_t i = 0; i < picks.size(); ++i) sorted[picks[i].row = next_row[picks[i].expert]++] = i;
 
   std::vector<Route> routes;
-  for (int i : sorted) {
-    const int segment = batch.segment_of(i / block.chosen);
-    const Linear* linears = batch.block<Experts>(segment).experts[picks[i].expert].linears;
-    if (routes.empty() || routes.back().linears != linears) routes.push_back({linears, picks[i].row, 0});
-    ++routes.back().tokens;
+  const auto key = [&](int i) { return std::pair{picks[i].expert, batch.segment_of(i / block.chosen)}; };
+  for (int begin = 0, end = 1; begin < int(sorted.size()); begin = end++) {
+    const auto [expert, segment] = key(sorted[begin]);
+    while (end < int(sorted.size()) && key(sorted[end]) == key(sorted[begin])) ++end;
+    routes.push_back({batch.block<Experts>(segment).experts[expert].linears, begin, end - begin});
   }
-  return routes;
+  return joined(std::move(routes));
 }
 
 }  // namespace

@@ -26,6 +26,7 @@ namespace sets {
 extern const Kernels TLU_SET = {
     .name = TLU_NAME(TLU_SET),
     .multiply = multiply,
+    .add_update = add_update,
     .transpose_window = transpose_window,
     .attend = attend,
     .attend_backward = attend_backward,

@@ -15,7 +15,7 @@ constexpr int kStripRows = 64;
 // Up to this many tokens, float weights are used as they stream by. For more, it pays to widen them into a
 // panel.
 constexpr int kFewTokens = 16;
-// A token's results are the same to the bit in any step of one sequence with up to this many tokens.
+// A token's results are the same to the bit in any step where its sequence has up to this many tokens.
 constexpr int kExactTokens = 8;
 // The columns of a strip that are widened at once: 128 KiB, which stays in any second-level cache.
 constexpr int kPanelDepth = 512;
@@ -51,6 +51,8 @@ struct Product {
   int64_t out_stride;
   bool add;      // adds to `out`
   float* panel;  // scratch, kPanelFloats
+  // Whether float weights skip the panel. Either way, a token's bits do not depend on the other tokens.
+  bool streams = tokens <= kFewTokens;
 };
 
 // Some rows and columns of a matrix. Both start at a multiple of kGroupColumns.
@@ -161,11 +163,16 @@ struct Repacking {
     int count;
     int size;
   } outputs[3] = {};
+  const int64_t* row_order = nullptr;  // [rows]: where each row is in the source, if not in its own place
+  int64_t first_block = 0;             // of the rows, where the outputs start
 };
 
 struct Kernels {
   const char* name;
   void (*multiply)(const Product&);
+  // The same for an adapter's `b`, whose floats are stored as [strips][columns][kStripRows]. Meanwhile it
+  // prefetches a strip of the `upcoming` one, which may lie past the last.
+  void (*add_update)(const Product&, const Matrix& upcoming, int64_t upcoming_strip);
   // The transpose of a window of up to kStripRows columns, as a matrix in `memory`, which has room for as
   // many floats for each row of whole groups. That of a quantised matrix is rounded again, since scales run
   // along the other axis now.

@@ -11,7 +11,7 @@
 namespace tlu {
 
 // y = gain * (weight x + scale * b a x) + bias. Absent parts are null, and an absent layer has no rows. `b`
-// may have more columns than `a` has rows; the rest are padding.
+// is stored as Kernels::add_update reads it.
 struct Linear {
   Matrix weight;
   Matrix a;

@@ -41,6 +41,22 @@ void relax() {
 }
 
 #if defined(__linux__)
+void undo_openmp_binding() {
+  const auto binding = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_proc_bind"));
+  const auto places = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_num_places"));
+  const auto size_of = reinterpret_cast<int (*)(int)>(dlsym(RTLD_DEFAULT, "omp_get_place_num_procs"));
+  const auto cores_of = reinterpret_cast<void (*)(int, int*)>(dlsym(RTLD_DEFAULT, "omp_get_place_proc_ids"));
+  if (!binding || !places || !size_of || !cores_of || !binding()) return;
+  cpu_set_t allowed;
+  CPU_ZERO(&allowed);
+  for (int place = 0; place < places() && size_of(place) <= CPU_SETSIZE; ++place) {
+    int cores[CPU_SETSIZE];
+    cores_of(place, cores);
+    for (int i = 0; i < size_of(place); ++i) CPU_SET(cores[i], &allowed);
+  }
+  sched_setaffinity(0, sizeof allowed, &allowed);  // An empty set is refused, which changes nothing.
+}
+
 int current_core() { return sched_getcpu(); }
 
 void leave_core(int core) {
@@ -58,6 +74,7 @@ void prefer_huge_pages(void* data, int64_t bytes) {
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 }
 #else
+void undo_openmp_binding() {}
 int current_core() { return -1; }
 void leave_core(int) {}
 void prefer_huge_pages(void*, int64_t) {}

@@ -17,6 +17,10 @@ using OpenMpParallel = void (*)(void (*function)(void*), void* argument, unsigne
 // That of the OpenMP which this process has loaded for torch, or null. Nothing here links one.
 OpenMpParallel openmp_parallel();
 
+// With OMP_PROC_BIND, OpenMP ties the thread that loads it to one core, and new threads inherit that. This
+// lets the calling thread run on all of OpenMP's cores again.
+void undo_openmp_binding();
+
 // The core that this thread is on, or -1 where that cannot be known.
 int current_core();
 

@@ -13,20 +13,26 @@ struct Route {
   const Linear* linears;
   int first;
   int tokens;
+  // Whether each sequence has few rows here. That alone sets the order in which floats are summed, so a
+  // token's bits do not depend on the other sequences in its step.
+  bool is_short = tokens <= kFewTokens;
 };
+
+// Makes one route of neighbours that are alike. Each of `routes` has the rows of one sequence.
+std::vector<Route> joined(std::vector<Route> routes);
 
 // The forms in which linears [first, first + count) of the routes read their input.
 Forms forms_read(const std::vector<Route>& routes, int first, int count = 1);
 
-// Multiplies one input by several neighbouring linear layers. Neighbouring routes that share their base
-// matrices read them once.
+// Multiplies one input by several neighbouring linear layers, in one job. Neighbouring routes that share
+// their base matrices read them once.
 class Projector {
  public:
   // The most tokens in one task: enough to pay for upcasting a strip, and few enough to share 512 between
-  // threads.
+  // two threads.
   static constexpr int kTaskTokens = 256;
 
-  // One strip of an output, for some tokens of routes [first_route, end_route).
+  // A strip of an output or half of one, for some tokens of routes [first_route, end_route).
   struct Task {
     int first_route;
     int end_route;
@@ -36,12 +42,11 @@ class Projector {
     int rows = 0;
   };
 
-  // Starts on linears [first, first + count) of each route: runs the adapters' first halves, which all strips
-  // need.
+  // Plans linears [first, first + count) of each route.
   Projector(Processor, const std::vector<Route>& routes, const Activations& input, int first, int count = 1);
 
   int64_t rows(int linear) const { return routes_[0].linears[linear].weight.rows; }
-  int64_t tasks(int linear) const { return divide_up(rows(linear), kStripRows) * first_strips_.size(); }
+  int64_t tasks(int linear) const { return divide_up(rows(linear), task_rows_) * top_tasks_.size(); }
   Task task(int linear, int64_t index) const;
 
   // Writes a task's results to out[token][row], counting both from the task's first.
@@ -51,9 +56,20 @@ class Projector {
   void compute_all(std::initializer_list<float*> outputs) const;
 
  private:
-  void reduce(int linear, const Route&, TaskScratch&) const;
-  void multiply(const Matrix& weight, const Task&, float* out, int64_t stride, TaskScratch&) const;
-  void adapt(int linear, const Route&, const Task&, float* out, int64_t stride, TaskScratch&) const;
+  // The first half of an adapter, scale * a x, for some tokens.
+  struct Reduction {
+    const Linear* layer;
+    int linear;
+    int first_token;
+    int tokens;
+  };
+
+  void cut_tokens(int count, int most_tokens);
+  void plan_reductions(int count);
+  void reduce(const Reduction&) const;
+  void multiply_floats(int linear, const Task&, float* out, int64_t stride, TaskScratch&) const;
+  void multiply_codes(const Matrix& weight, const Task&, float* out, int64_t stride, TaskScratch&) const;
+  void adapt(int linear, int route, const Task&, float* out, int64_t stride) const;
   float* reduced(int linear, int token) const {
     return reduced_ + (int64_t{linear - first_} * tokens_ + token) * rank_;
   }
@@ -63,9 +79,12 @@ class Projector {
   Activations input_;
   int first_;
   int tokens_;
-  std::vector<Task> first_strips_;
+  int task_rows_ = kStripRows;
+  std::vector<Task> top_tasks_;  // those that start at row 0
+  std::vector<Reduction> reductions_;
+  mutable Prelude reducing_;
   int64_t rank_ = 0;          // the largest
-  float* reduced_ = nullptr;  // [linears][tokens][rank_]: scale * a x
+  float* reduced_ = nullptr;  // [linears][tokens][rank_]
 };
 
 }  // namespace tlu

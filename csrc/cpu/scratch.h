@@ -36,11 +36,14 @@ class Scratch {
 constexpr int kMaxHeads = 1024;
 constexpr int kMaxHeadDim = 1024;
 constexpr int kMaxExperts = 1024;
+// The widest matrix that can be read in a file's own layout. No layout has over 10 bits for a weight.
+constexpr int kMaxDeferredColumns = 32768;
 
 // What a task may use while it runs. Each thread has one, so that no task allocates.
 struct alignas(64) TaskScratch {
   float panel[kPanelFloats];
   float results[kMaxHeads * kKeyBlock];
+  uint8_t strip[kStripRows * kMaxDeferredColumns * 10 / 8];  // Pages that no task touches take no memory.
 };
 
 }  // namespace tlu

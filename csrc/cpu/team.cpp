@@ -73,86 +73,145 @@ int64_t drain(Share* shares, int size, int rank, const Run& run) {
 
 // A job ends when its tasks are done, not when every thread has checked in. So a worker that is asleep or
 // has lost its core delays nobody, unless it holds a task.
+class Job {
+ public:
+  // `core` is the one that workers should keep off, or -1.
+  void start(int size, int core, int64_t count, TaskFunction function, const void* context) {
+    function_ = function;
+    context_ = context;
+    size_.store(size, std::memory_order_relaxed);
+    core_.store(core, std::memory_order_relaxed);
+    unfinished_.store(count, std::memory_order_relaxed);
+    deal(shares_, size, count);
+  }
+
+  bool needs(int rank) const { return !shares_[rank].empty(); }
+  int core() const { return core_.load(std::memory_order_relaxed); }
+  bool is_done() const { return unfinished_.load(std::memory_order_acquire) == 0; }
+
+  // The function and its context are read only after a claim, which keeps the job from ending.
+  void work(int rank, TaskScratch& scratch) {
+    const int64_t done = drain(shares_, size_.load(std::memory_order_relaxed), rank,
+                               [&](int64_t task) { function_(context_, task, scratch); });
+    if (done) unfinished_.fetch_sub(done, std::memory_order_release);
+  }
+
+ private:
+  Share shares_[kMaxThreads];
+  alignas(64) std::atomic<int64_t> unfinished_{0};
+  TaskFunction function_ = nullptr;
+  const void* context_ = nullptr;
+  std::atomic<int> size_{1};
+  std::atomic<int> core_{-1};
+};
+
+// Where one worker sleeps. Waking a worker that is awake costs one load.
+class alignas(64) Sleeper {
+ public:
+  template <class Condition>
+  void sleep_unless(const Condition& is_needed) {
+    std::unique_lock lock(mutex_);
+    is_asleep_.store(true);
+    if (is_needed()) is_asleep_.store(false);
+    woken_.wait(lock, [&] { return !is_asleep_.load(); });
+  }
+
+  void wake() {
+    if (!is_asleep_.load()) return;
+    std::unique_lock lock(mutex_);
+    is_asleep_.store(false);
+    lock.unlock();
+    woken_.notify_one();
+  }
+
+ private:
+  std::atomic<bool> is_asleep_{false};
+  std::mutex mutex_;
+  std::condition_variable woken_;
+};
+
+// Each calling thread has a job of its own, and rank 0 in it. The worker of rank r serves all jobs that have
+// more than r threads.
 class Team {
  public:
   bool try_run(int threads, int64_t count, TaskFunction function, const void* context, TaskScratch& scratch) {
-    if (busy_.exchange(true, std::memory_order_acquire)) return false;
-    const int size = resize(threads);
-    function_ = function;
-    context_ = context;
-    leader_core_.store(platform::current_core(), std::memory_order_relaxed);
-    unfinished_.store(count, std::memory_order_relaxed);
-    deal(shares_, size, count);
-    if (sleeping_.load() > started_ - size) {
-      std::lock_guard lock(sleep_mutex_);
-      wake_.notify_all();
+    const int slot = take_slot();
+    if (slot < 0) return false;
+    // Each of the other callers keeps a core busy.
+    const int others = __builtin_popcount(taken_slots_.load(std::memory_order_relaxed)) - 1;
+    const int size = start_workers(std::clamp<int64_t>(threads - others, 1, count));
+    Job& job = jobs_[slot];
+    job.start(size, others ? -1 : platform::current_core(), count, function, context);
+    for (int rank = 1; rank < size; ++rank) sleepers_[rank].wake();
+    job.work(0, scratch);
+    while (!spin_briefly([&] { return job.is_done(); })) {
     }
-    work(0, scratch);
-    while (!spin_briefly([&] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
-    }
-    busy_.store(false, std::memory_order_release);
+    taken_slots_.fetch_and(~(1u << slot), std::memory_order_release);
     return true;
   }
 
  private:
-  int resize(int size) {
+  static constexpr int kMaxCallers = 16;
+
+  // -1 if all are taken.
+  int take_slot() {
+    for (int slot = 0; slot < kMaxCallers; ++slot) {
+      if (taken_slots_.fetch_or(1u << slot, std::memory_order_acquire) >> slot & 1) continue;
+      if (!(used_slots_.load() >> slot & 1)) used_slots_.fetch_or(1u << slot);
+      return slot;
+    }
+    return -1;
+  }
+
+  // Gives `size`, or less if the system has no more threads or memory to give. Fewer do the same job.
+  int start_workers(int size) {
+    if (size <= started_.load()) return size;
+    std::lock_guard lock(start_mutex_);
     try {
       for (; started_ < size; ++started_) {
         std::unique_ptr<TaskScratch> scratch(new TaskScratch);
-        std::thread([this, rank = started_, scratch = std::move(scratch)] {
+        std::thread([this, rank = started_.load(), scratch = std::move(scratch)] {
           serve(rank, *scratch);
         }).detach();
       }
     } catch (const std::exception&) {
-      size = started_;  // The system has no more threads or memory to give, and fewer do the same job.
-    }
-    if (size_.load() != size) {
-      std::lock_guard lock(sleep_mutex_);
-      size_.store(size);
-      wake_.notify_all();
+      return started_;
     }
     return size;
   }
 
-  // The job's fields are read only after a claim, which keeps the job from ending.
-  void work(int rank, TaskScratch& scratch) {
-    const int64_t done =
-        drain(shares_, size_.load(), rank, [&](int64_t task) { function_(context_, task, scratch); });
-    if (done) unfinished_.fetch_sub(done, std::memory_order_release);
+  Job* job_that_needs(int rank) {
+    for (unsigned slots = used_slots_.load(); slots; slots &= slots - 1) {
+      Job& job = jobs_[__builtin_ctz(slots)];
+      if (job.needs(rank)) return &job;
+    }
+    return nullptr;
   }
 
   [[noreturn]] void serve(int rank, TaskScratch& scratch) {
-    const auto needed = [&] { return !shares_[rank].empty(); };
+    platform::undo_openmp_binding();
+    const auto is_needed = [&] { return job_that_needs(rank) != nullptr; };
     while (true) {
       const auto spin_deadline = std::chrono::steady_clock::now() + kAwakeTime;
-      while (!spin_briefly(needed)) {
+      while (!spin_briefly(is_needed)) {
         if (std::chrono::steady_clock::now() < spin_deadline) continue;
-        std::unique_lock lock(sleep_mutex_);
-        ++sleeping_;
-        wake_.wait(lock, needed);
-        --sleeping_;
+        sleepers_[rank].sleep_unless(is_needed);
         break;
       }
-      // A scheduler that saves power may wake a worker on the core of its waker, and leave it there.
-      platform::leave_core(leader_core_.load(std::memory_order_relaxed));
-      work(rank, scratch);
+      while (Job* job = job_that_needs(rank)) {
+        // A scheduler that saves power may wake a worker on the core of its waker, and leave it there.
+        platform::leave_core(job->core());
+        job->work(rank, scratch);
+      }
     }
   }
 
-  Share shares_[kMaxThreads];
-
-  alignas(64) std::atomic<int64_t> unfinished_{0};
-  TaskFunction function_ = nullptr;
-  const void* context_ = nullptr;
-  std::atomic<int> leader_core_{-1};
-
-  alignas(64) std::atomic<int> size_{1};
-  std::atomic<int> sleeping_{0};
-
-  alignas(64) std::atomic<bool> busy_{false};
-  int started_ = 1;
-  std::mutex sleep_mutex_;
-  std::condition_variable wake_;
+  Job jobs_[kMaxCallers];
+  Sleeper sleepers_[kMaxThreads];
+  alignas(64) std::atomic<unsigned> taken_slots_{0};  // a bit for each job that is running
+  alignas(64) std::atomic<unsigned> used_slots_{0};   // and for each that ever has, which idle workers watch
+  std::atomic<int> started_{1};
+  std::mutex start_mutex_;
 };
 
 // Never destroyed, because its threads live until the process exits. A fork's child has none of those
@@ -187,6 +246,11 @@ void run_on_torch_threads(int threads, int64_t count, TaskFunction function, con
 }
 
 }  // namespace
+
+void Prelude::wait(int64_t count) const {
+  while (!spin_briefly([&] { return done_.load(std::memory_order_acquire) == count; })) {
+  }
+}
 
 OnTorchThreads::OnTorchThreads() { is_on_torch_threads = platform::openmp_parallel() != nullptr; }
 OnTorchThreads::~OnTorchThreads() { is_on_torch_threads = false; }

@@ -1,6 +1,8 @@
-// The kernels that make quantised matrices, as methods of one instruction set.
+// The kernels that make quantised matrices, and the matrices that wait to be repacked.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
+#include "cpu/deferred.h"
 #include "cpu/team.h"
 #include "python/weights.h"
 
@@ -25,29 +27,44 @@ void quantize(const Kernels& kernels, int threads, const Handle<Matrix>& matrix,
   });
 }
 
-void repack(const Kernels& kernels, int threads, const Typed<uint8_t, nb::ndim<3>>& source,
-            const Typed<int32_t, nb::shape<-1, 5>>& moves, const Typed<int32_t, nb::ndim<1>>& inverted,
-            const std::vector<OutputArray>& outputs) {
+using Source = Typed<uint8_t, nb::ndim<3>>;
+using Moves = Typed<int32_t, nb::shape<-1, 5>>;
+using Inverted = Typed<int32_t, nb::ndim<1>>;
+
+template <class Any>
+void require_memory(const Any& array) {
+  require(reinterpret_cast<uintptr_t>(array.data()) % array.itemsize() == 0, "an array is misaligned");
+  require(array.data(), "an array has no memory");
+}
+
+// A job with no outputs yet.
+Repacking checked_repacking(const Source& source, const Moves& moves, const Inverted& inverted) {
   require(in_range(source.shape(0)) && in_range(source.shape(1)) && source.shape(2) <= 4 * kMaxUnitWords &&
-              in_range(moves.shape(0)) && inverted.shape(0) <= kMaxUnitWords && outputs.size() <= 3,
+              in_range(moves.shape(0)) && inverted.shape(0) <= kMaxUnitWords,
           "a size is out of range");
-  require(reinterpret_cast<uintptr_t>(moves.data()) % 4 == 0 &&
-              reinterpret_cast<uintptr_t>(inverted.data()) % 4 == 0,
-          "an array is misaligned");
-  require(source.data() && moves.data() && inverted.data(), "an array has no memory");
-  Repacking job{source.data(),
-                int64_t(source.shape(0)),
-                int64_t(source.shape(1)),
-                int(source.shape(2)),
-                reinterpret_cast<const Move*>(moves.data()),
-                int(moves.shape(0)),
-                reinterpret_cast<const uint32_t*>(inverted.data()),
-                int(inverted.shape(0))};
+  require_memory(source);
+  require_memory(moves);
+  require_memory(inverted);
+  const Repacking job{source.data(),
+                      int64_t(source.shape(0)),
+                      int64_t(source.shape(1)),
+                      int(source.shape(2)),
+                      reinterpret_cast<const Move*>(moves.data()),
+                      int(moves.shape(0)),
+                      reinterpret_cast<const uint32_t*>(inverted.data()),
+                      int(inverted.shape(0))};
   for (const Move* move = job.moves; move < job.moves + job.move_count; ++move) {
     require(move->word < divide_up(job.unit_bytes, 4) && move->target < inverted.shape(0) &&
                 move->left < 32 && move->right < 32,
             "a move is out of range");
   }
+  return job;
+}
+
+void repack(const Kernels& kernels, int threads, const Source& source, const Moves& moves,
+            const Inverted& inverted, const std::vector<OutputArray>& outputs) {
+  require(outputs.size() <= 3, "the number of outputs is out of range");
+  Repacking job = checked_repacking(source, moves, inverted);
   const int64_t blocks = divide_up(job.rows, kBlockRows), slots = blocks * job.units * kBlockRows;
   int64_t targets = 0;
   for (size_t i = 0; i < outputs.size(); ++i) {
@@ -63,9 +80,62 @@ void repack(const Kernels& kernels, int threads, const Typed<uint8_t, nb::ndim<3
   parallel_for(threads, blocks, [&](int64_t block) { kernels.repack_block(job, block); });
 }
 
+// A deferred matrix, and once there is one, the repacked matrix that it stands for.
+struct HeldDeferred : Deferred {
+  Handle<Matrix> held;
+};
+
+// Its scales are float16.
+Handle<Matrix> make_deferred_matrix(const Source& source, const Moves& moves, const Inverted& inverted,
+                                    const std::optional<Typed<int64_t, nb::ndim<1>>>& row_order,
+                                    const std::vector<int>& numbers, bool has_multipliers) {
+  const auto deferred = std::make_shared<HeldDeferred>();
+  Repacking& job = deferred->job;
+  job = checked_repacking(source, moves, inverted);
+  const Layout layout = read_layout(numbers);
+  const int groups = 1 << layout.scale_shift, factors = layout.offsets ? 2 : 1;
+  const int64_t columns = job.units * groups * kGroupColumns;
+  require(columns <= kMaxDeferredColumns, "the width is out of range");
+  job.outputs[0] = {nullptr, groups * layout.bits, 4};
+  job.outputs[1] = {nullptr, factors, 2};
+  job.outputs[2] = {nullptr, has_multipliers ? groups * group_parts(layout.bits) * factors : 0, 1};
+  require(job.outputs[0].count + factors + job.outputs[2].count == job.targets,
+          "the layout does not fit the plan");
+
+  Handle<Matrix> handle{
+      {job.source, job.source, Format::kFloat16, job.rows, columns, nullptr, layout, nullptr, deferred.get()},
+      {Array(source), Array(moves), Array(inverted)},
+      {},
+      {deferred}};
+  if (!row_order) return handle;
+  require_memory(*row_order);
+  require_shape(*row_order, {job.rows});
+  job.row_order = row_order->data();
+  const auto is_row = [&](int64_t row) { return row >= 0 && row < job.rows; };
+  require(std::all_of(job.row_order, job.row_order + job.rows, is_row), "a row is out of range");
+  handle.arrays.push_back(Array(*row_order));
+  return handle;
+}
+
+// From now on, all that was made from the deferred `matrix` reads `repacked`. Only the first call counts.
+void settle_matrix(const Handle<Matrix>& matrix, const Handle<Matrix>& repacked) {
+  const Matrix &before = matrix.view, &after = repacked.view;
+  require(before.deferred && after.scales && !after.deferred && !after.input_scales &&
+              before.rows == after.rows && before.columns == after.columns,
+          "expected a deferred matrix, and a quantised one of its size");
+  auto& deferred = static_cast<HeldDeferred&>(*matrix.deferred[0]);
+  if (deferred.repacked.load()) return;
+  deferred.held = repacked;
+  deferred.repacked.store(&deferred.held.view, std::memory_order_release);
+}
+
 }  // namespace
 
-void define_converters(nb::class_<Kernels>& kernels) {
+void define_converters(nb::module_& module, nb::class_<Kernels>& kernels) {
+  module.attr("max_deferred_columns") = kMaxDeferredColumns;
+  module.def("deferred_matrix", make_deferred_matrix, "source"_a.noconvert(), "moves"_a.noconvert(),
+             "inverted"_a.noconvert(), "row_order"_a.noconvert().none(), "layout"_a, "has_multipliers"_a);
+  module.def("settle_matrix", settle_matrix, "matrix"_a, "repacked"_a);
   kernels
       .def("quantize", quantize, "threads"_a, "matrix"_a, "codes"_a.noconvert(), "scales"_a.noconvert(),
            "bits"_a)

@@ -209,7 +209,7 @@ void define_decoder(nb::module_& module) {
   nb::class_<States>(module, "States");
   module.def("states", make_states, "layers"_a.noconvert());
   nb::class_<Kernels> methods(module, "Kernels");
-  define_converters(methods);
+  define_converters(module, methods);
   define_operators(methods);
   define_sampling(methods);
   methods.def_prop_ro("name", [](const Kernels& kernels) { return kernels.name; })

@@ -26,6 +26,7 @@ void multiply(const Kernels& kernels, int threads, const Handle<Matrix>& matrix,
               const OutputArray& out, bool transposed, const OptionalArray& bias, int terms) {
   require(x.ndim() == 2 && in_range(x.shape(0)), "the number of tokens is out of range");
   require(!transposed || !matrix.view.input_scales, "the caller has to rotate a transposed product back");
+  require(!matrix.view.deferred, "the matrix has to be repacked first");
   require(!transposed || !bias, "a transposed product has no bias");
   require(terms == 1 || (terms == 2 && !matrix.view.input_scales), "the input cannot have that many terms");
   const int tokens = x.shape(0);

@@ -35,10 +35,12 @@ Handle<Linear> make_linear(const Handle<Matrix>& weight, const OptionalArray& a,
   require(a.has_value() == b.has_value(), "a and b go together");
   if (a) {
     linear.a = handle.adopt(make_float_matrix(*a));
-    linear.b = handle.adopt(make_float_matrix(*b));
-    require(linear.a.columns == linear.weight.columns && linear.b.rows == linear.weight.rows &&
-                linear.a.rows <= linear.b.columns,
+    const int64_t rows = linear.weight.rows, rank = linear.a.rows;
+    require(linear.a.columns == linear.weight.columns && b->ndim() == 3 && int64_t(b->shape(1)) == rank,
             "a and b do not fit the weight");
+    require_shape(*b, {divide_up(rows, kStripRows), rank, kStripRows});
+    linear.b = {b->data(), nullptr, float_format(*b), rows, rank};
+    handle.arrays.push_back(*b);
   }
   linear.scale = scale;
   linear.gain = adopt_vector(handle, gain, linear.weight.rows);
@@ -85,6 +87,7 @@ void define_weights(nb::module_& module) {
   nb::class_<Handle<Linear>>(module, "Linear");
   nb::class_<Handle<Decoder>>(module, "Decoder");
 
+  module.attr("strip_rows") = kStripRows;
   module.def("float_matrix", make_float_matrix, "data"_a.noconvert());
   module.def("quantized_matrix", make_quantized_matrix, "codes"_a.noconvert(), "scales"_a.noconvert(),
              "multipliers"_a.noconvert().none(), "layout"_a, "rows"_a, "columns"_a,

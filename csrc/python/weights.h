@@ -2,6 +2,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -21,11 +22,13 @@ struct Handle {
   std::vector<Array> arrays;
   // The kinds and sizes that a view must share with another to run in the same step, or a state to fit it.
   std::vector<int64_t> sizes;
+  std::vector<std::shared_ptr<Deferred>> deferred = {};  // what its matrices point to
 
   template <class Part>
   const Part& adopt(const Handle<Part>& part) {
     arrays.insert(arrays.end(), part.arrays.begin(), part.arrays.end());
     sizes.insert(sizes.end(), part.sizes.begin(), part.sizes.end());
+    deferred.insert(deferred.end(), part.deferred.begin(), part.deferred.end());
     return part.view;
   }
 };
@@ -55,7 +58,7 @@ Norm adopt_norm(Handle<View>& handle, const OptionalArray& gains, int64_t size) 
 
 void define_weights(nb::module_& module);
 void define_blocks(nb::module_& module);
-void define_converters(nb::class_<Kernels>& kernels);
+void define_converters(nb::module_& module, nb::class_<Kernels>& kernels);
 void define_operators(nb::class_<Kernels>& kernels);
 void define_sampling(nb::class_<Kernels>& kernels);
 

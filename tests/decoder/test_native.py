@@ -147,13 +147,16 @@ def sound_calls():
     repack = [2, torch.zeros(17, 3, 5, dtype=torch.uint8), moves, torch.zeros(3, dtype=torch.int32), outputs]
     rows, entries = (2, 5, HEADS, HEAD_DIM), (2, 5, HEAD_DIM)
     attend = [2, *ones(rows, entries, entries), 3, 0.0, *ones(rows, rows[:3])]
+    deferred = [*repack[1:3], torch.zeros(3, dtype=torch.int32), torch.arange(17), [2, 32, 0], False]
+    codes = torch.zeros(2, 3, 2, 16, 4, dtype=torch.uint8)
+    repacked = module.quantized_matrix(codes, torch.zeros(2, 3, 16).half(), None, [2, 32, 0], 17, 96)
     return {
         "float_matrix": (module.float_matrix, ones((VOCAB, HIDDEN))),
         "quantized_matrix": (
             module.quantized_matrix,
             [*packed(), torch.zeros(2, 1, 16, dtype=torch.int8), [8, 32, 0], VOCAB, HIDDEN],
         ),
-        "linear": (module.linear, [table, *ones((3, HIDDEN), (VOCAB, 3)), 1.0, *ones(VOCAB, VOCAB)]),
+        "linear": (module.linear, [table, *ones((3, HIDDEN), (1, 3, 64)), 1.0, *ones(VOCAB, VOCAB)]),
         "attention": (module.attention, attention),
         "convolution": (module.convolution, convolution),
         "delta_rule": (module.delta_rule, delta_rule),
@@ -175,6 +178,8 @@ def sound_calls():
         "head": (kernels.head, [2, segments[0][0], *ones((4, HIDDEN), (4, VOCAB))]),
         "quantize": (kernels.quantize, [2, table, *packed(), 8]),
         "repack": (kernels.repack, repack),
+        "deferred_matrix": (module.deferred_matrix, deferred),
+        "settle_matrix": (module.settle_matrix, [module.deferred_matrix(*deferred), repacked]),
         "sample": (kernels.sample, [torch.ones(VOCAB), 0.8, 3, 0.9, 0.1, 0.5]),
         "likeliest": (kernels.likeliest, [torch.ones(VOCAB), 1.0]),
         "probe_reading": (kernels.probe_reading, [2, torch.ones(64, 256), 4]),
@@ -208,8 +213,8 @@ NAMES = list(sound_calls()) if native.module else []
 def test_every_entry_point_is_listed_and_takes_its_sound_arguments():
     members = vars(native.module) | vars(native.module.Kernels)
     functions = {name for name, value in members.items() if type(value).__name__ in ("nb_func", "nb_method")}
-    buffers = {name for name in functions if name.startswith("cuda") or name == "join_rows"}
-    assert functions - buffers - {"supported_kernels"} == {name.split()[0] for name in NAMES}
+    on_cards = {name for name in functions if name.startswith("cuda")}
+    assert functions - on_cards - {"supported_kernels"} == {name.split()[0] for name in NAMES}
     for name in NAMES:
         call(name)
 
@@ -247,13 +252,13 @@ def spoiled_tensors(name, path, tensor):
         yield "misaligned", misaligned(tensor)
     yield "with another axis", tensor[None]
     yield "without an axis", tensor[0].clone()
-    # A new matrix may have any size, and a rope fewer pairs. `a` may have fewer rows than `b` has columns.
-    free = {("float_matrix", (0,)): (0, 1), ("attention", (8,)): (0,), ("linear", (1,)): (0,)}
+    # A new matrix may have any size, and a rope fewer pairs.
+    free = {("float_matrix", (0,)): (0, 1), ("attention", (8,)): (0,)}
     # A step compares a state's sizes with its layer's.
     free |= {("states", (0, 0, 0)): (2,), ("states", (0, 1, 0)): (0, 1), ("states", (0, 2, 0)): (0, 1)}
     free |= {("convolution", (1,)): (0,), ("delta_rule", (1,)): (0,)}  # Fewer taps.
     free |= {("attend_backward", (10,)): (1,)}  # Fewer parts.
-    free |= {("sample", (0,)): (0,), ("likeliest", (0,)): (0,)}
+    free |= {("sample", (0,)): (0,), ("likeliest", (0,)): (0,), ("deferred_matrix", (0,)): (1,)}
     for axis in set(range(tensor.ndim)) - set(free.get((name, path), ())):
         yield f"short on axis {axis}", shortened(tensor, axis)
 
@@ -323,6 +328,12 @@ OUT_OF_RANGE = [
     ("repack", (1,), torch.zeros(17, 3, 321, dtype=torch.uint8), "out of range"),
     ("repack", (4,), lambda outputs: outputs * 2, "out of range"),
     ("repack", (4,), lambda outputs: outputs[:1], "do not fit"),
+    *[("deferred_matrix", (3,), torch.full((17,), row), "a row is out of range") for row in (-1, 17)],
+    ("deferred_matrix", (0,), torch.zeros(17, 1025, 5, dtype=torch.uint8), "width is out of range"),
+    ("deferred_matrix", (5,), True, "does not fit the plan"),
+    ("settle_matrix", (0,), lambda _: call("quantized_matrix"), "expected a deferred matrix"),
+    ("settle_matrix", (1,), lambda _: call("quantized_matrix"), "of its size"),
+    ("settle_matrix", (1,), lambda _: call("deferred_matrix"), "a quantised one"),
     ("linear", (1,), None, "go together"),
     ("linear", (2,), None, "go together"),
     ("linear", (1,), torch.ones(4, HIDDEN), "do not fit"),

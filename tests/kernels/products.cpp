@@ -318,6 +318,10 @@ TEST(repacking_moves_each_rows_bits) {
       moves.push_back({i * 13 % (unit_bytes / 4), i, i % 2 * i, (1 - i % 2) * i, 0xfff7ff7f - i});
       inverted.push_back(0x80010203 * i);
     }
+    std::vector<int64_t> order(rows);
+    std::iota(order.begin(), order.end(), 0);
+    const bool is_reordered = rows > 32;
+    if (is_reordered) std::reverse(order.begin(), order.end());
     Expected expected;
     for (int output = 0, first = 0; output < 3; first += kCounts[output++]) {
       for (int i = 0; i < blocks * kUnits * kCounts[output] * 16; ++i) {
@@ -325,7 +329,7 @@ TEST(repacking_moves_each_rows_bits) {
         const Move& move = moves[first + i / 16 % kCounts[output]];
         uint32_t word = 0;
         if (row < rows)
-          std::memcpy(&word, &bytes[(row * kUnits + unit % kUnits) * unit_bytes + 4 * move.word], 4);
+          std::memcpy(&word, &bytes[(order[row] * kUnits + unit % kUnits) * unit_bytes + 4 * move.word], 4);
         word = (word << move.left >> move.right & move.mask) ^ inverted[move.target];
         for (int byte = 0; byte < kSizes[output]; ++byte) expected.add(word >> 8 * byte & 255);
       }
@@ -334,6 +338,7 @@ TEST(repacking_moves_each_rows_bits) {
             [&, rows = rows, unit_bytes = unit_bytes](const Kernels& kernels) {
               Repacking job{bytes.data(), rows,     kUnits,          unit_bytes,
                             moves.data(), kTargets, inverted.data(), kTargets};
+              job.row_order = is_reordered ? order.data() : nullptr;
               std::vector<uint8_t> outputs[3];
               for (int i = 0; i < 3; ++i) {
                 outputs[i].resize(blocks * kUnits * kCounts[i] * 16 * kSizes[i]);

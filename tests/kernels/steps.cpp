@@ -79,9 +79,7 @@ class Step {
     std::thread([&] {
       for (Outputs outputs : {Outputs::kAll, Outputs::kLastOfEachSegment, Outputs::kNone}) {
         std::vector<Stored> memory = memory_;
-        std::vector<State> caches = caches_;
-        for (size_t i = 0; i < caches.size(); ++i)
-          caches[i].data = caches[i].kept_data = memory[owner(i)].bytes.data();
+        const std::vector<State> caches = caches_in(memory);
         Floats hidden = hidden_, logits(outputs == Outputs::kAll ? tokens_ * kVocabulary : 0);
         run_layers(processor, segments_on(caches), outputs, hidden.data());
         if (outputs == Outputs::kAll) run_head(processor, segments_, hidden.data(), logits.data());
@@ -92,6 +90,22 @@ class Step {
       }
     }).join();
     return found;
+  }
+
+  // The last layer's outputs from steps that each have `size` of the sequences.
+  Floats run_in_steps_of(size_t size, Processor processor) const {
+    std::vector<Stored> memory = memory_;
+    const std::vector<State> caches = caches_in(memory);
+    const std::vector<Segment> segments = segments_on(caches);
+    Floats hidden = hidden_;
+    float* rows = hidden.data();
+    for (size_t first = 0; first < segments.size(); first += size) {
+      const std::vector<Segment> step(&segments[first],
+                                      segments.data() + std::min(first + size, segments.size()));
+      run_layers(processor, step, Outputs::kAll, rows);
+      for (const Segment& segment : step) rows += segment.tokens * shape_.hidden;
+    }
+    return hidden;
   }
 
   // The same list, as the scalar model gives it.
@@ -124,6 +138,13 @@ class Step {
     to.insert(to.end(), from.begin(), from.end());
   }
 
+  std::vector<State> caches_in(std::vector<Stored>& memory) const {
+    std::vector<State> caches = caches_;
+    for (size_t i = 0; i < caches.size(); ++i)
+      caches[i].data = caches[i].kept_data = memory[owner(i)].bytes.data();
+    return caches;
+  }
+
   std::vector<Segment> segments_on(const std::vector<State>& caches) const {
     std::vector<Segment> segments = segments_;
     for (size_t i = 0; i < segments.size(); ++i) segments[i].states = &caches[i * layers_];
@@ -148,6 +169,18 @@ class Step {
         matrices_.emplace_back(Stored::random(format, rows, columns, 2 / std::sqrt(columns)));
     weights_[stored.bytes.data()] = stored.values();
     return stored.view();
+  }
+
+  // An adapter's `b`, which is stored as [strips][columns][kStripRows].
+  Matrix make_strips(Storage format, int64_t rows, int64_t columns) {
+    const Stored& stored = matrices_.emplace_back(
+        Stored::random(format, divide_up(rows, kStripRows) * columns, kStripRows, 2 / std::sqrt(columns)));
+    Floats& values = weights_[stored.bytes.data()];
+    for (int64_t i = 0; i < rows * columns; ++i) {
+      const int64_t row = i / columns;
+      values.push_back(stored.at(row / kStripRows * columns + i % columns, row % kStripRows));
+    }
+    return {stored.bytes.data(), nullptr, stored.view().format, rows, columns};
   }
 
   // A turned matrix multiplies its padding too. All that read hidden rows share their input scales.
@@ -263,12 +296,12 @@ class Step {
     adapt(decoder.head, rank);
   }
 
-  // Odd ranks come with gains, as in DoRA, and with padding in `b`.
+  // Odd ranks come with gains, as in DoRA.
   void adapt(Linear& linear, int rank) {
     if (rank == 0 || !linear.weight.rows) return;
     const Storage format = kFloatFormats[rank % 3];
     linear.a = make_matrix(format, rank, linear.weight.columns);
-    linear.b = make_matrix(format, linear.weight.rows, rank + rank % 2 * 3);
+    linear.b = make_strips(format, linear.weight.rows, rank);
     linear.scale = 0.5;
     linear.gain = rank % 2 ? gains(linear.weight.rows) : nullptr;
   }
@@ -301,7 +334,7 @@ void check_step(const Shape& model, Storage format, Format cache, const std::vec
   const double margin = is_quantized(format) || cache != Format::kFloat32 ? 2 : 8;
   compare(what, {exact, std::vector<double>(exact.size(), margin * noise)}, [&](const Kernels& kernels) {
     const Floats alone = step.run({kernels, 1});
-    for (int threads : {2, 5}) {
+    for (int threads : {2, 5, 64}) {
       expect(step.run({kernels, threads}) == alone,
              text(kernels.name, what, "changes with", threads, "threads"));
     }
@@ -323,6 +356,21 @@ TEST(steps_of_sequences_with_different_adapters) {
       {1, 3, 0}, {3, 300, kStripRows + 1, 280}, {1, 0, 2}, {11, 40, 1, 6}};
   for (Storage format : {Storage(Format::kBFloat16), kInt8, kInt4}) {
     for (const Shape* model : {&kPlain, &kOrnate}) check_step(*model, format, Format::kFloat32, sequences);
+  }
+}
+
+TEST(a_sequence_has_the_same_bits_whatever_shares_its_step) {
+  std::vector<Sequence> sequences = {{40, 0, 2}, {3, 300, 0}, {kFewTokens + 1, 5, 0}, {kFewTokens, 0, 3}};
+  for (int i = 0; i < 20; ++i) sequences.push_back({1, i, i / 4});
+  for (Storage format : {Storage(Format::kBFloat16), kInt4}) {
+    for (const Shape* model : {&kOrnate, &kHybrid}) {
+      const Step step(*model, format, Format::kFloat16, sequences);
+      for (const Kernels* kernels : instruction_sets()) {
+        expect(
+            step.run_in_steps_of(sequences.size(), {*kernels, 3}) == step.run_in_steps_of(1, {*kernels, 1}),
+            text(kernels->name, format, "hidden", model->hidden));
+      }
+    }
   }
 }
 

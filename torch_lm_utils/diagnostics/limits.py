@@ -43,7 +43,7 @@ def measure_limits() -> Limits:
     """Time loops that only read or only multiply, and keep each one's best run. Takes about a second."""
     if not native.module:
         raise UnsupportedError(f"The machine's limits cannot be measured: {native.why_missing}.")
-    probes, threads = native.kernels(), torch.get_num_threads()
+    probes, threads = native.kernels(), native.threads()
     data = torch.empty(_PROBE_BYTES, dtype=torch.uint8, device="cpu")
     native.module.prefer_huge_pages(data)
     data.numpy().fill(1)  # Pages that were never written are all the same one.

@@ -62,7 +62,7 @@ def _report(model: Model, phases: dict[str, tuple[int, int, float]]) -> Summary:
     if isinstance(model, ExportedModel):  # Its runtime decides what is read and computed.
         facts["threads"] = model._engine.backend.plan.runtime.threads
         return Summary("Speed", facts, _COLUMNS[:2], list(rows.values()))
-    facts["threads"] = torch.get_num_threads()
+    facts["threads"] = native.threads()
     facts["limits"] = "not measured: that needs the native kernels and the CPU"
     limits = measure_limits() if native.module and model.device.type == "cpu" else None
     if limits:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from operator import attrgetter
 from typing import Any
 
@@ -12,11 +12,12 @@ from torch import Tensor
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.models.blocks import Block, Shapes
 from torch_lm_utils.models.config.decoder import DecoderConfig
+from torch_lm_utils.quant.deferred import Backlog
 from torch_lm_utils.quant.layout import INT3, INT8, PLAIN_LAYOUTS, Layout
 from torch_lm_utils.quant.matrix import Matrix, format_name
 from torch_lm_utils.quant.quantized import Quantized
 from torch_lm_utils.quant.quantizer import quantize
-from torch_lm_utils.quant.repacking import Encoded, repack
+from torch_lm_utils.quant.repacking import Encoded
 from torch_lm_utils.quant.rotation import rotate_matrix
 from torch_lm_utils.storage.system.region import MappedFile
 from torch_lm_utils.storage.transfer import to_device
@@ -104,6 +105,8 @@ class Weights:
     """If an adapter is bound to these weights, the same without it."""
     files: tuple[MappedFile, ...] = ()
     """The files that its tensors are views of."""
+    backlog: Backlog | None = None
+    """Those of its matrices that have yet to be repacked."""
 
     @property
     def device(self) -> torch.device:
@@ -185,9 +188,13 @@ class Weights:
             )
 
     def repacked(self) -> "Weights":
-        """These weights with the matrices of a GGUF or mlx file in our own layout."""
+        """These weights with the matrices of a GGUF or mlx file in our own layout, or on their way to it."""
         jobs = {path: matrix for path, matrix in self._matrices().items() if isinstance(matrix, Encoded)}
-        return self.with_matrices(dict(zip(jobs, repack(list(jobs.values())), strict=True))) if jobs else self
+        if not jobs:
+            return self
+        backlog = Backlog(self.files)
+        matrices = dict(zip(jobs, backlog.take(list(jobs.values())), strict=True))
+        return replace(self.with_matrices(matrices), backlog=backlog)
 
     def _matrices(self, skipped: Collection[str] = ()) -> dict[str, Matrix]:
         """The matrices that get multiplied, by path. A tied pair comes once, as the head."""
@@ -214,7 +221,8 @@ class Weights:
                 if isinstance(value, Tensor):
                     done[id(value)] = to_device(value, device)
                 elif isinstance(value, Linear | Quantized):
-                    done[id(value)] = type(value)(**{name: move(part) for name, part in vars(value).items()})
+                    parts = {field.name: move(getattr(value, field.name)) for field in fields(value)}
+                    done[id(value)] = replace(value, **parts)
                 else:
                     return value
             return done[id(value)]

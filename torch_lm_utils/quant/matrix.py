@@ -27,5 +27,4 @@ def native_matrix(matrix: Matrix) -> Any:
     if isinstance(matrix, Tensor):
         return native.module.float_matrix(matrix.contiguous())
     assert isinstance(matrix, Quantized)
-    tensors = matrix.codes, matrix.scales, matrix.multipliers
-    return native.module.quantized_matrix(*tensors, matrix.layout.numbers, *matrix.shape, matrix.input_scales)
+    return matrix.handle()

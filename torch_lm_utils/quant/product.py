@@ -87,7 +87,7 @@ def _natively(
     def run(inputs: Tensor, outputs: Tensor) -> None:
         offsets = None if bias is None else to_dlpack(bias.float().contiguous())
         capsules = to_dlpack(inputs), to_dlpack(outputs)
-        compiled.kernels().multiply(torch.get_num_threads(), handle, *capsules, transposed, offsets, terms)
+        compiled.kernels().multiply(compiled.threads(), handle, *capsules, transposed, offsets, terms)
 
     if x.dtype == torch.float32:
         run(inputs, outputs)

@@ -4,6 +4,7 @@ import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,7 +36,13 @@ class Quantized:
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in self.tensors.values())
+        specs = self.layout.specs(*self.shape).values()
+        return sum(dtype.itemsize * math.prod(shape) for dtype, shape in specs)
+
+    def handle(self) -> Any:
+        """The native module's handle on its memory."""
+        tensors = self.codes, self.scales, self.multipliers
+        return native.module.quantized_matrix(*tensors, self.layout.numbers, *self.shape, self.input_scales)
 
     def dequantize(self, start: int = 0, stop: int | None = None) -> Tensor:
         """Rows `start` to `stop` as float32. `start` is a multiple of 16."""
@@ -108,21 +115,25 @@ def _joined_planes(runs: Tensor, widths: Sequence[int]) -> Tensor:
 
 
 def allocate(wanted: Sequence[tuple[Layout, tuple[int, int]]], device: torch.device) -> list[Quantized]:
-    """Empty matrices in one block of memory, which can have huge pages. Those are read a tenth faster."""
-    starts, end = [], 0
+    """Empty matrices in one block of memory."""
     specs = [layout.specs(*shape) for layout, shape in wanted]
-    for dtype, shape in (spec for matrix in specs for spec in matrix.values()):
+    tensors = iter(empty_together([spec for matrix in specs for spec in matrix.values()], device))
+    return [
+        Quantized(layout, shape, **{name: next(tensors) for name in parts})
+        for (layout, shape), parts in zip(wanted, specs, strict=True)
+    ]
+
+
+def empty_together(specs: Sequence[tuple[torch.dtype, Sequence[int]]], device: torch.device) -> list[Tensor]:
+    """Empty tensors in one block of memory, which can have huge pages. Those are read a tenth faster."""
+    starts, end = [], 0
+    for dtype, shape in specs:
         starts.append(end // dtype.itemsize)
         end += -(-math.prod(shape) * dtype.itemsize // _CACHE_LINE) * _CACHE_LINE
     memory = torch.empty(end, dtype=torch.uint8, device=device)
     if native.module and memory.is_cpu and end:
         native.module.prefer_huge_pages(memory)
-
-    def view(dtype: torch.dtype, shape: tuple[int, ...], start: int) -> Tensor:
-        return memory.view(dtype)[start : start + math.prod(shape)].view(shape)
-
-    start = iter(starts)
     return [
-        Quantized(layout, size, **{name: view(*spec, next(start)) for name, spec in parts.items()})
-        for (layout, size), parts in zip(wanted, specs, strict=True)
+        memory.view(dtype)[start : start + math.prod(shape)].view(shape)
+        for (dtype, shape), start in zip(specs, starts, strict=True)
     ]

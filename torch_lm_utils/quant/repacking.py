@@ -113,10 +113,10 @@ def _move_bits(matrix: Encoded, outputs: list[Tensor]) -> None:
     source = matrix.data.reshape(rows, units, -1)
     if matrix.suffixes:
         source = torch.cat([source, *(part[..., None].view(torch.uint8) for part in matrix.suffixes)], dim=2)
-    moves, inverted = _plan(matrix.encoding)
+    moves, inverted = plan_moves(matrix.encoding)
     outputs[0] = outputs[0].view(torch.int32)  # A row's four bytes of a run move together.
     if native.module:
-        native.kernels().repack(torch.get_num_threads(), source.contiguous(), moves, inverted, outputs)
+        native.kernels().repack(native.threads(), source.contiguous(), moves, inverted, outputs)
         return
     word, target, left, right, mask = moves.T
     step = max(1, _TORCH_STEP_BYTES // (BLOCK_ROWS * source[0].numel()))
@@ -137,7 +137,7 @@ def _move_bits(matrix: Encoded, outputs: list[Tensor]) -> None:
 
 
 @cache
-def _plan(encoding: Encoding) -> tuple[Tensor, Tensor]:
+def plan_moves(encoding: Encoding) -> tuple[Tensor, Tensor]:
     """How to make each value of our tensors for one row of one unit: its code words, scales and multipliers.
 
     A move `(word, target, left, right, mask)` gives a target the bits `words[word] << left >> right & mask`,

@@ -26,7 +26,7 @@ def info() -> Info:
         fallback_reason: Why the C++ kernels are missing, or None.
         instruction_set: The one in use, such as `"avx2"`, or None without the kernels.
         supported_instruction_sets: Those that this processor can run, fastest first.
-        threads: `torch.get_num_threads()`, which the kernels use too.
+        threads: How many the kernels use: `torch.get_num_threads()`, within any CPU quota.
         cuda_build: The CUDA version that the kernels were built with, or None.
         cuda_devices: The number of GPUs that torch finds.
 
@@ -41,7 +41,7 @@ def info() -> Info:
         fallback_reason=native.why_missing,
         instruction_set=native.kernels().name if module else None,
         supported_instruction_sets=[found.name for found in module.supported_kernels()] if module else [],
-        threads=torch.get_num_threads(),
+        threads=native.threads(),
         cuda_build=module.cuda_version if module else None,
         cuda_devices=torch.cuda.device_count(),
     )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch_lm_utils.decoder.binding import bind
 from torch_lm_utils.errors import AdapterError, Error, FormatError
+from torch_lm_utils.garbage import collector_paused
 from torch_lm_utils.lora import Adapter, load_adapter
 from torch_lm_utils.media.vision import MODEL_TYPES, VisionEncoder
 from torch_lm_utils.models.config.fields import Fields
@@ -53,6 +54,7 @@ def read_model(files: ModelSource, weight_dir: StrPath | None, quantize: str | N
     return read_gguf_model(file, quantize)
 
 
+@collector_paused()
 def read_gguf_model(file: GgufFile, quantize: str | None = None) -> Checkpoint:
     """Everything comes from the file. Its header is checked before any weight is repacked."""
     config, tensors = read_gguf(file, quantize)

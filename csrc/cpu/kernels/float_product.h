@@ -190,7 +190,21 @@ void multiply_panels(const Element* strip, const Product& p) {
 void multiply_floats(const Product& p, bool streams = false) {
   with_elements(p.matrix.format, p.matrix.data, [&](auto* matrix) {
     const auto* strip = matrix + p.first_row * p.matrix.columns;
-    streams || p.tokens <= kFewTokens ? stream_rows(strip, p) : multiply_panels(strip, p);
+    streams || p.streams ? stream_rows(strip, p) : multiply_panels(strip, p);
+  });
+}
+
+// An adapter's second half is too shallow to sum across lanes. Transposed, it has a row to each lane.
+void add_update(const Product& p, const Matrix& upcoming, int64_t upcoming_strip) {
+  const int64_t upcoming_bytes =
+      upcoming.columns * kStripRows * (upcoming.format == Format::kFloat32 ? 4 : 2);
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(upcoming.data) + upcoming_strip * upcoming_bytes;
+  with_elements(p.matrix.format, p.matrix.data, [&](auto* strips) {
+    using Element = std::remove_const_t<std::remove_pointer_t<decltype(strips)>>;
+    const int rank = p.matrix.columns;
+    const Element* strip = strips + p.first_row / kStripRows * rank * kStripRows;
+    mix<Element>({p.x, p.x_stride, p.tokens, strip + p.first_row % kStripRows, kStripRows, rank, p.rows,
+                  p.out, p.out_stride, p.add, reinterpret_cast<const void*>(ahead), upcoming_bytes});
   });
 }
 

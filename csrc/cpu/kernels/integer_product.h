@@ -182,7 +182,7 @@ void multiply_few(const Product& p) {
       // Zen 3's own prefetcher follows four streams a fifth faster without our help.
       constexpr bool kPrefetch = kLanes != 8 || kTokens > 1;
       constexpr int kWide = least(kStripRows / kLanes, 8 / kTokens);
-      if (reads_several_blocks<Kind>(p.matrix))
+      if (p.rows >= kWide * kLanes && reads_several_blocks<Kind>(p.matrix))
         return last_rows<Kind>(p, token, kTokens, stored_tiles<Kind, kTokens, kWide, kPrefetch>(p, token));
     }
     last_rows<Kind>(p, token, kTokens, stored_tiles<Kind, kTokens, kVectors, true>(p, token));

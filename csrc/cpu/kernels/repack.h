@@ -14,21 +14,42 @@ inline void write_values(const Unsigned* values, int count, uint8_t* to) {
     write(to + i * kBlockRows * sizeof(Element), __builtin_convertvector(values[i], Narrow));
 }
 
-// One unit of kLanes rows, with a vector for each of its words. What lies past the source is zero.
-inline void load_words(const Repacking& job, int64_t row, int64_t unit, Unsigned* words) {
-  const int64_t stride = job.units * job.unit_bytes, size = job.rows * stride;
+// Where each row of a block starts in the source. Those past the last row start at its end.
+struct BlockRows {
+  int64_t starts[kBlockRows];
+  int64_t furthest = 0;
+  int64_t source_bytes;
+  int64_t bytes;  // of the block
+
+  BlockRows(const Repacking& job, int64_t block) {
+    const int64_t stride = job.units * job.unit_bytes;
+    source_bytes = job.rows * stride;
+    bytes = kBlockRows * stride;
+    for (int i = 0; i < kBlockRows; ++i) {
+      const int64_t row = block * kBlockRows + i;
+      starts[i] = row >= job.rows ? source_bytes : (job.row_order ? job.row_order[row] : row) * stride;
+      furthest = most(furthest, starts[i]);
+    }
+  }
+};
+
+// One unit of the kLanes rows from `lane` on, with a vector for each of its words. What lies past the source
+// is zero.
+inline void load_words(const Repacking& job, const BlockRows& rows, int lane, int64_t unit, Unsigned* words) {
   for (int word = 0; word * 4 < job.unit_bytes; word += kLanes) {
-    const int64_t first = row * stride + unit * job.unit_bytes + word * 4;
+    const int64_t offset = unit * job.unit_bytes + word * 4;
     Float square[kLanes];
-    if (first + (kLanes - 1) * stride + int64_t{sizeof(Float)} <= size) {
+    if (rows.furthest + offset + int64_t{sizeof(Float)} <= rows.source_bytes) {
       UNROLLED_FOR (int i = 0; i < kLanes; ++i) {
-        prefetch(job.source + first + i * stride, kBlockRows * stride);
-        square[i] = read<Float>(job.source + first + i * stride);
+        const uint8_t* from = job.source + offset + rows.starts[lane + i];
+        prefetch(from, rows.bytes);
+        square[i] = read<Float>(from);
       }
     } else {
-      for (int64_t i = 0, at = first; i < kLanes; ++i, at += stride) {
+      for (int i = 0; i < kLanes; ++i) {
+        const int64_t at = rows.starts[lane + i] + offset, left = rows.source_bytes - at;
         square[i] = Float{};
-        if (at < size) __builtin_memcpy(&square[i], job.source + at, least(sizeof(Float), size - at));
+        if (left > 0) __builtin_memcpy(&square[i], job.source + at, least(sizeof(Float), left));
       }
     }
     transpose(square);
@@ -37,10 +58,11 @@ inline void load_words(const Repacking& job, int64_t row, int64_t unit, Unsigned
 }
 
 void repack_block(const Repacking& job, int64_t block) {
+  const BlockRows rows(job, job.first_block + block);
   Unsigned words[kMaxUnitWords], values[kMaxUnitWords];
   for (int64_t unit = 0; unit < job.units; ++unit) {
     for (int lane = 0; lane < kBlockRows; lane += kLanes) {
-      load_words(job, block * kBlockRows + lane, unit, words);
+      load_words(job, rows, lane, unit, words);
       for (int i = 0; i < job.targets; ++i) values[i] = Unsigned{} + job.inverted[i];
       for (const Move* move = job.moves; move < job.moves + job.move_count; ++move)
         values[move->target] ^= words[move->word] << move->left >> move->right & move->mask;

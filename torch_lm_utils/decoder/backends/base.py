@@ -42,9 +42,9 @@ class Backend(ABC):
 
     name: str
     exact_tokens = 1
-    """In any step of up to this many tokens, a token's logits are the same to the bit."""
+    """A token's logits are the same to the bit in any segment of up to this many. 1 promises nothing."""
     few_tokens = 1
-    """A step of up to this many tokens is a short one, which rounds differently from all longer ones."""
+    """A segment of up to this many tokens is a short one, which rounds differently from all longer ones."""
 
     def __init__(self, config: DecoderConfig) -> None:
         self.config = config

@@ -60,7 +60,7 @@ class NativeBackend(Backend):
     def head(self, weights: Weights, hidden: Tensor) -> Tensor:
         weights.check_files()
         decoder, logits = self._decoder(weights, _NO_LAYERS), _empty(len(hidden), weights.vocab_size)
-        self._kernels.head(torch.get_num_threads(), decoder, to_dlpack(hidden), to_dlpack(logits))
+        self._kernels.head(native.threads(), decoder, to_dlpack(hidden), to_dlpack(logits))
         if weights.linears[HEAD].token_rows is not None:
             rows = self._torch_rows(len(hidden))
             for parts in zip(hidden.split(rows), logits.split(rows), strict=True):
@@ -74,10 +74,12 @@ class NativeBackend(Backend):
     def _project(self, weights: Weights, path: str, x: Tensor) -> Tensor:
         linear = weights.linears[path]
         y = _empty(len(x), linear.weight.shape[0])
-        self._kernels.project(torch.get_num_threads(), linear_handle(linear), to_dlpack(x), to_dlpack(y))
+        self._kernels.project(native.threads(), linear_handle(linear), to_dlpack(x), to_dlpack(y))
         return y
 
     def _run(self, segments: Sequence[Segment], inputs: StepInputs, layers: range, wanted: Wanted) -> Tensor:
+        if backlog := segments[0].weights.backlog:
+            backlog.before_step()
         arguments, needs_rows, vocab_size = [], wanted == "hidden", 0
         for weights, state, tokens, per_layer in segments:
             plan = state.plans.get(layers)
@@ -94,9 +96,7 @@ class NativeBackend(Backend):
         ids, rows = (inputs, None) if isinstance(inputs, list) else (None, to_dlpack(inputs))
         logits = _empty(len(segments) if wanted == "logits" else 0, vocab_size)
         try:
-            self._kernels.step(
-                torch.get_num_threads(), arguments, ids, rows, to_dlpack(logits), wanted == "hidden"
-            )
+            self._kernels.step(native.threads(), arguments, ids, rows, to_dlpack(logits), wanted == "hidden")
         except OverflowError:
             raise CacheOverflowError from None
         if isinstance(inputs, list):

@@ -1,6 +1,6 @@
 """Weights and states in the native module's terms. A handle checks its tensors once, and keeps them alive."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,18 +12,23 @@ from torch import Tensor
 from torch_lm_utils import native
 from torch_lm_utils.decoder.rotary import RotaryTable
 from torch_lm_utils.decoder.state import State
+from torch_lm_utils.garbage import collector_paused
 from torch_lm_utils.models import blocks
 from torch_lm_utils.models.config.decoder import DecoderConfig
 from torch_lm_utils.models.weights import EMBEDDING, HEAD, Linear, Weights, layer_prefix
 from torch_lm_utils.quant.matrix import native_matrix
-from torch_lm_utils.quant.quantized import Quantized
+from torch_lm_utils.quant.quantized import Quantized, empty_together
 
 _linear_handles: WeakKeyDictionary[Linear, Any] = WeakKeyDictionary()
 
 
+@collector_paused()
 def decoder_handle(weights: Weights, layers: range, tables: Mapping[blocks.Rope, RotaryTable]) -> Any:
     """The embedding, these layers and the head. No matrix is read."""
     config, model = weights.config, _Handles(weights, tables)
+    prefixes = tuple(map(layer_prefix, layers))
+    linears = [linear for path, linear in weights.linears.items() if path.startswith(prefixes)]
+    _make_linear_handles([linear for linear in linears if linear not in _linear_handles])
     return native.module.decoder(
         embedding=native_matrix(weights.linears[EMBEDDING].weight),
         embedding_scale=config.embedding_scale,
@@ -50,19 +55,46 @@ def states_handle(config: DecoderConfig, state: State, layers: range) -> Any:
 
 def linear_handle(linear: Linear) -> Any:
     """It is made once, as it may hold a copy of the adapter, and many ranges of layers can share it."""
-    if linear in _linear_handles:
-        return _linear_handles[linear]
-    a, b = linear.a, linear.b
-    if a is not None and b is not None:
-        if isinstance(linear.weight, Quantized) and a.dtype == torch.float32:
-            # Beside 8-bit activations, 16 bits are plenty, and halve what the adapter adds to each step.
-            a, b = a.bfloat16(), b.bfloat16()
-        if b.shape[1] % 16:  # Rows of whole vectors load several times faster.
-            b = F.pad(b, (0, -b.shape[1] % 16))
-        a, b = a.contiguous(), b.contiguous()
-    gain, bias = (None if part is None else part.float().contiguous() for part in (linear.gain, linear.bias))
-    handle = native.module.linear(native_matrix(linear.weight), a, b, linear.scale, gain, bias)
-    return _linear_handles.setdefault(linear, handle)
+    if linear not in _linear_handles:
+        _make_linear_handles([linear])
+    return _linear_handles[linear]
+
+
+def _make_linear_handles(linears: Sequence[Linear]) -> None:
+    factors = _packed_factors(linears)
+    for linear in linears:
+        a, b = factors.get(linear, (None, None))
+        gain = None if linear.gain is None else linear.gain.float().contiguous()
+        bias = None if linear.bias is None else linear.bias.float().contiguous()
+        handle = native.module.linear(native_matrix(linear.weight), a, b, linear.scale, gain, bias)
+        _linear_handles.setdefault(linear, handle)
+
+
+@torch.no_grad()
+def _packed_factors(linears: Sequence[Linear]) -> dict[Linear, tuple[Tensor, Tensor]]:
+    """Copies of the adapter's factors as the kernels read them, with `b` as `[strips, rank, strip_rows]`.
+
+    Each `a` is followed in memory by the next layer's `a`, and likewise each `b`, so prefetches can run on.
+    """
+    strip_rows, adapted, a_specs, b_specs = native.module.strip_rows, [], [], []
+    for linear in linears:
+        if linear.a is None or linear.b is None:
+            continue
+        # Beside 8-bit activations, 16 bits are plenty, and halve what the adapter adds to each step.
+        is_narrowed = isinstance(linear.weight, Quantized) and linear.a.dtype == torch.float32
+        a_dtype, b_dtype = (torch.bfloat16,) * 2 if is_narrowed else (linear.a.dtype, linear.b.dtype)
+        rows, rank = linear.b.shape
+        adapted.append((linear, linear.a, linear.b))
+        a_specs.append((a_dtype, linear.a.shape))
+        b_specs.append((b_dtype, (-(-rows // strip_rows), rank, strip_rows)))
+    if not adapted:
+        return {}
+    copies = empty_together([*a_specs, *b_specs], torch.device("cpu"))
+    packed = {}
+    for (linear, a, b), a_copy, b_copy in zip(adapted, copies, copies[len(adapted) :], strict=False):
+        strips = F.pad(b, (0, 0, 0, -len(b) % strip_rows)).unflatten(0, (-1, strip_rows))
+        packed[linear] = a_copy.copy_(a), b_copy.copy_(strips.mT)
+    return packed
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import FormatError
+from torch_lm_utils.garbage import collector_paused
 from torch_lm_utils.storage.formats.text_file import TextFile
 
 # For these model types transformers does not go by the `tokenizer_class` in tokenizer_config.json.
@@ -35,6 +36,7 @@ class DescribedTokenizer(TextFile):
     def content(self) -> bytes:  # type: ignore[override]
         return str(self.backend().to_str()).encode()
 
+    @collector_paused()
     def backend(self) -> Any:
         """A new tokenizer. All that this makes share one BPE model."""
         from tokenizers import AddedToken, Tokenizer, models
