@@ -31,10 +31,10 @@ def same_files(settings: Settings) -> Iterator[Table]:
     yield Table(f"{SPARSE} from GGUF files", note, rows)
     note = f"Mean KL against transformers in float32, over {settings.prose:,} tokens."
     yield Table("Accuracy from GGUF files", note, list(divergence_rows(SPARSE, chosen, settings.prose)))
-    yield _starts(settings)
 
 
-def _starts(settings: Settings) -> Table:
+def first_tokens(settings: Settings) -> Iterator[Table]:
+    """The time and memory that it takes to start from a file."""
     folder, prompt = checkpoint(SPARSE), prose_ids(settings.short_prompt, SPARSE)
     config = AutoConfig.from_pretrained(folder)
     head_dim = config.hidden_size // config.num_attention_heads
@@ -51,7 +51,7 @@ def _starts(settings: Settings) -> Table:
         rows.append(
             {"file": kind, "figure": "ms to the first token"}
             | {OURS: f"{ours * 1e3:,.0f}", PEER: f"{theirs * 1e3:,.0f}", "ratio": f"{ours / theirs:.2f}x"}
-            | verdict("at most 2x", ours <= 2 * theirs)
+            | verdict("at most 1.5x", ours <= 1.5 * theirs)
         )
         size, peak = path.stat().st_size, medians[OURS]["bytes"]
         rows.append(
@@ -64,4 +64,4 @@ def _starts(settings: Settings) -> Table:
         f"From a file in the page cache to the token after a prompt of {len(prompt)}, in a fresh process, "
         "imports aside. It includes building the tokenizer."
     )
-    return Table("Starting from a GGUF file", note, rows)
+    yield Table("Starting from a GGUF file", note, rows)

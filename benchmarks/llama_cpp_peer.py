@@ -36,10 +36,16 @@ def system_info() -> str:
 
 
 class LlamaCpp:
-    """One sequence on a GGUF model, with torch's thread count. `lora` is a GGUF adapter."""
+    """A GGUF model, with torch's thread count. `sequences` share the `context`. `lora` is an adapter."""
 
     def __init__(
-        self, path: Path, *, context: int = 1024, flash_attention: bool = False, lora: Path | None = None
+        self,
+        path: Path,
+        *,
+        context: int = 1024,
+        sequences: int = 1,
+        flash_attention: bool = False,
+        lora: Path | None = None,
     ) -> None:
         model_options = llama_cpp.llama_model_default_params()
         model_options.n_gpu_layers = 0
@@ -52,6 +58,7 @@ class LlamaCpp:
 
         options = llama_cpp.llama_context_default_params()
         options.n_ctx = options.n_batch = context
+        options.n_seq_max = sequences
         options.n_threads = options.n_threads_batch = torch.get_num_threads()
         options.flash_attn_type = (
             llama_cpp.LLAMA_FLASH_ATTN_TYPE_ENABLED
@@ -85,11 +92,28 @@ class LlamaCpp:
         """Feed each list of ids in turn. Only the time inside llama.cpp counts."""
         return sum(self._decode(ids, all_logits=False) for ids in steps)
 
+    def batch_seconds(self, parts: Sequence[Sequence[int]], position: int) -> float:
+        """Feed some ids to each sequence from this position on, in one batch, with logits after the last."""
+        batch = llama_cpp.llama_batch_init(sum(map(len, parts)), 0, 1)
+        for sequence, ids in enumerate(parts):
+            for offset, token in enumerate(ids):
+                i = batch.n_tokens
+                batch.token[i], batch.pos[i] = token, position + offset
+                batch.logits[i] = offset == len(ids) - 1
+                batch.n_seq_id[i], batch.seq_id[i][0] = 1, sequence
+                batch.n_tokens += 1
+        seconds = self._run(batch)
+        llama_cpp.llama_batch_free(batch)
+        return seconds
+
     def _decode(self, ids: Sequence[int], all_logits: bool) -> float:
         tokens = (llama_cpp.llama_token * len(ids))(*ids)
         batch = llama_cpp.llama_batch_get_one(tokens, len(ids))
         if all_logits:
             batch.logits = (ctypes.c_int8 * len(ids))(*[1] * len(ids))
+        return self._run(batch)
+
+    def _run(self, batch: llama_cpp.llama_batch) -> float:
         start = time.perf_counter()
         status = llama_cpp.llama_decode(self._context, batch)
         llama_cpp.llama_synchronize(self._context)

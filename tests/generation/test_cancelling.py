@@ -118,7 +118,7 @@ def test_tasks_share_a_batch(model, tunes):
 
     with step_sizes() as sizes:
         found = asyncio.run(main())
-    assert found == [list(start(i)) for i in range(8)] and sizes == [len(IDS)] * 8 + [8] * 39
+    assert found == [list(start(i)) for i in range(8)] and sizes == [len(IDS) * 8] + [8] * 39
 
 
 def test_a_condition_that_raises_fails_only_its_own_wait(model):

@@ -63,6 +63,24 @@ def test_each_gets_the_bits_that_it_would_alone_whenever_it_joins(family, quanti
         assert seen == seen_alone and torch.equal(session.feed(IDS), session_alone.feed(IDS))
 
 
+@pytest.mark.parametrize("family", ["granitemoe", "qwen3_5_text", "gemma4_text"])
+def test_prompts_of_any_lengths_share_one_step_and_keep_their_bits(family, tmp_path):
+    model = tlu.load_model(add_tokenizer(save_tiny(tiny_model(family, vocab_size=280), tmp_path)))
+    lengths = [1, 5, 16, 17, 40, 3, 60, 9]
+
+    def start(length):
+        return model.generate(
+            random_ids(length, length), max_new_tokens=3, logprobs=0, ignore_eos=True, draft=False
+        )
+
+    batch = model.batch()
+    generations = [batch.add(start(length)) for length in lengths]
+    with step_sizes() as sizes:
+        together = [generation.logprobs for generation in generations]
+    assert sizes == [sum(lengths), 8, 8]
+    assert together == [start(length).logprobs for length in lengths]
+
+
 def test_chats_and_texts_with_their_own_adapters_and_options_match_peft(model, tunes):
     batch, turn = model.batch(), [{"role": "user", "content": "hi"}]
     sessions = [model.session(adapter=adapter, **EXACT) for adapter, _ in tunes]
@@ -91,7 +109,7 @@ def test_tokens_share_steps_and_a_long_prompt_goes_in_slices_between_them(native
         assert batch.add(native.generate([5], max_new_tokens=1)).stop_reason == "length"
         sizes.clear()
         assert batch.add(late.generate(random_ids(120), max_new_tokens=1)).stop_reason == "length"
-    assert sizes == [8, 3, 50, 8, 3, 50, 8, 3, 20]
+    assert sizes == [50, 11, 50, 11, 11 + 20]
     assert {each.stats.decode_steps for each in running} == {3}
 
 

@@ -19,7 +19,7 @@ class Cursor:
     def __init__(self, state: State) -> None:
         self.state, self.position = state, state.position
         self.exact_from = state.position
-        """From this position on, the state was computed in steps of at most `Backend.exact_tokens`."""
+        """From this position on, the state was computed in slices of at most `Backend.exact_tokens`."""
         self.hooked_from = MAX_LENGTH
         """The first position at which a hook may have changed the state."""
         self._guesses: dict[tuple[int, int], Floats] = {}

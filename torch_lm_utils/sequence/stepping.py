@@ -26,8 +26,8 @@ def run_model(slices: Sequence[Slice], wanted: Wanted, taps: Taps | None = None)
     if has_hooks:
         taps = with_hooks(slices, taps or {})
     output = first.backend.step(segments, inputs, first.settings.chunks, wanted, taps)
-    is_exact = len(inputs) <= first.backend.exact_tokens
     for part in slices:
+        is_exact = part.segment.tokens <= first.backend.exact_tokens
         part.sequence.cursor.advance(len(part.guesses), is_exact=is_exact)
     return output
 
