@@ -7,7 +7,7 @@ from torch_lm_utils.models.config.fields import Fields
 from torch_lm_utils.models.config.rope_scaling import read_base
 from torch_lm_utils.models.families.family import Family, Wrapper, with_attention, with_gemma_norms
 
-_SHARED = {
+SIZES = {
     "hidden_size": 2304,
     "intermediate_size": 9216,
     "num_hidden_layers": 26,
@@ -17,10 +17,9 @@ _SHARED = {
     "hidden_activation": "gelu_pytorch_tanh",
     "tie_word_embeddings": True,
     "attention_bias": False,
-    "query_pre_attn_scalar": 256,
-    "sliding_window": 4096,
     "layer_types": None,
 }
+_SHARED = {**SIZES, "query_pre_attn_scalar": 256, "sliding_window": 4096}
 _NO_IMAGES = "Gemma 3's image tokens attend to each other in both directions; this decoder is causal"
 
 

@@ -21,22 +21,15 @@ from torch_lm_utils.models.families.family import (
     with_attention,
     with_gemma_norms,
 )
+from torch_lm_utils.models.families.gemma import SIZES
 
 _SHARED = {
+    **SIZES,
     "vocab_size": 262144,
-    "hidden_size": 2304,
-    "intermediate_size": 9216,
     "num_hidden_layers": 30,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "hidden_activation": "gelu_pytorch_tanh",
-    "tie_word_embeddings": True,
-    "attention_bias": False,
     "global_head_dim": 512,
     "num_kv_shared_layers": 0,
     "num_global_key_value_heads": None,
-    "layer_types": None,
     "per_layer_config": None,
     "final_logit_softcapping": None,
     "attention_k_eq_v": False,

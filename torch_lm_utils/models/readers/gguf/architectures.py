@@ -4,14 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch_lm_utils.models.readers.gguf.names import (
-    GEMMA4_NAMES,
-    LFM_NAMES,
-    QWEN3_5_NAMES,
-    QWEN_EXPERT_NAMES,
-    expert_names,
-)
-
 WINDOW, WINDOW_PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 
 
@@ -40,8 +32,40 @@ class Architecture:
     """The ends of the paths of modules whose LoRA llama.cpp would load, and then leave out or misapply."""
 
 
+def _expert_names(block: str, router: str) -> dict[str, str]:
+    """The experts, which a file stacks, and their router. `*` is an expert's number."""
+    stacks = {f"{block}experts.*.{part}_proj": f"ffn_{part}_exps" for part in ("gate", "up", "down")}
+    return stacks | {block + router: "ffn_gate_inp"}
+
+
+# The projections that only some architectures have. Their names mean other modules in the rest.
+_QWEN_EXPERT_NAMES = _expert_names("mlp.", "gate")
+_GEMMA4_NAMES = {
+    "per_layer_input_gate": "inp_gate",
+    "per_layer_projection": "proj",
+    "experts.gate_up_proj": "ffn_gate_up_exps",
+    **_expert_names("", "router.proj"),
+}
+_LFM_NAMES = {
+    "conv.in_proj": "shortconv.in_proj",
+    "conv.out_proj": "shortconv.out_proj",
+    "feed_forward.w1": "ffn_gate",
+    "feed_forward.w3": "ffn_up",
+    "feed_forward.w2": "ffn_down",
+    **_expert_names("feed_forward.", "gate"),
+}
+_QWEN3_5_NAMES = {
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.out_proj": "ssm_out",
+    **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    **_QWEN_EXPERT_NAMES,
+}
 _NORM_AFTER_ATTENTION = {"post_attention_layernorm": "post_attention_norm"}
-_LFM2_NAMES = LFM_NAMES | {"self_attn.out_proj": "attn_output", "model.embedding_norm": "token_embd_norm"}
+_LFM2_NAMES = _LFM_NAMES | {"self_attn.out_proj": "attn_output", "model.embedding_norm": "token_embd_norm"}
 _PHI3_NAMES = {"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"}
 
 ARCHITECTURES = {
@@ -50,12 +74,14 @@ ARCHITECTURES = {
     "smollm3": Architecture("smollm3", interleaved=True, assumed={"attention.rope_pattern": 4}),
     "qwen2": Architecture("qwen2"),
     "qwen3": Architecture("qwen3"),
-    "qwen3moe": Architecture("qwen3_moe", names=QWEN_EXPERT_NAMES),
+    "qwen3moe": Architecture("qwen3_moe", names=_QWEN_EXPERT_NAMES),
     "qwen3vl": Architecture("qwen3_vl_text"),
     "qwen35": Architecture(
-        "qwen3_5_text", names=_NORM_AFTER_ATTENTION | QWEN3_5_NAMES, fused=("attn_qkv_gate", "ssm_beta_alpha")
+        "qwen3_5_text",
+        names=_NORM_AFTER_ATTENTION | _QWEN3_5_NAMES,
+        fused=("attn_qkv_gate", "ssm_beta_alpha"),
     ),
-    "qwen35moe": Architecture("qwen3_5_moe_text", names=_NORM_AFTER_ATTENTION | QWEN3_5_NAMES),
+    "qwen35moe": Architecture("qwen3_5_moe_text", names=_NORM_AFTER_ATTENTION | _QWEN3_5_NAMES),
     "gemma2": Architecture(
         "gemma2",
         assumed={
@@ -76,7 +102,7 @@ ARCHITECTURES = {
     "gemma4": Architecture(
         "gemma4_text",
         assumed={"rope.freq_base_swa": 1e4},
-        names=_NORM_AFTER_ATTENTION | GEMMA4_NAMES,
+        names=_NORM_AFTER_ATTENTION | _GEMMA4_NAMES,
         other_types=("gemma4_unified_text",),
         needs_divisors=True,
         # It scales each expert's output before it adds LoRA, and not after.
@@ -88,11 +114,11 @@ ARCHITECTURES = {
         "granitemoe",
         interleaved=True,
         fixed={"rope.scaling.finetuned": True},
-        names=expert_names("block_sparse_moe.", "router"),
+        names=_expert_names("block_sparse_moe.", "router"),
     ),
     "lfm2": Architecture("lfm2", names=_LFM2_NAMES),
     "lfm2moe": Architecture("lfm2_moe", fixed={"expert_gating_func": 2}, names=_LFM2_NAMES),
-    "lfm3": Architecture("lfm3", names=LFM_NAMES | {"self_attn.g_proj": "attn_gate"}, needs_divisors=True),
+    "lfm3": Architecture("lfm3", names=_LFM_NAMES | {"self_attn.g_proj": "attn_gate"}, needs_divisors=True),
     # OLMo 2 is an Olmo 3 without windows.
     "olmo2": Architecture(
         "olmo3", assumed={WINDOW_PATTERN: 4}, names=_NORM_AFTER_ATTENTION, other_types=("olmo2",)

@@ -12,40 +12,6 @@ PROJECTION_NAMES = {
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
 }
-
-
-def expert_names(block: str, router: str) -> dict[str, str]:
-    """The experts, which a file stacks, and their router. `*` is an expert's number."""
-    stacks = {f"{block}experts.*.{part}_proj": f"ffn_{part}_exps" for part in ("gate", "up", "down")}
-    return stacks | {block + router: "ffn_gate_inp"}
-
-
-# The projections that only some architectures have. Their names mean other modules in the rest.
-QWEN_EXPERT_NAMES = expert_names("mlp.", "gate")
-GEMMA4_NAMES = {
-    "per_layer_input_gate": "inp_gate",
-    "per_layer_projection": "proj",
-    "experts.gate_up_proj": "ffn_gate_up_exps",
-    **expert_names("", "router.proj"),
-}
-LFM_NAMES = {
-    "conv.in_proj": "shortconv.in_proj",
-    "conv.out_proj": "shortconv.out_proj",
-    "feed_forward.w1": "ffn_gate",
-    "feed_forward.w3": "ffn_up",
-    "feed_forward.w2": "ffn_down",
-    **expert_names("feed_forward.", "gate"),
-}
-QWEN3_5_NAMES = {
-    "linear_attn.in_proj_qkv": "attn_qkv",
-    "linear_attn.in_proj_z": "attn_gate",
-    "linear_attn.in_proj_b": "ssm_beta",
-    "linear_attn.in_proj_a": "ssm_alpha",
-    "linear_attn.out_proj": "ssm_out",
-    **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
-    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
-    **QWEN_EXPERT_NAMES,
-}
 _MODULE_NAMES = {
     **OUTER_NAMES,
     **PROJECTION_NAMES,
