@@ -82,7 +82,7 @@ def quantize_module(
         )
     jobs = _jobs(getattr(module, "_orig_mod", module), _LAYOUTS[quantize], include, exclude)
     jobs = [job for job in jobs if not _is_done(job)]
-    parameters = {}
+    parameters: dict[tuple[nn.Module, str], nn.Parameter] = {}
     for device in {job.weight.device for job in jobs}:
         on_device = [job for job in jobs if job.weight.device == device]
         empty = iter(allocate([(job.layout, shape) for job in on_device for shape in job.shapes], device))

@@ -62,7 +62,8 @@ def multiply(
     primal, tangent = unpack_dual(x)
     if tangent is not None:
         product = partial(multiply, matrix=matrix, native=native, transposed=transposed, terms=terms)
-        return make_dual(product(primal), product(tangent))
+        dual: Tensor = make_dual(product(primal), product(tangent))
+        return dual
     return _MULTIPLY(x, *_Operand.of(matrix), terms, transposed, native)
 
 

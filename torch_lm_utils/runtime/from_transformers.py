@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -41,6 +42,7 @@ def from_transformers(module: nn.Module) -> Checkpoint:
     weights = _weights(model, config, origin)
 
     source = None if hasattr(model, ASSETS) else _source(model)
+    files: Mapping[str, TextFile]
     model_type, files = getattr(model, ASSETS, (fields["model_type"], {}))
     if source:
         files = read_tokenizer_files(source)
