@@ -6,6 +6,8 @@ import pytest
 
 import torch_lm_utils as tlu
 from support.examples import chat
+from support.tiny import save_tiny, tiny_model
+from support.tokenizers import add_tokenizer
 from torch_lm_utils.training.reporting import Printer
 
 EXAMPLES = [chat(f"Say {n}", "ab") for n in range(10)]
@@ -48,6 +50,17 @@ def test_it_goes_on_after_ctrl_c_and_from_an_adapter(run, saved, data, tmp_path,
     assert lines[0].startswith("step 1/2")
     further = run(*command, "--adapter", tmp_path / "out", "--force").out.splitlines()
     assert further[0].split()[-1] == lines[-2].split()[-1]
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "qwen3_5", "lfm2_moe"])
+def test_what_it_writes_converts_to_gguf(family, run, data, tmp_path):
+    model = add_tokenizer(save_tiny(tiny_model(family, vocab_size=280), tmp_path / "model"))
+    run("finetune", model, data, tmp_path / "out", "--epochs", 1)
+    run("convert", tmp_path / "out", tmp_path / "out.gguf", "--config", model)
+    loaded, examples = tlu.load_model(model), EXAMPLES[:1]
+    adapters = (tlu.load_adapter(tmp_path / name, config=model) for name in ("out", "out.gguf"))
+    trained, converted = (loaded.loss(examples, adapter=adapter) for adapter in adapters)
+    assert converted == pytest.approx(trained, abs=1e-2) and trained < loaded.loss(examples)
 
 
 def test_mistakes_are_named_before_the_model_is_loaded(run, saved, data, tmp_path):

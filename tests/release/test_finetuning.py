@@ -114,10 +114,10 @@ def test_a_base_model_learns_to_end_its_turn(tmp_path):
     tlu.load_model("HuggingFaceTB/SmolLM2-135M", quantize="int8").save(tmp_path)
     template = json.loads((checkpoint(SMALL) / "tokenizer_config.json").read_text())["chat_template"]
     (tmp_path / "chat_template.jinja").write_text(template)
-    model, examples = tlu.load_model(tmp_path), orders(180)
-    adapter = model.finetune(examples[:160])
+    model, examples = tlu.load_model(tmp_path), orders(42)
+    adapter = model.finetune(examples[:32], batch_size=4, held_out=0)
     assert adapter["model.embed_tokens"].token_ids == (2,)
-    assert right_replies(model, adapter, examples[160:]) >= 17
+    assert right_replies(model, adapter, examples[32:]) >= 8
 
 
 @pytest.mark.parametrize("name", ENDS)

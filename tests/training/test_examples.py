@@ -46,7 +46,7 @@ def test_the_loss_is_the_mean_over_every_reply_and_its_end(chatml):
     "example",
     [
         {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes"}], "id": 1},
-        {"instruction": "Hi", "input": "", "output": "Yes", "text": "Below is an instruction"},
+        {"Instruction": "Hi", "input": "", "output": "Yes", "text": "Below is an instruction"},
         {"prompt": [turn("user", "Hi")], "completion": [turn("assistant", "Yes")]},
         {"prompt": ASK, "completion": "Yes", "messages": None},
         {"prompt": ASK, "completion": "Yes<|im_end|>"},

@@ -84,6 +84,8 @@ def _rows_in_file(path: StrPath) -> Iterator[tuple[str, Any]]:
         line = content.count(b"\n", 0, error.start) + 1
         raise FormatError(f"{path}, line {line} is not UTF-8 text. Save it as JSON Lines in UTF-8.") from None
     text = text.rstrip()
+    if not text:
+        raise FormatError(f"{path} is empty.")
     if text.lstrip().startswith("["):
         if not text.endswith("]"):
             raise FormatError(f"{path} opens a JSON array and does not end with its ]. Is it cut short?")
@@ -106,7 +108,7 @@ def _rows_in_file(path: StrPath) -> Iterator[tuple[str, Any]]:
 def _example(where: str, row: object) -> Example:
     if not isinstance(row, Mapping):
         raise TypeError(f"an example must be a dict, such as {{'messages': [...]}}, not {row!r:.60}.")
-    fields = _present(row)
+    fields = {str(name).lower(): value for name, value in _present(row).items()}
     # Data sets often have a "prompt" or a "text" beside the fields that it was made from.
     if name := next((name for name in ("messages", "conversations") if name in fields), None):
         return _chat(where, fields, [], _listed(fields, name))
