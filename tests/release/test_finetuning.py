@@ -40,7 +40,6 @@ ENDS = {
     "google-gemma-2-2b-it": ["<end_of_turn>"],
     "deepseek-ai-DeepSeek-R1-Distill-Llama-8B": ["<\uff5cend▁of▁sentence\uff5c>"],
 }
-WITH_TOOLS = list(ENDS)[:10]
 THINKING = {"enable_thinking": True}
 REASONERS = {
     "Qwen-Qwen3-0.6B": {},
@@ -139,10 +138,9 @@ def test_chat_gives_each_prompt_and_reads_each_target_back_as_its_message(name, 
     if name in REASONERS:
         thought = turn("assistant", "Yes") | {"reasoning_content": "Hm"}
         examples.append(chat("Hi", thought, "And?", thought, "So?", "No", template_kwargs=REASONERS[name]))
-    if name in WITH_TOOLS:
-        call = {"id": "abcdefghi", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
-        result = turn("tool", "Rain") | {"tool_call_id": call["id"]}
-        examples.append(chat("Hi", {"role": "assistant", "tool_calls": [call]}, result, "Wet", tools=TOOLS))
+    call = {"id": "abcdefghi", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+    result = turn("tool", "Rain") | {"tool_call_id": call["id"]}
+    examples.append(chat("Hi", {"role": "assistant", "tool_calls": [call]}, result, "Wet", tools=TOOLS))
 
     for example in read_examples(examples):
         (sequences,) = Encoder(model._engine.bind(None), None).encode([example])

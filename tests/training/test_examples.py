@@ -168,7 +168,7 @@ def test_nothing_is_cut_unasked_and_no_cut_leaves_an_example_without_a_target(ch
         (chat("Hi", turn("assistant", None)), "message 1 needs"),
         (chat(turn("user", [{"type": "image"}]), "Yes"), "Only text"),
         (chat("Hi", {"role": "assistant", "tool_calls": [{"name": "a", "arguments": "{"}]}), "as JSON"),
-        (chat("Hi", "Yes", tools=TOOLS), "leaves out the tools"),
+        (chat("Hi", "Yes", template_kwargs={"documents": ["a"]}), "leaves out the documents"),
         (chat("Hi", turn("assistant", "Yes") | {"reasoning_content": "Hm"}), "reasoning"),
     ],
 )

@@ -37,7 +37,10 @@ def reply_text(
 
     head = rendered({"role": "assistant", "content": PROBE}).rpartition(PROBE)[0]
     whole = rendered(answer)
-    return _thought(tokenizer, prompt, reasoning) + whole[common_prefix_length(head, whole) :]
+    start = common_prefix_length(head, whole)
+    if start < common_prefix_length(head, prompt):
+        raise UnsupportedError("A reply makes the chat template rewrite the turns before it.")
+    return _thought(tokenizer, prompt, reasoning) + whole[start:]
 
 
 def _split_reasoning(reply: Message) -> tuple[str, Message]:
