@@ -9,10 +9,11 @@
 
 namespace tlu {
 
-struct Deferred {
-  Repacking job;  // Its outputs have sizes, but no memory.
+struct alignas(64) Deferred {
   // Set once the whole matrix has been repacked, which may be during another thread's step.
-  std::atomic<const Matrix*> repacked{nullptr};
+  std::atomic<bool> is_repacked{false};
+  Matrix repacked;
+  Repacking job;  // Its outputs have sizes, but no memory.
 };
 
 // A matrix in our layout that has these rows of `matrix`, and the first one's index in it. They lie in one
@@ -20,8 +21,8 @@ struct Deferred {
 inline std::pair<Matrix, int64_t> readable(const Kernels& kernels, const Matrix& matrix, int64_t first_row,
                                            int rows, TaskScratch& scratch) {
   if (!matrix.deferred) return {matrix, first_row};
-  if (const Matrix* repacked = matrix.deferred->repacked.load(std::memory_order_acquire))
-    return {*repacked, first_row};
+  if (matrix.deferred->is_repacked.load(std::memory_order_acquire))
+    return {matrix.deferred->repacked, first_row};
 
   Repacking job = matrix.deferred->job;
   job.first_block = first_row / kBlockRows;

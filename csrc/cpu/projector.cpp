@@ -115,14 +115,14 @@ Projector::Task Projector::task(int linear, int64_t index) const {
 // needs their results.
 void Projector::compute(int linear, const Task& task, float* out, int64_t stride,
                         TaskScratch& scratch) const {
-  reducing_.help(reductions_.size(), [&](int64_t index) { reduce(reductions_[index]); });
+  if (rank_) reducing_.help(reductions_.size(), [&](int64_t index) { reduce(reductions_[index]); });
   const Matrix& weight = routes_[task.first_route].linears[linear].weight;
   if (weight.scales) {
     multiply_codes(weight, task, out, stride, scratch);
   } else {
     multiply_floats(linear, task, out, stride, scratch);
   }
-  reducing_.wait(reductions_.size());
+  if (rank_) reducing_.wait(reductions_.size());
   for (int route = task.first_route; route < task.end_route; ++route) adapt(linear, route, task, out, stride);
 }
 

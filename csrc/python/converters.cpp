@@ -80,9 +80,9 @@ void repack(const Kernels& kernels, int threads, const Source& source, const Mov
   parallel_for(threads, blocks, [&](int64_t block) { kernels.repack_block(job, block); });
 }
 
-// A deferred matrix, and once there is one, the repacked matrix that it stands for.
+// It keeps the repacked matrix's memory alive.
 struct HeldDeferred : Deferred {
-  Handle<Matrix> held;
+  std::vector<Array> arrays;
 };
 
 // Its scales are float16.
@@ -124,9 +124,10 @@ void settle_matrix(const Handle<Matrix>& matrix, const Handle<Matrix>& repacked)
               before.rows == after.rows && before.columns == after.columns,
           "expected a deferred matrix, and a quantised one of its size");
   auto& deferred = static_cast<HeldDeferred&>(*matrix.deferred[0]);
-  if (deferred.repacked.load()) return;
-  deferred.held = repacked;
-  deferred.repacked.store(&deferred.held.view, std::memory_order_release);
+  if (deferred.is_repacked.load()) return;
+  deferred.arrays = repacked.arrays;
+  deferred.repacked = after;
+  deferred.is_repacked.store(true, std::memory_order_release);
 }
 
 }  // namespace

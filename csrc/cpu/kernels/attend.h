@@ -21,8 +21,8 @@ struct FloatBlock {
     const Matrix keys{a.keys, nullptr, a.format, a.end, a.head_dim};
     for (int key = 0; key < count; key += kStripRows) {
       multiply_floats({keys, first + key, int(least(kStripRows, count - key)), a.tokens * a.heads, a.queries,
-                       a.head_dim, nullptr, a.scores + key, kKeyBlock, false, a.panel},
-                      a.streams);
+                       a.head_dim, nullptr, a.scores + key, kKeyBlock, false, a.panel,
+                       a.streams || a.tokens * a.heads <= kFewTokens});
     }
   }
 

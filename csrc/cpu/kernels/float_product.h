@@ -187,10 +187,25 @@ void multiply_panels(const Element* strip, const Product& p) {
   }
 }
 
-void multiply_floats(const Product& p, bool streams = false) {
+// Many tokens' inputs do not fit the nearest cache, so each few of them go over the whole strip in turn.
+template <class Element>
+void stream_in_parts(const Element* strip, const Product& p) {
+  const bool fits = p.tokens <= kFewTokens || p.tokens * p.matrix.columns * sizeof(float) <= 32768;
+  const int parts = fits ? 1 : divide_up(p.tokens, kTileTokens);
+  for (int i = 0; i < parts; ++i) {
+    const int first = p.tokens * i / parts;
+    Product part = p;
+    part.tokens = p.tokens * (i + 1) / parts - first;
+    part.x += first * p.x_stride;
+    part.out += first * p.out_stride;
+    stream_rows(strip, part);
+  }
+}
+
+void multiply_floats(const Product& p) {
   with_elements(p.matrix.format, p.matrix.data, [&](auto* matrix) {
     const auto* strip = matrix + p.first_row * p.matrix.columns;
-    streams || p.streams ? stream_rows(strip, p) : multiply_panels(strip, p);
+    p.streams ? stream_in_parts(strip, p) : multiply_panels(strip, p);
   });
 }
 
