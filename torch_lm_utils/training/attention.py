@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
+from torch_lm_utils import native as compiled
 from torch_lm_utils.decoder.attention import soft_cap
 from torch_lm_utils.decoder.mask import visible
 from torch_lm_utils.models.blocks import Attention
-from torch_lm_utils.native import kernels
 
 _BLOCK_TOKENS = 256
 _MOST_PARTS = 8
@@ -49,7 +49,7 @@ class _Attention(torch.autograd.Function):
     ) -> Tensor:
         out, log_totals = torch.empty_like(queries), queries.new_empty(queries.shape[:-1])
         inputs, results = map(to_dlpack, (queries, keys, values)), map(to_dlpack, (out, log_totals))
-        kernels().attend(torch.get_num_threads(), *inputs, window, softcap, *results)
+        compiled.kernels().attend(compiled.threads(), *inputs, window, softcap, *results)
         ctx.save_for_backward(queries, keys, values, out, log_totals)
         ctx.settings = window, softcap
         return out
@@ -58,14 +58,14 @@ class _Attention(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, out_gradients: Tensor) -> tuple[Tensor | None, ...]:
         queries, keys, values, out, log_totals = ctx.saved_tensors
-        threads = torch.get_num_threads()
+        threads = compiled.threads()
         parts = min(threads // math.gcd(threads, len(keys)), _MOST_PARTS)  # So that all threads get as many.
         query_gradients, entry_gradients = torch.empty_like(queries), keys.new_empty(2, parts, *keys.shape)
         inputs = map(to_dlpack, (queries, keys, values))
         others = map(
             to_dlpack, (out, log_totals, out_gradients.contiguous(), query_gradients, entry_gradients)
         )
-        kernels().attend_backward(threads, *inputs, *ctx.settings, *others)
+        compiled.kernels().attend_backward(threads, *inputs, *ctx.settings, *others)
         return query_gradients, *entry_gradients.sum(1), None, None
 
 
