@@ -86,7 +86,7 @@ def _scored_blocks(
     """For each block of `n` entries, its scores `[heads, tokens, n]` and values `[kv_heads, n, head_dim]`."""
     for view, query in queries.items():
         for keys, values, mask in view.read_blocks(owner):
-            yield _scores(block, query, keys, mask), values
+            yield masked_scores(block, query, keys, mask), values
 
 
 def _joined(scores: Sequence[Tensor], results: Sequence[Tensor]) -> Tensor:
@@ -97,7 +97,8 @@ def _joined(scores: Sequence[Tensor], results: Sequence[Tensor]) -> Tensor:
     return (shares * torch.stack(list(results))).sum(0)
 
 
-def _scores(block: Attention, query: Tensor, keys: Tensor, mask: Tensor) -> Tensor:
+def masked_scores(block: Attention, query: Tensor, keys: Tensor, mask: Tensor) -> Tensor:
+    """`[heads, tokens, n]`, for queries `[heads, tokens, head_dim]` and keys `[kv_heads, n, head_dim]`."""
     # The query heads that share a KV head become rows of one product, so that keys are never repeated.
     grouped = (query * block.scale).reshape(block.kv_heads, -1, block.head_dim)
     scores = soft_cap(grouped.bmm(keys.float().mT), block.softcap).view(-1, *mask.shape)

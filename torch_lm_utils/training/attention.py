@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from torch_lm_utils import native as compiled
-from torch_lm_utils.decoder.attention import soft_cap
+from torch_lm_utils.decoder.attention import masked_scores
 from torch_lm_utils.decoder.mask import visible
 from torch_lm_utils.models.blocks import Attention
 
@@ -25,18 +25,15 @@ def causal_attention(
     window = min(block.window or tokens, tokens)
     if native:
         grouped = torch.unflatten(query, 0, (block.kv_heads, -1)).transpose(1, 2).contiguous() * block.scale
-        attended: Tensor = _Attention.apply(
-            grouped, keys.contiguous(), values.contiguous(), window, block.softcap or 0.0
-        )
+        arguments = grouped, keys.contiguous(), values.contiguous(), window, block.softcap or 0.0
+        attended: Tensor = _Attention.apply(*arguments)  # type: ignore[no-untyped-call]
         return attended.transpose(0, 1).flatten(1)
     parts = []
     for first in range(0, tokens, _BLOCK_TOKENS):
-        rows, seen = (
-            slice(first, first + _BLOCK_TOKENS),
-            slice(max(first + 1 - window, 0), first + _BLOCK_TOKENS),
-        )
-        arguments = block, query[:, rows], keys[:, seen], values[:, seen]
-        parts.append(checkpoint(_attend_last, *arguments, use_reentrant=False, preserve_rng_state=False))
+        end = first + _BLOCK_TOKENS
+        seen = slice(max(first + 1 - window, 0), end)
+        inputs = block, query[:, first:end], keys[:, seen], values[:, seen]
+        parts.append(checkpoint(_attend_last, *inputs, use_reentrant=False, preserve_rng_state=False))
     return torch.cat(parts, dim=1).transpose(0, 1).flatten(1)
 
 
@@ -73,7 +70,5 @@ def _attend_last(block: Attention, query: Tensor, keys: Tensor, values: Tensor) 
     """Attention of the last tokens of those that have these keys."""
     positions = torch.arange(keys.shape[1], device=keys.device)
     mask = visible(positions[-query.shape[1] :], positions, block.window)
-    grouped = (query * block.scale).reshape(block.kv_heads, -1, block.head_dim)
-    scores = soft_cap(grouped.bmm(keys.mT), block.softcap).view(-1, *mask.shape)
-    weights = torch.where(mask, scores, -torch.inf).softmax(-1)
+    weights = masked_scores(block, query, keys, mask).softmax(-1)
     return weights.view(block.kv_heads, -1, len(positions)).bmm(values).view(query.shape)

@@ -37,7 +37,7 @@ def run_layers(
             hidden = layers.run(index, hidden)
     if first == modules.config.num_hidden_layers:
         return hidden
-    output: Tensor = _Recomputed.apply(layers, first, hidden, *layers.trained)
+    output: Tensor = _Recomputed.apply(layers, first, hidden, *layers.trained)  # type: ignore[no-untyped-call]
     return output
 
 
@@ -115,11 +115,13 @@ class _Recomputed(torch.autograd.Function):
 
 
 class _InPlaceModules(Modules):
+    """Modules of one adapter, whose LoRA makes no tensor as large as a layer's input or output."""
+
     def linear(self, name: str, x: Tensor) -> Tensor:
         linear = self.weights[0].linears[self.prefix + name]
         if linear.a is None or getattr(linear.weight, "requires_grad", False):
             return super().linear(name, x)
-        y = _LowRankProduct.apply(x, linear.a, linear.b, linear, self.native)
+        y = _LowRankProduct.apply(x, linear.a, linear.b, linear, self.native)  # type: ignore[no-untyped-call]
         return adapt(Linear(linear.weight, linear.bias, gain=linear.gain), x, y)
 
 
