@@ -17,6 +17,7 @@ from benchmarks import (
     accuracy,
     adapted_throughput,
     batches,
+    caches,
     calibration,
     drafts,
     evaluation,
@@ -42,6 +43,7 @@ CELLS = {
     "types": products.packed_types,
     "formats": throughput.formats,
     "long": throughput.long_context,
+    "cache": caches.int8_cache,
     "1b": throughput.large_model,
     "experts": throughput.experts,
     "hybrids": throughput.hybrids,
@@ -90,7 +92,9 @@ def main() -> int:
         tuple(FORMATS[f] for f in options.formats), options.repeats, not options.no_transformers
     )
     if options.smoke:
-        settings = replace(settings, model=SMALL, repeats=1, prefill=32, decode=8, long_prompt=64, prose=16)
+        settings = replace(
+            settings, model=SMALL, repeats=1, prefill=32, decode=8, long_prompt=64, depth=64, prose=16
+        )
     transformers.logging.disable_progress_bar()
     options.out.mkdir(parents=True, exist_ok=True)
 

@@ -13,6 +13,7 @@ from support.instruction_sets import SUPPORTED, forced
 from support.parity import EXACT, assert_close, mean_kl, random_ids
 from support.steps import step_sizes
 from support.tiny import reference_logits, save_tiny, tiny_model
+from torch_lm_utils.generation.prompt_cache import PromptCache
 
 INT8 = {"cache_dtype": torch.int8}
 IDS = random_ids(420)
@@ -137,6 +138,17 @@ def test_drafts_and_batches_leave_the_text_as_it_is(folder):
     batch = model.batch()
     shared = [batch.add(model.session(**INT8).generate(prompt, **options)) for prompt in prompts]
     assert [str(text) for text in alone] == [str(text) for text in drafted] == [str(text) for text in shared]
+
+
+def test_the_prompt_cache_gives_the_bits_of_a_fresh_session(folder):
+    model, cache = tlu.load_model(folder, backend="native"), PromptCache(2**30)
+    options = {"max_new_tokens": 4, "ignore_eos": True, "temperature": 0, "logprobs": 0}
+    for length in (100, 180):
+        fresh, reusing = (model.session(**INT8).generate(IDS[:length], **options) for _ in range(2))
+        cache.reuse(reusing.request)
+        assert (reusing.token_ids, reusing.logprobs) == (fresh.token_ids, fresh.logprobs)
+        cache.keep(reusing.request)
+    assert reusing.stats.prompt_tokens < 90
 
 
 def test_each_backend_goes_on_from_the_stored_sample(target):

@@ -114,8 +114,9 @@ class Model(Summarized, ReadOnly):
             token_batch: The tokens in each step of a prompt; 512 by default.
             chunks: How many ranges of layers a step runs, one after another.
             max_length: The most tokens that it holds; the model's own limit by default.
-            cache_dtype: `torch.float16`, `torch.bfloat16` or `torch.float32`. The default is float16, or
-                float32 for a model whose keys are too large for that.
+            cache_dtype: `torch.float16`, `torch.bfloat16`, `torch.float32`, or `torch.int8`, which is faster
+                in a long context. The default is float16, or float32 for a model whose keys are too large for
+                that. Such a model refuses int8.
             slide: Go on past `max_length`, with each token seeing only the last `max_length`.
             keep_first: With `slide`, this many of those are always the sequence's first tokens. By default
                 that is 4, because models lean on them, and in a chat the whole system prompt.
