@@ -71,6 +71,13 @@ def test_a_folder_of_version_1_runs(runtime):
     assert_close(logits, torch.tensor(expected["logits"]))
 
 
+def test_a_tied_model_needs_no_data_file_in_executorch(exported):
+    """Android's `Module.load` takes none."""
+    programs = json.loads((exported("executorch") / "export.json").read_text())["programs"]
+    assert {program["data"] for program in programs} == {None}
+    assert not list(exported("executorch").glob("*.ptd"))
+
+
 def test_check_names_the_first_chunk_that_differs(original, exported, tmp_path, capsys):
     folder = str(exported("onnx"))
     assert main(["check", folder, "--adapter", str(original.adapter)]) == 0

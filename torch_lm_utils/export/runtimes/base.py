@@ -66,13 +66,8 @@ class Runtime(ABC):
         return None
 
     @abstractmethod
-    def write(
-        self, folder: Path, stem: str, programs: Mapping[str, Traced], tied: bool
-    ) -> dict[str, Location]:
-        """Lower named programs that share their weights, and store those once.
-
-        With `tied`, one of them looks up rows of a matrix that another multiplies by.
-        """
+    def write(self, folder: Path, stem: str, programs: Mapping[str, Traced]) -> dict[str, Location]:
+        """Lower named programs that share their weights, and store those once."""
 
     @abstractmethod
     def load(

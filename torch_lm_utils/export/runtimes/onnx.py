@@ -62,9 +62,7 @@ class Onnx(Runtime):
     def check_exporter(self) -> None:
         import_extra("onnxscript")
 
-    def write(
-        self, folder: Path, stem: str, programs: Mapping[str, Traced], tied: bool
-    ) -> dict[str, Location]:
+    def write(self, folder: Path, stem: str, programs: Mapping[str, Traced]) -> dict[str, Location]:
         ir, data, offsets = import_extra("onnx_ir"), f"{stem}.data", dict[bytes, int]()
         with (folder / data).open("wb") as file:
             for name, (program, outputs) in programs.items():
