@@ -31,6 +31,7 @@ PEER := $(VENV)/peer.stamp
 MLX := $(VENV)/mlx.stamp
 TRL := $(VENV)/trl.stamp
 AGENTS := build/agents/agents.stamp
+LITERT_TORCH := build/litert-torch/litert-torch.stamp
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Set PYTHON to Python 3.11 or newer.")'
@@ -74,8 +75,11 @@ $(TRL): constraints.txt | $(EXTRAS)
 	$(PIP) trl
 	@touch $@
 
-# The agent libraries are only the server's clients, and bring their own version of openai.
+# These have environments of their own. The agent libraries are only the server's clients, and bring their own
+# version of openai. Google's converter is only a benchmark's peer.
 $(AGENTS): tests/release/agents.txt
+$(LITERT_TORCH): benchmarks/litert_torch.txt
+$(AGENTS) $(LITERT_TORCH):
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python -m pip install --requirement $<
 	@touch $@
@@ -124,7 +128,7 @@ test-gpu: ## run the tests and the benchmark that need a GPU
 	compute-sanitizer --error-exitcode 1 $(BIN)/python -m pytest -m 'cuda and captures' tests/ops
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
-bench: install $(PEER) ## compare speed with llama.cpp: hours
+bench: install $(PEER) $(LITERT_TORCH) ## compare speed with llama.cpp: hours
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 release-check: install $(PEER) $(MLX) $(TRL) $(AGENTS) test-emulated ## run the slow checks

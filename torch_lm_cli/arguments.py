@@ -158,7 +158,7 @@ def _export_command(commands: Any) -> None:
     export = _command(commands, "export", summary, _model, _threads, _adapter, _force)
     add = export.add_argument
     add("out", help="the folder to write")
-    add("--runtime", choices=("executorch", "onnx"), required=True)
+    add("--runtime", choices=("litert-lm", "executorch", "onnx"), required=True)
     # The export itself refuses the other widths, and says why.
     add("--quantize", choices=_KINDS, metavar="{int8,int4}", help="default: float32, or as such a model is")
     _calibration(export)

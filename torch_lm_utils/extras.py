@@ -6,7 +6,10 @@ from typing import Any
 from torch_lm_utils.errors import UnsupportedError
 
 _EXTRA_OF = {
+    "ai_edge_litert": "tflite",
     "flatbuffers": "tflite",
+    "litert_lm": "litert",
+    "litert_lm_builder": "litert",
     "llguidance": "json",
     "lm_eval": "eval",
     "matplotlib": "plot",

@@ -10,9 +10,9 @@ import gguf
 import numpy as np
 import peft
 import pytest
-import tflite
 import torch
 import transformers
+from ai_edge_litert import schema_py_generated as tflite
 from safetensors.torch import save_file
 
 import torch_lm_utils as tlu
@@ -456,7 +456,7 @@ def test_litert_has_no_mlp(llama, trained, tmp_path):
 @pytest.mark.parametrize("extra", ["gguf", "tflite"])
 def test_a_missing_extra_gives_its_install_command(extra, llama, attention, tmp_path, monkeypatch):
     tlu.load_adapter(attention[0]).save(tmp_path / "file", extra, llama.config)
-    monkeypatch.setitem(sys.modules, extra, None)
+    monkeypatch.setitem(sys.modules, {"gguf": gguf, "tflite": tflite}[extra].__name__, None)
     with pytest.raises(ImportError, match=rf'pip install "\.\[{extra}\]"'):
         tlu.load_adapter(tmp_path / "file")
 

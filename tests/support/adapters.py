@@ -205,7 +205,7 @@ def litert_tensors(adapted, family):
 def save_tflite(tensors, file, *, inline=True, identifier=b"TFL3", signature=False):
     """With `signature`, a base model that takes the tensors as inputs and stores none."""
     import flatbuffers
-    import tflite
+    from ai_edge_litert import schema_py_generated as tflite
 
     builder, tail, tail_start = flatbuffers.Builder(1024), b"", 2**16
 

@@ -18,13 +18,14 @@ CHATML = (
     "{{ '<|im_start|>' + message.role + '\n' + message.content + '<|im_end|>\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
-_MERGES = "Ġ t,h e,Ġt he,i n,Ġ a,e r,o n,r e,a t,Ġ s,e n,o r,i s,Ġ w,l l,Ċ Ċ,Ġ Ġ,Ã ©,ð Ł"
+_MERGES = "Ġ t,h e,Ġt he,i n,Ġ a,e r,o n,r e,a t,Ġ s,e n,o r,i s,Ġ w,l l,Ċ Ċ,Ġ Ġ,Ã ©,ð Ł".split(",")  # noqa: SIM905
+_BYTES = pre_tokenizers.ByteLevel.alphabet()
 
 
-def add_tokenizer(folder, *, chat_template=CHATML, add_bos=True, **config):
+def add_tokenizer(folder, *, chat_template=CHATML, add_bos=True, alphabet=_BYTES, merges=_MERGES, **config):
     """Write a byte-level tokenizer of 280 ids into `folder`. `config` goes into tokenizer_config.json."""
-    merges = [tuple(pair.split()) for pair in _MERGES.split(",")]
-    entries = SPECIAL_TOKENS + sorted(pre_tokenizers.ByteLevel.alphabet()) + [a + b for a, b in merges]
+    merges = [tuple(pair.split()) for pair in merges]
+    entries = SPECIAL_TOKENS + sorted(alphabet) + [a + b for a, b in merges]
     tokenizer = Tokenizer(models.BPE({entry: i for i, entry in enumerate(entries)}, merges))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]

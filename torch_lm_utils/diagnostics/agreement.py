@@ -17,13 +17,14 @@ from torch_lm_utils.diagnostics.difference import (
 )
 from torch_lm_utils.diagnostics.exports import check_export
 from torch_lm_utils.diagnostics.float_copy import save_as_floats, save_gguf_as_floats
+from torch_lm_utils.diagnostics.litert_lm_export import EngineAgreement, check_litert_lm
 from torch_lm_utils.diagnostics.reference import reference_outputs
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.lora import Adapter, load_adapter
 from torch_lm_utils.models.weights import check_uncalibrated, layout_for
 from torch_lm_utils.quant.layout import PLAIN_LAYOUTS
 from torch_lm_utils.runtime.calibration import Calibration, check_calibration
-from torch_lm_utils.runtime.exported import ExportedModel, is_export
+from torch_lm_utils.runtime.exported import ExportedModel, find_file, is_export, is_for_litert_lm
 from torch_lm_utils.runtime.loading import load_model
 from torch_lm_utils.runtime.reading import is_mlx_checkpoint
 from torch_lm_utils.storage.sources.model_source import ModelSource
@@ -50,7 +51,7 @@ def check(
     max_kl: float | None = None,
     original: StrPath | None = None,
     **loading: Any,
-) -> Agreement:
+) -> Agreement | EngineAgreement:
     """Run the same token ids here and in transformers. `loading` goes to `load_model`.
 
     With `quantize`, the stored weights must still agree exactly, and `max_kl` is for the quantised ones.
@@ -62,6 +63,12 @@ def check(
     if max_kl is not None and not max_kl >= 0:
         raise ValueError(f"max_kl must be 0 or more, not {max_kl}.")
     files, options = _source(source, loading), adapter_options or {}
+    if is_for_litert_lm(files):
+        if quantize:
+            raise UnsupportedError(f"{files} is an export, and runs as it was written. Leave quantize out.")
+        config = find_file(files, "config.json")
+        loaded = None if adapter is None else load_adapter(adapter, config=config, **options)
+        return check_litert_lm(files, original, loaded, text, max_kl)
     model = load_model(source, quantize=quantize if is_export(files) else None, **loading)
     loaded = None if adapter is None else load_adapter(adapter, config=model.config.fields, **options)
     if isinstance(model, ExportedModel):
@@ -92,8 +99,8 @@ def check(
             # transformers would apply the folder's adapter as well.
             facts["compared with"] = "transformers on a copy of the weights, so their reading is not checked"
             save_as_floats(weights, folder)
-        elif config := files.find("config.json"):
-            folder = config.parent
+        elif config_file := files.find("config.json"):
+            folder = config_file.parent
         peft_folder = None
         if adapter is not None and loaded is not None:
             facts["adapter"] = adapter

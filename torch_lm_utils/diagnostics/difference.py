@@ -16,7 +16,7 @@ MAX_KL = {None: 1e-6, "int8": 0.02, "int6": 0.06, "int5": 0.2, "int4": 0.5, "int
 LAYER_TOLERANCE = 1e-3
 _MAX_TOKENS = 1024
 _RANDOM_TOKENS = 128
-_DECODED_TOKENS = 16
+DECODED_TOKENS = 16
 _TEXT = (
     "The ferry left the harbour at 6:45, a little before sunrise, with eleven passengers and a crate of "
     "oranges on board. For the first hour the sea was calm, and most people slept. Then the wind turned to "
@@ -124,7 +124,7 @@ def outputs_of(
 ) -> Outputs:
     """Prefill and decode have kernels of their own, so the last tokens go one at a time."""
     session = model.session(adapter=adapter, cache_dtype=cache_dtype)
-    split = max(1, len(ids) - _DECODED_TOKENS)
+    split = max(1, len(ids) - DECODED_TOKENS)
     steps = [ids[:split], *([token] for token in ids[split:])]
     hidden = [session.hidden_states(step, layers=layers) for step in steps]
     logits = [model.head(states[-1], adapter=adapter) for states in hidden]

@@ -38,24 +38,18 @@ def check_export(
     max_kl: float | None,
 ) -> Agreement:
     """Against the original at `source`. `adapter` is the one that was built in, or else one for both."""
-    origin = Fields(read_origin(files), ORIGIN)
-    built_in = origin.values.get("has_adapter")
-    if built_in and adapter is None and source is None:
-        raise ValueError(f"{files} has an adapter built in. Give the same one as --adapter.")
-    if source is not None and is_export(ModelSource(source)):
-        raise ValueError(f"{source} is an export too. Give the model that it was made from as --original.")
-    original = _original(files, origin) if source is None else load_model(source, backend="torch")
+    original, swapped_in = load_original(files, source, adapter)
     config = model.config
     if original.config.layers != config.layers or original.config.hidden_size != config.hidden_size:
         raise UnsupportedError(f"{files} cannot be an export of {original._name}, whose layers differ.")
 
-    chunks, swapped_in = model._engine.backend.plan.chunks, None if built_in else adapter
+    chunks = model._engine.backend.plan.chunks
     ids = ids_to_compare(model, swapped_in, text)
     outputs, expected = _outputs(model, swapped_in, ids, chunks), _outputs(original, adapter, ids, chunks)
     if outputs.logits.shape != expected.logits.shape:
         raise UnsupportedError(f"{files} cannot be an export of {original._name}, whose vocabulary differs.")
     formats = str(model._engine.description.values.get("weights"))
-    limit, tolerance = _LIMITS[next((kind for kind in _LIMITS if kind in formats), "float32")]
+    limit, tolerance = limits_for(formats)
     difference = Difference.of(formats, outputs, expected, limit if max_kl is None else max_kl)
     names = ["embedding", *(f"chunk_{i}, layers {chunk[0]}-{chunk[-1]}" for i, chunk in enumerate(chunks))]
     row = difference.cells(tolerance, difference.distances.mean(1), names)
@@ -66,6 +60,24 @@ def check_export(
         "tokens": f"{len(ids):,}",
     }
     return Agreement(difference.agrees, "the original", facts, [difference], "chunk", [row])
+
+
+def limits_for(formats: str) -> tuple[float, float]:
+    return _LIMITS[next((kind for kind in _LIMITS if kind in formats), "float32")]
+
+
+def load_original(
+    files: Source, source: StrPath | None, adapter: Adapter | None
+) -> tuple[Model, Adapter | None]:
+    """The model to compare with, and `adapter` unless the export has it built in."""
+    origin = Fields(read_origin(files), ORIGIN)
+    built_in = origin.values.get("has_adapter")
+    if built_in and adapter is None and source is None:
+        raise ValueError(f"{files} has an adapter built in. Give the same one as --adapter.")
+    if source is not None and is_export(ModelSource(source)):
+        raise ValueError(f"{source} is an export too. Give the model that it was made from as --original.")
+    original = _original(files, origin) if source is None else load_model(source, backend="torch")
+    return original, None if built_in else adapter
 
 
 def _original(files: Source, origin: Fields) -> Model:

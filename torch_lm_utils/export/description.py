@@ -3,7 +3,7 @@
 Its fields are:
 
     format, version   "torch_lm_utils.export" and 1
-    runtime           "executorch" or "onnx"
+    runtime           "executorch", "onnx" or "litert-lm"
     token_batches     the numbers of tokens that a run can take
     cache_length      the longest sequence
     cache_capacity    the entries in each KV cache: `cache_length`, and room for padding after the last token
@@ -22,6 +22,8 @@ Its fields are:
     calibrated        whether they were quantised with calibration
     sizes             the size in bytes of each program and data file
     digests           hashes of the embedding and the head, to tell whether an adapter has changed them
+
+LiteRT-LM reads only its own file. Its folder has `cache_length` and `lora_rank`, and no field on programs.
 """
 
 import re
@@ -43,19 +45,21 @@ _FORMAT, _VERSION = "torch_lm_utils.export", 1
 _FILE_NAME = re.compile(r"\w[\w.-]{0,200}", re.ASCII)
 
 
+def heading(runtime: str, cache_length: int, lora_rank: int | None) -> dict[str, Any]:
+    """The first fields for any runtime."""
+    fields = {"runtime": runtime, "cache_length": cache_length, "lora_rank": lora_rank}
+    return {"format": _FORMAT, "version": _VERSION, **fields}
+
+
 def describe(plan: Plan, stages: Sequence[Stage], locations: Mapping[str, Location]) -> dict[str, Any]:
     """The fields that describe the programs. `locations` is keyed by their names."""
     signature = next(stage.signature for stage in stages if stage.signature)
     lora = [factor for stage in stages for factor in stage.lora]
     return {
-        "format": _FORMAT,
-        "version": _VERSION,
-        "runtime": plan.runtime.name,
+        **heading(plan.runtime.name, plan.cache_length, plan.lora_rank),
         "token_batches": plan.token_batches,
-        "cache_length": plan.cache_length,
         "cache_capacity": plan.capacity,
         "chunk_starts": [layers.start for layers in plan.chunks],
-        "lora_rank": plan.lora_rank,
         **_position_inputs(signature),
         "lora": {spec.name: {"module": path, "factor": side} for spec, path, side in lora},
         "programs": [_program_fields(stage) | locations[stage.program_name]._asdict() for stage in stages],

@@ -66,7 +66,7 @@ class InputHistory(History):
                 self.outputs[f"next_{kind}_cache_{layer}"] = entries[:, -old.shape[1] :]
             else:
                 entries = self._appended(old, new)
-                self.outputs[f"new_{kind}_cache_{layer}"] = new
+                self.outputs |= {f"new_{kind}_cache_{layer}": new, f"next_{kind}_cache_{layer}": entries}
             self._extended[layer].append(entries)
 
     def read_cache(self, layer: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -216,8 +216,12 @@ class FolderSignature(Signature):
 
     def _mask(self, run: Run, window: int | None) -> Tensor:
         keys = torch.arange(self.capacity, device="cpu")
-        sees = visible(keys[run.position : run.position + self.token_batch], keys, window)
-        return torch.where(sees, 0, _MASKED).float()
+        return additive_mask(keys[run.position : run.position + self.token_batch], keys, window)
+
+
+def additive_mask(queries: Tensor, keys: Tensor, window: int | None) -> Tensor:
+    """What to add to the scores `[queries, keys]`, given their positions."""
+    return torch.where(visible(queries, keys, window), 0, _MASKED).float()
 
 
 def refuse_experts(config: DecoderConfig, layers: range) -> None:

@@ -58,7 +58,10 @@ def _read_file(path: Path, settings: Path | None, base: BaseFacts) -> RawAdapter
     if start[:4] == b"GGUF":
         raw = gguf.read(path, base)
     elif start[4:8] == b"TFL3" or path.suffix == ".tflite":  # litert-torch leaves the identifier out.
-        raw = read_tensors(tflite.read(path), str(path), None, base)
+        named, modules = tflite.read(path)
+        raw = (
+            litert.read(named, str(path), modules) if modules else read_tensors(named, str(path), None, base)
+        )
     else:
         tensors = unpickle(path) if is_pickle(path) else open_tensors(path)
         raw = read_tensors(tensors, str(path), settings, base)
@@ -80,7 +83,7 @@ def read_tensors(named: Mapping[Any, Any], origin: str, settings: Path | None, b
     if not tensors:
         raise AdapterError(f"{origin} has no tensors. Was it saved before the weights were gathered?")
     if any(map(litert.is_name, tensors)):
-        return litert.read(tensors, origin)
+        return litert.read(tensors, origin, {})
     fields = read_json(settings) if settings else None
     if any(map(mlx.is_name, tensors)) or (fields and "fine_tune_type" in fields):
         return mlx.read(tensors, origin, fields, base)

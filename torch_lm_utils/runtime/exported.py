@@ -25,6 +25,7 @@ from torch_lm_utils.models.readers.checkpoint import parameter_shapes
 from torch_lm_utils.models.readers.config_file import parse_config
 from torch_lm_utils.models.weights import EMBEDDING, HEAD, Linear, Weights, blocks_of, outer_shapes
 from torch_lm_utils.runtime.exporting import matrix_digest
+from torch_lm_utils.runtime.litert_lm_file import LITERT_LM, MODEL_FILE
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.origin import ORIGIN
 from torch_lm_utils.sequence.engine import Engine
@@ -53,12 +54,21 @@ def is_export(files: ModelSource) -> bool:
     return DESCRIPTION in names and (has_programs or not has_weights)  # Another tool may use that name.
 
 
-def load_export(name: str, files: Source, backend: str, **unused: object) -> "ExportedModel":
+def is_for_litert_lm(files: ModelSource) -> bool:
+    return is_export(files) and read_json(find_file(files, DESCRIPTION)).get("runtime") == LITERT_LM
+
+
+def load_export(name: str, files: ModelSource, backend: str, **unused: object) -> "ExportedModel":
     """Load an exported folder. `unused` holds arguments of `load_model` that are refused if they are set."""
+    if is_for_litert_lm(files):
+        raise UnsupportedError(
+            f"{files} is an export for LiteRT-LM. Open its {MODEL_FILE} with litert_lm.Engine, or compare it "
+            "with its original by torch-lm check."
+        )
     if argument := next(filter(unused.get, unused), None):
         raise UnsupportedError(f"{files} is an export, and runs as it was written. Leave {argument} out.")
     with files.reading():
-        path, config_path = _find(files, DESCRIPTION), _find(files, "config.json")
+        path, config_path = find_file(files, DESCRIPTION), find_file(files, "config.json")
         description = Fields(read_json(path), str(path))
         fields = read_json(config_path)
         # The fingerprint hashes the fields as they are stored.
@@ -70,7 +80,7 @@ def load_export(name: str, files: Source, backend: str, **unused: object) -> "Ex
         weights = _outline(replace(config, max_length=plan.cache_length, why_no_longer=reason))
         locations = read_locations(description, plan.stages(weights))
         names = sorted({name for file, data, _ in locations.values() for name in (file, data) if name})
-        paths = {name: _checked(_find(files, name), description.section("sizes")) for name in names}
+        paths = {name: checked_file(find_file(files, name), description.section("sizes")) for name in names}
         weights = replace(weights, files=tuple(map(MappedFile, paths.values())))
         runner = FolderBackend(plan, weights, locations, paths)
         assets = TextAssets(config.fields, read_tokenizer_files(files))
@@ -130,7 +140,7 @@ class ExportedModel(Model):
     """A `Model` that runs an exported folder on ExecuTorch or ONNX Runtime. Get one from `load_model`.
 
     It chats, generates and scores like any other. Its weights are inside the programs, so `chunk`, `export`,
-    `export_head`, `merged` and `save` raise `UnsupportedError`.
+    `export_head`, `merged`, `save` and `to_transformers` raise `UnsupportedError`.
     """
 
     _engine: _ExportedEngine
@@ -142,7 +152,7 @@ class ExportedModel(Model):
             "read, save, merge, export or cut them."
         )
 
-    chunk = export = export_head = merged = save = _refuse
+    chunk = export = export_head = merged = save = to_transformers = _refuse
 
     @property
     def weights(self) -> NoReturn:
@@ -159,13 +169,13 @@ class ExportedModel(Model):
         }
 
 
-def _find(files: Source, name: str) -> Path:
+def find_file(files: Source, name: str) -> Path:
     if path := files.find(name):
         return path
     raise FileNotFoundError(f"{files} is an export that lacks {name}.")
 
 
-def _checked(path: Path, sizes: Fields) -> Path:
+def checked_file(path: Path, sizes: Fields) -> Path:
     """Check a file before a runtime opens it. Runtimes follow any link, and may crash on a truncated file."""
     folder, real = path.parent.resolve(), path.resolve()
     if not any(map(real.is_relative_to, [folder, *blob_folders(folder)])):

@@ -14,7 +14,9 @@ from torch import Tensor
 from torch_lm_utils.arguments import count_of
 from torch_lm_utils.decoder.binding import check_requantized, fold
 from torch_lm_utils.errors import UnsupportedError
-from torch_lm_utils.export.description import DESCRIPTION, describe
+from torch_lm_utils.export.description import DESCRIPTION, describe, heading
+from torch_lm_utils.export.litert.lowering import LiteRtPacked
+from torch_lm_utils.export.litert.model import LiteRtPlan
 from torch_lm_utils.export.plan import MAX_TOKEN_BATCH, MAX_TOKEN_BATCHES, Plan, cut
 from torch_lm_utils.export.runtimes import PROGRAM_SUFFIXES, RUNTIMES
 from torch_lm_utils.export.signature import refuse_experts
@@ -27,6 +29,7 @@ from torch_lm_utils.quant.matrix import Matrix, to_float32
 from torch_lm_utils.quant.quantized import Quantized
 from torch_lm_utils.quant.quantizer import quantize
 from torch_lm_utils.runtime.calibration import Calibration, Widths, calibrated
+from torch_lm_utils.runtime.litert_lm_file import LITERT_LM, check_exportable, write_litert_lm
 from torch_lm_utils.runtime.origin import ORIGIN, write_origin
 from torch_lm_utils.runtime.saving import model_parts, write_side_files
 from torch_lm_utils.storage.formats.json_file import read_json
@@ -59,11 +62,12 @@ def make_plan(
     cache_length: int,
     chunks: int,
     lora_rank: int | None,
-) -> Plan:
+) -> Plan | LiteRtPlan:
     """From the arguments of `Model.export`. All that can be refused quickly is refused here."""
     config = weights.config
-    if runtime not in list(RUNTIMES):
-        raise ValueError(f"runtime must be {' or '.join(map(repr, RUNTIMES))}, not {runtime!r}.")
+    names = [LITERT_LM, *RUNTIMES]
+    if runtime not in names:
+        raise ValueError(f"runtime must be one of {', '.join(map(repr, names))}, not {runtime!r}.")
     width = kind or weights.formats()[0]
     if PLAIN_LAYOUTS.get(width) not in (None, INT8, INT4):
         raise UnsupportedError(
@@ -76,14 +80,18 @@ def make_plan(
     length = min(count_of("cache_length", cache_length, 1, MAX_LENGTH), config.max_length)
     layers = cut(config, count_of("chunks", chunks, 1, config.num_hidden_layers))
     rank = None if lora_rank is None else count_of("lora_rank", lora_rank, 1, MAX_RANK)
-    plan = Plan(RUNTIMES[runtime](), tuple(sorted(batches, reverse=True)), length, layers, rank)
     refuse_experts(config, range(config.num_hidden_layers))
+    if runtime == LITERT_LM:
+        if len(layers) > 1:
+            raise UnsupportedError("LiteRT-LM runs the whole model as one graph. Leave chunks out.")
+        return LiteRtPlan.of(batches, length, rank)
+    plan = Plan(RUNTIMES[runtime](), tuple(sorted(batches, reverse=True)), length, layers, rank)
     plan.runtime.check_exporter()
     return plan
 
 
 def export_model(
-    plan: Plan,
+    plan: Plan | LiteRtPlan,
     bound: Weights,
     assets: TextAssets,
     target: Target,
@@ -92,30 +100,41 @@ def export_model(
     origin: Mapping[str, Any],
 ) -> None:
     """Merge any adapter, quantise to `kind`, and write the programs and their side files in one step."""
+    if isinstance(plan, LiteRtPlan):
+        check_exportable(assets)
+    packed = LiteRtPacked if isinstance(plan, LiteRtPlan) else plan.runtime.packed
     weights = (fold(bound) if bound.unadapted else bound).to(_CPU)
     with target.folder(EXPORT_FOLDER) as staging:
         write_side_files(weights, assets, staging)
         side_files = file_names(staging)
-        exported = _exportable(weights, assets, kind, calibration, plan.runtime.packed.int4)
+        exported = _exportable(weights, assets, kind, calibration, packed.int4)
         check_requantized(bound, exported)
-        stages = plan.stages(exported)
-        locations = write_programs(plan.runtime, stages, exported, staging)
+        if isinstance(plan, LiteRtPlan):
+            write_litert_lm(plan, exported, assets, staging)
+            description = heading(LITERT_LM, plan.cache_length, plan.lora_rank)
+        else:
+            description = _write_programs(plan, exported, staging) | {"digests": _digests(plan, weights)}
         programs = sorted(path for path in staging.iterdir() if path.suffix in PROGRAM_SUFFIXES)
-        description = describe(plan, stages, locations) | {
+        description |= {
             "eos_token_ids": sorted(assets.eos_token_ids),
             "weights": _formats(exported),
             "calibrated": exported.is_calibrated,
             "files": side_files,
             "sizes": {path.name: path.stat().st_size for path in programs},
-            # PEFT saves copies of these beside their LoRA, which have to be told from changed ones.
-            "digests": {
-                path: matrix_digest(weights.linears[path].weight)
-                for path in (EMBEDDING, HEAD)
-                if plan.lora_rank
-            },
         }
         (staging / DESCRIPTION).write_text(json.dumps(description, indent=1), encoding="utf-8")
         write_origin(origin, staging)
+
+
+def _write_programs(plan: Plan, weights: Weights, folder: Path) -> dict[str, Any]:
+    stages = plan.stages(weights)
+    return describe(plan, stages, write_programs(plan.runtime, stages, weights, folder))
+
+
+def _digests(plan: Plan, weights: Weights) -> dict[str, str]:
+    """PEFT saves copies of these matrices beside their LoRA, which have to be told from changed ones."""
+    paths = (EMBEDDING, HEAD) if plan.lora_rank else ()
+    return {path: matrix_digest(weights.linears[path].weight) for path in paths}
 
 
 def matrix_digest(matrix: Matrix) -> str:

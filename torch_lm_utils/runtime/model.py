@@ -503,23 +503,25 @@ class Model(Summarized, ReadOnly):
         adapter: Adapter | None = None,
         overwrite: bool = False,
     ) -> None:
-        """Write all that an app needs to run this model on a device's runtime. `load_model` runs it too.
+        """Write all that an app needs to run this model on a device's runtime. See docs/export.md.
 
         Args:
             folder: Gets the programs, their description in `export.json`, and the tokenizer, in one step.
                 An earlier export in it is replaced, and unrelated files stay.
-            runtime: `"executorch"` (lowered to XNNPACK) or `"onnx"`. Each is an extra to install.
+            runtime: `"litert-lm"` for one `model.litertlm` that LiteRT-LM runs as it is; or `"executorch"`
+                (lowered to XNNPACK) or `"onnx"`, for programs that `load_model` runs. Each needs an extra.
             token_batches: The fixed numbers of tokens that a run can take. They share the weights.
             cache_length: The most tokens in a sequence. It is cut to the model's own limit.
-            chunks: How many programs the layers are cut into. More need less memory to export.
+            chunks: How many programs the layers are cut into. More need less memory. LiteRT-LM takes one.
             quantize: `"int8"` or `"int4"`. Without it, int8 and int4 weights stay so, and others are float32.
             calibration: As in `load_model`.
             lora_rank: Adds inputs for any plain LoRA adapter of up to this rank, on every projection.
+                For LiteRT-LM it is rounded up to 16 or 32.
             adapter: An adapter to merge into the weights.
             overwrite: Also replace a checkpoint, a `config.json` or a tokenizer that is in the folder.
 
         Raises:
-            UnsupportedError: The model has experts, or the runtime lacks the width or is not installed.
+            UnsupportedError: The model has experts, or the runtime is not installed or cannot do as asked.
             FileExistsError: The folder holds such files. Nothing has changed.
         """
         check_calibration(quantize, calibration)

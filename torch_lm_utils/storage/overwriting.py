@@ -17,7 +17,7 @@ from torch_lm_utils.storage.system.atomic import atomic_file, atomic_folder
 from torch_lm_utils.storage.system.locks import folder_lock
 from torch_lm_utils.storage.system.paths import StrPath, local_path
 
-_FILE_SUFFIXES = (".gguf", ".safetensors", ".tflite", ".onnx", ".pte", ".pt2")
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".tflite", ".litertlm", ".onnx", ".pte", ".pt2")
 
 FileStamp: TypeAlias = tuple[int, int, int]
 """Device, inode and modification time. They identify a file under any name or link, until it is rewritten."""

@@ -1,5 +1,6 @@
 """The `.tflite` flatbuffer as a container of named tensors."""
 
+import json
 import math
 import struct
 from collections.abc import Mapping, Sequence
@@ -19,9 +20,11 @@ from torch_lm_utils.lora.saving import MARK, has_mark
 from torch_lm_utils.storage.overwriting import Target
 from torch_lm_utils.storage.system.region import map_bytes
 
+SCHEMA, SCHEMA_VERSION = "ai_edge_litert.schema_py_generated", 3
 _DTYPES = {0: torch.float32, 1: torch.float16, 10: torch.float64, 18: torch.bfloat16}
 _RANK = b"lora_rank"
-_SCHEMA_VERSION = 3
+_MODULES = b"torch_lm_utils.modules.1"
+"""The metadata whose buffer is a JSON object, with the module of each tensor. Its name ends in a version."""
 _OFFSET_SLOT = 6
 """Where a Buffer's vtable locates its `offset` field."""
 _MAX_BYTES = 2**31 - 2**24
@@ -35,9 +38,9 @@ class NoWeightsError(AdapterError):
     summary: Summary
 
 
-def read(path: Path) -> dict[str, Tensor]:
-    """The tensors of an adapter's file, as views of it."""
-    tflite, data = import_extra("tflite"), map_bytes(path)
+def read(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors of an adapter's file, as views of it, and the module of each if the file says."""
+    tflite, data = import_extra(SCHEMA), map_bytes(path)
     try:
         model = tflite.Model.GetRootAs(data.data)
         runnable = model.SignatureDefsLength() or model.Subgraphs(0).OperatorsLength()
@@ -49,7 +52,7 @@ def read(path: Path) -> dict[str, Tensor]:
             if name in tensors:
                 raise FormatError(f"{path} has two tensors named {name!r}.")
             tensors[name] = _values(tensor, _stored(model, tensor, data), f"{path}: tensor {name!r}")
-        return tensors
+        return tensors, _modules(model, data)
     except Error:
         raise
     except (struct.error, AttributeError, IndexError, TypeError, ValueError) as error:
@@ -57,9 +60,9 @@ def read(path: Path) -> dict[str, Tensor]:
         raise FormatError(f"{path} is an incomplete or damaged .tflite file: {str(error)[:200]}") from error
 
 
-def write(tensors: Mapping[str, Tensor], target: Target, rank: int) -> None:
+def write(tensors: Mapping[str, Tensor], target: Target, rank: int, modules: Mapping[str, str]) -> None:
     """float32 tensors, stored once but found both ways: inline by litert-torch, by offset by LiteRT-LM."""
-    tflite, size = import_extra("tflite"), sum(tensor.nbytes for tensor in tensors.values())
+    tflite, size = import_extra(SCHEMA), sum(tensor.nbytes for tensor in tensors.values())
     if size > _MAX_BYTES:
         raise UnsupportedError(f"The adapter has {size:,} bytes, and a .tflite file holds {_MAX_BYTES:,}.")
     builder = import_extra("flatbuffers").Builder(size + 256 * len(tensors) + _BLOCK_BYTES)
@@ -85,20 +88,34 @@ def write(tensors: Mapping[str, Tensor], target: Target, rank: int) -> None:
         entries.append(table("Tensor", Name=builder.CreateString(name), Shape=shape, Buffer=len(starts)))
     # The rank is stored as a buffer's index, so a buffer with that index has to exist.
     buffers += [table("Buffer") for _ in range(len(buffers), rank + 1)]
-    metadata = table("Metadata", Name=builder.CreateString(_RANK), Buffer=rank)
+    metadata = [table("Metadata", Name=builder.CreateString(_RANK), Buffer=rank)]
+    if modules:
+        metadata.append(table("Metadata", Name=builder.CreateString(_MODULES), Buffer=len(buffers)))
+        buffers.append(table("Buffer", Data=builder.CreateByteVector(json.dumps(modules).encode())))
     graph = table("SubGraph", Name=builder.CreateString("lora_params"), Tensors=vector(entries))
-    lists = {"Subgraphs": vector([graph]), "Buffers": vector(buffers), "Metadata": vector([metadata])}
+    lists = {"Subgraphs": vector([graph]), "Buffers": vector(buffers), "Metadata": vector(metadata)}
     mark = builder.CreateString(MARK)  # Last, which puts it at the start of the file.
-    builder.Finish(table("Model", Version=_SCHEMA_VERSION, Description=mark, **lists), b"TFL3")
+    builder.Finish(table("Model", Version=SCHEMA_VERSION, Description=mark, **lists), b"TFL3")
 
     # A flatbuffer is built from its end, so offsets from its start are known only now.
     data = bytearray(builder.Output())
-    model = tflite.Model.GetRootAs(data)
     for index, start in enumerate(starts, 1):
-        buffer = model.Buffers(index)._tab
-        struct.pack_into("<Q", data, buffer.Pos + buffer.Offset(_OFFSET_SLOT), len(data) - start + 4)
+        set_offset(data, index, len(data) - start + 4)
     with target.file(has_mark) as staged:
         staged.write_bytes(data.ljust(max(_MIN_BYTES, len(data) + -len(data) % _BLOCK_BYTES), b"\0"))
+
+
+def set_offset(model: bytearray, index: int, offset: int) -> None:
+    """Change where in the file a buffer of a finished model lies. It must have been built with an offset."""
+    buffer = import_extra(SCHEMA).Model.GetRootAs(model).Buffers(index)._tab
+    struct.pack_into("<Q", model, buffer.Pos + buffer.Offset(_OFFSET_SLOT), offset)
+
+
+def _modules(model: Any, data: Any) -> dict[str, str]:
+    for entry in _all(model, "Metadata"):
+        if entry.Name() == _MODULES:
+            return {name: str(path) for name, path in json.loads(bytes(_stored(model, entry, data))).items()}
+    return {}
 
 
 def _all(owner: Any, field: str) -> list[Any]:
@@ -110,7 +127,7 @@ def _lora_tensors(model: Any) -> list[Any]:
 
 
 def _stored(model: Any, tensor: Any, data: Any) -> Any:
-    """A tensor's bytes. An offset of 0 or 1 means that they are inline."""
+    """The bytes of a tensor or of metadata. An offset of 0 or 1 means that they are inline."""
     if tensor.Buffer() >= model.BuffersLength():
         raise IndexError(f"buffer {tensor.Buffer()} does not exist")
     buffer = model.Buffers(tensor.Buffer())
