@@ -20,6 +20,8 @@ LITERT_LM, MODEL_FILE = "litert-lm", "model.litertlm"
 _PROTO = "litert_lm_builder.runtime.proto"
 _STATE_TYPES = {"k": "TYPE_GLOBAL_KEY_CACHE", "v": "TYPE_GLOBAL_VALUE_CACHE", "c": "TYPE_LINEAR_ATTENTION"}
 _POSITION_AXES = {"k": 2, "v": 3}
+_SEAM = "\ufdd0"
+"""A noncharacter that the tokenizer drops, so that it does not take the rest of a chat for a text's start."""
 
 
 def check_exportable(assets: TextAssets) -> None:
@@ -71,9 +73,9 @@ def _llm_metadata(plan: LiteRtPlan, assets: TextAssets) -> Any:
     if start:
         metadata.start_token.token_ids.ids.extend(start)
     stops = [tokenizer.decode([token]) for token in sorted(assets.eos_token_ids)]
-    metadata.jinja_prompt_template = plain_template(
-        tokenizer.render_chat, source, tokenizer.decode(start), stops
-    )
+    seam = _SEAM if _marks_first_word(tokenizer) else ""
+    template = plain_template(tokenizer.render_chat, source, tokenizer.decode(start), stops, seam)
+    metadata.jinja_prompt_template = template
     return metadata
 
 
@@ -100,5 +102,14 @@ def _executor_metadata(plan: LiteRtPlan, states: list[str]) -> Any:
     return metadata
 
 
+def _marks_first_word(tokenizer: Tokenizer) -> bool:
+    """Whether it puts a space before a whole text, but not after a special token, as Llama 2's does."""
+    return "prepend_scheme=first" in repr(tokenizer._backend.pre_tokenizer)
+
+
 def _tokenizer_json(tokenizer: Tokenizer) -> str:
-    return tokenizer._backend.to_str()
+    fields = json.loads(tokenizer._backend.to_str())
+    if _marks_first_word(tokenizer):
+        drop_seam = {"type": "Split", "pattern": {"String": _SEAM}, "behavior": "Removed", "invert": False}
+        fields["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [drop_seam, fields["pre_tokenizer"]]}
+    return json.dumps(fields, ensure_ascii=False)

@@ -15,6 +15,7 @@ from string import Template
 from torch_lm_utils.errors import Error
 
 _PROBE = "probe5d2a"
+_AFTER_REPLY = "assistant then user"
 _CHATS = (["user", "user"], ["user", "assistant", "user"], ["system", "user"], ["user"])
 _THINKING = {"unset": {}, "true": {"enable_thinking": True}, "false": {"enable_thinking": False}}
 _DATE_FORMAT = re.compile(r"""strftime_now\(\s*(['"])([^'"]*%Y[^'"]*)\1""")
@@ -43,18 +44,25 @@ _SOURCE = Template("""\
 {%- endif -%}""")
 
 
-def plain_template(render: Callable[..., str], source: str, start: str, stops: Sequence[str]) -> str:
+def plain_template(
+    render: Callable[..., str], source: str, start: str, stops: Sequence[str], seam: str
+) -> str:
     """A template that renders as `render`, which is `Tokenizer.render_chat`, does with the template `source`.
 
-    The runner feeds `start` before a chat, and one of the `stops` after a reply, so it appends neither.
+    The runner itself feeds `start` before a chat, and one of the `stops` after a reply. It encodes what
+    follows them as a new text, before which the template writes `seam`.
     """
-    unset = _texts_between(render, start)
-    by_thinking = {
-        name: _texts_between(partial(render, **variables), start) or unset
-        for name, variables in _THINKING.items()
-    }
-    after_reply = unset.get("assistant then user", "")
-    stop = next((stop for stop in stops if after_reply.startswith(stop)), "")
+    unset = _texts_between(render)
+    stop = next((stop for stop in stops if unset.get(_AFTER_REPLY, "").startswith(stop)), "")
+    by_thinking = {}
+    for name, variables in _THINKING.items():
+        between = _texts_between(partial(render, **variables)) or dict(unset)
+        for roles, text in between.items():
+            if start and roles.startswith("start"):
+                between[roles] = seam + text.removeprefix(start)
+            elif roles == _AFTER_REPLY:
+                between[roles] = stop + seam + text.removeprefix(stop)
+        by_thinking[name] = between
     dates = [
         f" | replace({json.dumps(datetime.now().strftime(pattern))}, strftime_now({json.dumps(pattern)}))"
         for _, pattern in _DATE_FORMAT.findall(source)
@@ -67,16 +75,12 @@ def plain_template(render: Callable[..., str], source: str, start: str, stops: S
     )
 
 
-def _texts_between(render: Callable[..., str], start: str) -> dict[str, str]:
+def _texts_between(render: Callable[..., str]) -> dict[str, str]:
     """By the roles on each side, such as "user then assistant". It lacks those that the template refuses."""
     between = {}
     for roles in _CHATS:
         with suppress(Error):
-            texts = (
-                render([{"role": role, "content": _PROBE} for role in roles])
-                .removeprefix(start)
-                .split(_PROBE)
-            )
+            texts = render([{"role": role, "content": _PROBE} for role in roles]).split(_PROBE)
             sides = zip(["start", *roles], [*roles, "reply"], strict=True)
             if len(texts) == len(roles) + 1:
                 between |= dict(zip(map(" then ".join, sides), texts, strict=True))
