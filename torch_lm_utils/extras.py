@@ -18,6 +18,7 @@ _EXTRA_OF = {
     "onnxscript": "onnx",
     "peft": "check",
     "PIL": "vision",
+    "pydantic": "serve",
     "starlette": "serve",
     "torchao": "executorch",
     "transformers": "check",

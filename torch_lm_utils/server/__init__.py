@@ -3,4 +3,4 @@
 from torch_lm_utils.extras import import_extra
 
 for _package in ("pydantic", "starlette", "uvicorn"):
-    import_extra(_package, extra="serve")
+    import_extra(_package)
