@@ -29,22 +29,27 @@ class Printer:
 
     def __init__(self) -> None:
         self._unprinted: list[Step] = []
-        self._since = time.perf_counter()
+        self._started = self._since = time.perf_counter()
+        self._first_number = 0
 
     def __call__(self, step: Step) -> None:
-        seconds = time.perf_counter() - self._since
-        if step.loss is not None:
+        now = time.perf_counter()
+        seconds = now - self._since
+        if step.loss is None:
+            self._started, self._first_number = now, step.number
+        else:
             self._unprinted.append(step)
         is_inside_epoch = step.held_out_loss is None and step.loss is not None and step.number < step.total
         if is_inside_epoch and seconds < _SECONDS_BETWEEN_LINES:
             return
         facts, steps = [f"step {step.number:>{len(str(step.total))}}/{step.total}"], self._unprinted
         if steps:
-            minutes_left = seconds / len(steps) * (step.total - step.number) / 60
+            seconds_per_step = (now - self._started) / (step.number - self._first_number)
+            minutes_left = seconds_per_step * (step.total - step.number) / 60
             facts.append(f"loss {fmean(done.loss or 0.0 for done in steps):.4f}")
             facts.append(f"{sum(done.tokens for done in steps) / seconds:,.0f} tokens/s")
             facts.append(f"{minutes_left:.1f} min left")
         if step.held_out_loss is not None:
             facts.append(f"held-out loss {step.held_out_loss:.4f}")
         print("  ".join(facts), flush=True)
-        self._unprinted, self._since = [], time.perf_counter()
+        self._unprinted, self._since = [], now
