@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torch_lm_utils.arguments import count_of
 from torch_lm_utils.errors import UnsupportedError
-from torch_lm_utils.evaluation.sharing import sessions_for
+from torch_lm_utils.evaluation.scoring import sessions_for
 from torch_lm_utils.generation.batch import Batch
 from torch_lm_utils.generation.generation import Generation
 from torch_lm_utils.prefixes import common_prefix_length

@@ -13,13 +13,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torch_lm_utils.evaluation.sharing import sessions_for
 from torch_lm_utils.prefixes import common_prefix_length
 from torch_lm_utils.sequence.log import Inputs
 from torch_lm_utils.sequence.sequence import TokenSequence
 from torch_lm_utils.sequence.settings import TOKEN_BATCH
 from torch_lm_utils.sequence.stepping import head_in_parts, run_model
 
+_MAX_SESSIONS = 16
+_CACHED_TOKENS = 8192
 # A new lane may compute this many tokens that another has too.
 _REPEATED_TOKENS = 8
 # However many lanes there are, each can put this many tokens in a step.
@@ -60,6 +61,11 @@ def score_answers(
         missing[index] -= 1
         if not missing[index]:
             yield index, (totals[index], is_greedy[index])
+
+
+def sessions_for(longest: int) -> int:
+    """How many sequences of up to `longest` tokens to run together, with bounded memory for caches."""
+    return min(max(_CACHED_TOKENS // longest, 1), _MAX_SESSIONS)
 
 
 def _branches(pairs: Sequence[tuple[list[int], list[int]]]) -> list[_Branch]:
