@@ -1,15 +1,264 @@
-"""The subcommands and their flags. A flag has the name of the Python argument that it sets."""
+"""The subcommands and their flags, as tables. A flag has the name of the Python argument that it sets.
+
+A key is an argument as a usage line shows it: `model`, `--force`, `--seed N` or `--mode {a,b}`. With `...` it
+may be repeated, and with `!` it must not be. Its value is its help, or keywords for `add_argument`. A key
+that ends in a colon is a heading in the help, and has a table of its own.
+"""
 
 import re
 from argparse import SUPPRESS, Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from torch_lm_cli.messages import MISTAKE, complain
 
-_UNCALIBRATED_KINDS = ("int8", "int6", "int5", "int4")
-_KINDS = (*_UNCALIBRATED_KINDS, "int3")
+Table = dict[str, Any]
+
 _MAX_THREADS = 1024
+_WIDTHS = "{int8,int6,int5,int4,int3}"
+
+
+def _source(name: str, flag_prefix: str = "") -> Table:
+    return {
+        name: "a folder, a file, or a hub id such as owner/name or owner/name:Q4_K_M",
+        f"--{flag_prefix}revision NAME": "a branch, tag or commit on the hub",
+        f"--{flag_prefix}subfolder NAME": f"a folder inside the {name}",
+    }
+
+
+_FORCE = {"--force": "replace what is already there"}
+_THREADS = {"--threads THREADS": "default: as torch chooses"}
+_WEIGHT_DIR = {"--weight-dir FOLDER": "where a manifest's weights are"}
+_CONFIG = {"--config MODEL": "the base model, for formats that need it"}
+_CALIBRATION = {"--calibration auto|FILE...": "quantise with less error, on the model's own text or a file's"}
+_CACHE = {"--cache-dtype {float16,bfloat16,float32,int8}": "of the KV cache (default: float16 if it suits)"}
+_MANIFEST = {
+    "path": "a manifest, or a folder that has model.weights.json",
+    "--weight-dir FOLDER": "where its weights are",
+    "--file-ids JSON!": "a value_bins file that resolves its file ids",
+    "--allow-outside": "let it read outside its own folder",
+}
+_MODEL = _source("model") | _WEIGHT_DIR | _THREADS
+_RUNNING_MODEL = _MODEL | {
+    f"--quantize {_WIDTHS}": "quantise the weights while loading; int3 needs --calibration",
+    **_CALIBRATION,
+    "--device DEVICE": "cpu (the default), cuda or mps",
+    "--backend {auto,native,torch}": "default: auto",
+}
+_MODULES = {
+    "--include REGEX...": "keep the names that match",
+    "--exclude REGEX...": "drop the names that match",
+    "--layers LIST...": {"help": "keep these layers, such as 0-3,7", "action": "extend"},
+}
+_FILTERS = {"reading an adapter:": _MODULES | {"--lora-scaling X!": "alpha / rank, if the file has no scale"}}
+_ADAPTER = {
+    "adapter:": {
+        "--adapter SOURCE...": "a LoRA adapter in any format: a folder, a file or a hub id; several add up",
+        "--adapter-revision NAME!": "its branch, tag or commit on the hub",
+        "--adapter-subfolder NAME!": "a folder inside it",
+    },
+    **_FILTERS,
+}
+_MODEL_TO_FOLDER = _MODEL | _ADAPTER | {"out": "the folder to write"} | _FORCE
+_DRAFTS = {
+    "drafts (the same text, sooner):": {
+        "--draft SOURCE!": "lookup (the default), false, or a model with the same vocabulary",
+        "--draft-quantize {int8,int6,int5,int4}": "quantise that model while loading",
+    }
+}
+_SESSION = {
+    "--max-length N": "the most tokens to hold",
+    "--token-batch N": "tokens in each step of a prompt",
+    "--chunks N": "how many ranges of layers to run",
+    **_CACHE,
+}
+_SLIDING = {
+    "--slide": "past --max-length, forget the oldest tokens",
+    "--keep-first N": "with --slide, first tokens to keep (default: a chat's system prompt, and at least 4)",
+}
+_SAMPLING = {
+    "--max-new-tokens N": "the longest reply; by default a chat runs to its end",
+    "--temperature X": "0 is greedy",
+    "--top-k N": "sample from the N likeliest tokens",
+    "--top-p X": "sample from the likeliest tokens that sum to X",
+    "--min-p X": "drop tokens under X times the likeliest",
+    "--repetition-penalty X": "above 1 discourages tokens already seen",
+    "--presence-penalty X": "taken from the logits of the reply's tokens",
+    "--frequency-penalty X": "the same, for each time that it has them",
+    "--seed N": "makes sampling repeatable",
+    "--stop TEXT...": "end before this text",
+    "--ignore-eos": "go on through end-of-text tokens",
+    "--json-schema FILE!": "hold the text to the JSON schema in this file",
+    "--regex REGEX!": "hold the text to this regular expression",
+}
+_TEXT = _RUNNING_MODEL | _ADAPTER | {"generation (the model's own settings by default):": _SAMPLING}
+_TEXT |= _DRAFTS | {"session:": _SESSION | _SLIDING}
+
+_GENERATE = _TEXT | {"prompt": "the text, or - to read it from stdin"}
+_CHAT = _TEXT | {
+    "message": {"help": "the message, or - for all of stdin as one", "nargs": "?"},
+    "--system TEXT!": "the system prompt",
+    "--image PATH...": {"help": "a picture for the first message, with SmolVLM", "default": []},
+}
+_SERVE = _RUNNING_MODEL | {
+    **_DRAFTS,
+    "each request's session:": _SESSION,
+    "server:": {
+        "--name NAME": "what clients call the model (default: its hub id, or its folder's or file's name)",
+        "--adapter NAME=SOURCE...": {"help": "an adapter, and what clients call it", "dest": "adapters"},
+        "--host ADDRESS": "where to listen (default: 127.0.0.1)",
+        "--port N": "0 takes any that is free (default: 8000)",
+        "--api-key KEY!": "required beyond loopback (default: $TORCH_LM_API_KEY)",
+        "--allow-origin ORIGIN...": "a site whose pages may call the server, besides localhost's",
+        "--slots N": "how many replies are generated at once (default: 8)",
+        "--queue N": "how many more may wait (default: 128)",
+        "--memory-mb N": "MiB for the caches of the running replies (default: half of what is available)",
+        "--cache-mb N": "MiB for the caches of earlier prompts (default: 1024)",
+    },
+}
+_FINETUNE = _RUNNING_MODEL | {
+    "data": "the examples, as JSON Lines or a JSON array",
+    "out": "the PEFT folder to write",
+    **_FORCE,
+    "--resume": "go on with the unfinished run in out",
+    "training:": {
+        "--epochs N": "how often each example is seen (default: 3)",
+        "--batch-size N": "the most examples in a step (default: 8)",
+        "--learning-rate X": "AdamW's highest (default: 0.001)",
+        "--held-out X|FILE!": "the share of examples that is only scored, or a file of them (default: 0.1)",
+        "--max-length N": "cut each example to N tokens (default: cut none)",
+        "--seed N": {"help": "the same seed gives the same adapter (default: 0)", "default": 0},
+    },
+    "adapter:": {
+        "--adapter SOURCE!": "an adapter to train on (default: a new one)",
+        "--rank N": "of a new one (default: 16)",
+        "--alpha X": "it is multiplied by alpha / rank (default: the rank)",
+        **_MODULES,
+    },
+}
+_INSPECT = (
+    _source("source") | _FILTERS | _CONFIG | _WEIGHT_DIR | {"--all": "list every row in a terminal too"}
+)
+_CONVERT = _source("source") | {
+    "out": "the folder or file to write",
+    "--format {peft,gguf,litert}": "default: by out's suffix",
+    "--rank N": "write the nearest adapter of this rank",
+    **(_CONFIG | _FILTERS | _FORCE),
+}
+_QUANTIZE = _MODEL_TO_FOLDER | {
+    f"--quantize {_WIDTHS}": "default: int8, or as a quantised model is; int3 needs --calibration",
+    **_CALIBRATION,
+}
+_EXTRACT = _source("tuned") | {
+    **_source("base", flag_prefix="base-"),
+    "out": "the PEFT folder to write",
+    "--rank N": {"help": "the rank of each update", "required": True},
+    "the modules to compare:": _MODULES,
+    **(_THREADS | _FORCE),
+}
+_EXPORT = _MODEL_TO_FOLDER | {
+    "--runtime {litert-lm,executorch,onnx}": {"required": True},
+    # The export itself refuses the other widths, and says why.
+    f"--quantize {_WIDTHS}": {"help": "default: float32, or as such a model is", "metavar": "{int8,int4}"},
+    **_CALIBRATION,
+    "--token-batches N,N...": {"help": "tokens in a run (default: 128,1)", "action": "extend", "nargs": "+"},
+    "--cache-length N": "the most tokens in a sequence (default: 1024)",
+    "--chunks N": "how many programs to cut the layers into (default: 1)",
+    "--lora-rank N": "add inputs for any plain adapter up to this rank",
+}
+_BENCH = _RUNNING_MODEL | {
+    **_ADAPTER,
+    "--prompt-tokens N": "tokens to prefill (default: 512)",
+    "--new-tokens N": "tokens to decode (default: 64)",
+    "--repeats N": "runs to take the median of (default: 3)",
+}
+_CHECK = _RUNNING_MODEL | {
+    **_ADAPTER,
+    "--text TEXT!": "the text to compare on, or - to read it from stdin",
+    "--max-kl X": "the mean KL that still counts as agreeing",
+    "--original MODEL": "default: the one that an export was made from",
+}
+_SAVE = _source("source") | {
+    "path": "the manifest to write, such as model.weights.json",
+    "--mode {separate,combined,embedded}": "default: separate",
+    "--weight-dir FOLDER": "default: weight/ beside the manifest",
+}
+_MOVE = _MANIFEST | {
+    "new_path": "the manifest's new path",
+    "--new-weight-dir FOLDER": "default: weight/ beside the new path",
+}
+_INLINE = _MANIFEST | {"out": "the file to write"}
+
+_COMMANDS = {
+    "generate": ("Continue a text, with no chat template.", _GENERATE),
+    "chat": ("Hold a conversation, or answer one message.", _CHAT),
+    "serve": ("Answer OpenAI's clients, with any number of adapters at once.", _SERVE),
+    "finetune": ("Train a LoRA adapter on examples.", _FINETUNE),
+    "inspect": ("Show what a checkpoint or an adapter holds.", _INSPECT),
+    "convert": ("Write an adapter in another format, or with a lower rank.", _CONVERT),
+    "quantize": ("Write a quantised model, with an adapter merged in if one is given.", _QUANTIZE),
+    "extract": ("Write the adapter that comes nearest to turning a base model into a tuned one.", _EXTRACT),
+    "merge": ("Write a model with an adapter folded into its weights.", _MODEL_TO_FOLDER),
+    "export": ("Write a model for a device's runtime, with an adapter built in if one is given.", _EXPORT),
+    "weights": ("Store weights once, and share them between models.", {}),
+    "info": ("Show the backend, instruction set and thread count in use.", _THREADS),
+    "bench": ("Measure speed, beside the limits of this machine.", _BENCH),
+    "check": ("Compare with transformers and PEFT, or an export with its original.", _CHECK),
+}
+_WEIGHTS_ACTIONS = {
+    "save": ("Write a checkpoint as a manifest and weight files.", _SAVE | _FORCE),
+    "move": ("Move a manifest and its weights.", _MOVE | _FORCE),
+    "inline": ("Write a manifest's tensors to one safetensors file.", _INLINE | _FORCE),
+    "prune": ("Delete the weights that no manifest uses.", {"weight_dir": "the weight folder"}),
+    "verify": ("Check that every weight is there and matches its hash.", _MANIFEST),
+}
+
+
+def parse(argv: Sequence[str] | None) -> Namespace:
+    parser = _Parser(prog="torch-lm", description="Run Hugging Face and GGUF models with any LoRA adapter.")
+    parser.add_argument("--version", action=_Version, nargs=0, default=SUPPRESS, help="show the version")
+    commands = _add_commands(parser, "command", _COMMANDS)
+    _add_commands(commands["weights"], "action", _WEIGHTS_ACTIONS)
+    commands["serve"].set_defaults(adapter=None, adapters=[])
+    args, rest = parser.parse_known_args(argv)
+    # Before Python 3.12.7, argparse gives up on an optional positional as soon as it meets a flag.
+    if args.command == "chat" and args.message is None and rest and not rest[0].startswith("--"):
+        args.message = rest.pop(0)
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return args
+
+
+def _add_commands(parser: ArgumentParser, dest: str, table: Table) -> dict[str, ArgumentParser]:
+    commands = parser.add_subparsers(dest=dest, metavar=dest.upper(), required=True)
+    for name, (summary, arguments) in table.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        _add_arguments(command, arguments)
+    return commands.choices
+
+
+def _add_arguments(parser: Any, table: Table) -> None:
+    for key, value in table.items():
+        if key.endswith(":"):
+            _add_arguments(parser.add_argument_group(key.removesuffix(":")), value)
+            continue
+        name, _, usage = key.partition(" ")
+        options = _options(usage) if name.startswith("--") else {}
+        options |= {"help": value} if isinstance(value, str) else value
+        if usage.endswith("..."):
+            options["help"] += "; may be repeated"
+        parser.add_argument(name, **options)
+
+
+def _options(usage: str) -> dict[str, Any]:
+    """The keywords of `add_argument` for a flag that is followed by `usage`."""
+    if not usage:
+        return {"action": "store_true"}
+    if usage.startswith("{"):
+        return {"choices": usage.strip("{}").split(",")}
+    metavar = usage.rstrip(".!")
+    action = {"": "store", "...": "append", "!": _Once}[usage.removeprefix(metavar)]
+    return {"metavar": metavar, "type": _TYPES.get(metavar), "action": action}
 
 
 class _Parser(ArgumentParser):
@@ -33,315 +282,6 @@ class _Version(Action):
 
         print(parser.prog, version("torch_lm_utils"))
         parser.exit()
-
-
-def parse(argv: Sequence[str] | None) -> Namespace:
-    parser = _Parser(prog="torch-lm", description="Run Hugging Face and GGUF models with any LoRA adapter.")
-    parser.add_argument("--version", action=_Version, nargs=0, default=SUPPRESS, help="show the version")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    _text_commands(commands)
-    _serve_command(commands)
-    _finetune_command(commands)
-    _file_commands(commands)
-    _extract_and_merge_commands(commands)
-    _export_command(commands)
-    _weights_commands(commands)
-    _diagnostic_commands(commands)
-    args, rest = parser.parse_known_args(argv)
-    # Before Python 3.12.7, argparse gives up on an optional positional as soon as it meets a flag.
-    if args.command == "chat" and args.message is None and rest and not rest[0].startswith("--"):
-        args.message = rest.pop(0)
-    if rest:
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    return args
-
-
-def _command(
-    commands: Any, name: str, summary: str, *groups: Callable[[ArgumentParser], None]
-) -> ArgumentParser:
-    parser: ArgumentParser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-    for group in groups:
-        group(parser)
-    return parser
-
-
-def _text_commands(commands: Any) -> None:
-    groups = (_model, _running, _adapter, _generation, _drafts, _sliding_session)
-    generate = _command(commands, "generate", "Continue a text, with no chat template.", *groups)
-    generate.add_argument("prompt", help="the text, or - to read it from stdin")
-    chat = _command(commands, "chat", "Hold a conversation, or answer one message.", *groups)
-    chat.add_argument("message", nargs="?", help="the message, or - for all of stdin as one")
-    chat.add_argument("--system", action=_Once, metavar="TEXT", help="the system prompt")
-    about = "a picture for the first message, with SmolVLM; may be repeated"
-    chat.add_argument("--image", dest="images", action="append", default=[], metavar="PATH", help=about)
-
-
-def _serve_command(commands: Any) -> None:
-    summary = "Answer OpenAI's clients, with any number of adapters at once."
-    serve = _command(commands, "serve", summary, _model, _running, _drafts)
-    serve.set_defaults(adapter=None, adapters=[])
-    _session(serve.add_argument_group("each request's session").add_argument)
-    add = serve.add_argument_group("server").add_argument
-    add("--name", help="what clients call the model (default: its hub id, or its folder's or file's name)")
-    about = "an adapter, and what clients call it; may be repeated"
-    add("--adapter", dest="adapters", action="append", type=_named, metavar="NAME=SOURCE", help=about)
-    add("--host", metavar="ADDRESS", help="where to listen (default: 127.0.0.1)")
-    add("--port", type=int, metavar="N", help="0 takes any that is free (default: 8000)")
-    add(
-        "--api-key", action=_Once, metavar="KEY", help="required beyond loopback (default: $TORCH_LM_API_KEY)"
-    )
-    about = "a site whose pages may call the server, besides localhost's; may be repeated"
-    add("--allow-origin", dest="origins", action="append", metavar="ORIGIN", help=about)
-    add("--slots", type=int, metavar="N", help="how many replies are generated at once (default: 8)")
-    add("--queue", type=int, metavar="N", help="how many more may wait (default: 128)")
-    about = "MiB for the caches of the running replies (default: half of what is available)"
-    add("--memory-mb", type=int, metavar="N", help=about)
-    add("--cache-mb", type=int, metavar="N", help="MiB for the caches of earlier prompts (default: 1024)")
-
-
-def _finetune_command(commands: Any) -> None:
-    finetune = _command(commands, "finetune", "Train a LoRA adapter on examples.", _model, _running, _force)
-    finetune.add_argument("data", help="the examples, as JSON Lines or a JSON array")
-    finetune.add_argument("out", help="the PEFT folder to write")
-    finetune.add_argument("--resume", action="store_true", help="go on with the unfinished run in out")
-    add = finetune.add_argument_group("training").add_argument
-    add("--epochs", type=int, metavar="N", help="how often each example is seen (default: 3)")
-    add("--batch-size", type=int, metavar="N", help="the most examples in a step (default: 8)")
-    add("--learning-rate", type=float, metavar="X", help="AdamW's highest (default: 0.001)")
-    about = "the share of the examples to score and not train on, or a file of others (default: 0.1)"
-    add("--held-out", action=_Once, type=_share_or_file, metavar="X|FILE", help=about)
-    add("--max-length", type=int, metavar="N", help="cut each example to N tokens (default: cut none)")
-    add("--seed", type=int, default=0, metavar="N", help="the same seed gives the same adapter (default: 0)")
-    add = finetune.add_argument_group("adapter").add_argument
-    add("--adapter", action=_Once, metavar="SOURCE", help="an adapter to train on (default: a new one)")
-    add("--rank", type=int, metavar="N", help="of a new one (default: 16)")
-    add("--alpha", type=float, metavar="X", help="it is multiplied by alpha / rank (default: the rank)")
-    _module_filters(add)
-
-
-def _file_commands(commands: Any) -> None:
-    inspect = _command(commands, "inspect", "Show what a checkpoint or an adapter holds.", _source, _filters)
-    inspect.add_argument("--weight-dir", metavar="FOLDER", help="where a manifest's weights are")
-    inspect.add_argument("--all", action="store_true", help="list every row in a terminal too")
-
-    summary = "Write an adapter in another format, or with a lower rank."
-    convert = _command(commands, "convert", summary, _source, _filters, _force)
-    convert.add_argument("out", help="the folder or file to write")
-    convert.add_argument("--format", choices=("peft", "gguf", "litert"), help="default: by out's suffix")
-    convert.add_argument("--rank", type=int, metavar="N", help="write the nearest adapter of this rank")
-    for parser in (inspect, convert):
-        parser.add_argument("--config", metavar="MODEL", help="the base model, for formats that need it")
-
-    summary = "Write a quantised model, with an adapter merged in if one is given."
-    quantize = _command(commands, "quantize", summary, _model, _threads, _adapter, _force)
-    quantize.add_argument("out", help="the folder to write")
-    quantize.add_argument("--quantize", choices=_KINDS, help="default: int8, or as a quantised model is")
-    _calibration(quantize)
-
-
-def _extract_and_merge_commands(commands: Any) -> None:
-    summary = "Write the adapter that comes nearest to turning a base model into a fine-tuned one."
-    extract = _command(commands, "extract", summary, _threads, _force)
-    _source(extract, "tuned")
-    _source(extract, "base", flag_prefix="base-")
-    extract.add_argument("out", help="the PEFT folder to write")
-    extract.add_argument("--rank", type=int, required=True, metavar="N", help="the rank of each update")
-    _module_filters(extract.add_argument_group("the modules to compare").add_argument)
-
-    summary = "Write a model with an adapter folded into its weights."
-    merge = _command(commands, "merge", summary, _model, _threads, _adapter, _force)
-    merge.add_argument("out", help="the folder to write")
-
-
-def _export_command(commands: Any) -> None:
-    summary = "Write a model for a device's runtime, with an adapter built in if one is given."
-    export = _command(commands, "export", summary, _model, _threads, _adapter, _force)
-    add = export.add_argument
-    add("out", help="the folder to write")
-    add("--runtime", choices=("litert-lm", "executorch", "onnx"), required=True)
-    # The export itself refuses the other widths, and says why.
-    add("--quantize", choices=_KINDS, metavar="{int8,int4}", help="default: float32, or as such a model is")
-    _calibration(export)
-    add(
-        "--token-batches",
-        action="extend",
-        type=_numbers,
-        nargs="+",
-        metavar="N",
-        help="tokens in a run (default: 128,1)",
-    )
-    add("--cache-length", type=int, metavar="N", help="the most tokens in a sequence (default: 1024)")
-    add("--chunks", type=int, metavar="N", help="how many programs to cut the layers into (default: 1)")
-    add("--lora-rank", type=int, metavar="N", help="add inputs for any plain adapter up to this rank")
-
-
-def _weights_commands(commands: Any) -> None:
-    weights = _command(commands, "weights", "Store weights once, and share them between models.")
-    actions = weights.add_subparsers(dest="action", metavar="ACTION", required=True)
-
-    save = _command(actions, "save", "Write a checkpoint as a manifest and weight files.", _source, _force)
-    save.add_argument("path", help="the manifest to write, such as model.weights.json")
-    modes = ("separate", "combined", "embedded")
-    save.add_argument("--mode", choices=modes, default=modes[0], help="default: %(default)s")
-    save.add_argument("--weight-dir", metavar="FOLDER", help="default: weight/ beside the manifest")
-
-    move = _command(actions, "move", "Move a manifest and its weights.", _manifest, _force)
-    move.add_argument("new_path", help="the manifest's new path")
-    move.add_argument("--new-weight-dir", metavar="FOLDER", help="default: weight/ beside the new path")
-
-    inline = _command(
-        actions, "inline", "Write a manifest's tensors to one safetensors file.", _manifest, _force
-    )
-    inline.add_argument("out", help="the file to write")
-
-    prune = _command(actions, "prune", "Delete the weights that no manifest uses.")
-    prune.add_argument("weight_dir", help="the weight folder")
-
-    _command(actions, "verify", "Check that every weight is there and matches its hash.", _manifest)
-
-
-def _diagnostic_commands(commands: Any) -> None:
-    _command(commands, "info", "Show the backend, instruction set and thread count in use.", _threads)
-
-    groups = (_model, _running, _adapter)
-    bench = _command(commands, "bench", "Measure speed, beside the limits of this machine.", *groups)
-    bench.add_argument("--prompt-tokens", type=int, metavar="N", help="tokens to prefill (default: 512)")
-    bench.add_argument("--new-tokens", type=int, metavar="N", help="tokens to decode (default: 64)")
-    bench.add_argument("--repeats", type=int, metavar="N", help="runs to take the median of (default: 3)")
-
-    check = _command(
-        commands, "check", "Compare with transformers and PEFT, or an export with its original.", *groups
-    )
-    check.add_argument("--text", action=_Once, help="the text to compare on, or - to read it from stdin")
-    check.add_argument("--max-kl", type=float, metavar="X", help="the mean KL that still counts as agreeing")
-    check.add_argument("--original", metavar="MODEL", help="default: the one that an export was made from")
-
-
-def _source(parser: ArgumentParser, name: str = "source", flag_prefix: str = "") -> None:
-    parser.add_argument(name, help="a folder, a file, or a hub id such as owner/name or owner/name:Q4_K_M")
-    parser.add_argument(f"--{flag_prefix}revision", metavar="NAME", help="a branch, tag or commit on the hub")
-    parser.add_argument(f"--{flag_prefix}subfolder", metavar="NAME", help=f"a folder inside the {name}")
-
-
-def _model(parser: ArgumentParser) -> None:
-    _source(parser, "model")
-    parser.add_argument("--weight-dir", metavar="FOLDER", help="where a manifest's weights are")
-
-
-def _manifest(parser: ArgumentParser) -> None:
-    parser.add_argument("path", help="a manifest, or a folder that has model.weights.json")
-    parser.add_argument("--weight-dir", metavar="FOLDER", help="where its weights are")
-    parser.add_argument(
-        "--file-ids", action=_Once, metavar="JSON", help="a value_bins file that resolves its file ids"
-    )
-    parser.add_argument("--allow-outside", action="store_true", help="let it read outside its own folder")
-
-
-def _force(parser: ArgumentParser) -> None:
-    parser.add_argument("--force", action="store_true", help="replace what is already there")
-
-
-def _threads(parser: ArgumentParser) -> None:
-    parser.add_argument("--threads", type=_thread_count, metavar="N", help="default: as torch chooses")
-
-
-def _calibration(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--calibration",
-        action="append",
-        metavar="auto|FILE",
-        help="quantise with less error (int3 needs it), on the model's own text or a file's; may be repeated",
-    )
-
-
-def _running(parser: ArgumentParser) -> None:
-    parser.add_argument("--quantize", choices=_KINDS, help="quantise the weights while loading")
-    _calibration(parser)
-    parser.add_argument("--device", help="cpu (the default), cuda or mps")
-    parser.add_argument("--backend", choices=("auto", "native", "torch"), help="default: auto")
-    _threads(parser)
-
-
-def _adapter(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("adapter").add_argument
-    about = "a LoRA adapter in any format: a folder, a file or a hub id; several are added up"
-    add("--adapter", action="append", metavar="SOURCE", help=about)
-    add("--adapter-revision", action=_Once, metavar="NAME", help="its branch, tag or commit on the hub")
-    add("--adapter-subfolder", action=_Once, metavar="NAME", help="a folder inside it")
-    _filters(parser)
-
-
-def _filters(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("reading an adapter").add_argument
-    _module_filters(add)
-    add(
-        "--lora-scaling",
-        action=_Once,
-        type=float,
-        metavar="X",
-        help="alpha / rank, for a file that has no scale",
-    )
-
-
-def _module_filters(add: Callable[..., object]) -> None:
-    add("--include", action="append", metavar="REGEX", help="keep the names that match; may be repeated")
-    add("--exclude", action="append", metavar="REGEX", help="drop the names that match; may be repeated")
-    add("--layers", action="extend", type=_layers, metavar="LIST", help="keep these layers, such as 0-3,7")
-
-
-def _generation(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("generation (the model's own settings by default)").add_argument
-    add(
-        "--max-new-tokens", type=int, metavar="N", help="the longest reply; by default a chat runs to its end"
-    )
-    add("--temperature", type=float, metavar="X", help="0 is greedy")
-    add("--top-k", type=int, metavar="N", help="sample from the N likeliest tokens")
-    add("--top-p", type=float, metavar="X", help="sample from the likeliest tokens that sum to X")
-    add("--min-p", type=float, metavar="X", help="drop tokens under X times the likeliest")
-    add("--repetition-penalty", type=float, metavar="X", help="above 1 discourages tokens already seen")
-    add("--presence-penalty", type=float, metavar="X", help="taken from the logits of the reply's tokens")
-    add("--frequency-penalty", type=float, metavar="X", help="the same, for each time that it has them")
-    add("--seed", type=int, metavar="N", help="makes sampling repeatable")
-    add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
-    add("--ignore-eos", action="store_true", help="go on through end-of-text tokens")
-    add("--json-schema", action=_Once, metavar="FILE", help="hold the text to the JSON schema in this file")
-    add("--regex", action=_Once, help="hold the text to this regular expression")
-
-
-def _drafts(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("drafts (the same text, sooner)").add_argument
-    add(
-        "--draft",
-        action=_Once,
-        metavar="SOURCE",
-        help="lookup (the default), false, or a model with the same vocabulary",
-    )
-    add("--draft-quantize", choices=_UNCALIBRATED_KINDS, help="quantise that model while loading")
-
-
-def _sliding_session(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("session")
-    _session(group.add_argument)
-    group.add_argument("--slide", action="store_true", help="past --max-length, forget the oldest tokens")
-    about = (
-        "with --slide, never forget this many first tokens (default: a chat's system prompt, and at least 4)"
-    )
-    group.add_argument("--keep-first", type=int, metavar="N", help=about)
-
-
-def _session(add: Callable[..., object]) -> None:
-    add("--max-length", type=int, metavar="N", help="the most tokens to hold")
-    add("--token-batch", type=int, metavar="N", help="tokens in each step of a prompt")
-    add("--chunks", type=int, metavar="N", help="how many ranges of layers to run")
-    _cache_dtype(add)
-
-
-def _cache_dtype(add: Callable[..., object]) -> None:
-    add(
-        "--cache-dtype",
-        choices=("float16", "bfloat16", "float32", "int8"),
-        help="of the KV cache (default: float16 if it suits the model)",
-    )
 
 
 def _thread_count(text: str) -> int:
@@ -379,3 +319,15 @@ def _layers(text: str) -> list[int]:
             raise ArgumentTypeError(f"expected layer numbers and rising ranges, such as 0-3,7, not {text!r}")
         layers += span
     return layers
+
+
+# What reads each kind of value. Any other is text.
+_TYPES: Table = {
+    "N": int,
+    "X": float,
+    "N,N": _numbers,
+    "LIST": _layers,
+    "THREADS": _thread_count,
+    "X|FILE": _share_or_file,
+    "NAME=SOURCE": _named,
+}

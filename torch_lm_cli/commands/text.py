@@ -28,7 +28,7 @@ def generate(args: Namespace) -> None:
 
 
 def chat(args: Namespace) -> int:
-    pictures = [loaded({"type": "image", "image": path}) for path in args.images]
+    pictures = [loaded({"type": "image", "image": path}) for path in args.image]
     options = _options(args) | flags.given(args, "system")
     conversation, status = Chat(*_load(args), options, pictures), 0
     if args.message is not None:
@@ -58,7 +58,7 @@ def serve(args: Namespace) -> None:
     if twice := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"The name {twice[0]!r} is given twice. The model's own is {names[0]!r}.")
     key = os.environ.get("TORCH_LM_API_KEY") if args.api_key is None else args.api_key
-    listener = Listener(api_key=key, **flags.given(args, "host", "port", "origins"))
+    listener = Listener(api_key=key, origins=args.allow_origin or (), **flags.given(args, "host", "port"))
     with listener.socket:
         draft = _draft(args)
         model, _ = flags.load(args, quantize=args.quantize, calibration=flags.calibration(args))
