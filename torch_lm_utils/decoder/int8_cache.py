@@ -8,6 +8,7 @@ The native kernels transform the queries too, and round those and the softmax's 
 multiply the entries as they are stored.
 """
 
+import math
 from functools import cached_property, reduce
 
 import torch
@@ -33,7 +34,7 @@ class Int8Cache(KVCache):
         return torch.cat([codes.to(torch.uint8), scales.view(torch.uint8)], dim=-1)
 
     def _decoded(self, stored: Tensor) -> Tensor:
-        codes, scales = stored.split([len(self._hadamard), _SCALE_BYTES], dim=-1)
+        codes, scales = stored[..., :-_SCALE_BYTES], stored[..., -_SCALE_BYTES:]
         return ((codes.float() - _ZERO_POINT) * scales.view(torch.bfloat16)) @ self._hadamard
 
     @cached_property
@@ -44,4 +45,4 @@ class Int8Cache(KVCache):
         bit = torch.arange(2, dtype=torch.float32, device=device)
         pairs = [1 - 2 * bit.outer(bit)] * (span.bit_length() - 1)
         groups = torch.eye(size // span, dtype=torch.float32, device=device)
-        return reduce(torch.kron, pairs, groups) * span**-0.5
+        return reduce(torch.kron, pairs, groups) / math.sqrt(span)
