@@ -100,7 +100,7 @@ class Stack:
 def _fields(part: Part) -> dict[str, Tensor]:
     if isinstance(part, Tensor):
         return {"floats": part}
-    return {name: value for name, value in vars(part).items() if isinstance(value, Tensor)}
+    return part.tensors if part.input_scales is None else part.tensors | {"input_scales": part.input_scales}
 
 
 def _cut(part: Part, start: int, stop: int) -> Part:
