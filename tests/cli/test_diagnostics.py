@@ -82,6 +82,16 @@ def test_check_holds_quantised_weights_to_their_own_limit(run, saved):
     run("check", saved.model, "--quantize", "int8", "--max-kl", 1e-6, status=1)
 
 
+def test_check_reports_the_int8_cache_and_judges_it_when_asked(run, saved, monkeypatch):
+    kl = float(re.search(r"float32, int8 cache +(\S+)", run("check", saved.model).out)[1])
+    assert 1e-6 < kl < 1e-3
+    monkeypatch.setattr("torch_lm_utils.diagnostics.agreement._MAX_INT8_CACHE_KL", kl / 2)
+    run("check", saved.model)
+    out = run("check", saved.model, "--cache-dtype", "int8", status=1).out
+    assert "loses precision in the chosen int8 cache" in out
+    run("generate", saved.model, "a", "--max-new-tokens", 2, "--cache-dtype", "int8")
+
+
 def test_check_takes_every_width_and_wants_calibration_for_int3(run, saved):
     for kind in ("int6", "int5"):
         assert f"within the limit for {kind}" in run("check", saved.model, "--quantize", kind).out

@@ -40,6 +40,7 @@ def check(args: Namespace) -> int:
         adapter_options=flags.adapter_options(args),
         text=args.text and flags.text_or_stdin(args.text),
         calibration=flags.calibration(args),
+        cache_dtype=flags.cache_dtype(args),
         **flags.given(args, *flags.LOADING, "quantize", "max_kl", "original"),
     )
     print(result)

@@ -6,6 +6,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
+
 from torch_lm_utils.decoder.kv_cache import CacheOverflowError
 from torch_lm_utils.diagnostics.difference import (
     LAYER_TOLERANCE,
@@ -33,8 +35,10 @@ from torch_lm_utils.storage.system.paths import StrPath
 
 # A float16 cache usually costs under 1e-5.
 _MAX_CACHE_KL = 1e-3
-# For weights that came quantised, on kernels that round their activations to 8 bits.
+# For products that round their activations: to 8 bits on the native kernels, or to 16 on a GPU.
 _MAX_ROUNDING_KL = 0.02
+# An int8 cache usually costs under 1e-3. This tells a model that it breaks.
+_MAX_INT8_CACHE_KL = 0.02
 _PEFT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _GGUF_REFERENCE = "transformers on what the gguf package decodes, so the config and names are not checked"
 _DEQUANTIZED_REFERENCE = "transformers on the weights as we dequantise them, so their reading is not checked"
@@ -47,6 +51,7 @@ def check(
     adapter_options: Mapping[str, Any] | None = None,
     quantize: str | None = None,
     calibration: Calibration = None,
+    cache_dtype: torch.dtype | None = None,
     text: str | None = None,
     max_kl: float | None = None,
     original: StrPath | None = None,
@@ -55,6 +60,7 @@ def check(
     """Run the same token ids here and in transformers. `loading` goes to `load_model`.
 
     With `quantize`, the stored weights must still agree exactly, and `max_kl` is for the quantised ones.
+    The error of an int8 cache is always reported. It counts only if that is the `cache_dtype`.
     An export is compared with its `original` instead, which by default is the model that it was made from.
     """
     check_calibration(quantize, calibration)
@@ -71,6 +77,7 @@ def check(
         return check_litert_lm(files, original, loaded, text, max_kl)
     model = load_model(source, quantize=quantize if is_export(files) else None, **loading)
     loaded = None if adapter is None else load_adapter(adapter, config=model.config.fields, **options)
+    model.session(cache_dtype=cache_dtype)  # Refuses a cache that the model cannot have.
     if isinstance(model, ExportedModel):
         return check_export(model, files, original, loaded, text, max_kl)
     if original is not None:
@@ -115,40 +122,58 @@ def check(
     if weights.is_quantized and model.backend == "native":
         facts["note"] = "the integer kernels round activations; --backend torch must agree exactly"
         limits[None] = _MAX_ROUNDING_KL
+    if model.device.type != "cpu":
+        facts["note"] = "a GPU multiplies long steps in 16 bits; --device cpu must agree exactly"
+        limits[None] = _MAX_ROUNDING_KL
     if max_kl is not None:
         limits[quantize] = max_kl
     differences = [Difference.of(stored, outputs, expected, limits[None])]
-    try:
-        outputs = outputs_of(model, loaded, ids, cache_dtype=model._engine.cache_dtype)
-        row = f"{stored}, {str(model._engine.cache_dtype).removeprefix('torch.')} cache"
-        default_cache = Difference.of(row, outputs, expected, max(_MAX_CACHE_KL, limits[None]))
-    except CacheOverflowError:
-        default_cache = None
+
+    def with_cache(dtype: torch.dtype) -> Difference | None:
+        limit = max(_MAX_INT8_CACHE_KL if dtype == torch.int8 else _MAX_CACHE_KL, limits[None])
+        try:
+            outputs = outputs_of(model, loaded, ids, cache_dtype=dtype)
+        except CacheOverflowError:
+            return None
+        return Difference.of(f"{stored}, {_name(dtype)} cache", outputs, expected, limit)
+
+    default = model._engine.cache_dtype
+    chosen = cache_dtype or default
+    caches = {chosen: with_cache(chosen)}
+    if default == torch.float32:
+        facts["int8 cache"] = "refused for this model, whose keys need float32"
+    elif chosen != torch.int8:
+        caches[torch.int8] = with_cache(torch.int8)
     if quantize:
         quantized = load_model(source, quantize=quantize, calibration=calibration, **loading)
         outputs = outputs_of(quantized, loaded, ids)
         differences.append(Difference.of(quantize, outputs, expected, limits[quantize]))
-    return _verdict(facts | {"tokens": f"{len(ids):,}"}, differences, default_cache)
+    cache_name = f"the {'chosen' if cache_dtype else 'default'} {_name(chosen)} cache"
+    return _verdict(facts | {"tokens": f"{len(ids):,}"}, differences, list(caches.values()), cache_name)
 
 
 def _verdict(
-    facts: dict[str, object], differences: list[Difference], default_cache: Difference | None
+    facts: dict[str, object], differences: list[Difference], caches: list[Difference | None], cache_name: str
 ) -> Agreement:
     """`differences` are those of the stored weights and of any quantised ones, on a float32 cache.
 
-    `default_cache` is that of the stored weights on the model's default cache, or None if they overflow it.
+    `caches` are those of the stored weights on other caches, or None if they overflow one. The first counts.
     """
     weights_agree = all(difference.agrees for difference in differences)
-    agrees = weights_agree and default_cache is not None and default_cache.agrees
+    agrees = weights_agree and caches[0] is not None and caches[0].agrees
     if weights_agree and not agrees:
-        fault = "loses precision in" if default_cache else "overflows"
-        facts["cause"] = f"this model {fault} the default float16 cache; run it with --cache-dtype float32"
+        fault = "loses precision in" if caches[0] else "overflows"
+        facts["cause"] = f"this model {fault} {cache_name}; run it with --cache-dtype float32"
     reference = "transformers + PEFT" if "adapter" in facts else "transformers"
     if agrees and len(differences) > 1:
         reference += f", within the limit for {differences[1].weights}"
-    runs = filter(None, [*differences, default_cache])
+    runs = filter(None, [*differences, *caches])
     rows = [run.cells(LAYER_TOLERANCE, run.distances.amax(1), count()) for run in runs]
     return Agreement(agrees, reference, facts, differences, "layer", rows)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _source(source: StrPath, options: Mapping[str, Any]) -> ModelSource:
