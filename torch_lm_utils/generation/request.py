@@ -1,6 +1,6 @@
 """One prompt and its continuation: which tokens it takes, and when it ends."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +14,8 @@ from torch_lm_utils.generation.stopping import end_before_stop
 from torch_lm_utils.sampling.processors import Floats
 from torch_lm_utils.sampling.sampler import on_host
 from torch_lm_utils.sequence.log import Inputs
-from torch_lm_utils.sequence.sequence import TokenSequence
+from torch_lm_utils.sequence.sequence import Slice, TokenSequence
+from torch_lm_utils.sequence.stepping import seek
 from torch_lm_utils.text.replies.parsing import ReplyForm
 
 
@@ -39,6 +40,20 @@ class Request(Resumable):
         self.logprobs = None if alternatives is None else Logprobs(self.prompt_end, alternatives)
         self.prompt_logprobs: Logprobs | None = None
 
+    def needs_prefill(self) -> bool:
+        return not self.is_decoding or self.has_lost_cache()  # As after a new adapter or hook.
+
+    def prompt_slice(self) -> Slice:
+        """Append the prompt to the sequence, and give the next of its tokens that the cache lacks."""
+        self.insert_prompt()
+        seek(self.sequence, self.sequence.length - 1)  # The last token must run, to give its logits.
+        return self.sequence.next_slice(self.slice_limit())
+
+    def uncached_slice(self, guesses: Sequence[int] = ()) -> Slice:
+        """All that the cache lacks: the end of the prompt, or else the token that was sampled last."""
+        self.sequence.rewind(self.sequence.length - 1)
+        return self.sequence.next_slice(self.sequence.length, guesses)
+
     def advance(self, logits: Floats | Tensor) -> None:
         """Sample a token from the `logits` `[vocab]` after the last one, and add it or end."""
         log, output, options = self.sequence.log, self.output, self.options
@@ -46,13 +61,17 @@ class Request(Resumable):
             token = options.sampler(logits, log.tokens)
         else:
             token = self.logprobs.sample(options.sampler, on_host(logits), log.tokens)
-        self._count_token()  # The first one sets `is_decoding`, so later rounds decode this request.
+        if self.is_decoding:
+            self.stats.decode_steps += 1
+        else:  # The first token ends the prefill.
+            output.start_stream(log.tokens)
+            self.is_decoding = True
         if len(log.tokens) >= options.end:  # max_new_tokens=0, or the session is full.
             output.finish(options.reason_at_end)
         elif token in options.eos_token_ids:
             output.finish("eos")
         else:
-            log.append(token)  # The next decode step runs it.
+            log.append(token)  # The next step runs it.
             completes_stop_string = output.hold(token)
             if completes_stop_string:
                 end_before_stop(self, self.logprobs)

@@ -1,4 +1,4 @@
-"""The loop: each round prefills some of the prompts, and then gives all other requests a token."""
+"""The loop. Each round is one forward pass over what the requests' caches lack, and a token for each."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -6,7 +6,7 @@ from time import perf_counter
 
 from torch_lm_utils.generation.drafts.speculation import speculate
 from torch_lm_utils.generation.request import Request
-from torch_lm_utils.generation.rounds.planning import may_join, shared_steps, split_round
+from torch_lm_utils.generation.rounds.batching import batches
 from torch_lm_utils.generation.rounds.queue import Condition, RequestQueue
 from torch_lm_utils.generation.rounds.waiters import Waiters
 from torch_lm_utils.sequence.settings import TOKEN_BATCH
@@ -21,41 +21,44 @@ class Scheduler:
         self.waiters = Waiters()  # Only for asyncio.
 
     def run_until(self, is_met: Condition) -> None:
-        """Each round begins with the requests that the queue has admitted, and that have not ended."""
         with closing(self.queue.rounds(is_met)) as rounds:
-            for admitted in rounds:
-                requests = speculate(admitted)  # Leaves out any that got this round's token from a guess.
-                batch, prefills = split_round(requests)  # The shortest prompt comes last.
-                budget = TOKEN_BATCH
-                while prefills and budget > 0:
-                    budget -= prefill(prefills.pop(), batch)
-                for step in shared_steps(batch):
-                    decode(step)
+            for requests in rounds:  # Those that are admitted and have not ended.
+                decoding: list[Request] = []
+                waiting: list[Request] = []
+                for request in speculate(requests):  # Without a draft, that is all of them.
+                    (waiting if request.needs_prefill() else decoding).append(request)
+                for batch in batches(decoding, prefill(waiting)):  # Usually one batch, of both lists.
+                    step(batch)
 
 
-def prefill(request: Request, batch: list[Request]) -> int:
-    """Run the next slice of its prompt, and give that slice's size. The last usually joins `batch`."""
-    size = 0
-    with request.attempt(perf_counter()):
-        part = request.prompt_slice()
-        size = part.segment.tokens
-        if part.is_last and may_join(request, batch):
-            batch.append(request)
-            return size
-        if request.prompt_logprobs is None or request.is_decoding:
-            logits = for_sampling(run_model([part], "logits" if part.is_last else "nothing"))
-        else:  # A server wants the prompt scored.
-            logits = request.prompt_logprobs.score_slice(part)
-        if part.is_last:
-            request.advance(logits[-1])
-    return size
+def prefill(requests: Sequence[Request]) -> list[Request]:
+    """Chunked prefill, shortest prompt first. Gives the requests that have only their last slice left.
+
+    That slice runs in this round's `step`. A prompt of up to 512 tokens has no other.
+    """
+    ready, budget = [], TOKEN_BATCH
+    for request in sorted(requests, key=Request.uncached):
+        if budget <= 0:
+            break
+        with request.attempt(perf_counter()):
+            part = request.prompt_slice()
+            budget -= part.segment.tokens
+            if request.prompt_logprobs is not None and not request.is_decoding:  # The server's `echo`.
+                logits = request.prompt_logprobs.score_slice(part)
+                if part.is_last:
+                    request.advance(logits[-1])
+            elif part.is_last:
+                ready.append(request)
+            else:
+                run_model([part], "nothing")
+    return ready
 
 
-def decode(batch: Sequence[Request]) -> None:
-    """Run each request's last tokens, all in one forward pass, and choose the next."""
+def step(batch: Sequence[Request]) -> None:
+    """One forward pass over the end of each prompt, or each last token. Then every request samples."""
     started = perf_counter()
     try:
-        logits = for_sampling(run_model([request.decode_slice() for request in batch], "logits"))
+        logits = for_sampling(run_model([request.uncached_slice() for request in batch], "logits"))
     except Exception as error:
         _fail_or_retry_alone(batch, error)
         return
@@ -70,4 +73,4 @@ def _fail_or_retry_alone(batch: Sequence[Request], error: Exception) -> None:
         batch[0].fail(error)
     else:
         for request in batch:
-            decode([request])
+            step([request])

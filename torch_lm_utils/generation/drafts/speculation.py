@@ -21,7 +21,7 @@ def speculate(requests: list[Request]) -> list[Request]:
         guesses = make_guesses([request.draft for request in batch])
         if not guesses:
             return requests
-        slices = [request.decode_slice(tokens) for request, tokens in zip(batch, guesses, strict=True)]
+        slices = [request.uncached_slice(tokens) for request, tokens in zip(batch, guesses, strict=True)]
         hidden = run_model(slices, "hidden")
     except Exception as error:
         if guesses or len(batch) > 1:  # It may be a wrong guess's fault. A plain step will tell.

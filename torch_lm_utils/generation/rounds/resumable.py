@@ -1,6 +1,6 @@
 """Keeping a request and its sequence in step through errors, Ctrl-C, cancelling and edits of the session."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
 
@@ -8,8 +8,7 @@ from torch_lm_utils.decoder.state import State
 from torch_lm_utils.generation.output import Output
 from torch_lm_utils.generation.stats import Stats
 from torch_lm_utils.sequence.log import Checkpoint, Inputs
-from torch_lm_utils.sequence.sequence import Slice, TokenSequence
-from torch_lm_utils.sequence.stepping import seek
+from torch_lm_utils.sequence.sequence import TokenSequence
 
 
 class Resumable:
@@ -71,20 +70,15 @@ class Resumable:
                 self.error = error
         return not self.has_halted()
 
-    # What the next step runs
-
     def uncached(self) -> int:
         """How many tokens must be computed for its next one."""
         if self.is_in_sequence():
             return self.sequence.uncached()
         return self.prompt_end - min(self.sequence.cursor.position, self.start)
 
-    def needs_prefill(self) -> bool:
-        """One that decodes needs it again if it has lost much of its cache, or any of an old adapter's."""
-        sequence = self.sequence
-        if not self.is_decoding:
-            return True
-        uncached = sequence.uncached()
+    def has_lost_cache(self) -> bool:
+        """Whether it lacks more than a short step can run, or any of an old adapter's tokens."""
+        sequence, uncached = self.sequence, self.sequence.uncached()
         return uncached > sequence.backend.exact_tokens or sequence.length - uncached < sequence.log.spans_end
 
     def insert_prompt(self, cached: State | None = None) -> None:
@@ -97,27 +91,16 @@ class Resumable:
             self.sequence.adopt(cached)
             self.stats.prompt_tokens -= cached.position
 
-    def prompt_slice(self) -> Slice:
-        """The next tokens of the prompt that the cache lacks, up to a token batch."""
-        self.insert_prompt()
-        seek(self.sequence, self.sequence.length - 1)
+    def slice_limit(self) -> int:
+        """The most tokens in its next slice, which ends at any `prefill_stop`."""
+        cursor, limit = self.sequence.cursor, self.sequence.settings.token_batch
         if self.prefill_stop:
-            (position, show), cursor = self.prefill_stop, self.sequence.cursor
+            position, show = self.prefill_stop
             if cursor.position < position:
-                return self.sequence.next_slice(
-                    min(position - cursor.position, self.sequence.settings.token_batch)
-                )
+                return min(position - cursor.position, limit)
             self.prefill_stop = None
             show(cursor.state)
-        return self.sequence.next_slice()
-
-    def decode_slice(self, guesses: Sequence[int] = ()) -> Slice:
-        """The last token, after any others that the cache has lost."""
-        length = self.sequence.length
-        self.sequence.rewind(length - 1)  # Drops wrong guesses from the cache.
-        return self.sequence.next_slice(length, guesses)
-
-    # Going on, and going back
+        return limit
 
     @contextmanager
     def attempt(self, started: float) -> Iterator[None]:
@@ -129,14 +112,6 @@ class Resumable:
         except Exception as error:
             self.fail(error)
         self.stats.add_time(perf_counter() - started, is_decoding=is_decoding)
-
-    def _count_token(self) -> None:
-        """The first token ends the prefill. From then on, a failure keeps the prompt."""
-        if self.is_decoding:
-            self.stats.decode_steps += 1
-        else:
-            self.is_decoding = True
-            self.repair()
 
     def repair(self) -> None:
         """Go back to what the reader has been shown: the output's last piece, or else as before the call."""
