@@ -174,6 +174,7 @@ _BENCH = _RUNNING_MODEL | {
 }
 _CHECK = _RUNNING_MODEL | {
     **_ADAPTER,
+    **_CACHE,
     "--text TEXT!": "the text to compare on, or - to read it from stdin",
     "--max-kl X": "the mean KL that still counts as agreeing",
     "--original MODEL": "default: the one that an export was made from",

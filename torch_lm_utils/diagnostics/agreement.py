@@ -70,8 +70,9 @@ def check(
         raise ValueError(f"max_kl must be 0 or more, not {max_kl}.")
     files, options = _source(source, loading), adapter_options or {}
     if is_for_litert_lm(files):
-        if quantize:
-            raise UnsupportedError(f"{files} is an export, and runs as it was written. Leave quantize out.")
+        if quantize or cache_dtype:
+            option = "quantize" if quantize else "cache_dtype"
+            raise UnsupportedError(f"{files} is an export, and runs as it was written. Leave {option} out.")
         config = find_file(files, "config.json")
         loaded = None if adapter is None else load_adapter(adapter, config=config, **options)
         return check_litert_lm(files, original, loaded, text, max_kl)
