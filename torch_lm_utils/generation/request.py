@@ -20,7 +20,10 @@ from torch_lm_utils.text.replies.parsing import ReplyForm
 
 
 class Request(Resumable):
-    """What the scheduler runs: it prefills, and then decodes until its `output` has a stop reason."""
+    """What the scheduler runs: it prefills, and then decodes until its `output` has a stop reason.
+
+    Its base has the `sequence`, the `prompt`, the flag `is_decoding`, and all that recovers from an error.
+    """
 
     def __init__(
         self,
@@ -46,12 +49,12 @@ class Request(Resumable):
     def prompt_slice(self) -> Slice:
         """Append the prompt to the sequence, and give the next of its tokens that the cache lacks."""
         self.insert_prompt()
-        seek(self.sequence, self.sequence.length - 1)  # The last token must run, to give its logits.
-        return self.sequence.next_slice(self.slice_limit())
+        seek(self.sequence, self.sequence.length - 1)  # Only moves back if the whole prompt was cached.
+        return self.sequence.next_slice(self.slice_limit())  # Usually 512.
 
     def uncached_slice(self, guesses: Sequence[int] = ()) -> Slice:
         """All that the cache lacks: the end of the prompt, or else the token that was sampled last."""
-        self.sequence.rewind(self.sequence.length - 1)
+        self.sequence.rewind(self.sequence.length - 1)  # Only drops what a draft guessed wrongly.
         return self.sequence.next_slice(self.sequence.length, guesses)
 
     def advance(self, logits: Floats | Tensor) -> None:
@@ -88,6 +91,12 @@ class Request(Resumable):
     def score_prompt(self) -> None:
         """Fill `prompt_logprobs`, from the prompt's second token on. The sequence must be empty."""
         self.prompt_logprobs = Logprobs(1, self.options.logprobs or 0)
+
+    def run_scored_slice(self, part: Slice) -> None:
+        assert self.prompt_logprobs is not None
+        logits = self.prompt_logprobs.score_slice(part)
+        if part.is_last:
+            self.advance(logits[-1])
 
     def nbytes_at(self, length: int) -> int:
         """About the most memory that its caches take on the way to `length` tokens."""

@@ -43,12 +43,10 @@ def prefill(requests: Sequence[Request]) -> list[Request]:
         with request.attempt(perf_counter()):
             part = request.prompt_slice()
             budget -= part.segment.tokens
-            if request.prompt_logprobs is not None and not request.is_decoding:  # The server's `echo`.
-                logits = request.prompt_logprobs.score_slice(part)
-                if part.is_last:
-                    request.advance(logits[-1])
+            if request.prompt_logprobs is not None and not request.is_decoding:
+                request.run_scored_slice(part)  # For the server's `echo`.
             elif part.is_last:
-                ready.append(request)
+                ready.append(request)  # `step` runs this slice.
             else:
                 run_model([part], "nothing")
     return ready
