@@ -65,6 +65,17 @@ def test_without_the_kernels_nothing_is_rounded(kind, monkeypatch):
     check_both_directions(make_matrix(kind), 5, 1e-5, native=False)
 
 
+@pytest.mark.parametrize("kind", ["int8", "float32"])
+def test_tensors_may_be_misaligned_as_in_a_mapped_checkpoint(kind):
+    def misaligned(tensor):
+        memory = bytearray(1 + tensor.nbytes)
+        return torch.frombuffer(memory, dtype=tensor.dtype, offset=1).view(tensor.shape).copy_(tensor)
+
+    matrix, x, bias = make_matrix(kind), randn(3, 77), randn(150)
+    shifted = misaligned(matrix) if kind in FLOATS else matrix
+    assert torch.equal(multiply(misaligned(x), shifted, misaligned(bias)), multiply(x, matrix, bias))
+
+
 def test_a_massive_value_does_not_round_its_neighbours_away():
     matrix, x = make_matrix("int8"), randn(40, 77)
     x[[0, 17], 5] = 2000

@@ -47,7 +47,7 @@ def multiply(
     The native kernels round the input of a quantised matrix to int8. With 2 `terms`, they also multiply what
     that loses. With `native` false, and wherever they cannot run, torch multiplies in floats.
     """
-    if native and not transposed and type(matrix) is Quantized and _can_skip_dispatch(x, matrix, bias):
+    if native and not transposed and isinstance(matrix, Quantized) and _can_skip_dispatch(x, matrix, bias):
         if matrix not in _HANDLES:
             _HANDLES[matrix] = _Operand.of(matrix).handle()
         return _natively(x, _HANDLES[matrix], matrix.shape[0], False, bias, terms)
@@ -86,8 +86,8 @@ def _natively(
     inputs, outputs = x.contiguous().view(-1, x.shape[-1]), out.view(-1, width)
 
     def run(inputs: Tensor, outputs: Tensor) -> None:
-        offsets = None if bias is None else to_dlpack(bias.float().contiguous())
-        capsules = to_dlpack(inputs), to_dlpack(outputs)
+        offsets = None if bias is None else _capsule(bias.float())
+        capsules = _capsule(inputs), to_dlpack(outputs)
         compiled.kernels().multiply(compiled.threads(), handle, *capsules, transposed, offsets, terms)
 
     if x.dtype == torch.float32:
@@ -100,6 +100,12 @@ def _natively(
         run(inputs[first : first + _WIDENED_TOKENS].float(), floats)
         block.copy_(floats)
     return out
+
+
+def _capsule(tensor: Tensor) -> Any:
+    """For the kernels to read. transformers maps a checkpoint's tensors even where they are misaligned."""
+    tensor = tensor.contiguous()
+    return to_dlpack(tensor.clone() if tensor.data_ptr() % tensor.itemsize else tensor)
 
 
 class _Operand(NamedTuple):
@@ -130,7 +136,7 @@ class _Operand(NamedTuple):
     def handle(self) -> Any:
         """The native module's. It is made in each call, for which DLPack capsules are the quickest way."""
         weight, scales, multipliers, input_scales = (
-            None if tensor is None else to_dlpack(tensor.contiguous()) for tensor in self[:4]
+            None if tensor is None else _capsule(tensor) for tensor in self[:4]
         )
         if scales is None:
             return compiled.module.float_matrix(weight)
