@@ -579,3 +579,16 @@ def test_an_adapter_on_another_device_warns_of_the_copies():
     with pytest.warns(UserWarning, match=r"adapter\.to\('cpu'\)") as caught:
         tlu.attach(module, adapter.to("meta"))
     assert caught[0].filename == __file__
+
+
+@torch.no_grad()
+def test_a_padded_batch_in_an_encoder_whose_first_layer_is_not_adapted():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(WIDTH, 2, WIDTH, batch_first=True), 2).eval()
+    adapter = tlu.new_adapter(encoder, layers=1)
+    for factor in adapter.parameters():
+        factor.normal_(std=0.1)
+    padding = torch.arange(5) >= torch.tensor([[5], [3]])
+    expected = tlu.merge(deepcopy(encoder), adapter)(X[None, :3])
+    with tlu.attach(encoder, adapter):
+        assert_close(encoder(X.repeat(2, 1, 1), src_key_padding_mask=padding)[1:, :3], expected)
+    assert encoder.use_nested_tensor

@@ -67,7 +67,17 @@ def test_transformers_own_adapters_and_any_module(llama, tmp_path, assert_acts_l
 
 
 def test_other_methods_and_plain_modules_are_refused(llama):
-    with pytest.raises(tlu.UnsupportedError, match="Only LORA"):
+    with pytest.raises(tlu.UnsupportedError, match=r"is 'IA3'.*Only LORA"):
         tlu.load_adapter(peft.get_peft_model(deepcopy(llama), peft.IA3Config()))
     with pytest.raises(TypeError, match="no PEFT adapter"):
         tlu.load_adapter(llama)
+
+
+def test_attach_neither_takes_a_peft_model_nor_turns_one_off(llama, trained):
+    adapted = deepcopy(trained[1])
+    with pytest.raises(TypeError, match="as load_adapter gives"):
+        tlu.attach(llama, adapted)
+    with pytest.raises(tlu.AdapterError, match="disable_adapter"):
+        tlu.attach(adapted, None)
+    with adapted.disable_adapter(), tlu.attach(adapted, None):
+        assert reference_logits(adapted, [1, 2]).equal(reference_logits(llama, [1, 2]))

@@ -219,6 +219,14 @@ def test_it_compiles_whole_and_notices_a_write(model):
     assert not compiled(x).any()
 
 
+def test_only_weights_of_one_layout_share_a_cached_graph():
+    def key(quantize, view=lambda weight: weight):
+        return view(tlu.quantize_module(nn.Linear(32, 32), quantize).weight)._stable_hash_for_caching()
+
+    assert key("int8") == key("int8")
+    assert len({key("int8"), key("int4"), key("int8", torch.t), key("int8", torch.Tensor.half)}) == 4
+
+
 def test_it_exports_and_works_in_torch_func(module):
     assert torch.equal(torch.export.export(module, (X,)).module()(X), module(X))
     assert_near(*(torch.func.vmap(torch.func.jacrev(each))(X) for each in (module, float_twin(module))))

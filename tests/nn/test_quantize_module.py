@@ -86,6 +86,15 @@ def test_torchs_own_transformer_and_attention(mode):
         assert_near(attention(target, keys, keys)[0], twin[1](target, keys, keys)[0])
 
 
+@torch.no_grad()
+def test_a_padded_batch_in_an_encoder_whose_first_layer_stays_float():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(40, 4, 72, batch_first=True), 2).eval()
+    x, padding = torch.randn(2, 5, 40), torch.arange(5) >= torch.tensor([[5], [3]])
+    expected = encoder(x[1:, :3])
+    tlu.quantize_module(encoder, "int8", exclude=r"layers\.0")
+    assert_near(encoder(x, src_key_padding_mask=padding)[1:, :3], expected)
+
+
 @pytest.mark.parametrize("kernel", ["eager", "grouped_mm", "batched_mm"])
 def test_experts_are_quantised_and_routers_are_not(kernel):
     model = tlu.quantize_module(tiny_model("qwen3_moe", num_hidden_layers=1), "int8")
@@ -174,5 +183,7 @@ def test_wrong_arguments():
             tlu.quantize_module(mlp(), quantize)
     with pytest.raises(TypeError, match="load_model"):
         tlu.quantize_module("gpt2", "int8")
+    with pytest.raises(TypeError, match="regular expressions"):
+        tlu.quantize_module(mlp(), "int8", exclude=nn.Linear)
     with pytest.raises(tlu.UnsupportedError, match="LazyLinear is lazy"):
         tlu.quantize_module(nn.LazyLinear(3), "int8")

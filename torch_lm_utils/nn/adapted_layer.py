@@ -81,6 +81,16 @@ def active_terms(layer: nn.Module, name: str, most: int | None = None) -> list[T
     return [term for terms in list(latest.values())[::-1] for term in terms]
 
 
+def limit_nested_tensors(module: nn.Module) -> None:
+    """Packed and adapted weights take none, and a `TransformerEncoder` only checks its first layer's."""
+    for encoder in module.modules():
+        if isinstance(encoder, nn.TransformerEncoder):
+            is_adapted = any(isinstance(layer, AdaptedLayer) for layer in encoder.modules())
+            is_packed = torch.overrides.has_torch_function(tuple(encoder.parameters()))
+            original = vars(encoder).setdefault("_used_nested_tensor", encoder.use_nested_tensor)
+            encoder.use_nested_tensor = original and not (is_adapted or is_packed)
+
+
 class _Parameters(dict[str, nn.Parameter | None]):
     """Code that moves or ties a parameter reads it and assigns it. That must not store the adapter too."""
 

@@ -12,7 +12,14 @@ from torch_lm_utils.lora.adapter import Adapter
 from torch_lm_utils.lora.matching import evaluate, match_terms
 from torch_lm_utils.lora.update import Update, check_addable, refuse_parts
 from torch_lm_utils.nn import layers
-from torch_lm_utils.nn.adapted_layer import AdaptedLayer, Entry, active_terms, add_entry, remove_entry
+from torch_lm_utils.nn.adapted_layer import (
+    AdaptedLayer,
+    Entry,
+    active_terms,
+    add_entry,
+    limit_nested_tensors,
+    remove_entry,
+)
 from torch_lm_utils.nn.adapted_tensor import holds_codes
 from torch_lm_utils.read_only import ReadOnly
 
@@ -75,6 +82,7 @@ class Attachment(ReadOnly):
         if not attachments:
             del vars(self.module)[_ATTACHMENTS]
         layers.record_vocabulary_size(self.module)
+        limit_nested_tensors(self.module)
 
     def __enter__(self) -> Self:
         holder: Attachment = self
@@ -127,6 +135,7 @@ class Attachment(ReadOnly):
         attachments.append(self)
         vars(self.module)[_ATTACHMENTS] = attachments
         layers.record_vocabulary_size(self.module)
+        limit_nested_tensors(self.module)
         self._unentered = "remove"
         return self
 
@@ -141,6 +150,8 @@ class Attachment(ReadOnly):
 def _entries_for(module: nn.Module, adapter: Adapter | None, *, is_added: bool) -> dict[nn.Module, Entry]:
     """What the adapter does to each layer. `is_added`: it has to add up with what is attached there."""
     if adapter is None:
+        if any("merged_adapters" in vars(layer) and not layer.disable_adapters for layer in module.modules()):
+            raise AdapterError("None cannot turn off PEFT's own layers. Use the model's disable_adapter().")
         return {
             layer: Entry(hides_earlier=True) for layer in module.modules() if isinstance(layer, AdaptedLayer)
         }

@@ -16,11 +16,13 @@ from torch_lm_utils.nn.adapted_tensor import holds_codes, stored
 
 def checked_module(module: object, adapter: object) -> nn.Module:
     """`module`, or the one that it wraps if it comes from `torch.compile`."""
-    if not isinstance(module, nn.Module) or not isinstance(adapter, Adapter):
+    if not isinstance(module, nn.Module):
         raise TypeError(
-            f"Expected an nn.Module and an Adapter, not {type(module).__name__} and "
-            f"{type(adapter).__name__}. A Model takes its adapter in session(adapter=...) or merged(...)."
+            f"Expected an nn.Module, not {type(module).__name__}. A Model takes its adapter in "
+            "session(adapter=...) or merged(...)."
         )
+    if not isinstance(adapter, Adapter):
+        raise TypeError(f"Expected an Adapter, as load_adapter gives, not {type(adapter).__name__}.")
     wrapped = {bare(path) for path, layer in module.named_modules() if layer.__module__.startswith("peft.")}
     if wrapped and not wrapped.isdisjoint(map(bare, adapter)):
         raise AdapterError("PEFT has wrapped this adapter's layers. First unload() or merge_and_unload() it.")

@@ -160,6 +160,12 @@ class PackedTensor(Tensor):
             PackedStorage(stack, dtype, transposed, tensors.get("floats")), shape, strides, offset
         )
 
+    def _stable_hash_for_caching(self) -> str:
+        """Its part of the key of a compiled graph on disk. torch's default warns, and omits strides."""
+        tensors = self, *self.packed_storage.tensors.values()
+        layouts = [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors]
+        return repr((self.__tensor_flatten__(), layouts, self.requires_grad))
+
     def __getattr__(self, name: str) -> Tensor:
         if name == "packed_storage" or name not in self.packed_storage.tensors:
             raise AttributeError(f"'PackedTensor' object has no attribute {name!r}")
@@ -221,11 +227,11 @@ def _written(func: Any, args: Any, kwargs: Any) -> list[PackedTensor]:
     return [tensor for tensor in tree_leaves(targets) if isinstance(tensor, PackedTensor)]
 
 
-# Each of the rest gives None where it has no better way than torch's own, on floats.
+# Operations that keep a weight packed. Each gives None to fall back on torch's own, with a float copy.
 
 
 def _matrices(weight: Any, *, transposed: bool) -> list[Part]:
-    """None for a weight that is being trained, whose product has to pass through autograd first."""
+    """A weight that is being trained has none, as its product has to pass through autograd first."""
     if type(weight) is not PackedTensor or (weight.requires_grad and torch.is_grad_enabled()):
         return []
     return weight.matrices(transposed=transposed)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.lora.fusion import EXPERT_WEIGHTS
 from torch_lm_utils.nn import layers
+from torch_lm_utils.nn.adapted_layer import limit_nested_tensors
 from torch_lm_utils.nn.adapted_tensor import holds_codes
 from torch_lm_utils.nn.packed_storage import PackedStorage
 from torch_lm_utils.nn.packed_tensor import PackedTensor, packed_parameter
@@ -76,10 +77,7 @@ def quantize_module(
             f"Expected an nn.Module, not {type(module).__name__}. A Model takes quantize= in load_model."
         )
     if quantize not in list(_LAYOUTS):
-        raise ValueError(
-            f"quantize must be one of {', '.join(map(repr, _LAYOUTS))}, not {quantize!r}. "
-            "int3 needs the calibration that load_model has."
-        )
+        raise ValueError(f"quantize must be one of {', '.join(map(repr, _LAYOUTS))}, not {quantize!r}.")
     jobs = _jobs(getattr(module, "_orig_mod", module), _LAYOUTS[quantize], include, exclude)
     jobs = [job for job in jobs if not _is_done(job)]
     parameters: dict[tuple[nn.Module, str], nn.Parameter] = {}
@@ -91,6 +89,7 @@ def quantize_module(
             parameters |= dict.fromkeys(job.places, parameter)
     for (layer, name), parameter in parameters.items():
         layer._parameters[name] = parameter
+    limit_nested_tensors(module)
     return module
 
 
@@ -189,13 +188,14 @@ def _quantized(job: _Job, results: list[Quantized]) -> nn.Parameter:
     parameter = packed_parameter(
         PackedStorage(Stack(tuple(results)), weight.dtype, job.transposed), weight.shape
     )
-    if isinstance(weight, PackedTensor):
-        _check_change_is_kept(job.path, weight, parameter)
+    check_change_is_kept(job.path, weight, parameter)
     return parameter
 
 
-def _check_change_is_kept(path: str, written: PackedTensor, requantized: Tensor) -> None:
+def check_change_is_kept(path: str, written: Tensor, requantized: Tensor) -> None:
     """Weights that were written to after they were quantised may just round back to their old codes."""
+    if not isinstance(written, PackedTensor):
+        return
     storage = written.packed_storage
     if storage.stack is None or not storage.stack.is_quantized:
         return

@@ -14,6 +14,8 @@ def compile_patterns(patterns: Patterns) -> list[re.Pattern[str]]:
         return [re.compile(pattern) for pattern in listed]
     except re.error as error:
         raise ValueError(f"{error.pattern!r} is not a valid regular expression: {error}") from None
+    except TypeError:
+        raise TypeError(f"include and exclude take regular expressions, not {patterns!r}.") from None
 
 
 def select(names: Iterable[str], include: Patterns, exclude: Patterns) -> list[str]:

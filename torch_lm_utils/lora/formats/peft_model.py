@@ -1,6 +1,7 @@
 """Reading the adapter of a live PEFT model, as its `save_pretrained` would write it."""
 
 import warnings
+from enum import Enum
 from typing import Any
 
 from torch import nn
@@ -31,6 +32,7 @@ def read(module: nn.Module, base: BaseFacts) -> tuple[RawAdapter, BaseFacts]:
     name = _active_name(model, layers)
     fields = model.peft_config[name].to_dict()
     fields = {key: sorted(value) if isinstance(value, set) else value for key, value in fields.items()}
+    fields |= {key: value.value for key, value in fields.items() if isinstance(value, Enum)}
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
     if not (fields.get("task_type") or fields.get("auto_mapping")):
         fields["auto_mapping"] = {
