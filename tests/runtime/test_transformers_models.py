@@ -147,6 +147,18 @@ def test_a_loaded_model_brings_its_tokenizer(folder, llama):
         tlu.load_model(llama).chat("Hi")
 
 
+def test_name_or_path_leads_to_a_tokenizer_with_added_tokens(folder, tmp_path):
+    converted, tokenizer = (
+        tlu.load_model(folder).to_transformers(),
+        transformers.AutoTokenizer.from_pretrained(folder),
+    )
+    tokenizer.add_tokens("<arr>")
+    tokenizer.save_pretrained(tmp_path)
+    converted.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    converted.name_or_path = str(tmp_path)
+    assert tlu.load_model(converted).tokenizer.encode("a<arr>") == tokenizer.encode("a<arr>")
+
+
 def test_a_peft_model_brings_its_adapter(tunes):
     for _, oracle in tunes[1:]:
         assert_close(logits_of(tlu.load_model(oracle), IDS), reference_logits(oracle, IDS))
@@ -155,6 +167,47 @@ def test_a_peft_model_brings_its_adapter(tunes):
         tlu.load_model(adapted)
     merged = tlu.load_model(torch.compile(adapted.merge_and_unload()))
     assert_close(logits_of(merged, IDS), reference_logits(tunes[1][1], IDS))
+
+
+def test_a_cast_model_is_saved_in_its_present_dtype(llama, tmp_path):
+    source = save_tiny(deepcopy(llama), tmp_path / "narrow", dtype=torch.bfloat16)
+    tlu.load_model(transformers.AutoModelForCausalLM.from_pretrained(source).float()).save(tmp_path / "wide")
+    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "wide").dtype == torch.float32
+
+
+def test_quantising_again_is_refused_where_it_would_undo_a_change(llama):
+    converted = tlu.load_model(llama, quantize="int8").to_transformers()
+    weight = converted.model.layers[1].mlp.up_proj.weight
+    weight.data += 1e-5 * torch.randn(weight.shape)
+    with pytest.raises(tlu.UnsupportedError, match=r"layers\.1\.mlp\.up_proj\.weight again"):
+        tlu.load_model(converted, quantize="int8")
+    weight.data += 0.1 * torch.randn(weight.shape)
+    packed = tlu.load_model(converted, quantize="int8").weights["model.layers.1.mlp.up_proj.weight"]
+    assert_near(packed, weight)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda mlp: setattr(mlp, "act_fn", torch.nn.ReLU()), r"1\.mlp\.act_fn is not the SiLU"),
+        (lambda mlp: mlp.register_forward_hook(lambda _, x, y: 2 * y), r"1\.mlp has a hook"),
+        (lambda mlp: mlp.register_forward_pre_hook(lambda _, x: 2 * x[0]), r"1\.mlp has a hook"),
+        (lambda mlp: setattr(mlp, "forward", lambda x: x), "replaced forward"),
+    ],
+)
+def test_an_edit_that_the_weights_do_not_show_is_refused(llama, edit, message):
+    edited = deepcopy(llama)
+    edit(edited.model.layers[1].mlp)
+    with pytest.raises(tlu.UnsupportedError, match=message):
+        tlu.load_model(edited)
+
+
+def test_the_libraries_own_hooks_and_wrappers_are_no_edits(llama):
+    used = deepcopy(llama)
+    used(torch.tensor([IDS]), output_hidden_states=True)
+    used.enable_input_require_grads()
+    used.model.layers[0] = torch.compile(used.model.layers[0])
+    assert_close(logits_of(tlu.load_model(used), IDS), reference_logits(llama, IDS))
 
 
 def test_what_cannot_be_loaded_is_named(llama, tunes):

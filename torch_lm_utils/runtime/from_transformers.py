@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -16,9 +17,11 @@ from torch_lm_utils.models.config.decoder import DecoderConfig
 from torch_lm_utils.models.readers.checkpoint import read_weights
 from torch_lm_utils.models.readers.config_file import parse_config
 from torch_lm_utils.models.readers.names import strip_wrappers
+from torch_lm_utils.models.weight_map import WeightMap
 from torch_lm_utils.models.weights import EMBEDDING, HEAD, Weights, blocks_of
 from torch_lm_utils.nn.adapted_layer import AdaptedLayer
 from torch_lm_utils.nn.packed_tensor import PackedTensor
+from torch_lm_utils.nn.quantizing import check_change_is_kept
 from torch_lm_utils.quant.matrix import Matrix
 from torch_lm_utils.runtime.reading import Checkpoint
 from torch_lm_utils.runtime.to_transformers import ASSETS
@@ -29,6 +32,8 @@ from torch_lm_utils.text.tokenizer.assets import TextAssets
 
 _PEFT_TENSOR = re.compile(r"\.(lora_\w+|modules_to_save|trainable_tokens_\w+)\.")
 _PEFT_WRAPPER = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
+_LIBRARIES = ("torch", "transformers", "accelerate", "peft", "trl")
+"""Their hooks record outputs or move tensors, and leave the logits alone."""
 
 
 @torch.inference_mode(False)
@@ -37,24 +42,35 @@ def from_transformers(module: nn.Module) -> Checkpoint:
     model = _language_model(module)
     origin = type(model).__name__
     fields = json.loads(model.config.to_json_string())
+    fields["dtype"] = str(model.dtype).removeprefix("torch.")  # A cast does not update the config.
     config = parse_config(fields, f"{origin}'s config")
     adapter = _peft_adapter(module)
+    _check_layers(model.get_decoder())
+    _check_hooks(model)
     weights = _weights(model, config, origin)
 
-    source = None if hasattr(model, ASSETS) else _source(model)
     files: Mapping[str, TextFile]
-    model_type, files = getattr(model, ASSETS, (fields["model_type"], {}))
+    model_type, files, files_origin = getattr(model, ASSETS, (fields["model_type"], {}, None))
+    source = None if model.name_or_path == files_origin else _source(model)
     if source:
         files = read_tokenizer_files(source)
     generation = TextFile(model.generation_config.to_json_string().encode(), f"{origin}'s generation config")
     files = {**files, "generation_config.json": generation}
     vision = None
-    if source and model_type in MODEL_TYPES:
+    if source and fields["model_type"] in MODEL_TYPES:
         towers = tuple(f"model.{name}." for name in TOWER_MODULES)
         tensors = {name: tensor for name, tensor in _base_tensors(model).items() if name.startswith(towers)}
         vision = VisionEncoder(source, fields, {name: tensor.clone() for name, tensor in tensors.items()})
     assets = TextAssets({**weights.config.fields, "model_type": model_type}, files)
     return Checkpoint(weights, assets, vision, adapter)
+
+
+def check_changes_are_kept(module: nn.Module, quantized: Weights) -> None:
+    """Raise if quantising has undone what was merged into the packed weights of `module`."""
+    requantized = WeightMap(quantized)
+    for name, tensor in _decoder_tensors(_language_model(module)).items():
+        if isinstance(tensor, PackedTensor) and not tensor.packed_storage.packed and name in requantized:
+            check_change_is_kept(name, tensor.detach().cpu(), requantized[name])
 
 
 def _language_model(module: nn.Module) -> Any:
@@ -72,6 +88,32 @@ def _language_model(module: nn.Module) -> Any:
     return model
 
 
+def _check_layers(decoder: Any) -> None:
+    """Only the config and the weights are read, so a layer that was swapped for another would be lost."""
+    with torch.device("meta"):
+        stock = type(decoder)(deepcopy(decoder.config))
+    layers = decoder.named_modules(prefix="model", remove_duplicate=False)
+    classes = {(_base_name(f"{path}."), type(layer)) for path, layer in layers}
+    for path, layer in stock.named_modules(prefix="model"):
+        if (f"{path}.", type(layer)) not in classes:
+            raise UnsupportedError(
+                f"{path} is not the {type(layer).__name__} that the model's config describes. Put that back, "
+                "or change the config. To speed up the module as it is, use quantize_module."
+            )
+
+
+def _check_hooks(model: nn.Module) -> None:
+    for path, layer in model.named_modules(prefix=type(model).__name__):
+        hooks = *layer._forward_pre_hooks.values(), *layer._forward_hooks.values(), vars(layer).get("forward")
+        for hook in filter(None, hooks):
+            library = str(getattr(hook, "__module__", None)).partition(".")[0]
+            if library not in _LIBRARIES:
+                raise UnsupportedError(
+                    f"{path} has a hook or a replaced forward, which a Model would not run. Remove it, and "
+                    "use session.hook. To speed up the module as it is, use quantize_module."
+                )
+
+
 def _peft_adapter(module: nn.Module) -> Adapter | None:
     """The adapter that PEFT applies on top of the base weights as they are now."""
     if not any(hasattr(inner, "peft_config") and inner.peft_config for inner in module.modules()):
@@ -87,8 +129,7 @@ def _peft_adapter(module: nn.Module) -> Adapter | None:
 
 
 def _weights(model: Any, config: DecoderConfig, origin: str) -> Weights:
-    tensors = _base_tensors(model.get_decoder(), "model.")
-    tensors |= _base_tensors(model.get_output_embeddings(), f"{HEAD}.")
+    tensors = _decoder_tensors(model)
     is_tied = tensors[f"{HEAD}.weight"] is tensors[f"{EMBEDDING}.weight"]
     if is_tied:
         del tensors[f"{HEAD}.weight"]
@@ -103,6 +144,12 @@ def _weights(model: Any, config: DecoderConfig, origin: str) -> Weights:
     return read_weights(config, {name: _matrix(tensor) for name, tensor in tensors.items()}, origin)
 
 
+def _decoder_tensors(model: Any) -> dict[str, Tensor]:
+    """By their names in a text-only model."""
+    head = _base_tensors(model.get_output_embeddings(), f"{HEAD}.")
+    return _base_tensors(model.get_decoder(), "model.") | head
+
+
 def _base_tensors(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
     """The parameters and buffers of its state dict, by the names that they have without PEFT."""
     tensors = {}
@@ -114,8 +161,12 @@ def _base_tensors(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
         if type(tensor) not in (Tensor, nn.Parameter, PackedTensor):
             raise UnsupportedError(f"{name} is a {type(tensor).__name__}. Give load_model the float model.")
         if not _PEFT_TENSOR.search(name):
-            tensors[_PEFT_WRAPPER.sub("", strip_wrappers(name))] = tensor
+            tensors[_base_name(name)] = tensor
     return tensors
+
+
+def _base_name(name: str) -> str:
+    return _PEFT_WRAPPER.sub("", strip_wrappers(name))
 
 
 def _matrix(tensor: Tensor) -> Matrix:

@@ -15,7 +15,7 @@ from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.models.weights import layout_for
 from torch_lm_utils.runtime.calibration import WIDTHS, Calibration, calibrated, check_calibration
 from torch_lm_utils.runtime.exported import is_export, load_export
-from torch_lm_utils.runtime.from_transformers import from_transformers
+from torch_lm_utils.runtime.from_transformers import check_changes_are_kept, from_transformers
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.reading import read_model
 from torch_lm_utils.runtime.saving import source_stamps
@@ -108,6 +108,8 @@ def load_model(
         if quantize and calibration
         else weights.quantized(layout_for(quantize))
     )
+    if quantize and isinstance(source, nn.Module):
+        check_changes_are_kept(source, weights)
     return Model(name, Engine(weights.to(device), assets, runner, vision, adapter), origin, sources)
 
 

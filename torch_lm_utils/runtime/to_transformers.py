@@ -20,12 +20,12 @@ from torch_lm_utils.runtime.saving import config_fields
 from torch_lm_utils.text.tokenizer.assets import TextAssets, listed_eos
 
 ASSETS = "_torch_lm_utils_assets"
-"""The attribute in which such a model keeps its `model_type` and tokenizer files, for the way back."""
+"""The attribute that holds, for the way back, the `model_type`, tokenizer files and first `name_or_path`."""
 
 
 @torch.inference_mode(False)
 def to_transformers(weights: Weights, assets: TextAssets, origin: Mapping[str, str] | None) -> Any:
-    """`weights` have no adapter bound. Pipelines and TRL look for a tokenizer at the source in `origin`."""
+    """`weights` have no adapter bound. TRL looks for a tokenizer at the source in `origin`."""
     weights.check_files()
     transformers = import_extra("transformers")
     name_or_path = origin["source"] if origin and "subfolder" not in origin else ""
@@ -35,7 +35,7 @@ def to_transformers(weights: Weights, assets: TextAssets, origin: Mapping[str, s
         layer = model.get_submodule(path)
         setattr(layer, attribute, tensor.detach() if attribute in layer._buffers else tensor)
     model.generation_config = _generation_config(transformers, model, assets)
-    vars(model)[ASSETS] = assets.model_type, assets.files
+    vars(model)[ASSETS] = assets.model_type, assets.files, model.name_or_path
     return model.eval()
 
 
