@@ -170,6 +170,23 @@ def test_a_tied_head_that_only_the_tuned_source_lists_has_not_changed():
     assert list(tlu.extract_adapter(tuned, base, rank=1)) == ["proj"]
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_modules_in_memory_give_what_their_folders_do(tied, tmp_path):
+    base = tiny_model(num_hidden_layers=1, tie_word_embeddings=tied)
+    tuned = tuned_copy(base)
+    adapter = tlu.extract_adapter(torch.compile(tuned), base, rank=3)
+    folders = save_tiny(tuned, tmp_path / "tuned"), save_tiny(base, tmp_path / "base")
+    assert adapter.fingerprint == tlu.extract_adapter(*folders, rank=3).fingerprint
+    assert adapter.fingerprint == tlu.extract_adapter(tuned, folders[1], rank=3).fingerprint
+
+
+def test_other_objects_are_refused_by_name():
+    with pytest.raises(TypeError, match="base must be a path"):
+        tlu.extract_adapter(BASE, None, rank=1)
+    with pytest.raises(TypeError, match="tuned is no state dict, as its 'model'"):
+        tlu.extract_adapter({"model": BASE, "epoch": 3}, BASE, rank=1)
+
+
 def test_a_later_write_to_a_source_changes_nothing():
     base, tuned = (nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)) for _ in range(2))
     tuned[1].weight.data += 1

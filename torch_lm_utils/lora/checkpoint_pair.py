@@ -1,5 +1,6 @@
 """A tuned checkpoint and its base, side by side and module by module, whatever their names and layouts."""
 
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torch_lm_utils.display import listing
 from torch_lm_utils.errors import AdapterError, Error, UnsupportedError
@@ -27,7 +28,7 @@ from torch_lm_utils.storage.sources.tokenizer_files import read_tokenizer_files
 from torch_lm_utils.storage.system.memory import drop_mapped_pages
 from torch_lm_utils.storage.system.paths import StrPath, local_path
 
-CheckpointSource = StrPath | Source | Mapping[str, Tensor]
+CheckpointSource = StrPath | Source | Mapping[str, Tensor] | nn.Module
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _QUANTIZATION_FIELDS = ("quantization_config", "quantization", "transformers_weights")
@@ -62,8 +63,14 @@ class Checkpoint:
 
     @classmethod
     def read(cls, source: CheckpointSource, role: str) -> "Checkpoint":
+        if isinstance(source, nn.Module):
+            return cls(role, _modules(source.state_dict(), role), _facts_of(source))
         if isinstance(source, Mapping):
             return cls(role, _modules(source, role))
+        if not isinstance(source, str | os.PathLike | Source):
+            raise TypeError(
+                f"{role} must be a path, a hub id, a state dict or an nn.Module, not {type(source).__name__}."
+            )
         files = source if isinstance(source, Source) else Source(source)
         with files.reading():
             if files.file is None and files.find(CONFIG_FILE):
@@ -147,9 +154,8 @@ class CheckpointPair:
         if tuned.modules.keys().isdisjoint(base.modules):
             raise AdapterError(f"{problem}: they have no tensor's name in common.")
         ours, theirs = _layers(tuned), _layers(base)
-        shared = {stack for stack, _ in ours} & {
-            stack for stack, _ in theirs
-        }  # One may lack a whole encoder.
+        # One may lack a whole encoder.
+        shared = {stack for stack, _ in ours} & {stack for stack, _ in theirs}
         if odd := sorted(stack + index for stack, index in ours ^ theirs if stack in shared):
             raise AdapterError(f"{problem}: only one of them has {listing(odd)}.")
         if _settings_differ(tuned.facts, base.facts):
@@ -157,6 +163,15 @@ class CheckpointPair:
                 f"The configs of {tuned.name} and {base.name} differ in a size, rope, a window or a scale, "
                 "which no adapter can change. To compare only the weights, pass open_tensors(tuned)."
             )
+
+
+def _facts_of(module: nn.Module) -> BaseFacts:
+    """What the config of a transformers model says, except that the class it names may be another."""
+    module = getattr(module, "_orig_mod", module)
+    config = getattr(module, "config", None)
+    if not getattr(config, "model_type", None):
+        return BaseFacts()
+    return replace(BaseFacts.read(config), architecture=type(module).__name__)
 
 
 def _layers(checkpoint: Checkpoint) -> set[tuple[str, str]]:
@@ -179,6 +194,8 @@ def _settings_differ(tuned: BaseFacts, base: BaseFacts) -> bool:
 def _modules(tensors: Mapping[str, Tensor], origin: str) -> dict[str, Module]:
     parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for stored, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{origin} is no state dict, as its {stored!r} is a {type(tensor).__name__}.")
         name = strip_wrappers(stored)
         if ".lora_" in name:
             raise AdapterError(f"{origin} holds an adapter's tensors, such as {stored}. Merge it first.")

@@ -48,7 +48,7 @@ def extract_adapter(
     The checkpoints are mapped and read a few rows at a time, so they need not fit in memory.
 
     Args:
-        tuned: The fine-tuned model, as any source of `open_tensors`, its result, or a state dict.
+        tuned: The fine-tuned model, as any source of `open_tensors`, its result, a module or a state dict.
         base: The model that it was tuned from, in the same forms.
         rank: The rank of each update. A matrix with fewer rows or columns gets that many.
         include: A regular expression, or several. Only the modules whose paths have a match are compared.
@@ -71,7 +71,8 @@ def extract_adapter(
     if problems := [f"{path}: {why}" for path in modules if (why := _misfit(*modules[path], vocabularies))]:
         lines = listing(problems, "\n  ", limit=12)
         raise AdapterError(
-            f"An adapter cannot hold these differences:\n  {lines}\nTo do without them, pass exclude=."
+            f"An adapter cannot hold these differences:\n  {lines}\n"
+            "Is this the model that it was tuned from? To do without them, pass exclude=."
         )
 
     if not pair.knows_ties:
@@ -92,12 +93,12 @@ def extract_adapter(
             f"{pair.tuned.name} does not differ from {pair.base.name} in the modules compared."
         )
 
-    has_base_s_tokenizer = pair.tuned.tokenizer_files.items() <= pair.base.tokenizer_files.items()
+    is_same_tokenizer = pair.tuned.tokenizer_files.items() <= pair.base.tokenizer_files.items()
     return Adapter(
         updates,
         format="extracted",
         filtered_out=tuple(path for path in keys if path not in modules),
-        tokenizer_files={} if has_base_s_tokenizer else pair.tuned.tokenizer_files,
+        tokenizer_files={} if is_same_tokenizer else pair.tuned.tokenizer_files,
         _base=pair.facts if pair.knows_ties else replace(pair.facts, decoder_path=None),
         _peft_fields={"fan_in_fan_out": True} if has_conv1d else {},
     )
