@@ -453,12 +453,16 @@ def test_litert_has_no_mlp(llama, trained, tmp_path):
         tlu.load_adapter(trained[0]).save(tmp_path / "a.tflite", "litert", llama.config)
 
 
-@pytest.mark.parametrize("extra", ["gguf", "tflite"])
-def test_a_missing_extra_gives_its_install_command(extra, llama, attention, tmp_path, monkeypatch):
-    tlu.load_adapter(attention[0]).save(tmp_path / "file", extra, llama.config)
-    monkeypatch.setitem(sys.modules, {"gguf": gguf, "tflite": tflite}[extra].__name__, None)
-    with pytest.raises(ImportError, match=rf'pip install "\.\[{extra}\]"'):
-        tlu.load_adapter(tmp_path / "file")
+def test_a_missing_extra_gives_its_install_command(llama, attention, tmp_path, monkeypatch):
+    adapter = tlu.load_adapter(attention[0])
+    for extra, module in (("gguf", gguf), ("tflite", tflite)):
+        adapter.save(tmp_path / extra, extra, llama.config)
+        monkeypatch.setitem(sys.modules, module.__name__, None)
+    with pytest.raises(ImportError, match=r'pip install "\.\[tflite\]"'):
+        tlu.load_adapter(tmp_path / "tflite")
+    with pytest.raises(ImportError, match=r'pip install "\.\[gguf\]"'):
+        adapter.save(tmp_path / "again", "gguf", llama.config)
+    assert len(tlu.load_adapter(tmp_path / "gguf")) == len(adapter)  # Reading common types needs none.
 
 
 WRITERS = {

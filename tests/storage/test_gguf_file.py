@@ -11,7 +11,7 @@ import torch
 import torch_lm_utils as tlu
 from support.gguf_containers import write_container
 from support.stored import LFS_POINTER, linux_only, mapped_file
-from torch_lm_utils.storage.formats.gguf_file import open_gguf
+from torch_lm_utils.storage.formats.gguf_file import _COMMON_TYPES, open_gguf
 
 Type = gguf.GGMLQuantizationType
 
@@ -161,3 +161,8 @@ def test_a_path_that_the_quantiser_cut_inside_a_character_does_no_harm(tmp_path)
     (tmp_path / "y").write_bytes(raw(field(b"tokenizer.chat_template", 8, text(b"\xff"))))
     with pytest.raises(tlu.FormatError, match="not UTF-8"):
         open_gguf(tmp_path / "y")
+
+
+def test_the_table_of_common_types_is_the_gguf_packages():
+    for number, description in _COMMON_TYPES.items():
+        assert description == (Type(number).name, *gguf.GGML_QUANT_SIZES[number])

@@ -1,7 +1,7 @@
 """Reading one GGUF file: a header of fields and a table of tensors, then the tensors' bytes.
 
-The gguf package supplies the table of types and decodes them. Its own reader is not used, because it takes
-many seconds over a large vocabulary, and trusts the counts in a header.
+The gguf package describes and decodes the rarer types. Importing it would add a tenth to the time of a first
+token. Its own reader takes many seconds over a large vocabulary, and trusts the counts in a header.
 """
 
 import math
@@ -24,6 +24,25 @@ from torch_lm_utils.storage.system.region import MappedFile, Region, map_bytes
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _DEFAULT_ALIGNMENT = 32
+_COMMON_TYPES = {
+    0: ("F32", 1, 4),
+    1: ("F16", 1, 2),
+    2: ("Q4_0", 32, 18),
+    3: ("Q4_1", 32, 20),
+    6: ("Q5_0", 32, 22),
+    7: ("Q5_1", 32, 24),
+    8: ("Q8_0", 32, 34),
+    10: ("Q2_K", 256, 84),
+    11: ("Q3_K", 256, 110),
+    12: ("Q4_K", 256, 144),
+    13: ("Q5_K", 256, 176),
+    14: ("Q6_K", 256, 210),
+    20: ("IQ4_NL", 32, 18),
+    23: ("IQ4_XS", 256, 136),
+    30: ("BF16", 1, 2),
+    39: ("MXFP4", 32, 17),
+}
+"""By number: the name, and the values and bytes in a block."""
 _WITHDRAWN = {4: "Q4_2", 5: "Q4_3", 31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8"}
 
 
@@ -91,16 +110,8 @@ def is_gguf(path: Path) -> bool:
 
 
 def _map_tensor(name: str, entry: TableEntry, data: Region, header: HeaderReader) -> GgufTensor:
-    gguf = import_extra("gguf")
-    if entry.type not in gguf.GGML_QUANT_SIZES:
-        cause = (
-            f"{_WITHDRAWN[entry.type]}, which llama.cpp has withdrawn; use the model's Q4_0 file"
-            if entry.type in _WITHDRAWN
-            else f"number {entry.type}, which the gguf package does not know; try `pip install -U gguf`"
-        )
-        raise UnsupportedError(f"{header.origin}: tensor {name!r} is of type {cause}.")
-    kind = gguf.GGMLQuantizationType(entry.type).name
-    block_values, block_bytes = gguf.GGML_QUANT_SIZES[entry.type]
+    common = _COMMON_TYPES.get(entry.type)
+    kind, block_values, block_bytes = common or _rare_type(entry.type, f"{header.origin}: tensor {name!r}")
     *rows, width = entry.shape or (1,)
     if 0 in entry.shape or width % block_values:
         raise header.damaged(f"tensor {name!r} cannot be {kind} with the shape {list(entry.shape)}")
@@ -109,3 +120,15 @@ def _map_tensor(name: str, entry: TableEntry, data: Region, header: HeaderReader
     if end > len(data):
         raise header.incomplete(f"tensor {name!r}")
     return GgufTensor(kind, entry.shape, torch.from_numpy(data[entry.offset : end]).view(size))
+
+
+def _rare_type(number: int, tensor: str) -> tuple[str, int, int]:
+    gguf = import_extra("gguf")
+    if number not in gguf.GGML_QUANT_SIZES:
+        cause = (
+            f"{_WITHDRAWN[number]}, which llama.cpp has withdrawn; use the model's Q4_0 file"
+            if number in _WITHDRAWN
+            else f"number {number}, which the gguf package does not know; try `pip install -U gguf`"
+        )
+        raise UnsupportedError(f"{tensor} is of type {cause}.")
+    return gguf.GGMLQuantizationType(number).name, *gguf.GGML_QUANT_SIZES[number]
