@@ -65,6 +65,12 @@ def test_a_form_that_takes_too_long_to_compile_is_refused(tiny, monkeypatch):
         tiny.model.generate("a", regex="(a?)" * 200_000)
 
 
+def test_time_that_a_trial_spends_waiting_does_not_count(tiny, monkeypatch):
+    monkeypatch.setattr(grammar, "_TRIAL_SECONDS", 0.5)
+    monkeypatch.setattr(grammar, "_TRIAL", grammar._TRIAL.replace("lambda:", "lambda: time.sleep(0.7) or"))
+    assert tiny.model.generate("a", regex="waited").text == "waited"
+
+
 def test_a_regex_that_proves_too_large_part_way_is_a_400(client):
     with pytest.raises(openai.BadRequestError, match="cannot be held"):
         client.completions.create(model="tuned", prompt="a", extra_body={"regex": "[xy]a{100000000}"})

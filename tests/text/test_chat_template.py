@@ -1,6 +1,7 @@
 import json
 import pickle
 import sys
+import time
 from itertools import count
 from typing import Literal
 
@@ -352,3 +353,9 @@ def test_faulty_and_runaway_templates_give_our_errors(tmp_path, monkeypatch, tem
         monkeypatch.setattr(template_sandbox, "MAX_SECONDS", 0.05)
     with pytest.raises(tlu.Error, match=cause):
         render(tmp_path, template)
+
+
+def test_time_that_a_template_spends_waiting_does_not_count(monkeypatch):
+    monkeypatch.setattr(template_sandbox, "MAX_SECONDS", 0.2)
+    template, _ = template_sandbox.compile_template("{% set nothing = sleep(0.3) %}done")
+    assert template_sandbox.render_template(template, {"sleep": time.sleep}) == "done"

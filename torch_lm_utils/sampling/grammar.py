@@ -24,14 +24,20 @@ _STRICT = {"lenient": False, "coerce_one_of": False}
 _BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 
 _TRIAL_SECONDS = 5
+"""Of processor time, which does not pass while the machine is busy with other work or is suspended."""
 # Its stack is smaller than the 2 to 8 MiB of an ordinary thread, so a grammar that passes is safe on those.
 _TRIAL = """
-import sys, threading
+import os, sys, threading, time
 sys.path.append(sys.argv[1])
 from llguidance import LLMatcher, LLTokenizer
 source = sys.stdin.buffer.read().decode()
 threading.stack_size(3 << 19)
-threading.Thread(target=lambda: LLMatcher(LLTokenizer("byte"), source, log_level=0).compute_bitmask()).start()
+trial = threading.Thread(target=lambda: LLMatcher(LLTokenizer("byte"), source, log_level=0).compute_bitmask())
+trial.start()
+while trial.is_alive():
+    if time.process_time() > float(sys.argv[2]):
+        os._exit(1)
+    trial.join(0.05)
 """
 
 _vocabularies: WeakKeyDictionary[Tokenizer, dict[int, Any]] = WeakKeyDictionary()
@@ -109,12 +115,10 @@ def _matcher(form: Mapping[str, Any] | str, name: str, vocabulary: Any) -> Any:
 def _compile_in_subprocess(source: str, name: str) -> None:
     """Refuse a grammar that crashes llguidance or keeps it busy. In this process, neither can be stopped."""
     packages = Path(import_extra("llguidance").__file__).parents[1]
-    command = [sys.executable, "-P", "-S", "-c", _TRIAL, str(packages)]
+    command = [sys.executable, "-P", "-S", "-c", _TRIAL, str(packages), str(_TRIAL_SECONDS)]
     try:
-        subprocess.run(
-            command, input=source.encode(), capture_output=True, timeout=_TRIAL_SECONDS, check=True
-        )
-    except subprocess.SubprocessError as error:
+        subprocess.run(command, input=source.encode(), capture_output=True, check=True)
+    except subprocess.CalledProcessError as error:
         raise UnsupportedError(
             f"This {name} cannot be enforced: it is nested too deeply, or takes over {_TRIAL_SECONDS} "
             "seconds to compile. Simplify it."

@@ -17,6 +17,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 MAX_SECONDS = 5.0
+"""Of the thread's processor time, so that a busy or suspended machine refuses no conversation."""
 MAX_LENGTH = 2**24
 """The limit in characters or items on the output, and on each value that a template assigns."""
 
@@ -50,7 +51,7 @@ def compile_template(source: str) -> tuple[Template, set[str]]:
 
 def render_template(template: Template, variables: dict[str, Any]) -> str:
     """Render within `MAX_SECONDS` and `MAX_LENGTH`, or raise."""
-    _deadline.set(time.monotonic() + MAX_SECONDS)
+    _deadline.set(time.thread_time() + MAX_SECONDS)
     return template.render(variables)
 
 
@@ -66,7 +67,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     @staticmethod
     def within_limits(value: Any) -> Any:
-        if time.monotonic() > _deadline.get():
+        if time.thread_time() > _deadline.get():
             raise SecurityError(f"it ran for more than {MAX_SECONDS:g} seconds")
         if isinstance(value, str | list):
             _check_length(len(value))
