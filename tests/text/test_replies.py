@@ -79,6 +79,8 @@ PORTS = ReplyForm([tool("find-port", **{"from": {"type": "string"}, "max km": {}
         ("from='a', other='b'", {"from": "a", "other": "b"}),
         ("from='''a 'b'\n'''", {"from": "a 'b'\n"}),
         (r"from='\d\\n\n\'é\xe9\ud83d\ude00\/'", {"from": "\\d\\n\n'éé😀/"}),
+        (r"from='C:\users\xml \alpha (a)\1 \vec'", {"from": r"C:\users\xml \alpha (a)\1 \vec"}),
+        ("from='it's', other=['l'été']", {"from": "it's", "other": ["l'été"]}),
         ("from=''", {"from": ""}),
         (r"from=r'\bx'", {"from": r"\bx"}),
     ],
@@ -105,6 +107,28 @@ def test_python_calls_take_any_declared_name_and_loose_quotes(written, arguments
 )
 def test_gemmas_form_and_json_take_any_quotes(text):
     assert read(text, PORTS)[2] == [("find-port", {"from": "a:b", "max km": {"x:y": "c", "z": True}})]
+
+
+@pytest.mark.parametrize("written", ["'it's 5'", '"it\'s 5"', """<|"|>it's 5<|"|>""", "New York "])
+def test_gemmas_strings_may_have_an_apostrophe_or_no_quotes(written):
+    text = f"<|tool_call>call:f{{a:{written},b:[x,2]}}<tool_call|>"
+    assert read(text)[2] == [("f", {"a": "it's 5" if "5" in written else "New York", "b": ["x", 2]})]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"<tool_call>{F_JSON}\n{G_JSON}</tool_call>",
+        f"{F_JSON}; {G_JSON}",
+        f'<|tool_call|>[{{"type": "function", "function": {F_JSON}}}, {{"name": "g"}}]',
+        f'<tool_call>{F_JSON}<tool_call>{{"name": "g", "arguments": null}}',
+        f'<tool_call>{F_JSON}<tool_call>{{"name": "g", "arguments": ""}}',
+        CALLS["qwen3.5"].replace("</parameter>\n", "", 1),
+    ],
+    ids=["lines", "semicolon", "wrapped", "null", "empty", "unclosed parameter"],
+)
+def test_calls_that_stray_from_their_format(text):
+    assert read(text) == ("", None, [F, G])
 
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -172,6 +196,9 @@ def test_text_after_calls_is_kept_and_ids_differ_between_calls_and_turns():
         "<|tool_call_start|>[f(1)]<|tool_call_end|>",
         "<|tool_call_start|>[f(a={1})]<|tool_call_end|>",
         f"[f(a={10**320}+1j)]",
+        "[f(a='x' b='y')]",
+        "<|tool_call>call:f{a:x b:y}<tool_call|>",
+        '{"name": "g"}',
         '{"name": "g", "age": 3}',
         "[1, 2] are numbers",
         "[" * 1200,

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from torch_lm_utils.text.replies.literals import Scanner, read_value
+from torch_lm_utils.text.replies.literals import NO_APOSTROPHE, Scanner, read_value
 from torch_lm_utils.text.replies.schemas import argument_names, typed_argument
 
 Parameters: TypeAlias = Mapping[str, Any]
@@ -21,17 +21,26 @@ class Call(NamedTuple):
     arguments: dict[str, Any]
 
 
-def read_json(text: str, tools: Parameters) -> list[Call]:
-    """`{"name": "f", "arguments": {"x": 1}}`, or a list of those. Llama says "parameters"."""
-    parsed, calls = read_value(text), []
-    for item in parsed if isinstance(parsed, list) else [parsed]:
-        if not isinstance(item, dict) or item.keys() - {"name", "arguments", "parameters", "id", "type"}:
-            raise ValueError(text)
-        arguments: Any = item.get("arguments", item.get("parameters"))
-        if isinstance(arguments, str):
-            arguments = read_value(arguments)
-        calls.append(Call(item.get("name", ""), arguments))
-    return calls
+def read_json(text: str, tools: Parameters, *, needs_arguments: bool = False) -> list[Call]:
+    """`{"name": "f", "arguments": {"x": 1}}`, or several of those, in a list or one after another."""
+    scanner, items = Scanner(text), []
+    while scanner.take(r"\Z") is None:
+        value = scanner.value()
+        items += value if isinstance(value, list) else [value]
+        scanner.take("[,;]")
+    return [_json_call(item, needs_arguments) for item in items]
+
+
+def _json_call(item: Any, needs_arguments: bool) -> Call:
+    """Llama says "parameters", and a model may copy the outer layer that its tools were shown in."""
+    if isinstance(item, dict) and item.keys() - {"id", "type"} == {"function"}:
+        item = item["function"]
+    if not isinstance(item, dict) or item.keys() - {"name", "arguments", "parameters", "id", "type"}:
+        raise ValueError(item)
+    arguments: Any = item.get("arguments", item.get("parameters"))
+    if arguments in (None, "") and not needs_arguments:
+        arguments = {}
+    return Call(item.get("name", ""), read_value(arguments) if isinstance(arguments, str) else arguments)
 
 
 def write_json(calls: Sequence[Call]) -> str:
@@ -47,17 +56,20 @@ def read_mistral(text: str, tools: Parameters) -> list[Call]:
 def read_gemma(text: str, tools: Parameters) -> list[Call]:
     """`call:f{x:1,y:<|"|>text<|"|>}`."""
     name, brace, rest = text.removeprefix("call:").partition("{")
-    return [Call(name.strip(), read_value(brace + rest))]
+    return [Call(name.strip(), read_value(brace + rest, has_bare_strings=True))]
 
 
 def read_xml(text: str, tools: Parameters) -> list[Call]:
     """`<function=f><parameter=x>1</parameter></function>`."""
     if not (function := re.fullmatch(r"<function=([^>]+)>(.*)</function>", text, re.DOTALL)):
         raise ValueError(text)
-    parts = re.split(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", function[2], flags=re.DOTALL)
+    name, body = function.groups()
+    # Models forget the closing tag, and the next argument must not become a part of the value.
+    end = f"(?:</parameter>|(?=<parameter={_any_of(argument_names(tools.get(name)))}>))"
+    parts = re.split(rf"<parameter=([^>]+)>\n?(.*?)\n?{end}", body, flags=re.DOTALL)
     if "".join(parts[::3]).strip():
         raise ValueError(text)
-    name, pairs = function[1], zip(parts[1::3], parts[2::3], strict=True)
+    pairs = zip(parts[1::3], parts[2::3], strict=True)
     return [Call(name, {key: typed_argument(value, key, tools.get(name)) for key, value in pairs})]
 
 
@@ -65,7 +77,7 @@ def read_python(text: str, tools: Parameters) -> list[Call]:
     """`[f(x=1), g()]`, or one call on each line. Names need not be Python's, as in `find-port(from='A')`."""
     try:
         return _python_calls(text, tools, is_escaped=True)
-    except ValueError:  # LFM's template escapes nothing, and so the model writes 'it's'.
+    except ValueError:  # LFM's template escapes nothing, and so the model writes 'print('a')'.
         return _python_calls(text, tools, is_escaped=False)
 
 
@@ -76,7 +88,7 @@ def _python_calls(text: str, tools: Parameters, *, is_escaped: bool) -> list[Cal
         name = scanner.need(rf"{_any_of(tools)}(?=\s*\()")
         declared = _any_of(argument_names(tools.get(name)))
         after_call = rf"[\s,;]*(?:{end}|{_any_of(tools)}\()"
-        following = "" if is_escaped else rf"\s*(?:,\s*{declared}\s*=|,?\s*\){after_call})"
+        following = NO_APOSTROPHE if is_escaped else rf"[\s,]+{declared}\s*=|[\s,]*\){after_call}"
         scanner.need(r"\(")
         arguments = {}
         for _ in scanner.items(r"\)"):

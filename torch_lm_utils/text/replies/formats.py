@@ -1,6 +1,7 @@
 """How each family marks its reasoning and its tool calls. A reply is read by the markers that it has."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from torch_lm_utils.text.replies.call_syntaxes import (
@@ -69,7 +70,7 @@ CALL_FORMATS = [
     CallFormat("<|python_tag|>", "", [read_json]),
 ]
 
-UNMARKED = CallFormat("", "", [read_json, read_python])
+UNMARKED = CallFormat("", "", [partial(read_json, needs_arguments=True), read_python])
 """For a reply that is nothing but calls, and so starts with one of `UNMARKED_STARTS`."""
 UNMARKED_STARTS = ("{", "[")
 

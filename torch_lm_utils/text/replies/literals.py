@@ -8,15 +8,17 @@ from typing import Any
 _WORDS = {"True": True, "False": False, "None": None}
 _GEMMA_QUOTE = re.escape('<|"|>')
 _QUOTE = "\"\"\"|'''|\"|'"
-# Any other backslash stands for itself, as in Python.
-_ESCAPE = re.compile(r"""\\(?:[\\/'"abfnrtv\n]|[0-7]{1,3}|x\w{2}|u\w{4}|U\w{8})""")
+# Those that json.dumps and repr write. Any other backslash stands for itself, as in \alpha, \1 or \users.
+_ESCAPE = re.compile(r"""\\(?:[\\/'"bfnrt\n]|x[\da-fA-F]{2}|u[\da-fA-F]{4}|U00[\da-fA-F]{6})""")
+NO_APOSTROPHE = r"(?!\w)"
+"""What follows a closing quote, and not the one in 'it's'."""
 
 
 class Scanner:
     """Reads a text from left to right, past any white space. It raises ValueError at what it cannot read."""
 
-    def __init__(self, text: str) -> None:
-        self._text, self._position = text, 0
+    def __init__(self, text: str, *, has_bare_strings: bool = False) -> None:
+        self._text, self._position, self._has_bare_strings = text, 0, has_bare_strings
 
     def take(self, pattern: str) -> str | None:
         """The match of this pattern, if that comes next."""
@@ -31,7 +33,7 @@ class Scanner:
             yield
             self.need(f",|(?={closer})")
 
-    def value(self, following: str = "") -> Any:
+    def value(self, following: str = NO_APOSTROPHE) -> Any:
         """A string ends only at a quote that the pattern `following` comes after."""
         if self.take(_GEMMA_QUOTE):
             return self._required(self._match(f"(.*?){_GEMMA_QUOTE}"))
@@ -45,10 +47,13 @@ class Scanner:
             return [self.value() for _ in self.items(r"\)")]
         if self.take(r"\{"):
             return {self._key(): self.value() for _ in self.items(r"\}")}
-        word = self.need(r"[-+.\w]+")
-        if word in _WORDS:
-            return _WORDS[word]
-        return float(word) if "." in word else json.loads(word)
+        word = self.need(r"""[^,:'"<(){}\[\]]+""").rstrip()
+        try:
+            return _constant(word)
+        except ValueError:
+            if self._has_bare_strings:
+                return word
+            raise
 
     def _key(self) -> str:
         is_quoted = self.take(f"(?={_GEMMA_QUOTE}|{_QUOTE})") is not None
@@ -69,12 +74,18 @@ class Scanner:
         return text
 
 
+def _constant(word: str) -> Any:
+    if word in _WORDS:
+        return _WORDS[word]
+    return float(word) if "." in word else json.loads(word)
+
+
 def _unescaped(escape: re.Match[str]) -> str:
     return "/" if escape[0] == "\\/" else escape[0].encode().decode("unicode_escape")
 
 
-def read_value(text: str) -> Any:
-    scanner = Scanner(text)
+def read_value(text: str, *, has_bare_strings: bool = False) -> Any:
+    scanner = Scanner(text, has_bare_strings=has_bare_strings)
     value = scanner.value()
     scanner.need(r"\Z")
     return value
