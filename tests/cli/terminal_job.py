@@ -21,8 +21,14 @@ def waiting(ids, logits):
     time.sleep(600)
 
 
+def waiting_later():
+    processors = iter([scrambled] * 3 + [waiting])
+    return lambda ids, logits: next(processors)(ids, logits)
+
+
 OPTIONS = {"regex": "[a-z]{8}", "logits_processor": scrambled}
 SPECIAL_MESSAGES = {"wait": {"logits_processor": waiting}, "escape": {"regex": r"\x1b\]0;a\x07\r\u009b"}}
+SPECIAL_MESSAGES["wait later"] = {"logits_processor": waiting_later()}
 
 
 def reply(chat, text, reply=Chat.reply):

@@ -12,6 +12,7 @@ import pytest
 import torch_lm_utils as tlu
 from support.chats import turn
 from support.parity import EXACT
+from torch_lm_cli.commands.terminal import converse
 
 pexpect = pytest.importorskip("pexpect")
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
@@ -67,16 +68,33 @@ def check(saved, terminal):
 def test_editing_history_and_pasting(check):
     check(f"the sa{LEFT}e\r", "the sea")
     check(f"{UP}\r", "the sea", "the sea")
-    check("\x1b[200~one\r two\rthree\x1b[201~\r", "the sea", "the sea", "one\n two\nthree")
+    check("\x1b[200~ one\r two\rthree\x1b[201~\r", "the sea", "the sea", " one\n two\nthree")
 
 
 def test_ctrl_c_clears_the_line_or_ends_the_reply(terminal, check):
     terminal.press(f"never sent{CTRL_C}")
-    terminal.child.send("wait\r")
-    terminal.child.expect_exact("waiting")
-    terminal.child.sendintr()
-    terminal.child.expect_exact(PROMPT_STARTS)
+    for message in ("wait", "wait later"):
+        terminal.child.send(f"{message}\r")
+        terminal.child.expect_exact("waiting")
+        terminal.child.sendintr()
+        terminal.child.expect_exact(PROMPT_STARTS)
+    assert "Forgot" in terminal.press("/undo\r")  # Only a reply that has begun is kept.
     check(f"a{ALT_ENTER}b\r", "a\nb")
+
+
+def test_ctrl_d_leaves_and_a_dumb_terminal_gets_a_plain_prompt(monkeypatch):
+    import tty
+
+    keyboard, device = os.openpty()
+    tty.setraw(device)
+    stdin, stdout = os.fdopen(device), os.fdopen(os.dup(device), "w")
+    with os.fdopen(keyboard, "r+b", 0) as screen, stdin, stdout:
+        monkeypatch.setenv("TERM", "dumb")
+        monkeypatch.setattr(sys, "stdin", stdin)
+        monkeypatch.setattr(sys, "stdout", stdout)
+        screen.write(b"\x04")
+        converse(None)
+        assert screen.read(999).removeprefix(b"\x1b[?12l\x1b[?25h").strip() == b">"  # That shows the cursor.
 
 
 def test_undo_and_mistakes(terminal, check):
@@ -85,7 +103,7 @@ def test_undo_and_mistakes(terminal, check):
     assert "nothing to undo" in terminal.press("/undo\r")
     check("two\r", "two")
     check(" /three\r", "two", "/three")
-    terminal.press("/undo\r")
+    terminal.press("/Undo\r")
     assert "/adapter PATH" in terminal.press("/help\r")
     for typed, cause in (
         ("/udno", "no command"),

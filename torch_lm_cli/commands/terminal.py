@@ -4,6 +4,7 @@ import re
 import sys
 
 from prompt_toolkit import PromptSession
+from prompt_toolkit.application import create_app_session
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
@@ -22,17 +23,20 @@ To send a message that looks like a command, start it with a space."""
 
 
 def converse(chat: Chat) -> None:
+    # The replies may be going to a file. An editor that is given this output itself ignores TERM=dumb.
+    with create_app_session(output=create_output(always_prefer_tty=True)):
+        _take_turns(chat)
+
+
+def _take_turns(chat: Chat) -> None:
     """The history of what was typed is kept in memory only."""
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.newline(copy_margin=False))
-    output = create_output(always_prefer_tty=True)  # The replies may be going to a file.
-    editor: PromptSession[str] = PromptSession(
-        "> ", prompt_continuation="  ", key_bindings=keys, output=output
-    )
+    editor: PromptSession[str] = PromptSession("> ", prompt_continuation="  ", key_bindings=keys)
     _tell("/help lists the commands. Ctrl-C ends a reply, and Ctrl-D leaves.")
     while True:
         try:
-            _obey(chat, editor.prompt())
+            _obey(chat, editor.prompt().rstrip())
         except EOFError:
             return
         except KeyboardInterrupt:
@@ -44,11 +48,11 @@ def converse(chat: Chat) -> None:
 
 
 def _obey(chat: Chat, typed: str) -> None:
-    command = re.fullmatch(r"(/[a-z?]+)(?:\s+(.*))?", typed.rstrip(), re.DOTALL)
-    match command.groups() if command else None:
+    command = re.fullmatch(r"(/[A-Za-z?]+)(?:\s+(.*))?", typed, re.DOTALL)
+    match (command[1].lower(), command[2]) if command else None:
         case None:
-            if typed.strip():
-                show_generation(chat.reply(typed.strip()))
+            if typed:  # Pasted code keeps the indent of its first line.
+                show_generation(chat.reply(typed if "\n" in typed else typed.lstrip()))
         case "/help" | "/?", _:
             _tell(_HELP)
         case "/bye" | "/exit" | "/quit", None:
@@ -71,7 +75,7 @@ def _obey(chat: Chat, typed: str) -> None:
             chat.session.set_adapter(load_adapter(path.strip("'\""), config=chat.model.config.fields))
             _tell("Swapped the adapter.")
         case _:
-            raise ValueError(f"{typed.strip():.40} is no command. /help lists them.")
+            raise ValueError(f"{typed:.40} is no command. /help lists them, and a space first makes it text.")
 
 
 def _tell(text: str) -> None:
