@@ -226,9 +226,10 @@ def test_a_forced_call_to_a_tool_that_is_not_strict_may_have_any_schema(ask, say
 
     say('{"name": "tag", "arguments": {"tags": ["a"], "key": "b"}}')
     tools = [{"type": "function", "function": {"name": "tag", "parameters": Tag.model_json_schema()}}]
-    assert called(ask(tools=tools, tool_choice="required").choices[0]) == [
-        ("tag", {"tags": ["a"], "key": "b"})
-    ]
+    for required in (["tags", "key"], None):
+        tools[0]["function"]["parameters"]["required"] = required
+        (choice,) = ask(tools=tools, tool_choice="required").choices
+        assert called(choice) == [("tag", {"tags": ["a"], "key": "b"})]
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ class Gate:
 
 
 def test_requests_share_steps_up_to_the_slots_and_a_full_queue_is_a_429(tiny, processing):
-    gate, fields = Gate(), ENDLESS | {"max_tokens": 9, "stream": True}
+    gate, fields = Gate(), ENDLESS | {"prompt": [5], "max_tokens": 9, "stream": True}
     processing(lambda: gate)
     with serving(tiny.model, tiny.adapters, slots=3, queue=2, draft=False) as client, step_sizes() as sizes:
         streams = [client.completions.create(**fields) for _ in range(5)]

@@ -46,6 +46,7 @@ def test_a_greedy_response_is_pefts(ask, tiny):
         [{"role": "system", "content": "Be."}, {"role": "user", "content": "hi"}]
     )
     neutral = {"store": False, "include": [], "reasoning": {"summary": "auto"}, "text": {"verbosity": "low"}}
+    neutral["text"]["format"] = None
     response = ask(instructions="Be.", max_output_tokens=9, temperature=0, **neutral)
     assert response.output_text == tokenizer.decode(reference_greedy(tiny.oracles["tuned"], prompt, 9))
     assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
@@ -67,7 +68,8 @@ def test_reasoning_text_and_calls_are_items_that_go_back_as_one_message(ask, cli
     ask(input=[question, *response.output, result], tools=FLAT_TOOLS, max_output_tokens=1)
     messages = [HI, message, {"role": "tool", "tool_call_id": calls[0].call_id, "content": "rain"}]
     client.chat.completions.create(model="tuned", messages=messages, tools=TOOLS, max_tokens=1)
-    assert prompts[0] == prompts[1]
+    ask(input=messages, tools=TOOLS, max_output_tokens=1)  # In the other route's form, they lose nothing.
+    assert prompts[0] == prompts[1] == prompts[2]
 
 
 def test_a_forced_call_and_an_empty_reply(ask, say):
@@ -93,6 +95,8 @@ def test_the_clients_helpers_parse_a_format(client):
     ("fields", "param"),
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
+        ({"text": {"type": "json_object"}}, "text.type"),
+        ({"reasoning": {"efort": "none"}}, "reasoning.efort"),
         ({"background": True}, "background"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0]"),
         ({"input": [HI | {"content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),

@@ -4,11 +4,12 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable
 from operator import itemgetter
 
 from torch_lm_utils.server.bodies import Body
-from torch_lm_utils.server.choices import Choice, Usage
+from torch_lm_utils.server.choices import Choice
 from torch_lm_utils.server.errors import ApiError, ServerError
 from torch_lm_utils.server.fields import Json
 from torch_lm_utils.server.service import Service
@@ -25,10 +26,10 @@ class Answer:
             "created": int(time.time()),
             "model": body.model,
         }
-        self._usages: dict[int, Usage] = {}
-        self._results: asyncio.Queue[list[Json] | ApiError | None] = asyncio.Queue()
+        self._tokens: Counter[str] = Counter()
+        self._results: asyncio.Queue[list[Json] | Exception | None] = asyncio.Queue()
         """An empty list once the request is accepted, then choices or their deltas, and then None."""
-        work = asyncio.create_task(self._reporting(self._run_all))
+        work = asyncio.create_task(self._run_all())
         asyncio.ensure_future(left).add_done_callback(lambda _: work.cancel())
 
     async def accepted(self) -> None:
@@ -55,33 +56,27 @@ class Answer:
 
     async def _next(self) -> list[Json] | None:
         result = await self._results.get()
-        if isinstance(result, ApiError):
+        if isinstance(result, Exception):
             raise result
         return result
 
-    async def _reporting(self, work: Callable[..., Awaitable[None]], *arguments: int) -> None:
-        """The reader gets any error of this work."""
-        try:
-            await work(*arguments)
-        except ApiError as error:
-            self._results.put_nowait(error)
-        except asyncio.CancelledError:
-            self._results.put_nowait(ApiError(499, "The client has left."))
-        except Exception:
-            logging.getLogger(__name__).exception("A generation failed.")
-            self._results.put_nowait(ServerError())
-
     async def _run_all(self) -> None:
-        with self._service.admitted(self._body):
-            await self._service.check(self._body)
-            self._results.put_nowait([])
-            tasks = [asyncio.create_task(self._reporting(self._run, i)) for i in range(self._body.size)]
-            try:
-                await asyncio.wait(tasks)
-            finally:
-                for task in tasks:
-                    task.cancel()
-        self._results.put_nowait(None)
+        """A choice that fails ends the others, and the reader gets its error."""
+        try:
+            with self._service.admitted(self._body):
+                await self._service.check(self._body)
+                self._results.put_nowait([])
+                async with asyncio.TaskGroup() as choices:
+                    for index in range(self._body.size):
+                        choices.create_task(self._run(index))
+            self._results.put_nowait(None)
+        except* ApiError as errors:
+            self._results.put_nowait(errors.exceptions[0])
+        except* asyncio.CancelledError:
+            self._results.put_nowait(ApiError(499, "The client has left."))
+        except* Exception as errors:
+            logging.getLogger(__name__).error("A generation failed.", exc_info=errors.exceptions[0])
+            self._results.put_nowait(ServerError())
 
     async def _run(self, index: int) -> None:
         def report(choice: Choice) -> None:
@@ -89,19 +84,15 @@ class Answer:
 
         choice = await self._service.run(self._body, index, report if self._body.stream else None)
         self._results.put_nowait(choice.ending() if self._body.stream else [choice.whole()])
-        self._usages[index] = choice.usage()
+        self._tokens.update(choice.reply_tokens())
+        if index % self._body.n == 0:  # A prompt counts once, however many choices it has.
+            self._tokens.update(choice.prompt_tokens())
 
     def _usage(self) -> Json:
-        """A prompt counts once, however many choices it has."""
-        firsts = [usage for index, usage in self._usages.items() if index % self._body.n == 0]
-        prompt = sum(usage.prompt for usage in firsts)
-        completion = sum(usage.completion for usage in self._usages.values())
         return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(usage.cached for usage in firsts)},
-            "completion_tokens_details": {
-                "reasoning_tokens": sum(u.reasoning for u in self._usages.values())
-            },
+            "prompt_tokens": self._tokens["prompt"],
+            "completion_tokens": self._tokens["completion"],
+            "total_tokens": self._tokens["prompt"] + self._tokens["completion"],
+            "prompt_tokens_details": {"cached_tokens": self._tokens["cached"]},
+            "completion_tokens_details": {"reasoning_tokens": self._tokens["reasoning"]},
         }

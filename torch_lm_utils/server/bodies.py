@@ -16,10 +16,10 @@ from torch_lm_utils.generation.prompt_cache import forgets
 from torch_lm_utils.prefixes import common_prefix_length
 from torch_lm_utils.runtime.session import Session
 from torch_lm_utils.sampling.grammar import SchemaCheck
-from torch_lm_utils.server.chat_fields import Message, ResponseFormat, Tool, any_of, one_of_each
+from torch_lm_utils.server.chat_fields import Message, ResponseFormat, Tool, ToolChoice, any_of, one_of_each
 from torch_lm_utils.server.choices import ChatChoice, Choice, TextChoice
 from torch_lm_utils.server.errors import ApiError
-from torch_lm_utils.server.fields import Array, Fields, Json
+from torch_lm_utils.server.fields import Array, Fields, Json, or_string
 
 _CACHE_HINTS = ("prompt_cache_options", "prompt_cache_retention")
 _PENALTY_NAMES = AliasChoices("repetition_penalty", "repeat_penalty")
@@ -29,10 +29,7 @@ Limit = Annotated[NonNegativeInt | None, _OFF]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 TokenId = Annotated[int, Field(strict=False, ge=0, lt=2**31)]  # As a key, it comes as a string.
-
-
-def _listed(stop: Any) -> Any:
-    return [stop] if isinstance(stop, str) else stop
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class StreamOptions(Fields):
@@ -54,7 +51,7 @@ class Body(Fields):
     stream_options: StreamOptions = StreamOptions()
     max_tokens: Limit = None
     seed: Annotated[int | None, _OFF] = None
-    stop: Annotated[Array[str], BeforeValidator(_listed), Field(max_length=64)] | None = None
+    stop: Annotated[Array[str], or_string(str), Field(max_length=64)] | None = None
     logit_bias: dict[TokenId, Bias] = Field({}, fail_fast=True)
     temperature: float | None = None
     top_p: float | None = None
@@ -93,10 +90,6 @@ class Body(Fields):
         token_ids(biases, choice.generation.request.sequence.weights.vocab_size)
         return choice
 
-    def stricter(self, calls: Sequence[Json]) -> Self | None:
-        """If any of a choice's `calls` breaks a strict schema, a body that has them written again."""
-        return None
-
     @abstractmethod
     def _start(self, index: int, new_session: Callable[[], Session], options: Json) -> Choice: ...
 
@@ -109,13 +102,13 @@ class ChatBody(Body):
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     tools: Array[Tool] = Field([])
-    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat = ResponseFormat()
     modalities: Array[Literal["text"]] = Field([])
     continue_final_message: bool = False
     chat_template_kwargs: Json = Field({})
-    reasoning_effort: str | None = None
+    reasoning_effort: Effort | None = None
     _rewritten: Sequence[Tool] = ()
     """If the reply must be just one call to each of these."""
 
@@ -127,6 +120,7 @@ class ChatBody(Body):
         return [message.for_template() for message in self.messages]
 
     def stricter(self, calls: Sequence[Json]) -> Self | None:
+        """If any of a choice's `calls` breaks a strict schema, a body that has them written again."""
         tools = {tool.name: tool for tool in self.tools}
         functions, check = [call["function"] for call in calls], self._check_of_free_calls()
         if not check or all(check.fits(call) for call in functions if tools[call["name"]].strict):

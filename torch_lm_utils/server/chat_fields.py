@@ -3,9 +3,10 @@
 import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_serializer, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, model_serializer, model_validator
 
-from torch_lm_utils.server.fields import Array, Fields, Json, nested
+from torch_lm_utils.server.fields import Array, Fields, Json, nested, or_string
+from torch_lm_utils.text.templates.messages import text_part
 
 _NO_ARGUMENTS = {"additionalProperties": False}
 
@@ -13,10 +14,6 @@ _NO_ARGUMENTS = {"additionalProperties": False}
 class Part(Fields, extra="ignore"):
     type: Literal["text", "input_text", "output_text", "reasoning_text", "summary_text"]
     text: str
-
-
-def _as_parts(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _decoded(arguments: Any) -> Any:
@@ -42,7 +39,7 @@ class Message(Fields):
     IGNORED = ("annotations", "parsed", "provider_specific_fields")  # Clients send back what they hold.
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[Array[Part], BeforeValidator(_as_parts)] | None = None
+    content: Annotated[Array[Part], or_string(text_part)] | None = None
     refusal: str = Field("", exclude=True)
     type: Literal["text"] = "text"  # lm-eval gives each message one.
     name: str | None = None
@@ -79,20 +76,28 @@ class Tool(Fields, extra="ignore"):
         """
         parameters = self.parameters or _NO_ARGUMENTS
         if self.parameters and not self.strict:
-            parameters = {"required": self.parameters.get("required", [])}
+            parameters = {"required": self.parameters.get("required") or []}
         arguments = _rooted({**parameters, "type": "object"}, "arguments")
         properties = {"name": {"const": self.name}, "arguments": arguments}
         return {"type": "object", "properties": properties, "required": [*properties], **_NO_ARGUMENTS}
 
 
+# A plain union would answer a faulty object with the list of words.
+ToolChoice = Annotated[
+    Annotated[Literal["auto", "none", "required"], Tag("[word]")] | Annotated[Tool, Tag("[object]")],
+    Discriminator(lambda given: "[object]" if isinstance(given, dict | Tool) else "[word]"),
+]
+
+
 class ResponseFormat(Fields):
     type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: Json | None = nested("json_schema", "schema", default=None)
+    json_schema: Json | None = None
+    definition: Json | None = nested("json_schema", "schema", default=None)
 
     def answer_schema(self) -> Json | None:
-        if (self.type == "json_schema") != (self.json_schema is not None):
+        if (self.type == "json_schema") != (self.definition is not None):
             raise ValueError("response_format needs a json_schema.schema if, and only if, that is its type.")
-        return {"type": "object"} if self.type == "json_object" else self.json_schema
+        return {"type": "object"} if self.type == "json_object" else self.definition
 
 
 def any_of(schemas: list[Json]) -> Json:

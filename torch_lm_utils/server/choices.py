@@ -3,7 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from torch_lm_utils.generation.generation import Generation
 from torch_lm_utils.sampling.logprobs import TokenLogprob
@@ -12,13 +12,6 @@ from torch_lm_utils.server.fields import Json
 # OpenAI's stand-in for minus infinity, which JSON lacks.
 _LOWEST_LOGPROB = -9999.0
 _EMPTY_MESSAGE: Json = {"role": "assistant", "content": ""}
-
-
-class Usage(NamedTuple):
-    prompt: int
-    cached: int
-    completion: int
-    reasoning: int
 
 
 class Choice(ABC):
@@ -60,12 +53,14 @@ class Choice(ABC):
         """Its tool calls, once it has ended."""
         return []
 
-    def usage(self) -> Usage:
-        stats = self.generation.stats
-        completion = stats.new_tokens + (self.rewrite.usage().completion if self.rewrite else 0)
+    def prompt_tokens(self) -> dict[str, int]:
+        computed = self.generation.stats.prompt_tokens
+        return {"prompt": self.prompt_length, "cached": self.prompt_length - computed}
+
+    def reply_tokens(self) -> dict[str, int]:
+        completion = sum(choice.generation.stats.new_tokens for choice in (self, self.rewrite) if choice)
         reasoning = len(self._tokenizer.encode(self.generation.reasoning or "", add_special_tokens=False))
-        cached = self.prompt_length - stats.prompt_tokens
-        return Usage(self.prompt_length, cached, completion, min(reasoning, completion))
+        return {"completion": completion, "reasoning": min(reasoning, completion)}
 
     def _finish_reason(self) -> str:
         if (self.rewrite or self).generation.request.output.is_cut:
@@ -105,14 +100,11 @@ class ChatChoice(Choice):
 
     def ending(self) -> list[Json]:
         """Clients take a chunk for either text or calls, so the calls have their own."""
-        text = self._news(is_last=True)
+        text, reason = self._news(is_last=True), self._finish_reason()
         calls = [{"index": index, **_call(call)} for index, call in enumerate(self.calls())]
         if not calls:
-            return [self._choice(self._finish_reason(), text)]
-        return [
-            self._choice(None, text),
-            self._choice(self._finish_reason(), {"delta": {"tool_calls": calls}}),
-        ]
+            return [self._choice(reason, text)]
+        return [self._choice(None, text), self._choice(reason, {"delta": {"tool_calls": calls}})]
 
     def whole(self) -> Json:
         choice = super().whole()

@@ -1,9 +1,10 @@
 """Reading JSON with pydantic, so that no field is ignored by mistake, and a 400 names the one at fault."""
 
 import json
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import AliasPath, BaseModel, Field, ValidationError, model_validator
+from pydantic import AliasPath, BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
 from torch_lm_utils.server.errors import ApiError
 
@@ -33,9 +34,7 @@ class Fields(BaseModel, strict=True, extra="forbid", allow_inf_nan=False):
             error = invalid.errors()[0]
         except (ValueError, RecursionError) as invalid:
             raise ApiError(400, f"The body is not valid JSON: {invalid}.") from None
-        keys = [
-            key for key in error["loc"] if not str(key).endswith("]")
-        ]  # Not the names of a union's types.
+        keys = [key for key in error["loc"] if not str(key).endswith("]")]  # Those are a union's tags.
         path = "".join(f"[{key}]" if isinstance(key, int) else f".{key:.60}" for key in keys)[1:]
         complaint = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
         message = f"{path or 'The body'} {_COMPLAINTS.get(error['type'], complaint):.300}."
@@ -51,6 +50,17 @@ class Fields(BaseModel, strict=True, extra="forbid", allow_inf_nan=False):
         # If there are more than this, one of the first is unknown already.
         limit = len(cls.model_fields) + 1 if cls.model_config["extra"] == "forbid" else None
         return {name: value[name] for name in names[:limit]}
+
+
+def or_string(as_item: Callable[[str], Any]) -> BeforeValidator:
+    """Lets a string stand for an array of one item."""
+
+    def listed(value: Any) -> list[Any]:
+        if not isinstance(value, str | list):
+            raise ValueError("must be a string or an array")
+        return [as_item(value)] if isinstance(value, str) else value
+
+    return BeforeValidator(listed)
 
 
 def nested(*path: str, default: Any = ...) -> Any:

@@ -26,7 +26,7 @@ class Guard(CORSMiddleware):
         self, app: ASGIApp, *, is_local: bool, api_key: str | None, origins: Collection[str]
     ) -> None:
         super().__init__(self._with_key, origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"])
-        self._routes, self._is_local, self._api_key = app, is_local, api_key
+        self._routes, self._is_local, self._api_key = app, is_local, api_key or ""
 
     def is_allowed_origin(self, origin: str) -> bool:
         return _names_loopback(origin.partition("://")[2]) or super().is_allowed_origin(origin)
@@ -43,13 +43,11 @@ class Guard(CORSMiddleware):
     async def _with_key(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._routes
         scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        if self._api_key and not (
-            scheme.lower() == "bearer" and secrets.compare_digest(key.encode(), self._api_key.encode())
-        ):
+        is_right = secrets.compare_digest(key.encode(), self._api_key.encode()) and scheme.lower() == "bearer"
+        if self._api_key and not is_right:
             message = 'The API key is wrong or missing. Send it as "Authorization: Bearer KEY".'
-            app = ApiError(
-                401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"}
-            ).response()
+            challenge = {"WWW-Authenticate": "Bearer"}
+            app = ApiError(401, message, code="invalid_api_key", headers=challenge).response()
         await app(scope, receive, send)
 
 

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from torch_lm_utils.server.bodies import ChatBody, Limit, StreamOptions
-from torch_lm_utils.server.chat_fields import Message, Part, ResponseFormat, Tool
+from torch_lm_utils.server.bodies import ChatBody, Effort, Limit, StreamOptions
+from torch_lm_utils.server.chat_fields import Message, Part, ResponseFormat, Tool, ToolChoice
 from torch_lm_utils.server.errors import ApiError
-from torch_lm_utils.server.fields import Array, Json, nested
+from torch_lm_utils.server.fields import Array, Fields, Json, nested, or_string
 
 # For each kind of text in a chat's delta: the item that holds it, and the empty part of that.
 _TEXTS: dict[str, tuple[Json, Json]] = {
@@ -23,10 +23,6 @@ _TEXTS: dict[str, tuple[Json, Json]] = {
 }
 
 
-def _as_items(given: Any) -> Any:
-    return [{"role": "user", "content": given}] if isinstance(given, str) else given
-
-
 def _as_message(item: Any) -> Json:
     match item:
         case {"type": "function_call", "call_id": call_id}:
@@ -36,23 +32,32 @@ def _as_message(item: Any) -> Json:
         case {"type": "reasoning", "content": [_, *_] as parts} | {"type": "reasoning", "summary": [*parts]}:
             texts = [Part.model_validate(part).text for part in parts]
             return {"role": "assistant", "reasoning_content": "\n".join(texts) or None}
-        case {"role": role, "content": content}:
-            return {"role": role, "content": content}
+        case {"role": _}:  # It may be in the form of a chat completion's.
+            return {name: item.get(name) for name in Message.model_fields if name != "type"}
     raise ValueError("must be a whole message, function_call, function_call_output or reasoning item")
 
 
 def _as_tool(tool: Any) -> Any:
-    if not isinstance(tool, dict):
+    if not isinstance(tool, dict) or "function" in tool:
         return tool
     return {"type": tool.get("type"), "function": {key: tool[key] for key in tool if key != "type"}}
 
 
 def _as_format(given: Any) -> Any:
     is_schema = isinstance(given, dict) and "schema" in given
-    return {"type": given.get("type"), "json_schema": given} if is_schema else given
+    return {"type": given.get("type"), "json_schema": given} if is_schema else given or {}
 
 
-Input = Annotated[Array[Annotated[Message, BeforeValidator(_as_message)]], BeforeValidator(_as_items)]
+class _Text(Fields):
+    IGNORED = ("verbosity", "format")  # The body reads the format, and below the effort.
+
+
+class _Reasoning(Fields):
+    IGNORED = ("summary", "generate_summary", "context", "effort")
+
+
+Item = Annotated[Message, BeforeValidator(_as_message)]
+Input = Annotated[Array[Item], or_string(lambda text: {"role": "user", "content": text})]
 Format = Annotated[ResponseFormat, BeforeValidator(_as_format)]
 
 
@@ -63,11 +68,11 @@ class ResponsesBody(ChatBody):
     instructions: str | None = None
     max_tokens: Limit = nested("max_output_tokens", default=None)
     tools: Array[Annotated[Tool, BeforeValidator(_as_tool)]] = Field([])
-    tool_choice: Annotated[Literal["auto", "none", "required"] | Tool, BeforeValidator(_as_tool)] = "auto"
-    text: Json = Field({})
+    tool_choice: Annotated[ToolChoice, BeforeValidator(_as_tool)] = "auto"
+    text: _Text | None = None
     response_format: Format = nested("text", "format", default=ResponseFormat())
-    reasoning: Json = Field({})
-    reasoning_effort: str | None = nested("reasoning", "effort", default=None)
+    reasoning: _Reasoning | None = None
+    reasoning_effort: Effort | None = nested("reasoning", "effort", default=None)
     n: Literal[1] = 1
     logprobs: Literal[False] = False
     include: Array[Literal["reasoning.encrypted_content"]] = Field([])
@@ -150,7 +155,7 @@ class ResponseEvents:
     def _write(self, field: str, text: str) -> Iterator[Json]:
         item, part = _TEXTS[field]
         if field != self._writing:
-            yield from self._begin(item | {"content": []})
+            yield from self._begin(**item, content=[])
             self._writing, self._output[-1]["content"] = field, [part.copy()]
             yield self._item_event("content_part.added", content_index=0, part=part)
         self._output[-1]["content"][0]["text"] += text
@@ -165,15 +170,13 @@ class ResponseEvents:
 
     def _call(self, call: Json) -> Iterator[Json]:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
-        yield from self._begin(
-            {"type": "function_call", "call_id": call["id"], "name": name, "arguments": ""}
-        )
+        yield from self._begin(type="function_call", call_id=call["id"], name=name, arguments="")
         self._output[-1]["arguments"] = arguments
         yield self._item_event("function_call_arguments.delta", delta=arguments)
         yield self._item_event("function_call_arguments.done", name=name, arguments=arguments)
         yield self._end("completed")
 
-    def _begin(self, item: Json) -> Iterator[Json]:
+    def _begin(self, **item: Any) -> Iterator[Json]:
         yield from self._end_text("completed")
         self._output.append({"id": f"item_{secrets.token_hex(12)}", "status": "in_progress", **item})
         yield self._item_event("output_item.added", item=self._output[-1])

@@ -1,11 +1,11 @@
 """The models that a server offers, and the queue in front of their one batch."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from torch_lm_utils.arguments import count_of
 from torch_lm_utils.display import format_bytes
@@ -15,7 +15,7 @@ from torch_lm_utils.generation.prompt_cache import PromptCache
 from torch_lm_utils.lora import Adapter
 from torch_lm_utils.runtime.model import Model
 from torch_lm_utils.runtime.session import Session
-from torch_lm_utils.server.bodies import Body
+from torch_lm_utils.server.bodies import Body, ChatBody
 from torch_lm_utils.server.choices import Choice
 from torch_lm_utils.server.errors import ApiError, refusal
 from torch_lm_utils.server.memory import MemoryBudget, available_bytes
@@ -24,6 +24,7 @@ GROWTH_TOKENS = 512
 """A reply of unknown length reserves memory for this many tokens at a time."""
 # A slow schema holds up only its own thread. They are few, as each keeps memory after a long text.
 _PREPARING_THREADS = 4
+_Result = TypeVar("_Result")
 
 
 class Service:
@@ -105,10 +106,9 @@ class Service:
         """Wait for a slot and for memory, and run one choice to its end. Cancelling this frees both."""
         async with self._slots:
             choice = await self._run(body, index, on_text)
-            calls, loop = choice.calls(), asyncio.get_running_loop()
-            stricter = await loop.run_in_executor(self._preparer, body.stricter, calls) if calls else None
-            if stricter:
-                choice.rewrite = await self._run(stricter, index, None)
+            if isinstance(body, ChatBody) and choice.calls():
+                stricter = await self._off_loop(body.stricter, choice.calls())
+                choice.rewrite = await self._run(stricter, index, None) if stricter else None
         return choice
 
     def close(self) -> None:
@@ -137,23 +137,22 @@ class Service:
             self._refuse_if_closed()
         return choice
 
+    def _off_loop(self, work: Callable[..., _Result], *arguments: Any) -> Awaitable[_Result]:
+        """For templating, tokenising and compiling schemas, which would hold up the event loop."""
+        return asyncio.get_running_loop().run_in_executor(self._preparer, work, *arguments)
+
     async def _prepare(self, body: Body, index: int) -> Choice:
-        """Templates, tokenises and compiles schemas, away from the event loop."""
         try:
-            choice = await asyncio.get_running_loop().run_in_executor(
-                self._preparer, body.choice, index, self.sessions[body.model], self._defaults
-            )
+            choice = await self._off_loop(body.choice, index, self.sessions[body.model], self._defaults)
         except ContextOverflowError:  # Some clients know this error by OpenAI's words.
             cause = f"This model's maximum context length is {self._max_length} tokens"
         except (TypeError, ValueError, RecursionError) as error:
             raise refusal(error, self._paths) from None
         else:
-            nbytes, total = self._nbytes(choice.prompt_length), self._memory.total
-            if nbytes <= total:
+            needed, total = self._nbytes(choice.prompt_length), self._memory.total
+            if needed <= total:
                 return choice
-            cause = (
-                f"The prompt's cache needs {format_bytes(nbytes)}, and this server has {format_bytes(total)}"
-            )
+            cause = f"The prompt's cache needs {format_bytes(needed)} of the server's {format_bytes(total)}"
         message = f"{cause}. Please reduce the length of the {body.PROMPT}."
         raise ApiError(400, message, param=body.PROMPT, code="context_length_exceeded")
 
