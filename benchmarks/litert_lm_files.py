@@ -105,10 +105,11 @@ def comparison(
             phase: f"{rates[name][phase]:,.0f} ({ratios[phase]:.2f}x)" for phase in ratios
         }
         row |= {"KL": f"{kl[name]:.3f}", "MB": f"{path.stat().st_size / 1e6:.0f}"}
+        is_as_fast = min(ratios.values()) >= 1
         if name == _CALIBRATED:
-            row |= verdict("half its KL", kl[name] <= kl[_PEER] / 2)
+            row |= verdict("as fast, with half its KL", is_as_fast and kl[name] <= kl[_PEER] / 2)
         elif name != _PEER:
-            row |= verdict("as fast", min(ratios.values()) >= 1)
+            row |= verdict("as fast", is_as_fast)
         table.rows.append(row)
     return table
 

@@ -23,6 +23,7 @@ EXPECTED = {
     "chunks": [
         r"(?s)' March'.*same memory: True\nnext: ' March'",
         r"in a logit: (\de-0[4-9]|0e\+00)",
+        r"with the adapter: [3-9]\d\.\d%\n.*without the adapter: \d\.\d%",
         r"(?s)onnx on cpu.*Paris",
     ],
     "images": [r"house", r"[Rr]ed", r"(?is)stop.*stop"],

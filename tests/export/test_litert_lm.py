@@ -11,7 +11,7 @@ import pytest
 import torch_lm_utils as tlu
 from support.adapters import peft_adapter
 from support.litert import assert_engine_follows, reference_text, run_engine, save_writer
-from support.parity import assert_close, edit_json
+from support.parity import assert_close, edit_json, reference_greedy
 from support.tiny import reference_logits, save_tiny, tiny_model
 from torch_lm_cli import main
 
@@ -37,9 +37,13 @@ def test_two_sidecars_and_none_equal_peft_and_transformers_in_one_engine(phone):
 
 def test_a_conversation_goes_through_the_models_template(phone):
     tokenizer, messages = phone.model.tokenizer, [{"role": "system", "content": "Be brief."}]
-    [[(reply, count)]] = run_engine(phone.folder, [{"chat": ["Hi"], "system": "Be brief.", "count": 3}])
-    ids = tokenizer.apply_chat_template([*messages, {"role": "user", "content": "Hi"}])
-    assert (reply, count) == (reference_text(phone.oracle, tokenizer, ids, 3), len(ids) + 3)
+    [turns] = run_engine(phone.folder, [{"chat": ["Hi", "And?"], "system": "Be brief.", "count": 3}])
+    first = tokenizer.apply_chat_template([*messages, {"role": "user", "content": "Hi"}])
+    appended = "\n<|im_start|>user\nAnd?<|im_end|>\n<|im_start|>assistant\n"
+    second = first + reference_greedy(phone.oracle, first, 3) + tokenizer.encode(appended)[1:]
+    assert turns == [
+        [reference_text(phone.oracle, tokenizer, ids, 3), len(ids) + 3] for ids in (first, second)
+    ]
 
 
 def test_a_sidecar_is_read_back_as_the_adapter_that_it_was(phone):

@@ -22,6 +22,7 @@ from support.litert import (
 from support.tiny import save_tiny, tiny_model
 from support.tokenizers import CHATML, add_sentencepiece_tokenizer
 from torch_lm_cli import main
+from torch_lm_utils.export.litert import lowering
 
 pytestmark = pytest.mark.release
 SHAPE = {"runtime": "litert-lm", "token_batches": [8], "cache_length": 128}
@@ -81,8 +82,9 @@ def test_any_adapter_is_merged_in_and_no_sidecar_is_then_written(tmp_path):
         tlu.load_adapter(tmp_path / "plain").save(tmp_path / "a.tflite", "litert", out)
 
 
-def test_a_prompt_can_fill_the_cache(tmp_path):
-    oracle, prompt = save_writer(tmp_path / "model", "lfm2", num_hidden_layers=2), (PROMPTS[2] * 6)[:-12]
+def test_a_prompt_can_fill_the_cache_in_batches_of_the_default_sizes(tmp_path):
+    oracle = save_writer(tmp_path / "model", "qwen3_5_text", num_hidden_layers=2, full_attention_interval=2)
+    prompt = (PROMPTS[2] * 6)[:-12]
     model = tlu.load_model(tmp_path / "model")
     ids = model.tokenizer.encode(prompt)
     model.export(tmp_path / "out", runtime="litert-lm", cache_length=len(ids) + 2)
@@ -115,6 +117,13 @@ def test_quantised_weights_lose_about_what_our_own_do(loading, exporting, tmp_pa
         ours.append(session.score(target))
     expected = torch.stack([reference_scores(oracle, model.tokenizer, prompt) for prompt in prompts])
     assert (scores - expected).square().mean() < 2.5 * (torch.stack(ours) - expected).square().mean()
+
+
+def test_a_table_that_is_too_large_for_one_tensor_is_cut(tmp_path, monkeypatch):
+    monkeypatch.setattr(lowering, "_MAX_VALUES", 2100)
+    oracle, model = save_writer(tmp_path, num_hidden_layers=1), tlu.load_model(tmp_path)
+    model.export(tmp_path / "out", **SHAPE)
+    assert_engine_follows(tmp_path / "out", model.tokenizer, [(None, oracle)])
 
 
 def test_a_reply_keeps_the_spaces_of_a_sentencepiece_vocabulary(tmp_path):

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 aten = torch.ops.aten
 Value: TypeAlias = Node | Tensor
 _SWAP = [0, 2, 1]
+_MAX_VALUES = 2**31 - 1
 
 
 @torch.library.custom_op("torch_lm_export::quantized_linear", mutates_args=())
@@ -158,8 +159,13 @@ def _pad(out: Node, x: Node, widths: Sequence[int], _: float = 0) -> Node:
     return _emit("PAD", out, x, pairs.flip(0))
 
 
-def _gather(out: Node, x: Value, axis: int, indices: Value) -> Node:
-    return _emit("GATHER", out, x, indices, axis=axis % len(x.shape))
+def _gather(out: Node, x: Value, axis: int, indices: Value) -> Value:
+    """Rows. A table with more values than LiteRT can count, such as Gemma 4's second, is cut by columns."""
+    if isinstance(x, Tensor) and x.numel() > _MAX_VALUES:
+        parts = x.split(_MAX_VALUES // len(x), dim=1)
+        rows = [_gather(Node((out.shape[0], part.shape[1]), x.dtype), part, 0, indices) for part in parts]
+        return _concatenate(out, rows, 1)
+    return _emit("GATHER", out, x, indices, axis=axis)
 
 
 def _update_cache(out: Node, cache: Node, axis: int, positions: Node, entries: Node) -> Any:

@@ -71,7 +71,8 @@ def write(adapter: Mapping[str, Update], target: Target, base: BaseFacts) -> Non
     is_for_export = base.get("lora_inputs") is not None
     placed = _for_export(adapter, base) if is_for_export else _for_litert_torch(adapter, base)
     rank = _file_rank(max(update.rank for _, update in placed.values()), base)
-    tensors, modules = {}, {}
+    tensors: dict[str, Tensor] = {}
+    modules: dict[str, str] = {}
     for module, (place, update) in placed.items():
         if update.shape != (place.outputs, place.inputs):
             raise AdapterError(

@@ -77,7 +77,7 @@ def plain_template(
 
 def _texts_between(render: Callable[..., str]) -> dict[str, str]:
     """By the roles on each side, such as "user then assistant". It lacks those that the template refuses."""
-    between = {}
+    between: dict[str, str] = {}
     for roles in _CHATS:
         with suppress(Error):
             texts = render([{"role": role, "content": _PROBE} for role in roles]).split(_PROBE)
