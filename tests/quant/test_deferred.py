@@ -21,6 +21,11 @@ from torch_lm_utils.quant.encodings import ENCODINGS
 STEPS = [random_ids(40), *([token] for token in random_ids(10, seed=1))]
 
 
+@pytest.fixture(autouse=True)
+def no_file_is_small(monkeypatch):
+    monkeypatch.setattr(deferred, "_SMALL_BYTES", 0)
+
+
 @pytest.fixture(scope="module", params=["llama", "granitemoe"])
 def path(request, tmp_path_factory):
     return write_gguf(gguf_model(request.param), tmp_path_factory.mktemp("gguf") / "model.gguf", "Q8_0")
@@ -34,7 +39,7 @@ def logits_of(model, steps=STEPS):
 @pytest.fixture(scope="module")
 def expected(path):
     model = tlu.load_model(path)
-    model._engine.weights.backlog.finish()
+    assert not model._engine.weights.backlog  # It is small, so it has been repacked.
     return logits_of(model)
 
 

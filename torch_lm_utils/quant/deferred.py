@@ -21,6 +21,8 @@ from torch_lm_utils.quant.quantized import Quantized
 from torch_lm_utils.quant.repacking import Encoded, plan_moves, repack
 from torch_lm_utils.storage.system.region import MappedFile
 
+_SMALL_BYTES = 256_000_000
+"""Less than this is repacked at once, which is quicker in all than several slow steps."""
 _PARTS = 8
 """The number of steps that share the repacking: few, as each is slow, but enough for text to keep coming."""
 
@@ -43,15 +45,15 @@ class Deferred(Quantized):
         return matrix
 
     @cached_property
-    def codes(self) -> Tensor:  # type: ignore[override]
+    def codes(self) -> Tensor:
         return self._settled().codes
 
     @cached_property
-    def scales(self) -> Tensor:  # type: ignore[override]
+    def scales(self) -> Tensor:
         return self._settled().scales
 
     @cached_property
-    def multipliers(self) -> Tensor | None:  # type: ignore[override]
+    def multipliers(self) -> Tensor | None:
         return self._settled().multipliers
 
     def handle(self) -> Any:
@@ -85,6 +87,8 @@ class Backlog:
 
     def take(self, matrices: Sequence[Encoded]) -> list[Quantized | Tensor]:
         """These matrices in our layout. Those that the kernels cannot read as they are get repacked now."""
+        if sum(matrix.nbytes for matrix in matrices) < _SMALL_BYTES:
+            return repack(matrices)
         urgent = [matrix for matrix in matrices if not _can_wait(matrix)]
         results = dict(zip(urgent, repack(urgent), strict=True))
         for encoded in filter(_can_wait, matrices):
