@@ -111,6 +111,7 @@ test: install ## run the Python tests, three notebooks and the manual's examples
 
 lint: install ## run ruff, mypy and clang-format
 	$(BIN)/ruff check .
+	$(BIN)/ruff check --preview --select unspecified-encoding .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	@$(BIN)/clang-format --dry-run --Werror $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*')

@@ -79,7 +79,7 @@ def _export(folder: Path, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         torch.save(tensors | {"output.weight": tensors["tok_embeddings.weight"]}, Path(scratch, "model.pth"))
-        Path(scratch, "params.json").write_text(json.dumps(sizes))
+        Path(scratch, "params.json").write_text(json.dumps(sizes), encoding="utf-8")
         command = f"-m {_EXPORTER} {_RECIPE} -c model.pth -p params.json -n out.pte"
         subprocess.run([sys.executable, *command.split()], cwd=scratch, check=True, stdout=subprocess.DEVNULL)
         Path(scratch, "out.pte").rename(path)

@@ -25,7 +25,7 @@ LINEARITY_LIMIT = 1.5
 
 
 def status_mb(field: str) -> float:
-    found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    found = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text(encoding="utf-8"))
     assert found
     return int(found[1]) * 1024 / 1e6
 
@@ -48,7 +48,7 @@ def save_memory() -> bool:
     baseline, peaks = status_mb("VmRSS"), []
     for name, save in {**savers, "save_tensors": tlu.save_tensors}.items():
         with TemporaryDirectory() as folder:
-            Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+            Path("/proc/self/clear_refs").write_text("5", encoding="utf-8")  # Resets the peak.
             elapsed = seconds(partial(save, weights, Path(folder, "model")))
             peaks.append(status_mb("VmHWM") - baseline)
         print(f"  {name:12} {peaks[-1]:5.0f} MB  {elapsed:5.2f} s")

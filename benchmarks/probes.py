@@ -66,7 +66,7 @@ def generation_memory(folder: str, prompt: list[int], count: int) -> dict[str, f
 
 def peak_memory(folder: str, prompt: list[int]) -> dict[str, float]:
     session = load_model(folder, backend="native").session()
-    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
+    Path("/proc/self/clear_refs").write_text("5", encoding="utf-8")  # Forgets the peak so far.
     session.feed(prompt)
     return {"bytes": status_bytes("VmHWM")}
 
@@ -134,7 +134,7 @@ def _cost(work: Callable[[], object]) -> dict[str, float]:
 
 
 def status_bytes(field: str) -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
+    lines = Path("/proc/self/status").read_text(encoding="utf-8").splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(f"{field}:"))
 
 

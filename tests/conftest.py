@@ -1,6 +1,7 @@
 """What every part of the suite shares: the places where a model can run."""
 
 import logging
+import os
 
 import pytest
 import torch
@@ -24,3 +25,5 @@ def target(request):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("posix") and os.name != "posix":
+        pytest.skip("needs Linux or macOS")

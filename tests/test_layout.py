@@ -58,6 +58,14 @@ def test_a_package_imports_only_those_before_it():
     assert not [used for user, used in ordered if user == "text" and used not in ("text", "storage")]
 
 
+def test_text_files_are_read_and_written_with_a_named_encoding():
+    """ruff checks this too, but only where it can tell that a value is a path."""
+    for path in [*FILES.values(), *(ROOT / "torch_lm_cli").rglob("*.py")]:
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("read_text", "write_text"):
+                assert "encoding" in [keyword.arg for keyword in node.keywords], f"{path}:{node.lineno}"
+
+
 def test_every_package_has_its_place_and_at_most_18_files():
     folders = Counter(path.parent for path in FILES.values())
     assert {folder.name for folder in folders if folder.parent == ROOT / "torch_lm_utils"} == set(ORDER)

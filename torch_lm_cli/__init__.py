@@ -1,5 +1,6 @@
 """The `torch-lm` command. It is a package of its own, so that `--help` does not wait for torch."""
 
+import io
 import os
 import re
 import sys
@@ -18,6 +19,9 @@ _INTERRUPTED, _CLOSED_PIPE = 130, 141
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, by default the process's own, and give its exit status."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # On Windows, a pipe or a file would get an old code page.
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
     args = parse(argv)
     try:
         from torch_lm_cli.commands import COMMANDS

@@ -59,7 +59,7 @@ def _quota_cores(root: Path = Path("/")) -> int:
         for folder in (root / "sys/fs/cgroup" / controllers / level for level in (group, *group.parents)):
             with suppress(OSError, ValueError):  # There is no such file, or the quota is "max".
                 quota, period = map(
-                    int, " ".join((folder / name).read_text("ascii") for name in names).split()
+                    int, " ".join((folder / name).read_text(encoding="ascii") for name in names).split()
                 )
                 cores.append(math.ceil(quota / period) if quota > 0 else _NO_QUOTA)
     return min(cores)

@@ -14,6 +14,7 @@ from support.parity import reference_greedy
 from support.tokenizers import open_tokenizer
 
 
+@pytest.mark.posix
 def test_it_serves_the_model_and_named_adapters_until_sigterm(saved):
     flags = ["--adapter", f"tuned={saved.adapter}", "--port", "0", "--cache-dtype", "float32"]
     command = [sys.executable, "-m", "torch_lm_cli", "serve", saved.model, *flags]

@@ -53,6 +53,7 @@ def test_location_comes_before_file_path_before_file_id(folder, fields, values):
         assert external.load(manifest(folder, **fields), file_ids=file_ids)["w"].tolist() == values
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
@@ -82,6 +83,7 @@ def test_a_newer_manifest_is_refused(folder):
         external.load(manifest(folder, version=3, location="a.bin"))
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("location", ["../outside.bin", "{}/outside.bin", "link", "linked/outside.bin"])
 def test_a_file_outside_is_read_only_if_the_caller_allows_it(folder, location):
     (folder / "link").symlink_to("../outside.bin")

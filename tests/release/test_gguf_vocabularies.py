@@ -64,7 +64,7 @@ def test_llama_cpps_test_vocabularies(source, name):
     path = source / f"models/ggml-vocab-{name}.gguf"
     texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     tokenizer = assets_of(path).tokenizer
-    for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
+    for text, line in zip(texts, Path(f"{path}.out").read_text(encoding="utf-8").splitlines(), strict=True):
         ids = list(map(int, line.split()))
         assert tokenizer.encode(text, add_special_tokens=False) == ids, text
         assert tokenizer.decode(ids) == "".join(map(tokenizer.stream().step, ids)) == text

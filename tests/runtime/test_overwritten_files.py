@@ -12,6 +12,8 @@ from support.gguf_files import gguf_model, write_gguf
 from support.parity import EXACT, assert_close, random_ids
 from support.tiny import reference_logits
 
+pytestmark = pytest.mark.posix  # Windows lets nobody do that.
+
 IDS = random_ids(9)
 
 

@@ -58,7 +58,7 @@ def test_running_a_cell_again_leaks_no_mapping_descriptor_or_thread(own_folder, 
 
     def resources():
         gc.collect()
-        mappings = Path("/proc/self/maps").read_text().count(str(tmp_path))
+        mappings = Path("/proc/self/maps").read_text(encoding="utf-8").count(str(tmp_path))
         return mappings, len(list(Path("/proc/self/fd").iterdir())), threading.active_count()
 
     cell()

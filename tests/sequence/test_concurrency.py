@@ -103,6 +103,7 @@ def test_a_seeded_generation_that_is_interrupted_anywhere_goes_on_with_the_same_
     assert point > 100
 
 
+@pytest.mark.posix
 def test_real_signal_stops_a_long_feed(model, llama):
     session = model.session(token_batch=1, slide=True, **EXACT)
     session.feed(IDS[:20])
@@ -181,6 +182,7 @@ def test_a_processor_may_look_ahead_in_its_session_but_not_change_it(model, llam
     assert session.tokens == before
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_session_goes_on_in_a_forked_process(folder, llama, backend, tmp_path):
     session = tlu.load_model(folder, backend=backend).session(**EXACT)

@@ -160,12 +160,16 @@ def test_a_new_folder_is_whole_or_absent(tmp_path, variants):
 
 
 @of("adapter")
-def test_without_links_a_kill_never_leaves_a_mixture(tmp_path, variants):
+@pytest.mark.parametrize("how", ["killed", "disk full"])
+def test_without_links_a_stop_leaves_no_mixture_and_loses_nothing(tmp_path, variants, how):
     (old, new), folder = variants.sources, tmp_path / "out/folder"
     for step in itertools.count():
-        tlu.load_adapter(old).save(folder, overwrite=True)  # Without its weights, it is not known to be ours.
-        result = run(without_links, stumble, step, "killed", variants.save, new, folder)
-        variant = variants.ours(folder) if (folder / "adapter_model.safetensors").exists() else None
+        variants.save(old, folder)
+        result = run(without_links, stumble, step, how, variants.save, new, folder)
+        if (folder / "adapter_model.safetensors").exists():
+            variants.ours(folder)
+        tlu.save_tensors({}, folder / "unrelated")
+        variant = variants.ours(folder)
         if result == 0:
             break
     assert variant == 1

@@ -47,6 +47,7 @@ def test_a_new_folder_does_not_appear_on_failure(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.posix
 def test_results_have_the_permissions_of_the_umask(tmp_path):
     before = os.umask(0o027)
     try:
@@ -70,6 +71,7 @@ def test_the_files_that_a_save_replaces_are_removed(tmp_path):
     assert contents(tmp_path) == {"a": "new", "c": "old"}
 
 
+@pytest.mark.posix
 def test_a_folder_is_written_beside_itself_so_that_a_kill_leaves_nothing_in_it(tmp_path):
     write_folder(tmp_path / "app", "old")
     with atomic_folder(tmp_path / "app") as staging:
@@ -78,6 +80,7 @@ def test_a_folder_is_written_beside_itself_so_that_a_kill_leaves_nothing_in_it(t
     assert contents(tmp_path) == {"app/a": "new", "app/b": "old"}
 
 
+@pytest.mark.posix
 def test_what_is_replaced_keeps_its_permissions(tmp_path):
     folder, modes = tmp_path / "folder", {".": 0o710, "a": 0o600, "b": 0o444, "c": 0o664}
     write_folder(folder, "old", "abc")
@@ -89,6 +92,7 @@ def test_what_is_replaced_keeps_its_permissions(tmp_path):
     assert {name: (folder / name).stat().st_mode & 0o777 for name in modes} == modes
 
 
+@pytest.mark.posix
 def test_the_folder_may_be_the_working_directory_or_a_link(tmp_path, monkeypatch):
     write_folder(tmp_path / "real", "old", ["a", "notes/kept"])
     (tmp_path / "link").symlink_to("real")
@@ -99,6 +103,7 @@ def test_the_folder_may_be_the_working_directory_or_a_link(tmp_path, monkeypatch
     assert (tmp_path / "link").is_symlink()
 
 
+@pytest.mark.posix
 def test_a_link_is_replaced_and_its_target_left_alone(tmp_path):
     write_folder(tmp_path, "old", ["blobs/a", "snapshot/b"])
     (tmp_path / "snapshot/a").symlink_to("../blobs/a")
@@ -116,6 +121,7 @@ def test_only_a_dead_writers_staging_is_cleared(tmp_path):
     assert contents(tmp_path) == {".staging-area/notes": "mine", "slow": "slow", "quick": "quick"}
 
 
+@pytest.mark.posix
 def test_a_disk_without_locks_takes_saves_and_spares_their_staging(tmp_path, monkeypatch):
     def refuse(*arguments):
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))

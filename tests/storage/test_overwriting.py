@@ -106,6 +106,7 @@ def test_a_template_that_the_user_added_to_our_folder_is_neither_lost_nor_taken_
         writers[kind](tmp_path, 2)
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("spelling", ["", "config.json", "model.safetensors", "../link"])
 def test_our_folder_is_not_replaced_by_a_model_that_was_read_from_it(writers, sources, spelling, tmp_path):
     writers["model"](folder := tmp_path / "saved", 1)

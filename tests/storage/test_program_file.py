@@ -64,7 +64,7 @@ def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     for name in ("marks_as_enum", "marks_as_factory"):
-        Path(f"{name}.py").write_text(TOUCH)
+        Path(f"{name}.py").write_text(TOUCH, encoding="utf-8")
 
 
 def write(members, compression=zipfile.ZIP_STORED):

@@ -51,6 +51,7 @@ def test_wrong_arguments_are_refused(path):
         tlu.map_region(path.with_name("absent"))
 
 
+@pytest.mark.posix
 def test_a_pipe_is_refused_without_waiting_for_a_writer(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(tlu.FormatError, match="regular file"):

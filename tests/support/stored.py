@@ -94,7 +94,7 @@ def write_raw(path, header, data=b"", padding=0):
 
 def mapped_file(tensor):
     """The path of the file whose mapping the tensor's memory is in, or None."""
-    for line in Path("/proc/self/maps").read_text().splitlines():
+    for line in Path("/proc/self/maps").read_text(encoding="utf-8").splitlines():
         span, *fields = line.split(maxsplit=5)
         start, end = (int(address, 16) for address in span.split("-"))
         if start <= tensor.data_ptr() < end:
@@ -106,7 +106,7 @@ def handles_under(folder):
     """How many mappings and how many descriptors this process has of files in the folder."""
     gc.collect()
     descriptors = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
-    mappings = Path("/proc/self/maps").read_text().count(str(folder))
+    mappings = Path("/proc/self/maps").read_text(encoding="utf-8").count(str(folder))
     return mappings, sum(str(folder) in path for path in descriptors)
 
 

@@ -12,6 +12,7 @@ from torch_lm_utils.errors import UnsupportedError
 from torch_lm_utils.models.blocks import Attention
 from torch_lm_utils.models.weights import Weights, layer_prefix
 from torch_lm_utils.ops.join import join_rows
+from torch_lm_utils.storage.system import host
 
 _SLOT_STEP = 128
 _MAPPED_BYTES = 2**18
@@ -229,5 +230,5 @@ class CacheOverflowError(UnsupportedError):
 
 def _mapped(shape: torch.Size, dtype: torch.dtype) -> Tensor:
     """A large buffer has its own mapping. In the heap, each move would leave a hole that stays resident."""
-    memory = mmap.mmap(-1, shape.numel() * dtype.itemsize, access=mmap.ACCESS_COPY)
+    memory = mmap.mmap(-1, shape.numel() * dtype.itemsize, access=host.PRIVATE_ACCESS)
     return torch.frombuffer(memory, dtype=dtype).view(shape)

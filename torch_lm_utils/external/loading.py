@@ -8,7 +8,7 @@ import torch
 from torch_lm_utils.progress import progress
 from torch_lm_utils.storage.formats.manifest import Reference, find_manifest, read_manifest
 from torch_lm_utils.storage.sources.locator import FileIds, Locator, map_references
-from torch_lm_utils.storage.system.locks import folder_lock
+from torch_lm_utils.storage.system import host
 from torch_lm_utils.storage.system.paths import StrPath
 from torch_lm_utils.storage.tensor_map import TensorMap
 from torch_lm_utils.storage.transfer import copy_blocks, flat_bytes, to_device
@@ -48,7 +48,7 @@ def load(
             outside the allowed folders.
     """
     manifest = find_manifest(path)
-    with folder_lock(manifest.parent, shared=True):
+    with host.folder_lock(manifest.parent, shared=True):
         references, metadata = read_manifest(manifest)
         files = Locator(manifest.parent, weight_dir, file_ids, allow_outside).locate_all(references, manifest)
         stored = map_references(references, files)

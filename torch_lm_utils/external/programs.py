@@ -21,7 +21,7 @@ from torch_lm_utils.storage.formats.manifest import Reference, is_program, read_
 from torch_lm_utils.storage.formats.program_file import load_program
 from torch_lm_utils.storage.overwriting import Target
 from torch_lm_utils.storage.sources.locator import Locator, map_references
-from torch_lm_utils.storage.system.locks import folder_lock
+from torch_lm_utils.storage.system import host
 from torch_lm_utils.storage.system.paths import StrPath, local_path
 from torch_lm_utils.storage.system.region import Region
 from torch_lm_utils.storage.tensor_map import StoredTensor
@@ -96,7 +96,7 @@ def internalize(
         ValueError: The archive has no external constant of one of the `names`.
     """
     path = local_path(path)
-    with folder_lock(path.parent, shared=True):  # The graph and its weights must come from one save.
+    with host.folder_lock(path.parent, shared=True):  # The graph and its weights must come from one save.
         references = read_manifest(path).references
         if not is_program(path):
             raise FormatError(f"{path} is a manifest of weights with no program; read it with external.load")

@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -30,7 +31,8 @@ from torch_lm_utils.storage.sources.checkpoint import open_tensors
 from torch_lm_utils.storage.sources.source import Source
 from torch_lm_utils.storage.sources.tokenizer_files import write_files
 from torch_lm_utils.storage.spec import TensorSpec
-from torch_lm_utils.storage.system.atomic import atomic_folder, copy_permissions, flush
+from torch_lm_utils.storage.system import host
+from torch_lm_utils.storage.system.atomic import atomic_folder
 from torch_lm_utils.storage.system.paths import StrPath, local_path
 from torch_lm_utils.storage.transfer import byte_blocks
 
@@ -191,7 +193,7 @@ def save_to(
 def manifest_path(path: StrPath) -> Path:
     """The manifest's canonical path. Its entries' locations are relative to this path's folder."""
     manifest = local_path(path)
-    if manifest.is_dir() or str(path).endswith("/"):
+    if manifest.is_dir() or str(path).endswith(("/", os.sep)):
         raise IsADirectoryError(f"{manifest} is a folder; name a manifest, such as {USUAL_NAME} in it")
     return manifest.parent.resolve() / manifest.name
 
@@ -235,10 +237,10 @@ def _save_embedded(weights: _Weights, destination: Destination) -> set[str]:
     with staging(manifest.parent) as folder:
         offsets = write_safetensors(weights.tensors, folder / name, weights.metadata)
         encoded = weights.manifest({tensor: Place(name, offset) for tensor, offset in offsets.items()}, ".")
-        flush(folder / name)
+        host.flush(folder / name)
         for older in manifest.parent.glob(f"{glob.escape(manifest.name)}.*.safetensors"):
-            copy_permissions(older, folder / name)
-        (folder / name).replace(manifest.with_name(name))
+            host.copy_permissions(older, folder / name)
+        host.replace(folder / name, manifest.with_name(name))
         destination.write(encoded)
     return set(offsets)
 
@@ -262,8 +264,8 @@ def _save_shared(weights: _Weights, destination: Destination, store: Path, combi
         encoded = weights.manifest(by_name, relative_path(store, manifest.parent))
         index.add(manifest, places)
         for file in list(folder.iterdir()):
-            copy_permissions(store / file.name, file)
-            file.replace(store / file.name)
+            host.copy_permissions(store / file.name, file)
+            host.replace(file, store / file.name)
         destination.write(encoded)
     return {name_of[digest] for digest in new}
 
@@ -273,7 +275,7 @@ def _write_separate(tensors: Mapping[str, torch.Tensor], folder: Path) -> dict[s
         path = folder / f"weight_{digest}"
         with path.open("wb") as file:
             file.writelines(byte_blocks(tensors[digest]))
-        flush(path)
+        host.flush(path)
         return Place(path.name, 0)
 
     return in_threads(write, tensors, "Writing")
@@ -288,7 +290,7 @@ def _write_combined(tensors: Mapping[str, torch.Tensor], folder: Path, manifest:
             places[digest] = Place(path.name, file.tell())
             file.writelines(byte_blocks(tensor))
             file.write(bytes(-tensor.nbytes % _COMBINED_ALIGNMENT))
-    flush(path)
+    host.flush(path)
     return places
 
 

@@ -140,12 +140,13 @@ class Index:
         if len(text) > MAX_JSON_BYTES:
             raise FormatError(f"{self._path} would pass {MAX_JSON_BYTES:,} bytes; use another weight_dir")
         with atomic_file(self._path) as staged:
-            staged.write_text(text)
+            staged.write_text(text, encoding="utf-8")
 
 
 def relative_path(path: Path, folder: Path) -> str:
-    """`path` as seen from `folder`, spelled the same on every system."""
-    return Path(os.path.relpath(path, folder)).as_posix()
+    """`path` as seen from `folder`, spelled the same on every system. Another drive's stays absolute."""
+    is_same_drive = path.drive.lower() == folder.drive.lower()
+    return Path(os.path.relpath(path, folder) if is_same_drive else path).as_posix()
 
 
 def _is_file_name(name: object) -> bool:

@@ -20,6 +20,7 @@ from torch_lm_utils.storage.hashing import file_digest, in_threads
 from torch_lm_utils.storage.overwriting import Target
 from torch_lm_utils.storage.sources.locator import FileIds, Locator, map_references
 from torch_lm_utils.storage.sources.source import Source
+from torch_lm_utils.storage.system import host
 from torch_lm_utils.storage.system.paths import StrPath, local_path
 from torch_lm_utils.storage.tensor_map import TensorMap
 
@@ -125,6 +126,7 @@ def prune(weight_dir: StrPath) -> int:
     Raises:
         FileNotFoundError: There is no such folder.
         FormatError: The folder's `meta.json` is damaged or of a newer version. Nothing is deleted.
+        PermissionError: On Windows, one of those weights is still mapped. Nothing is deleted.
     """
     store = local_path(weight_dir).resolve()
     if not store.is_dir():
@@ -138,6 +140,8 @@ def prune(weight_dir: StrPath) -> int:
         candidates = {*map(store.joinpath, index.files()), *store.glob("*.safetensors")}
         weights = filter(is_stored_weight, candidates)
         unused = [path for path in weights if used.isdisjoint(WEIGHT_ID.findall(path.name))]
+        for path in unused:
+            host.check_replaceable(path)
         freed = sum(path.stat().st_size for path in unused)
         index.forget({path.name for path in unused})
         for path in unused:

@@ -28,9 +28,9 @@ def write_origin(origin: Mapping[str, Any], folder: Path) -> None:
         key = hashlib.sha256(text.encode()).hexdigest()
         # Without this file, `check` asks for the model.
         with suppress(OSError), atomic_file(_cached(key)) as staged:
-            staged.write_text(text)
+            staged.write_text(text, encoding="utf-8")
         text = json.dumps({"key": key, "has_adapter": origin["has_adapter"]}, indent=1)
-    (folder / ORIGIN).write_text(text)
+    (folder / ORIGIN).write_text(text, encoding="utf-8")
 
 
 def read_origin(files: Source) -> dict[str, Any]:

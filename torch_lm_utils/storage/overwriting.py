@@ -13,9 +13,10 @@ from typing import NamedTuple, TypeAlias
 
 from torch_lm_utils.display import listing
 from torch_lm_utils.storage.sources.source import Source
+from torch_lm_utils.storage.system import host
 from torch_lm_utils.storage.system.atomic import atomic_file, atomic_folder
-from torch_lm_utils.storage.system.locks import folder_lock
 from torch_lm_utils.storage.system.paths import StrPath, local_path
+from torch_lm_utils.storage.system.staging import clear_abandoned
 
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".tflite", ".litertlm", ".onnx", ".pte", ".pt2")
 
@@ -61,11 +62,11 @@ class Target:
             raise IsADirectoryError(f"{path} is a folder; give the name of a file to write")
         _check_writable(path.parent)
         is_empty = path.is_file() and not path.stat().st_size
-        if self.overwrite or is_empty or not path.exists():
-            return
-        self._protect_sources([path])
-        if not (path.is_file() and is_ours(path)):
-            raise refusal(f"{path} exists, and this save would replace it.")
+        if path.exists() and not (self.overwrite or is_empty):
+            self._protect_sources([path])
+            if not (path.is_file() and is_ours(path)):
+                raise refusal(f"{path} exists, and this save would replace it.")
+        host.check_replaceable(path)
 
     def file(self, is_ours: Callable[[Path], bool]) -> AbstractContextManager[Path]:
         """Check now, and give `atomic_file`, which checks again as it replaces the file."""
@@ -79,7 +80,8 @@ class Target:
             raise ValueError(f"{folder} is named like a file, but this writes a folder. {kind.advice}")
         _check_writable(folder)
         if folder.is_dir():
-            with folder_lock(folder, shared=True):
+            clear_abandoned(folder)  # A killed save may have left it unrecognisable.
+            with host.folder_lock(folder, shared=True):
                 self._replaced(kind, ())
 
     def folder(self, kind: FolderKind) -> AbstractContextManager[Path]:
@@ -91,11 +93,12 @@ class Target:
         """The files in the folder that the save takes the place of. Raises if it may not."""
         folder = local_path(self.path)
         names = {*kind.parts(Source(folder)), *(name for name in new_names if (folder / name).exists())}
-        if self.overwrite:
-            return names
-        self._protect_sources([folder / name for name in names])
-        if foreign := sorted(names.difference(kind.ours(folder))):
-            raise refusal(f"{folder} holds {listing(foreign)}, which this save would replace or remove.")
+        if not self.overwrite:
+            self._protect_sources([folder / name for name in names])
+            if foreign := sorted(names.difference(kind.ours(folder))):
+                raise refusal(f"{folder} holds {listing(foreign)}, which this save would replace or remove.")
+        for name in sorted(names):
+            host.check_replaceable(folder / name)
         return names
 
     def _protect_sources(self, paths: Iterable[Path]) -> None:

@@ -10,7 +10,7 @@ from torch_lm_utils.display import CompletesKeys, Summarized, Summary, format_by
 from torch_lm_utils.read_only import ReadOnly
 from torch_lm_utils.storage.patterns import Patterns, select
 from torch_lm_utils.storage.spec import TensorSpec
-from torch_lm_utils.storage.system.memory import prefetch_pages, release_pages
+from torch_lm_utils.storage.system import host
 from torch_lm_utils.storage.system.region import MappedFile, Region
 
 
@@ -96,7 +96,7 @@ class TensorMap(Summarized, CompletesKeys, ReadOnly, Mapping[str, torch.Tensor])
     def prefetch(self) -> None:
         """Start reading these tensors from disk in the background, so that their first use is faster."""
         for address, size in self._spans():
-            prefetch_pages(address, size)
+            host.prefetch_pages(address, size)
 
     def release(self) -> None:
         """Ask the system to take back these tensors' RAM. They keep their values, and are read again if used.
@@ -106,7 +106,7 @@ class TensorMap(Summarized, CompletesKeys, ReadOnly, Mapping[str, torch.Tensor])
         tensors always unmaps the file.
         """
         for address, size in self._spans():
-            release_pages(address, size)
+            host.release_pages(address, size)
 
     def _bytes(self, name: str) -> torch.Tensor:
         """A tensor's bytes, which are a view even if they are misaligned for its dtype."""

@@ -54,7 +54,7 @@ def write(
             tensors[f"base_model.model.{module}.{ending}"] = tensor
     check_peft_folder(target)
     with target.folder(PEFT_FOLDER) as staged:
-        (staged / CONFIG_FILE).write_text(json.dumps(fields, indent=2) + "\n")
+        (staged / CONFIG_FILE).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
         write_files(tokenizer_files, staged)
         write_safetensors(tensors, staged / PEFT_WEIGHTS, folder_metadata(staged / PEFT_WEIGHTS))
 

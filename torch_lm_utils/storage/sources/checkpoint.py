@@ -2,7 +2,7 @@
 
 import re
 import reprlib
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from torch_lm_utils.errors import FormatError, UnsupportedError
 from torch_lm_utils.progress import progress
@@ -128,7 +128,7 @@ def _open_shards(source: Source, index: Path, weight_map: object) -> TensorMap:
     shards, paths = {}, [index]
     metadata: dict[str, str] = {}
     for file in sorted(set(weight_map.values())):
-        if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
+        if Path(file).anchor or ".." in Path(file).parts:
             raise FormatError(f"{index} names the shard {file!r}, which is outside its folder")
         if (path := source.find(file)) is None:
             raise MissingShardError(f"{index} names the shard {file!r}, which is missing; download it")

@@ -70,14 +70,13 @@ class Locator:
     def _find(self, location: str, where: str) -> Path:
         if len(location) > _MAX_PATH_LENGTH or _NOT_IN_PATHS.search(location):
             raise FormatError(f"{where} is in {reprlib.repr(location)}, which is not a valid path")
-        # os.path, because Path's methods raise for a link that loops or a name that is too long.
-        candidates = [Path(os.path.realpath(self._base / location))]
+        candidates = [self._real_path(self._base / location)]
         if folder := self._weight_dir:
-            override = Path(os.path.realpath(folder / Path(location).name))
+            override = self._real_path(folder / Path(location).name)
             candidates.insert(1 if candidates[0].is_relative_to(folder) else 0, override)
         allowed = [path for path in candidates if self._is_allowed(path)]
         for path in allowed:
-            if os.path.isfile(path):  # noqa: PTH113
+            if os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises for a long name.
                 return path
         if not allowed:
             raise FormatError(
@@ -88,6 +87,12 @@ class Locator:
             f"{where} is in {str(allowed[0])!r}, which is missing; "
             "restore that file, or name the folder of the weights with weight_dir="
         )
+
+    def _real_path(self, path: Path) -> Path:
+        # A drive may be another machine, to which Windows would log in just to look.
+        if not self._allow_outside and Path(path.drive) not in {Path(place.drive) for place in self._allowed}:
+            return path
+        return Path(os.path.realpath(path))  # Path's methods raise for a link that loops, or a long name.
 
     def _is_allowed(self, path: Path) -> bool:
         return self._allow_outside or any(path.is_relative_to(folder) for folder in self._allowed)

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path, PurePosixPath
 
 from torch_lm_utils.storage.sources.hub import HubRepo
-from torch_lm_utils.storage.system.locks import folder_lock
+from torch_lm_utils.storage.system import host
 from torch_lm_utils.storage.system.paths import StrPath, local_path
 
 _HUB_ID = re.compile(r"(?:(?:https://)?(?:hf|huggingface)\.co/)?(\w[\w.-]*/\w[\w.-]*)", re.ASCII)
@@ -66,12 +66,12 @@ class Source:
 
         What the block maps stays valid afterwards. Saves wait for it, so it must not save there itself.
         """
-        return nullcontext() if self._hub else folder_lock(self._folder, shared=True)
+        return nullcontext() if self._hub else host.folder_lock(self._folder, shared=True)
 
     def __str__(self) -> str:
         return self._name
 
 
 def _is_file(path: Path) -> bool:
-    with folder_lock(path.parent, shared=True):  # A look-up can miss a file that a save is switching.
+    with host.folder_lock(path.parent, shared=True):  # A look-up can miss a file that a save is switching.
         return path.is_file()

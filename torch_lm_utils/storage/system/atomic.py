@@ -2,12 +2,11 @@
 
 import os
 import shutil
-import stat
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-from torch_lm_utils.storage.system.locks import folder_lock
+from torch_lm_utils.storage.system import host
 from torch_lm_utils.storage.system.paths import StrPath, local_path
 from torch_lm_utils.storage.system.staging import file_names, settle_all, staging_in, switch
 
@@ -19,9 +18,9 @@ def atomic_file(path: StrPath, check: Callable[[], None] = lambda: None) -> Iter
     with staging_in(target.parent) as staged:
         yield staged / target.name
         _prepare(staged / target.name, target)
-        with folder_lock(target.parent):
+        with host.folder_lock(target.parent):
             check()
-            (staged / target.name).replace(target)
+            host.replace(staged / target.name, target)
 
 
 @contextmanager
@@ -42,7 +41,7 @@ def atomic_folder(
             _prepare(staged / name, target / name)
         try:
             if not target.exists():
-                staged.rename(target)
+                host.replace(staged, target)
                 return
         except OSError:
             if not target.is_dir():  # Otherwise another writer made it first.
@@ -50,7 +49,7 @@ def atomic_folder(
         with staging_in(target) as inside:
             for part in list(staged.iterdir()):
                 shutil.move(part, inside)  # This copies only into a bind mount.
-            with folder_lock(target):
+            with host.folder_lock(target):
                 settle_all(target)
                 switch(inside, replaced(file_names(inside)))
 
@@ -58,26 +57,12 @@ def atomic_folder(
 def _staging_place(folder: Path) -> Path:
     """Beside the folder if possible, so that a killed save leaves nothing in a folder that may be shipped."""
     can_be_beside = os.access(folder.parent, os.W_OK) and not os.path.ismount(folder)
-    return folder.parent if can_be_beside or not folder.exists() else folder
+    is_beside = can_be_beside and not host.INHERITS_PERMISSIONS
+    return folder.parent if is_beside or not folder.exists() else folder
 
 
 def _prepare(staged: Path, target: Path) -> None:
     if target.is_dir():
         raise IsADirectoryError(f"{target} is a folder, so a file cannot replace it")
-    flush(staged)
-    copy_permissions(target, staged)
-
-
-def copy_permissions(replaced: Path, staged: Path) -> None:
-    """Give a new file the mode, group and owner of the one that it replaces, as far as we may."""
-    with suppress(OSError):  # There may be no old file, or no permissions on this file system.
-        old = replaced.stat()
-        staged.chmod(stat.S_IMODE(old.st_mode))
-        os.chown(staged, -1, old.st_gid)
-        os.chown(staged, old.st_uid, -1)  # Last, as only root may.
-
-
-def flush(path: Path) -> None:
-    """fsync a file before it is renamed. Otherwise a power cut could keep the name and lose the data."""
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
+    host.flush(staged)
+    host.copy_permissions(target, staged)

@@ -13,7 +13,8 @@ import numpy.typing as npt
 import torch
 
 from torch_lm_utils.errors import FormatError
-from torch_lm_utils.storage.system.memory import OPEN_FLAGS, MappedBytes
+from torch_lm_utils.storage.system import host
+from torch_lm_utils.storage.system.memory import MappedBytes
 from torch_lm_utils.storage.system.paths import StrPath, local_path
 
 Region = npt.NDArray[np.uint8]
@@ -35,7 +36,7 @@ class MappedFile:
     def hold(self) -> None:
         """Keep a descriptor, which is quicker to check than a path and follows the file if it is renamed."""
         with suppress(OSError):
-            self._handle = descriptor = os.open(self._path, OPEN_FLAGS)
+            self._handle = descriptor = os.open(self._path, host.OPEN_FLAGS)
             weakref.finalize(self, os.close, descriptor)
 
     def check(self) -> None:
@@ -77,7 +78,7 @@ def map_bytes(file: StrPath | int | IO[Any], offset: int = 0, size: int = 0) -> 
         return _map(file, f"descriptor {file}", offset, size)
     if hasattr(file, "fileno"):
         return map_bytes(file.fileno(), offset, size)
-    descriptor = os.open(local_path(file), OPEN_FLAGS)
+    descriptor = os.open(local_path(file), host.OPEN_FLAGS)
     try:
         return _map(descriptor, os.fspath(file), offset, size)
     finally:

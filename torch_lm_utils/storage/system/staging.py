@@ -10,6 +10,15 @@ A staging folder lies in the folder that it saves to, and holds:
 One rename changes one name, so a switch first makes each file of the save a symbolic link through
 `current`, which changes no contents. One rename then turns `current` from old to new. Settling puts the real
 files in place of the links. Wherever a kill stops this, any program reads one whole save.
+
+Windows, FAT and most cloud drives have no such links. There, a switch moves every old file out and then every
+new one in, and the staging folder holds:
+
+    aside/     the old files
+    undo       an empty file, while they are moved out
+    redo       its name once they all are
+
+A kill can then leave the folder without its weights, but never a mixture. Settling makes it whole again.
 """
 
 import errno
@@ -20,17 +29,18 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from uuid import uuid4
 
-from torch_lm_utils.storage.system.locks import folder_lock, try_lock
+from torch_lm_utils.storage.system import host
 
 _PREFIX = ".staging-"
 _LOCK, _NEW, _OLD, _CURRENT = "lock", "new", "old", "current"
+_ASIDE, _UNDO, _REDO = "aside", "undo", "redo"
 
 
 @contextmanager
 def staging_in(folder: Path) -> Iterator[Path]:
     """Clear what killed saves left in `folder`, and yield an empty folder in it that lasts for the block."""
     folder.mkdir(parents=True, exist_ok=True)
-    _clear_abandoned(folder)
+    clear_abandoned(folder)
     while True:  # Until it is locked, another save may take it for abandoned.
         staging = folder / f"{_PREFIX}{uuid4().hex}"
         staging.mkdir()
@@ -41,7 +51,7 @@ def staging_in(folder: Path) -> Iterator[Path]:
                 return
 
 
-def _clear_abandoned(folder: Path) -> None:
+def clear_abandoned(folder: Path) -> None:
     """Remove the staging folders whose writers are dead, apart from those that we may not touch."""
     for staging in _stagings(folder):
         with suppress(OSError), _claim(staging, is_new=False):
@@ -60,23 +70,16 @@ def switch(staged: Path, replaced: Collection[str]) -> None:
     names = sorted({*file_names(staged), *replaced})
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-    try:
-        _keep_old(staging, names)
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        _replace_without_links(staged, folder, names)
-        return
-    for name in names:
-        _point(folder / name, _link_text(staging, name), staging)
-    _point(staging / _CURRENT, _NEW, staging)
-    with suppress(OSError):  # The save is made. Removing the staging folder tries this again.
-        _settle(staging)
+    if host.CAN_LINK:
+        _switch_by_links(staging, names)
+    else:
+        _switch_by_moves(staging, names)
 
 
 def file_names(folder: Path) -> list[str]:
     """The sorted paths of the files at any depth in `folder`, relative to it."""
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    files = (path for path in folder.rglob("*") if path.is_file() or path.is_symlink())
+    return sorted(path.relative_to(folder).as_posix() for path in files)
 
 
 def _stagings(folder: Path) -> list[Path]:
@@ -89,20 +92,13 @@ def _claim(staging: Path, *, is_new: bool) -> Iterator[bool]:
     with ExitStack() as stack:
         stack.callback(_remove_if_empty, staging)  # NFS keeps a folder until its files are closed.
         try:
-            descriptor = os.open(staging / _LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-            stack.callback(os.close, descriptor)
-            locked = try_lock(descriptor)
-            # Whoever had the lock before us may have removed its file.
-            claimed = is_new if locked is None else locked and _is_at(descriptor, staging / _LOCK)
+            locked = stack.enter_context(host.try_lock(staging / _LOCK))
+            claimed = is_new if locked is None else locked
         except FileNotFoundError:
             claimed = False
         if claimed:
             stack.callback(_discard, staging)
         yield claimed
-
-
-def _is_at(descriptor: int, path: Path) -> bool:
-    return os.path.samestat(os.fstat(descriptor), path.stat())
 
 
 def _remove_if_empty(folder: Path) -> None:
@@ -111,10 +107,30 @@ def _remove_if_empty(folder: Path) -> None:
 
 
 def _discard(staging: Path) -> None:
-    if (staging / _CURRENT).is_symlink():
-        with folder_lock(staging.parent):
+    if any(os.path.lexists(staging / mark) for mark in (_CURRENT, _UNDO, _REDO)):
+        with host.folder_lock(staging.parent):
             _settle(staging)
     shutil.rmtree(staging, ignore_errors=True)
+
+
+def _settle(staging: Path) -> None:
+    _settle_links(staging)
+    _settle_moves(staging)
+
+
+def _switch_by_links(staging: Path, names: list[str]) -> None:
+    try:
+        _keep_old(staging, names)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        _switch_by_moves(staging, names)  # This disk has no links.
+        return
+    for name in names:
+        _point(staging.parent / name, _link_text(staging, name), staging)
+    _point(staging / _CURRENT, _NEW, staging)
+    with suppress(OSError):  # The save is made. Removing the staging folder tries this again.
+        _settle_links(staging)
 
 
 def _keep_old(staging: Path, names: list[str]) -> None:
@@ -139,7 +155,7 @@ def _link_text(staging: Path, name: str) -> str:
     return os.path.relpath(staging.resolve() / _CURRENT / name, (staging.parent / name).parent.resolve())
 
 
-def _settle(staging: Path) -> None:
+def _settle_links(staging: Path) -> None:
     """Replace each link through `current` by the file that it shows, which ends or undoes a switch."""
     if not (staging / _CURRENT).is_symlink():
         return
@@ -153,14 +169,40 @@ def _settle(staging: Path) -> None:
     (staging / _CURRENT).unlink()
 
 
-def _replace_without_links(staged: Path, folder: Path, names: list[str]) -> None:
-    """For FAT and most cloud drives. Weights are removed first and added last, so a mixture cannot load."""
-    weights = [name for name in names if name.endswith(".safetensors")]
-    others = [name for name in names if name not in weights]
-    for name in weights:
-        (folder / name).unlink(missing_ok=True)
-    for name in others + weights:
-        if (staged / name).exists():
-            (staged / name).replace(folder / name)
-        else:
-            (folder / name).unlink(missing_ok=True)
+def _switch_by_moves(staging: Path, names: list[str]) -> None:
+    folder = staging.parent
+    for name in names:
+        _check_inside(folder / name, folder)
+    (staging / _UNDO).touch()
+    try:
+        for name in reversed(_weights_last(names)):
+            if os.path.lexists(folder / name):
+                (staging / _ASIDE / name).parent.mkdir(parents=True, exist_ok=True)
+                host.replace(folder / name, staging / _ASIDE / name)
+        host.replace(staging / _UNDO, staging / _REDO)
+    finally:
+        _settle_moves(staging)
+
+
+def _settle_moves(staging: Path) -> None:
+    """Move the old files back in, or the new ones. What has been put in their place since then stays."""
+    folder = staging.parent
+    for mark, files in ((staging / _UNDO, staging / _ASIDE), (staging / _REDO, staging / _NEW)):
+        if not mark.exists():
+            continue
+        for name in _weights_last(file_names(files)):
+            _check_inside(files / name, folder)
+            _check_inside(folder / name, folder)
+            if not os.path.lexists(folder / name):
+                host.replace(files / name, folder / name)
+        mark.unlink()
+
+
+def _weights_last(names: list[str]) -> list[str]:
+    return sorted(names, key=lambda name: name.endswith(".safetensors"))
+
+
+def _check_inside(file: Path, folder: Path) -> None:
+    """A folder that was downloaded could hold any staging folder, and any links."""
+    if not file.parent.resolve().is_relative_to(folder.resolve()):
+        raise PermissionError(f"{file.parent} is a link out of {folder}, so a save cannot move files there")
