@@ -24,11 +24,11 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(encoding="utf-8", errors=stream.errors)
     args = parse(argv)
     try:
-        from torch_lm_cli.commands import COMMANDS
+        from torch_lm_cli import commands
 
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: complain("warning", message)
-            status = COMMANDS[args.command](args)
+            status = getattr(commands, args.command)(args)
         sys.stdout.flush()
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits.
