@@ -92,6 +92,9 @@ class Adapter(Summarized, CompletesKeys, Mapping[str, Update]):
 
         torch does not count a fused optimiser's step or a write through `.data`, which the samples show.
         """
+        return self._first_revision if self._is_untouched else self._present_revision()
+
+    def _present_revision(self) -> object:
         try:
             versions = tuple([tensor._version for tensor in self._tensors])
         except RuntimeError:  # A copy that was made under inference_mode has no version counters.
@@ -101,8 +104,7 @@ class Adapter(Summarized, CompletesKeys, Mapping[str, Update]):
     @property
     def _checksum(self) -> int:
         """Changes with any edit, however it was made. Once one is possible, it reads every value."""
-        is_untouched = isinstance(self._updates, PrivateUpdates) and not self._updates.are_lent
-        return self._first_checksum if is_untouched else self._present_checksum()
+        return self._first_checksum if self._is_untouched else self._present_checksum()
 
     def _present_checksum(self) -> int:
         checksum = xxhash.xxh3_64()
@@ -110,7 +112,12 @@ class Adapter(Summarized, CompletesKeys, Mapping[str, Update]):
             checksum.update(_bytes_of(tensor))
         return checksum.intdigest()
 
-    _first_checksum = cached_property(_present_checksum)
+    _first_revision, _first_checksum = cached_property(_present_revision), cached_property(_present_checksum)
+
+    @property
+    def _is_untouched(self) -> bool:
+        """Whether nobody has been given a tensor that they could edit."""
+        return isinstance(self._updates, PrivateUpdates) and not self._updates.are_lent
 
     def _for_reading(self) -> "Adapter":
         """This adapter, for code that neither edits its tensors nor hands them out."""
