@@ -1,6 +1,7 @@
 """`torch-lm finetune`."""
 
 import json
+import signal
 
 import pytest
 
@@ -8,6 +9,7 @@ import torch_lm_utils as tlu
 from support.examples import chat
 from support.tiny import save_tiny, tiny_model
 from support.tokenizers import add_tokenizer
+from torch_lm_cli import main
 from torch_lm_utils.training.reporting import Printer
 
 EXAMPLES = [chat(f"Say {n}", "ab") for n in range(10)]
@@ -52,6 +54,17 @@ def test_it_goes_on_after_ctrl_c_and_from_an_adapter(run, saved, data, tmp_path,
     assert further[0].split()[-1] == lines[-2].split()[-1]
 
 
+def test_sigterm_saves_the_run_and_the_same_command_names_resume(run, saved, data, tmp_path, monkeypatch):
+    command = "finetune", saved.model, data, tmp_path / "out"
+    monkeypatch.setattr(
+        Printer, "__call__", lambda _, step: step.number and signal.raise_signal(signal.SIGTERM)
+    )
+    with pytest.raises(SystemExit, match="143"):
+        main(list(map(str, command)))
+    assert tlu.open_tensors(tmp_path / "out" / "training_state.safetensors").metadata["step"] == "1"
+    assert "(see --resume)" in run(*command, status=2).err
+
+
 @pytest.mark.parametrize("family", ["gemma4_text", "qwen3_5", "lfm2_moe"])
 def test_what_it_writes_converts_to_gguf(family, run, data, tmp_path):
     model = add_tokenizer(save_tiny(tiny_model(family, vocab_size=280), tmp_path / "model"))
@@ -66,6 +79,7 @@ def test_what_it_writes_converts_to_gguf(family, run, data, tmp_path):
 def test_mistakes_are_named_before_the_model_is_loaded(run, saved, data, tmp_path):
     command = "finetune", tmp_path / "no-model", data, tmp_path / "out"
     assert "--rank" in run(*command, "--adapter", saved.adapter, "--rank", 4, status=2).err
+    assert "--include" in run(*command, "--adapter", saved.adapter, "--include", "mlp", status=2).err
     data.write_text(data.read_text() + '{"question": "Why?"}')
     assert "line 11" in run(*command, status=2).err
     assert not (tmp_path / "out").exists()

@@ -160,6 +160,7 @@ def test_nothing_is_cut_unasked_and_no_cut_leaves_an_example_without_a_target(ch
         ({"question": "a"}, "has 'question'"),
         ({"instruction": "a", "response": "b"}, '"output" is missing'),
         ({"prompt": "a", "completion": 7}, '"completion" must be a string'),
+        ({"system": "S", "prompt": "a", "completion": "b"}, 'no place for "system"'),
         ({"text": " "}, "empty"),
         ({"text": "\ud800"}, "surrogate"),
         ({"messages": []}, "empty"),

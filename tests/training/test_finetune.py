@@ -1,6 +1,7 @@
 """The loop of `model.finetune`, and the folder that it writes."""
 
 import shutil
+import signal
 from copy import deepcopy
 from pathlib import Path
 
@@ -87,6 +88,8 @@ def test_a_stopped_run_goes_on_to_the_same_adapter(chatml, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         model.finetune(EXAMPLES, out=tmp_path, on_step=stop_at(3))
     assert model.loss(EXAMPLES, adapter=tlu.load_adapter(tmp_path)) < model.loss(EXAMPLES)
+    with pytest.raises(FileExistsError, match=r"unfinished run.*resume="):
+        model.finetune(EXAMPLES, out=tmp_path)
     with pytest.raises(tlu.Error, match="other examples"):
         model.finetune(EXAMPLES[1:], out=tmp_path, resume=True)
     steps = []
@@ -95,6 +98,31 @@ def test_a_stopped_run_goes_on_to_the_same_adapter(chatml, tmp_path):
     assert tlu.load_adapter(tmp_path).fingerprint == model.finetune(EXAMPLES, on_step=quiet).fingerprint
     with pytest.raises(tlu.Error, match="no unfinished run"):
         model.finetune(EXAMPLES, out=tmp_path, resume=True)
+
+
+def test_ctrl_c_inside_the_optimiser_repeats_no_step(chatml, tmp_path, monkeypatch):
+    model, step = chatml[0], torch.optim.AdamW.step
+    whole = model.finetune(EXAMPLES, epochs=1, on_step=quiet)
+
+    def interrupted_step(optimizer):
+        step(optimizer)
+        signal.raise_signal(signal.SIGTERM)
+
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # A background job ignores SIGINT.
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch.optim.AdamW, "step", interrupted_step)
+        model.finetune(EXAMPLES, epochs=1, out=tmp_path, on_step=quiet)
+    signal.signal(signal.SIGTERM, handler)
+    assert tlu.open_tensors(tmp_path / STATE).metadata["step"] == "1"
+    assert model.finetune(EXAMPLES, epochs=1, out=tmp_path, resume=True).fingerprint == whole.fingerprint
+
+
+@pytest.mark.parametrize("options", [{"quantize": "int8"}, {"backend": "torch"}])
+def test_a_model_that_was_loaded_under_inference_mode_trains(options, chatml):
+    with torch.inference_mode():
+        model = tlu.load_model(chatml[2], **options)
+        before = model.loss(EXAMPLES)
+    assert model.loss(EXAMPLES, adapter=model.finetune(EXAMPLES, epochs=1)) < before
 
 
 def test_a_kill_leaves_the_last_epoch(chatml, tmp_path):

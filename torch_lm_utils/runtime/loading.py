@@ -25,6 +25,7 @@ from torch_lm_utils.storage.sources.model_source import ModelSource
 from torch_lm_utils.storage.system.paths import StrPath, local_path
 
 
+@torch.inference_mode(False)  # No backward pass can go through weights that were made in that mode.
 def load_model(
     source: StrPath | nn.Module,
     *,

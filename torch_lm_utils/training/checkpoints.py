@@ -30,11 +30,8 @@ class Checkpoints:
 
     def __init__(self, out: StrPath, *, resume: bool, overwrite: bool) -> None:
         self._folder, self._state, self._overwrite = local_path(out), local_path(out) / STATE_FILE, overwrite
+        check_resume(out, resume=resume, overwrite=overwrite)
         self.can_resume = resume and self._state.is_file()
-        if resume and not self.can_resume and (self._folder / PEFT_WEIGHTS).exists():
-            raise Error(
-                f"{out} holds no unfinished run to resume. To train its adapter further, give it as adapter=."
-            )
 
     def check(self, adapter: Adapter) -> None:
         """Raise unless this adapter may be saved."""
@@ -77,6 +74,19 @@ class Checkpoints:
                 parameter.copy_(states[index].pop("value"))
         optimizer.load_state_dict(optimizer.state_dict() | {"state": states})
         return step
+
+
+def check_resume(out: StrPath, *, resume: bool, overwrite: bool) -> None:
+    """Raise if a run would replace an unfinished one unasked, or resume one that has ended."""
+    is_unfinished = (local_path(out) / STATE_FILE).is_file()
+    if is_unfinished and not (resume or overwrite):
+        raise FileExistsError(
+            f"{out} holds an unfinished run. Go on with resume=, or pass overwrite=True to start again."
+        )
+    if resume and not is_unfinished and (local_path(out) / PEFT_WEIGHTS).exists():
+        raise Error(
+            f"{out} holds no unfinished run to resume. To train its adapter further, give it as adapter=."
+        )
 
 
 def checkpoints_in(out: StrPath | None, *, resume: bool, overwrite: bool) -> Checkpoints | None:

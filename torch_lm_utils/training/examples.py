@@ -117,6 +117,10 @@ def _example(where: str, row: object) -> Example:
     if isinstance(fields.get("prompt"), list):
         return _chat(where, fields, fields["prompt"], _listed(fields, "completion"))
     if "completion" in fields or ("prompt" in fields and "text" not in fields):
+        if fields.get("system") or fields.get("tools"):
+            raise ValueError(
+                'a "prompt" that is a string has no place for "system" or "tools". Use "messages".'
+            )
         return Completion(where, _string(fields, "prompt"), _string(fields, "completion"))
     if "text" in fields:
         if not _string(fields, "text").strip():

@@ -21,6 +21,7 @@ from torch_lm_utils.training.encoding import Encoded, Encoder
 from torch_lm_utils.training.examples import Examples, read_examples
 from torch_lm_utils.training.reporting import Step
 from torch_lm_utils.training.scoring import Scored, score
+from torch_lm_utils.training.signals import uninterrupted
 
 # A pass has a fixed cost, so short sequences share one until it has this many tokens.
 _PASS_TOKENS = 512
@@ -149,8 +150,9 @@ class _Run:
         if is_overdue or self._step % self._epoch_steps == 0:
             self._save()
         self._optimizer.param_groups[0]["lr"] = self._recipe.rate(self._step, len(self._batches))
-        self._optimizer.step()
-        self._step += 1
+        with uninterrupted():
+            self._optimizer.step()
+            self._step += 1
         return loss
 
     def _held_out_loss(self) -> float | None:
@@ -172,6 +174,7 @@ class _Run:
             f"the adapter as it was after step {self._step}. Try a lower learning_rate=."
         )
 
+    @uninterrupted()
     def _save(self) -> None:
         """A run that has learnt nothing replaces nothing."""
         if self._checkpoints and self._step != self._saved_step:
