@@ -8,9 +8,14 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 include(csrc/cpu/cpu.cmake)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+# scikit-build-core names the component when it builds for the stable ABI. Without it, STABLE_ABI does nothing.
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_native NOMINSIZE csrc/python/blocks.cpp csrc/python/converters.cpp csrc/python/decoder.cpp
+if(MINGW)
+  add_compile_definitions(MS_WIN64=) # Python 3.11's headers define it only for Microsoft's compiler.
+endif()
+nanobind_add_module(_native NOMINSIZE STABLE_ABI
+                    csrc/python/blocks.cpp csrc/python/converters.cpp csrc/python/decoder.cpp
                     csrc/python/module.cpp csrc/python/operators.cpp csrc/python/sampling.cpp csrc/python/weights.cpp)
 target_link_libraries(_native PRIVATE tlu_cpu)
 include(csrc/cuda/cuda.cmake)

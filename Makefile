@@ -9,6 +9,7 @@ BIN := $(VENV)/bin
 export PATH := $(abspath $(BIN)):$(PATH)
 
 .PHONY: help demo test-quick test lint docs test-kernels test-emulated test-gpu bench release-check install clean
+.PHONY: wheels test-windows
 .NOTPARALLEL:
 
 help: ## list the targets
@@ -155,3 +156,58 @@ test-emulated: $(TOOLS) ## run the C++ kernels' tests for other processors
 	$(call kernel-test,$(OTHER_ARCHITECTURE),-DCMAKE_SYSTEM_NAME=Linux \
 		-DCMAKE_SYSTEM_PROCESSOR=$(OTHER_ARCHITECTURE) -DCMAKE_CXX_COMPILER=$(OTHER_ARCHITECTURE)-linux-gnu-g++)
 	$(call kernel-test,simde,-DEMULATE_AVX512=ON)
+
+# Wheels, all compiled on x86-64 Linux. micromamba fetches the compilers and each platform's Python.
+
+# conda-forge's names. osx-arm64 builds too, but nothing here can run it.
+PLATFORMS ?= linux-64 linux-aarch64 win-64
+# The wheel for 3.12 has the stable ABI, so it also serves every later Python.
+PYTHONS ?= 3.11 3.12
+
+CONDA := micromamba create --yes --quiet --channel conda-forge --prefix
+WHEEL_TOOLS := $(VENV)/wheel-tools.stamp
+COMPILERS := build/compilers/conda-meta
+WINE := build/wine/wine.stamp
+
+$(WHEEL_TOOLS): $(TOOLS)
+	$(PIP) abi3audit auditwheel patchelf uv ziglang
+	@touch $@
+
+$(COMPILERS):
+	$(CONDA) $(abspath $(@D)) ccache gxx_impl_linux-64=12 sysroot_linux-64=2.28 \
+		gxx_impl_linux-aarch64=14 sysroot_linux-aarch64=2.28
+
+# The stem is a platform and a version, as in win-64-3.12.
+version = $(lastword $(subst -, ,$*))
+platform = $(*:-$(version)=)
+.PRECIOUS: build/pythons/%/conda-meta build/pythons/linux-64-%/tools.stamp
+
+build/pythons/%/conda-meta:
+	$(CONDA) $(abspath $(@D)) --platform $(platform) python=$(version) pip
+
+build/pythons/linux-64-%/tools.stamp: | build/pythons/linux-64-%/conda-meta
+	$(@D)/bin/python -m pip install nanobind scikit-build-core
+	@touch $@
+
+.SECONDEXPANSION:
+wheel-%: $(WHEEL_TOOLS) | $(COMPILERS) build/pythons/%/conda-meta build/pythons/linux-64-$$(version)/tools.stamp
+	scripts/wheel.sh $(platform) $(version) dist
+
+wheels: $(foreach name,$(PLATFORMS),$(PYTHONS:%=wheel-$(name)-%)) ## build and audit the wheels for Linux and Windows, into dist/
+
+# pip would read the packages' conditions for Linux.
+WINDOWS_PIP := $(BIN)/uv pip install --python $(BIN)/python --python-platform windows --python-version 3.12 \
+	--target build/wine/python/Lib/site-packages --constraint constraints.txt
+# With no working folder on its path, it imports the wheel and not the checkout.
+WINDOWS_PYTHON := PYTHONSAFEPATH=1 scripts/wine build/wine/python/python.exe
+
+$(WINE): scripts/wine-setup.sh | $(WHEEL_TOOLS)
+	$<
+	@touch $@
+
+test-windows: $(WINE) wheel-win-64-3.12 ## run the quick tests and a chat with the Windows wheel, under Wine
+	$(WINDOWS_PIP) --reinstall-package torch_lm_utils "$$(ls build/wheels/win-64-3.12/unaudited/*.whl)[gguf,serve]" \
+		hypothesis jsonschema openai peft pytest transformers
+	HF_HUB_OFFLINE=1 $(WINDOWS_PYTHON) -m pytest -p support.quick -m 'not release and not hub' $(ARGS)
+	$(WINDOWS_PYTHON) -m torch_lm_cli chat HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" \
+		--backend native --quantize int8 --temperature 0 | grep Paris

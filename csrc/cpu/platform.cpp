@@ -1,6 +1,8 @@
 #include "cpu/platform.h"
 
-#if !defined(_WIN32)
+#if defined(_WIN32)
+#include <windows.h>
+#else
 #include <dlfcn.h>
 #include <pthread.h>
 #endif
@@ -23,14 +25,46 @@ void after_fork([[maybe_unused]] void (*handler)()) {
 #endif
 }
 
-OpenMpParallel openmp_parallel() {
 #if defined(_WIN32)
-  return nullptr;
+namespace {
+
+// torch has Intel's OpenMP there, which lacks GNU's entry points.
+template <class Function>
+Function* intel_openmp(const char* name) {
+  const HMODULE library = GetModuleHandleW(L"libiomp5md.dll");
+  return library ? reinterpret_cast<Function*>(GetProcAddress(library, name)) : nullptr;
+}
+
+// Its ident_t, which tells a profiler where a parallel region is.
+struct Location {
+  int32_t fields[4] = {0, 2, 0, 0};
+  const char* source = ";unknown;unknown;0;0;;";
+};
+
+using Work = void (*)(void*);
+
+void run_work(int32_t*, int32_t*, Work work, void* argument) { work(argument); }
+
+}  // namespace
+
+OpenMpParallel openmp_parallel() {
+  static Location location;
+  static const auto thread_id = intel_openmp<int32_t(Location*)>("__kmpc_global_thread_num");
+  static const auto set_threads = intel_openmp<void(Location*, int32_t, int32_t)>("__kmpc_push_num_threads");
+  static const auto fork =
+      intel_openmp<void(Location*, int32_t, decltype(&run_work), ...)>("__kmpc_fork_call");
+  if (!thread_id || !set_threads || !fork) return nullptr;
+  return [](Work work, void* argument, unsigned threads, unsigned) {
+    set_threads(&location, thread_id(&location), threads);
+    fork(&location, 2, run_work, work, argument);
+  };
+}
 #else
+OpenMpParallel openmp_parallel() {
   static const auto parallel = reinterpret_cast<OpenMpParallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
   return parallel;
-#endif
 }
+#endif
 
 void relax() {
 #if defined(__x86_64__)
