@@ -10,6 +10,7 @@ static_assert(2 * kMaxHeadDim * kStripRows * sizeof(float) <= sizeof(TaskScratch
 
 void attend_causally(Processor processor, const CausalAttention& a) {
   constexpr int kTaskRows = 128;  // Their scores should stay in cache.
+  static_assert(kTaskRows <= kMaxHeads, "A task has a total for each row.");
   const int task_tokens = std::max(kTaskRows / a.heads, 1);
   const int64_t blocks = divide_up(a.tokens, task_tokens);
   parallel_for(processor.threads, a.kv_heads * blocks, [&](int64_t task, TaskScratch& scratch) {

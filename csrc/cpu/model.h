@@ -1,4 +1,4 @@
-// A decoder's weights and a sequence's state, as plain pointers. torch_lm_utils/models/blocks/ describes
+// A decoder's weights and a sequence's state, as plain pointers. torch_lm_utils/models/blocks.py describes
 // the same blocks, and torch_lm_utils/decoder/ defines what they compute.
 #pragma once
 

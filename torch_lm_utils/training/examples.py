@@ -21,6 +21,12 @@ from torch_lm_utils.text.templates.messages import (
 
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
 _ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool"}
+_UNUSABLE = {
+    "functions": 'Write those in "tools".',
+    **dict.fromkeys(
+        ("image", "images", "audio", "audios", "video", "videos"), "Only text can be trained on."
+    ),
+}
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 
 
@@ -109,6 +115,11 @@ def _example(where: str, row: object) -> Example:
     if not isinstance(row, Mapping):
         raise TypeError(f"an example must be a dict, such as {{'messages': [...]}}, not {row!r:.60}.")
     fields = {str(name).lower(): value for name, value in _present(row).items()}
+    for name, advice in _UNUSABLE.items():
+        if fields.get(name):
+            raise ValueError(f'it has "{name}". {advice}')
+    if fields.get("label") is False:
+        raise ValueError('its "label" is false, but the model would learn to write it. Leave it out.')
     # Data sets often have a "prompt" or a "text" beside the fields that it was made from.
     if name := next((name for name in ("messages", "conversations") if name in fields), None):
         return _chat(where, fields, [], _listed(fields, name))
@@ -146,7 +157,10 @@ def _chat(where: str, fields: Mapping[str, Any], prompt: Sequence[Any], rest: Se
     """The replies in `rest` are learnt, and those in `prompt` are not."""
     messages = [_message(given, index) for index, given in enumerate([*prompt, *rest])]
     checked_messages(messages)
-    if fields.get("system") and messages[0]["role"] != "system":
+    if fields.get("system") and messages[0]["role"] == "system":
+        if fields["system"] != messages[0].get("content"):
+            raise ValueError('"system" differs from the conversation\'s system message. Keep only one.')
+    elif fields.get("system"):
         prompt = [None, *prompt]
         messages.insert(0, {"role": "system", "content": _string(fields, "system")})
     weights = [message.pop("weight", 1) for message in messages]

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -45,9 +46,9 @@ class Recipe:
         count_of("epochs", self.epochs, 1)
         count_of("batch_size", self.batch_size, 1)
         count_of("seed", self.seed)
-        if not 0 < self.learning_rate < math.inf:
-            raise ValueError(f"learning_rate must be a positive number, not {self.learning_rate}.")
-        if isinstance(self.held_out, int | float) and not 0 <= self.held_out < 1:
+        if not isinstance(self.learning_rate, Real) or not 0 < self.learning_rate < math.inf:
+            raise ValueError(f"learning_rate must be a positive number, not {self.learning_rate!r}.")
+        if self.held_out is None or (isinstance(self.held_out, int | float) and not 0 <= self.held_out < 1):
             raise ValueError(f"held_out must be a share from 0 to under 1, or examples, not {self.held_out}.")
 
     def rate(self, step: int, total: int) -> float:

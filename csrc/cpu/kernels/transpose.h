@@ -49,8 +49,8 @@ inline void prefetch_group(const Matrix& m, int64_t row, int64_t group) {
   rows.prefetch_factors(m, group);
 }
 
-// Where sums can be short, 6 bits multiply nearly twice as fast as 8, and lose little of narrow codes.
-template <class Kind, int kBits = has_short_sums(6) && Kind::bits <= 5 ? 6 : 8>
+// Where sums can be short, 6 bits multiply nearly twice as fast as 8, and lose little of plain narrow codes.
+template <class Kind, int kBits = has_short_sums(6) && Kind::plain && Kind::bits <= 5 ? 6 : 8>
 Matrix transpose_codes(const Matrix& m, const Window& w, float* memory) {
   constexpr int kZero = 1 << (kBits - 1), kRowsAhead = 128;
   const int64_t groups = divide_up(w.rows, kGroupColumns);
@@ -63,9 +63,10 @@ Matrix transpose_codes(const Matrix& m, const Window& w, float* memory) {
       if (column % kBlockRows == 0)
         prefetch_group<Kind>(m, row + kRowsAhead + column % kGroupColumns, source);
       Float weights[kGroupColumns];
-      with_constant<kGroupColumns / kLanes>(column % kGroupColumns / kLanes + 1, [&](auto place) {
+      with_constant<kGroupColumns / kLanes>(column % kGroupColumns / kLanes + 1, [&](auto vectors) {
+        constexpr int kFirstStep = (decltype(vectors)::value - 1) * kLanes / 4;  // A constant unpacks faster.
         for (int first = 0; first < kGroupColumns && row + first < m.rows; first += kLanes)
-          load_rows<Kind, (decltype(place)::value - 1) * kLanes / 4>(m, row + first, source, weights + first);
+          load_rows<Kind, kFirstStep>(m, row + first, source, weights + first);
       });
       for (int64_t i = m.rows - row; i < kGroupColumns; ++i) weights[i] = Float{};
 
