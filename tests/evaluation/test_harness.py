@@ -154,7 +154,7 @@ def test_prompts_share_their_steps_and_their_prefix(folder, monkeypatch):
     step = model._engine.backend.step
     monkeypatch.setattr(model._engine.backend, "step", lambda *own: steps.append(own[:2]) or step(*own))
     ask(TorchLM(model), "generate_until", *[("7" * 100 + f"{i:02}", {"max_gen_toks": 4}) for i in range(40)])
-    assert max(len(segments) for segments, _ in steps) == 8
+    assert max(len(segments) for segments, _ in steps) == 16
     assert sum(len(ids) for _, ids in steps) < 101 + 40 * 10
 
 

@@ -115,9 +115,9 @@ def _example(where: str, row: object) -> Example:
     if not isinstance(row, Mapping):
         raise TypeError(f"an example must be a dict, such as {{'messages': [...]}}, not {row!r:.60}.")
     fields = {str(name).lower(): value for name, value in _present(row).items()}
-    for name, advice in _UNUSABLE.items():
-        if fields.get(name):
-            raise ValueError(f'it has "{name}". {advice}')
+    for field, advice in _UNUSABLE.items():
+        if fields.get(field):
+            raise ValueError(f'it has "{field}". {advice}')
     if fields.get("label") is False:
         raise ValueError('its "label" is false, but the model would learn to write it. Leave it out.')
     # Data sets often have a "prompt" or a "text" beside the fields that it was made from.
