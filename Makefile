@@ -208,6 +208,7 @@ $(WINE): scripts/wine-setup.sh | $(WHEEL_TOOLS)
 test-windows: $(WINE) wheel-win-64-3.12 ## run the quick tests and a chat with the Windows wheel, under Wine
 	$(WINDOWS_PIP) --reinstall-package torch_lm_utils "$$(ls build/wheels/win-64-3.12/unaudited/*.whl)[gguf,serve]" \
 		hypothesis jsonschema openai peft pytest transformers
-	HF_HUB_OFFLINE=1 $(WINDOWS_PYTHON) -m pytest -p support.quick -m 'not release and not hub' $(ARGS)
+	HF_HUB_OFFLINE=1 $(WINDOWS_PYTHON) -m pytest -p support.quick -m 'not release and not hub' \
+		--ignore tests/release $(ARGS)
 	$(WINDOWS_PYTHON) -m torch_lm_cli chat HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" \
 		--backend native --quantize int8 --temperature 0 | grep Paris
