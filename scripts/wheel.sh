@@ -43,7 +43,7 @@ CMAKE_ARGS="${cmake[*]}" TORCH_LM_REQUIRE_NATIVE=1 TORCH_LM_CUDA=OFF \
 
 [[ $version == 3.11 ]] || abi3audit --strict --verbose "$unaudited"/*.whl
 if [[ $platform == linux-* ]]; then
-  auditwheel repair --plat "manylinux_2_28_$arch" --only-plat --wheel-dir "$out" "$unaudited"/*.whl
+  auditwheel repair --only-plat --wheel-dir "$out" "$unaudited"/*.whl # It names the oldest glibc that will do.
 else
   install -D --mode 644 --target-directory "$out" "$unaudited"/*.whl
 fi

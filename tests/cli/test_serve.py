@@ -1,5 +1,6 @@
 """`torch-lm serve` as a process. tests/server/ has what it serves."""
 
+import errno
 import os
 import re
 import signal
@@ -62,4 +63,5 @@ def test_an_address_beyond_loopback_needs_a_key(run, saved, monkeypatch):
 
 def test_a_port_that_is_taken_shows_before_the_model_is_loaded(run):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "in use" in run("serve", "/no/such/model", "--port", taken.getsockname()[1], status=2).err
+        error = run("serve", "/no/such/model", "--port", taken.getsockname()[1], status=2).err
+    assert f"[Errno {errno.EADDRINUSE}]" in error

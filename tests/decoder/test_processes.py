@@ -35,6 +35,7 @@ def run_half(rank, folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.posix  # For the name of the loopback interface.
 @pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
 def test_each_process_needs_only_its_own_layers(saved, tmp_path):
     from support.tiny import reference_logits  # Not at the top, so that the two processes start quickly.
