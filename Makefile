@@ -159,7 +159,7 @@ test-emulated: $(TOOLS) ## run the C++ kernels' tests for other processors
 
 # Wheels, all compiled on x86-64 Linux. micromamba fetches the compilers and each platform's Python.
 
-# conda-forge's names. osx-arm64 builds too, but nothing here can run it.
+# conda-forge's names. There is also osx-arm64, which nothing here can run.
 PLATFORMS ?= linux-64 linux-aarch64 win-64
 # The wheel for 3.12 has the stable ABI, so it also serves every later Python.
 PYTHONS ?= 3.11 3.12
