@@ -101,13 +101,13 @@ TEST(products_in_every_layout) {
   }
 }
 
-// A quantised matrix is rounded again, to 6 bits or more, and the gradient to 8.
+// A quantised matrix is rounded again, to 8 bits, and so is the gradient.
 void check_backward(const Stored& matrix, int tokens) {
   const Floats weights = matrix.values(), gradient = random_floats(tokens * matrix.rows);
   double peak = 0;
   for (float weight : weights) peak = std::max<double>(peak, std::abs(weight));
   const double error =
-      peak * (is_quantized(matrix.storage) ? 0.035 * std::sqrt(matrix.rows) : matrix.rows * 1e-6);
+      peak * (is_quantized(matrix.storage) ? 0.015 * std::sqrt(matrix.rows) : matrix.rows * 1e-6);
   Expected expected;
   for (int token = 0; token < tokens; ++token) {
     for (int64_t column = 0; column < matrix.columns; ++column) {

@@ -56,7 +56,7 @@ def check_both_directions(matrix, tokens, tolerance, **options):
 def test_the_product_and_its_gradient_are_those_of_the_dequantised_weights(kind, instruction_set):
     with forced(instruction_set):
         for rows, tokens in ((150, 3), (1100, 270)):
-            check_both_directions(make_matrix(kind, rows), tokens, 1e-5 if kind in FLOATS else 0.03)
+            check_both_directions(make_matrix(kind, rows), tokens, 1e-5 if kind in FLOATS else 0.02)
 
 
 @pytest.mark.parametrize("kind", ["int4", "rotated", "bfloat16", "Q4_K", "IQ4_NL"])

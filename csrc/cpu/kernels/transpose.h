@@ -49,10 +49,10 @@ inline void prefetch_group(const Matrix& m, int64_t row, int64_t group) {
   rows.prefetch_factors(m, group);
 }
 
-// Where sums can be short, 6 bits multiply nearly twice as fast as 8, and lose little of plain narrow codes.
-template <class Kind, int kBits = has_short_sums(6) && Kind::plain && Kind::bits <= 5 ? 6 : 8>
+// Without a dot-product instruction, 6 bits would be faster, but a deep model's gradient would drift.
+template <class Kind>
 Matrix transpose_codes(const Matrix& m, const Window& w, float* memory) {
-  constexpr int kZero = 1 << (kBits - 1), kRowsAhead = 128;
+  constexpr int kBits = 8, kZero = 1 << (kBits - 1), kRowsAhead = 128;
   const int64_t groups = divide_up(w.rows, kGroupColumns);
   auto* codes = reinterpret_cast<uint8_t*>(memory);
   auto* scales = reinterpret_cast<Half*>(codes + kStripRows * groups * kGroupColumns);
