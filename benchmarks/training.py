@@ -105,7 +105,7 @@ def _peft_step(case: Case) -> Step:
 
     base = transformers.AutoModelForCausalLM.from_pretrained(checkpoint(case.model), dtype=torch.float32)
     if case.peft_recomputes:
-        base.gradient_checkpointing_enable({"use_reentrant": False})
+        base.activation_checkpointing_enable({"use_reentrant": False})
     experts = ["gate_up_proj", "down_proj", "router.weight"] if case.model == SPARSE else None
     config = peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules="all-linear", target_parameters=experts)
     model = peft.get_peft_model(base, config).train()

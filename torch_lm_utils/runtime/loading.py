@@ -151,4 +151,4 @@ def _backend_type(backend: str, device: torch.device, cuda_graphs: bool) -> type
 
 @cache
 def _warn_of_fallback() -> None:
-    warnings.warn(f"Using the slower torch backend, because {native.why_missing}.", stacklevel=4)
+    warnings.warn(f"Using the slower torch backend, because {native.why_missing}.", stacklevel=5)
