@@ -12,7 +12,7 @@ namespace tlu {
 struct Route {
   const Linear* linears;
   int first;
-  int tokens;
+  int tokens = 0;
   // Whether each sequence has few rows here. That alone sets the order in which floats are summed, so a
   // token's bits do not depend on the other sequences in its step.
   bool is_short = tokens <= kFewTokens;

@@ -55,30 +55,30 @@ inline void raise_peak(const AttentionTask& a, int row) {
   a.peaks[row] = peak[0];
 }
 
-// Turns the scores of `count` keys from slot `first` on into weights. All peaks are found first, so that no
-// row's exponentials wait for its peak.
+// Turns the scores of `count` keys from slot `first` on into weights. A token's peaks are found first, so
+// that no row's exponentials wait for its peak. Its rows are then still in the nearest cache.
 template <class Block>
 void weigh(const AttentionTask& a, int64_t first, int count) {
   for (int token = 0; token < a.tokens; ++token) {
-    const int64_t end = a.first_slot + token + 1 - first;
+    const int64_t end = a.first_slot + token + 1 - first, seen = least(end, count);
     for (int row = token * a.heads; row < (token + 1) * a.heads; ++row) {
       float* scores = a.scores + row * kKeyBlock;
       if (a.softcap > 0) apply_softcap(scores, a.softcap, count);
       hide(scores, 0, end - a.window);
-      hide(scores, least(end, count), kKeyBlock);
+      hide(scores, seen, kKeyBlock);
       raise_peak(a, row);
     }
-  }
-  for (int row = 0; row < a.tokens * a.heads; ++row) {
-    float* scores = a.scores + row * kKeyBlock;
-    const Float peak = splat(a.peaks[row]);
-    Float total = {};
-    UNROLLED_FOR (int key = 0; key < kKeyBlock; key += kLanes) {
-      const Float weights = Block::weight_of(load(scores + key) - peak);
-      store(scores + key, weights);
-      total += weights;
+    for (int row = token * a.heads; row < (token + 1) * a.heads; ++row) {
+      float* scores = a.scores + row * kKeyBlock;
+      const Float peak = splat(a.peaks[row]);
+      Float total = {};
+      for (int key = 0; key < kKeyBlock; key += kLanes) {
+        const Float weights = key < seen ? Block::weight_of(load(scores + key) - peak) : Float{};
+        store(scores + key, weights);
+        total += weights;
+      }
+      a.totals[row] += reduce(total, plus)[0];
     }
-    a.totals[row] += reduce(total, plus)[0];
   }
 }
 
