@@ -10,7 +10,7 @@ import torch
 import torch_lm_utils as tlu
 from support.adapters import peft_adapter
 from support.chunks import random_rows
-from support.exports import RUNTIMES, SHAPE, assert_follows, run_manuals_runner
+from support.exports import RUNTIMES, SHAPE, assert_follows, each_quantisation, run_manuals_runner
 from support.gguf_files import gguf_model, write_gguf
 from support.parity import dequantized, logits_of, mean_kl, random_ids, reference_greedy
 from support.tiny import reference_logits, save_tiny, tiny_model
@@ -77,16 +77,7 @@ def test_the_command_builds_any_adapter_in(runtime, tmp_path):
 
 
 @on_both
-@pytest.mark.parametrize(
-    ("loading", "exporting"),
-    [
-        ({}, {"quantize": "int8"}),
-        ({}, {"quantize": "int4"}),
-        ({}, {"quantize": "int4", "calibration": "auto"}),
-        ({"quantize": "int4"}, {}),
-    ],
-    ids=str,
-)
+@each_quantisation
 def test_quantised_weights_lose_about_what_our_own_do(runtime, loading, exporting, tmp_path, monkeypatch):
     # Our own calibration then gives each matrix the width that an export does.
     monkeypatch.setitem(WIDTHS, "int4", Widths(INT4, INT8, INT4, INT4, INT8))

@@ -10,6 +10,7 @@ from peft import PeftModel
 
 import torch_lm_utils as tlu
 from support.adapters import peft_adapter
+from support.exports import each_quantisation
 from support.litert import (
     PROMPTS,
     TARGET,
@@ -92,16 +93,7 @@ def test_a_prompt_can_fill_the_cache_in_batches_of_the_default_sizes(tmp_path):
     assert text == reference_text(oracle, model.tokenizer, ids, 2)
 
 
-@pytest.mark.parametrize(
-    ("loading", "exporting"),
-    [
-        ({}, {"quantize": "int8"}),
-        ({}, {"quantize": "int4"}),
-        ({}, {"quantize": "int4", "calibration": "auto"}),
-        ({"quantize": "int4"}, {}),
-    ],
-    ids=str,
-)
+@each_quantisation
 def test_quantised_weights_lose_about_what_our_own_do(loading, exporting, tmp_path):
     folder, prompts = tmp_path / "model", [PROMPTS[2][:end] for end in range(1, 40, 3)]
     oracle = save_writer(folder, num_hidden_layers=2, tie_word_embeddings=True)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from support.parity import assert_close, random_ids
@@ -13,6 +14,17 @@ from support.tiny import reference_logits
 
 RUNTIMES = ("onnx", "executorch")
 SHAPE = {"token_batches": (8, 1), "cache_length": 96}
+# Arguments of `load_model` and of `export`.
+each_quantisation = pytest.mark.parametrize(
+    ("loading", "exporting"),
+    [
+        ({}, {"quantize": "int8"}),
+        ({}, {"quantize": "int4"}),
+        ({}, {"quantize": "int4", "calibration": "auto"}),
+        ({"quantize": "int4"}, {}),
+    ],
+    ids=str,
+)
 
 
 def assert_follows(model, tunes):
