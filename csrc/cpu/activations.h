@@ -27,13 +27,17 @@ struct Activations {
 
   // Fills a token's groups from its floats.
   void quantize(const Kernels& kernels, int64_t token) const {
-    if (!groups) return;
-    kernels.quantize_activations(row(token), input_scales, width, groups_of(token));
+    if (groups) quantize(kernels, token, row(token));
+  }
+
+  // The same from floats that lie elsewhere.
+  void quantize(const Kernels& kernels, int64_t token, const float* x) const {
+    kernels.quantize_activations(x, input_scales, width, groups_of(token));
     for (int64_t column = 0; terms == 2 && column < width; column += kGroupColumns) {
       const Group& rounded = groups_of(token)[column / kGroupColumns];
       const int size = std::min<int64_t>(kGroupColumns, width - column);
       float lost[kGroupColumns];
-      for (int i = 0; i < size; ++i) lost[i] = row(token)[column + i] - rounded.scale * rounded.codes[i];
+      for (int i = 0; i < size; ++i) lost[i] = x[column + i] - rounded.scale * rounded.codes[i];
       kernels.quantize_activations(lost, nullptr, size, groups_of(token, 1) + column / kGroupColumns);
     }
   }

@@ -11,15 +11,13 @@ static_assert(kWindowRows * kStripRows * sizeof(float) <= sizeof(TaskScratch::re
 
 // Rounds the first `width` values of each row, if the matrix is quantised.
 Activations rounded_for(Processor processor, const Matrix& matrix, const float* x, int tokens, int64_t width,
-                        int64_t stride) {
+                        int64_t stride, int terms = 1) {
   thread_local Buffer buffer;
   const Activations rounded =
-      buffer.reserve(tokens, width, {false, bool(matrix.scales), matrix.input_scales});
+      buffer.reserve(tokens, width, {false, bool(matrix.scales), matrix.input_scales}, terms);
   if (!rounded.groups) return rounded;
-  for_each_token(processor, tokens, [&](int token) {
-    processor.kernels.quantize_activations(x + token * stride, rounded.input_scales, width,
-                                           rounded.groups_of(token));
-  });
+  for_each_token(processor, tokens,
+                 [&](int token) { rounded.quantize(processor.kernels, token, x + token * stride); });
   return rounded;
 }
 
@@ -36,13 +34,9 @@ bool has_massive_value(const Group* groups, int64_t count) {
 // Gives the input as it was rounded.
 Activations project_in_terms(Processor processor, const Linear& linear, const float* x, int tokens,
                              float* out, int terms) {
-  thread_local Buffer buffer;
-  const Matrix& matrix = linear.weight;
-  Activations input =
-      buffer.reserve(tokens, matrix.columns, {false, bool(matrix.scales), matrix.input_scales}, terms);
+  const int64_t width = linear.weight.columns;
+  Activations input = rounded_for(processor, linear.weight, x, tokens, width, width, terms);
   input.values = const_cast<float*>(x);  // A projector only reads its input.
-  if (input.groups)
-    for_each_token(processor, tokens, [&](int token) { input.quantize(processor.kernels, token); });
   const std::vector<Route> routes = {{&linear, 0, tokens}};
   Projector(processor, routes, input, 0).compute_all({out});
   return input;
