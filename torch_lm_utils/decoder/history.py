@@ -1,9 +1,11 @@
 """What the blocks need to know of a sequence, beyond the hidden rows of its new tokens."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 
 from torch import Tensor
 
+from torch_lm_utils.decoder.rotary import RotaryTable, query_scale
 from torch_lm_utils.models.blocks import Attention, QueryGrowth, Rope
 
 
@@ -59,3 +61,17 @@ class History:
     def per_layer_input(self, layer: int) -> Tensor:
         """The new tokens' inputs to this layer, `[tokens, size]`."""
         raise NotImplementedError
+
+
+class PositionedHistory(History):
+    """One that computes what depends only on its new tokens' `positions`. Layers share its rotary rows."""
+
+    def __init__(self, positions: Tensor, tables: Mapping[Rope, RotaryTable]) -> None:
+        self._positions = positions
+        self._rotary = cache(lambda rope: tables[rope].rows(positions).unbind())
+
+    def rotary(self, rope: Rope) -> tuple[Tensor, ...]:
+        return self._rotary(rope)
+
+    def query_scale(self, growth: QueryGrowth) -> Tensor:
+        return query_scale(growth, self._positions)

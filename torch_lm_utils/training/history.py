@@ -1,40 +1,33 @@
 """The history of a sequence that runs all at once, from its first token."""
 
 from collections.abc import Mapping
-from functools import cache, partial
+from functools import partial
 from typing import cast
 
 import torch
 from torch import Tensor
 
-from torch_lm_utils.decoder.history import History
+from torch_lm_utils.decoder.history import PositionedHistory
 from torch_lm_utils.decoder.modules import Modules
-from torch_lm_utils.decoder.rotary import RotaryTable, query_scale
-from torch_lm_utils.models.blocks import Attention, QueryGrowth, Rope
+from torch_lm_utils.decoder.rotary import RotaryTable
+from torch_lm_utils.models.blocks import Attention, Rope
 from torch_lm_utils.training.attention import causal_attention
 
 
-class WholeHistory(History):
+class WholeHistory(PositionedHistory):
     """It has no cache: a layer attends over its keys and values at once, and lets them go."""
 
     def __init__(
         self, modules: Modules, tables: Mapping[Rope, RotaryTable], per_layer: Tensor | None
     ) -> None:
         """`modules` are this sequence's alone, and `per_layer` is `[tokens, layers, size]`."""
+        super().__init__(torch.arange(modules.counts[0], device=modules.weights[0].device), tables)
         self._config, self._native = modules.config, modules.native
-        self._positions = positions = torch.arange(modules.counts[0], device=modules.weights[0].device)
-        self._rotary = cache(lambda rope: tables[rope].rows(positions).unbind())
         self._per_layer = per_layer
         self._kv_sources = {block.kv_source for block in modules.config.attention_layers.values()}
         self._entries: list[Tensor] = []
         self._shared: dict[int, list[Tensor]] = {}
         """By layer, the keys and values that later layers attend over, as leaves for their gradients."""
-
-    def rotary(self, rope: Rope) -> tuple[Tensor, ...]:
-        return self._rotary(rope)
-
-    def query_scale(self, growth: QueryGrowth) -> Tensor:
-        return query_scale(growth, self._positions)
 
     def extend_cache(self, layer: int, keys: Tensor, values: Tensor) -> None:
         self._entries += keys, values

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from torch_lm_utils.decoder import forward
 from torch_lm_utils.decoder.backends.base import Backend, Segment, StepInputs, Wanted
-from torch_lm_utils.decoder.history import History
+from torch_lm_utils.decoder.history import History, PositionedHistory
 from torch_lm_utils.decoder.mask import visible
 from torch_lm_utils.decoder.modules import Modules
-from torch_lm_utils.decoder.rotary import RotaryTable, query_scale
+from torch_lm_utils.decoder.rotary import RotaryTable
 from torch_lm_utils.decoder.state import State
-from torch_lm_utils.models.blocks import Attention, QueryGrowth, Rope
+from torch_lm_utils.models.blocks import Attention, Rope
 from torch_lm_utils.models.weights import Weights
 
 _BLOCK_ENTRIES = 1024
@@ -54,24 +54,18 @@ class TorchBackend(Backend):
         return forward.run_layers(modules_of(segments), layers, histories, hidden)
 
 
-class StateHistory(History):
-    """The `History` of a segment whose tokens are at `positions`. Layers share its rotary rows and masks."""
+class StateHistory(PositionedHistory):
+    """The `History` of a segment whose tokens are at `positions`. Layers share its masks."""
 
     def __init__(self, segment: Segment, positions: Tensor, tables: Mapping[Rope, RotaryTable]) -> None:
-        self._state, self._per_layer, self._positions = segment.state, segment.per_layer, positions
+        super().__init__(positions, tables)
+        self._state, self._per_layer = segment.state, segment.per_layer
         self._kept_tokens = cache(lambda end: _KeptTokens(segment.state, positions, end, tables))
-        self._rotary = cache(lambda rope: tables[rope].rows(positions).unbind())
         self._mask = cache(
             lambda keys, window: visible(
                 positions, torch.arange(keys.start, keys.stop, device=positions.device), window
             )
         )
-
-    def rotary(self, rope: Rope) -> tuple[Tensor, ...]:
-        return self._rotary(rope)
-
-    def query_scale(self, growth: QueryGrowth) -> Tensor:
-        return query_scale(growth, self._positions)
 
     def extend_cache(self, layer: int, keys: Tensor, values: Tensor) -> None:
         self._state.caches[layer].write(self._positions, keys, values)
@@ -121,7 +115,7 @@ class StateHistory(History):
         return len(self._positions) == 1
 
 
-class _KeptTokens(History):
+class _KeptTokens(PositionedHistory):
     """The first tokens of a sequence with `keep_first`, once they have left the window.
 
     A model has never seen a token further back than its trained length. So a query meets these from no
@@ -130,14 +124,9 @@ class _KeptTokens(History):
 
     def __init__(self, state: State, positions: Tensor, end: int, tables: Mapping[Rope, RotaryTable]) -> None:
         """The caches hold finite values up to position `end`."""
-        self._state, self._positions, self._count = state, positions, min(end, state.keep_first)
+        super().__init__(positions, tables)
+        self._state, self._count = state, min(end, state.keep_first)
         self._rotary = cache(lambda rope: tables[rope].rows(positions.clamp(max=state.length)).unbind())
-
-    def rotary(self, rope: Rope) -> tuple[Tensor, ...]:
-        return self._rotary(rope)
-
-    def query_scale(self, growth: QueryGrowth) -> Tensor:
-        return query_scale(growth, self._positions)
 
     def read_cache(self, layer: int) -> tuple[Tensor, Tensor, Tensor]:
         kv_cache = self._state.caches[layer]
