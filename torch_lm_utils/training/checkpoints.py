@@ -6,9 +6,11 @@ gradient, AdamW's `{i}.exp_avg`, `{i}.exp_avg_sq` and `{i}.step`. Its metadata:
     torch_lm_utils.training    the version
     step                       how many steps the values have had
     job                        a digest of the examples, their order and the adapter's shape
+    model                      the fingerprint of the model's weights, if it is known
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +27,13 @@ STATE_FILE = "training_state.safetensors"
 _VERSION_KEY, _VERSION = "torch_lm_utils.training", 1
 
 
+class Job(NamedTuple):
+    """What has to be the same for a run to go on."""
+
+    model: str
+    digest: str
+
+
 class Checkpoints:
     """Writes to the folder `out`. With `can_resume`, the run goes on from what is there."""
 
@@ -37,25 +46,30 @@ class Checkpoints:
         """Raise unless this adapter may be saved."""
         check_peft_folder(Target(self._folder, self._overwrite, adapter._sources))
 
-    def save(self, adapter: Adapter, optimizer: torch.optim.Optimizer, step: int, job: str) -> None:
+    def save(self, adapter: Adapter, optimizer: torch.optim.Optimizer, step: int, job: Job) -> None:
         """Each file is replaced in one step, and the state is whole without the adapter's."""
         adapter.save(self._folder, overwrite=self._overwrite)
         tensors: dict[str, Tensor] = {}
         for index, parameter in enumerate(_parameters(optimizer)):
             parts = {"value": parameter.detach(), **optimizer.state.get(parameter, {})}
             tensors |= {f"{index}.{name}": tensor.cpu() for name, tensor in parts.items()}
-        metadata = {_VERSION_KEY: str(_VERSION), "step": str(step), "job": job}
+        metadata = {_VERSION_KEY: str(_VERSION), "step": str(step), "job": job.digest, "model": job.model}
         save_tensors(tensors, self._state, metadata=metadata, overwrite=self._overwrite)
 
     def finish(self, adapter: Adapter) -> None:
         adapter.save(self._folder, overwrite=self._overwrite)
         self._state.unlink(missing_ok=True)
 
-    def restore(self, optimizer: torch.optim.Optimizer, job: str) -> int:
+    def restore(self, optimizer: torch.optim.Optimizer, job: Job) -> int:
         """Give the optimiser and its parameters their saved values, and return the steps that are done."""
         stored, parameters = open_tensors(self._state), _parameters(optimizer)
         check_stored_version(stored.metadata.get(_VERSION_KEY, ""), _VERSION, str(self._state))
-        if stored.metadata.get("job") != job:
+        if stored.metadata.get("model", job.model) != job.model:
+            raise Error(
+                f"The run in {self._folder} was on another model, or another quantisation of this one. "
+                "Resume it on that, or start a new run and give its adapter as adapter=."
+            )
+        if stored.metadata.get("job") != job.digest:
             raise Error(
                 f"The run in {self._folder} had other examples or settings, of which only the epochs and the "
                 "learning rate may change. To start a new run from its adapter, give that as adapter=."

@@ -17,7 +17,7 @@ from torch_lm_utils.errors import Error
 from torch_lm_utils.lora.adapter import Adapter
 from torch_lm_utils.sequence.engine import Engine
 from torch_lm_utils.training.chat_tokens import with_end_tokens, with_untrained_rows
-from torch_lm_utils.training.checkpoints import Checkpoints
+from torch_lm_utils.training.checkpoints import Checkpoints, Job
 from torch_lm_utils.training.encoding import Encoded, Encoder
 from torch_lm_utils.training.examples import Examples, read_examples
 from torch_lm_utils.training.reporting import Step
@@ -111,7 +111,7 @@ class _Run:
         rows = [update.token_rows for update in adapter.values() if update.token_rows is not None]
         self._parameters = [tensor.requires_grad_() for tensor in (*adapter.parameters(), *rows)]
         self._optimizer = torch.optim.AdamW(self._parameters, weight_decay=0.0, fused=True)
-        self._job = _digest(adapter, epochs[0])
+        self._job = Job(engine.fingerprint if checkpoints else "", _digest(adapter, epochs[0]))
         self._step = 0
         if checkpoints and checkpoints.can_resume:
             self._step = checkpoints.restore(self._optimizer, self._job)
@@ -216,7 +216,6 @@ def _joined(examples: Sequence[Encoded]) -> list[Scored]:
 
 
 def _digest(adapter: Adapter, batches: list[list[Scored]]) -> str:
-    """What has to be the same for a run to go on."""
     shapes = [(path, update.rank, update.scale, update.token_ids) for path, update in adapter.items()]
     digest = hashlib.sha256(repr(shapes).encode())
     for batch in batches:
