@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, load_file, save_file
 
 from support.tiny import reference_logits
 
@@ -179,7 +179,7 @@ def edit_safetensors(path, tensors=None, metadata=None):
     """Replace tensors and metadata entries. A tensor of None is removed."""
     with safe_open(path, "pt") as file:
         metadata = file.metadata() | (metadata or {})
-    tensors = load_file(path) | (tensors or {})
+    tensors = load(path.read_bytes()) | (tensors or {})  # Not mapped, or Windows would keep the file.
     kept = {name: tensor.clone() for name, tensor in tensors.items() if tensor is not None}
     path.unlink()
     save_file(kept, path, metadata=metadata)
