@@ -1,5 +1,6 @@
 """The `torch-lm` command. It is a package of its own, so that `--help` does not wait for torch."""
 
+import errno
 import io
 import os
 import re
@@ -30,16 +31,22 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_: complain("warning", message)
             status = getattr(commands, args.command)(args)
         sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits.
-        return _CLOSED_PIPE
     except KeyboardInterrupt:
         return _INTERRUPTED
     except (ValueError, OSError) as error:
+        if _is_closed_pipe(error):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again at exit.
+            return _CLOSED_PIPE
         message = str(error).replace("overwrite=True", "--force")
         complain("error", f"{message}{_flags_for(message, args)}")
         return MISTAKE
     return status or 0
+
+
+def _is_closed_pipe(error: Exception) -> bool:
+    """Windows calls a write to one an invalid argument."""
+    is_invalid_write = isinstance(error, OSError) and error.errno == errno.EINVAL and error.filename is None
+    return isinstance(error, BrokenPipeError) or (os.name == "nt" and is_invalid_write)
 
 
 def _flags_for(message: str, args: Namespace) -> str:

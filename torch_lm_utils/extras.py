@@ -41,5 +41,5 @@ def import_extra(name: str, *, extra: str | None = None) -> Any:
         if extra == "executorch":
             command += " (it is built for torch 2.13, and pip replaces an older torch with a newer one)"
         raise MissingExtraError(
-            f"This needs {package}. In your clone of torch_lm_utils, run: {command}"
+            f"This needs {package}. Add its extra to your clone or wheel of torch_lm_utils: {command}"
         ) from error

@@ -1,5 +1,6 @@
 """How far our results are from those of transformers and PEFT, on a user's own files."""
 
+import gc
 from collections.abc import Mapping
 from itertools import count
 from pathlib import Path
@@ -95,7 +96,7 @@ def check(
     outputs = outputs_of(model, loaded, ids)
 
     facts: dict[str, object] = {"model": source, "backend": f"{model.backend} on {model.device}"}
-    with TemporaryDirectory() as scratch:
+    with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         folder = Path(scratch, "model")
         if gguf_file:
             facts["compared with"] = _GGUF_REFERENCE
@@ -118,6 +119,7 @@ def check(
                 peft_folder = Path(scratch, "adapter")
                 loaded.save(peft_folder, "peft", model.config.fields)
         expected = reference_outputs(folder, peft_folder, ids, outputs.logits.shape[1])
+        gc.collect()  # Windows keeps the files for as long as transformers' model maps them.
 
     limits = dict(MAX_KL)
     if weights.is_quantized and model.backend == "native":

@@ -26,7 +26,7 @@ from torch_lm_utils.storage.system.atomic import atomic_file
 from torch_lm_utils.storage.system.staging import staging_in
 
 VERSION = 1
-INDEX_NAME = "meta.json"
+INDEX_NAME, LOCK_NAME = "meta.json", ".weights.lock"
 
 _FILE_NAME = re.compile(r"\w[\w.-]{0,200}", re.ASCII)
 WEIGHT_ID = re.compile(r"weight_[0-9a-f]{64}|_[0-9a-f]{16}_weight_combined|\.[0-9a-f]{16}\.safetensors")
@@ -46,7 +46,7 @@ def locked(folder: Path) -> Iterator[None]:
     from filelock import FileLock
 
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / ".weights.lock"):
+    with FileLock(folder / LOCK_NAME):
         yield
 
 

@@ -7,7 +7,7 @@ from torch_lm_utils.display import listing
 from torch_lm_utils.errors import Error, FormatError
 from torch_lm_utils.external import saving
 from torch_lm_utils.external.side_files import model_side_files
-from torch_lm_utils.external.store import INDEX_NAME, WEIGHT_ID, Index, is_stored_weight, locked
+from torch_lm_utils.external.store import INDEX_NAME, LOCK_NAME, WEIGHT_ID, Index, is_stored_weight, locked
 from torch_lm_utils.storage.formats.manifest import (
     find_manifest,
     graph_checksums,
@@ -106,7 +106,7 @@ def move(
     report = saving.save_to(destination, model.tensors(), _mode(set(model.files.values())), new_weight_dir)
     # Not ==: where a file system ignores case, two spellings are one file.
     if old.is_symlink() or not old.samefile(report.manifest):
-        old.unlink()
+        host.remove(old)
     return report
 
 
@@ -145,7 +145,7 @@ def prune(weight_dir: StrPath) -> int:
         freed = sum(path.stat().st_size for path in unused)
         index.forget({path.name for path in unused})
         for path in unused:
-            path.unlink()
+            host.remove(path)
     return freed
 
 
@@ -153,7 +153,9 @@ def _weights_used_in(folder: Path) -> set[str]:
     """By searching the text, so that a damaged or newer manifest keeps its weights too."""
     used: set[str] = set()
     for path in folder.iterdir() if folder.is_dir() else ():
-        text = manifest_text(path).decode(errors="replace") if path.is_file() else ""
+        if not path.is_file() or path.name == LOCK_NAME:  # Windows lets nobody read a lock that is held.
+            continue
+        text = manifest_text(path).decode(errors="replace")
         if path.name != INDEX_NAME or "hash_to_weight_file" not in text:
             used.update(WEIGHT_ID.findall(text))
     return used

@@ -43,7 +43,7 @@ _CPU = torch.device("cpu")
 
 
 def _exported_files(folder: Path) -> list[str]:
-    """The files of our export in `folder`. The first release listed only the programs."""
+    """The files of our export in `folder`. An older `export.json` lists only the programs."""
     with suppress(OSError, ValueError, LookupError, TypeError):
         description = read_json(folder / DESCRIPTION)
         side_files = description.get("files", ["config.json", *TOKENIZER_FILES])

@@ -21,6 +21,7 @@ from torch_lm_utils.lora.saving import PEFT_WEIGHTS, check_peft_folder
 from torch_lm_utils.storage import open_tensors, save_tensors
 from torch_lm_utils.storage.formats.json_file import check_stored_version
 from torch_lm_utils.storage.overwriting import Target
+from torch_lm_utils.storage.system import host
 from torch_lm_utils.storage.system.paths import StrPath, local_path
 
 STATE_FILE = "training_state.safetensors"
@@ -58,7 +59,7 @@ class Checkpoints:
 
     def finish(self, adapter: Adapter) -> None:
         adapter.save(self._folder, overwrite=self._overwrite)
-        self._state.unlink(missing_ok=True)
+        host.remove(self._state)
 
     def restore(self, optimizer: torch.optim.Optimizer, job: Job) -> int:
         """Give the optimiser and its parameters their saved values, and return the steps that are done."""

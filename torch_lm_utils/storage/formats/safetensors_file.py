@@ -92,7 +92,7 @@ def save_tensors(
     Args:
         tensors: Names and tensors, which may be non-contiguous or on any device. They are copied 10 MiB at a
             time. Tied tensors are written once for each name, because the format cannot share bytes.
-        path: The file to write. Replacing one is safe even while it is mapped.
+        path: The file to write. Replacing one that is mapped is safe, or on Windows refused.
         metadata: Strings to store in the header. By default those of `tensors`, if that is a `TensorMap`.
         overwrite: Replace any file. By default only one from `save_tensors` is replaced, or a safetensors
             file whose tensors are all saved again unchanged.

@@ -76,9 +76,9 @@ def _open(source: Source, weight_dir: StrPath | None, allow_outside: bool) -> Te
     if "weight_map" in index:
         return _open_shards(source, path, index["weight_map"])
     references, metadata = read_manifest(path)
-    if source.file is None and weight_dir is None:
+    if source.is_on_hub and weight_dir is None:
         for location in progress(sorted({entry.location or "" for entry in references.values()}), "Finding"):
-            source.find(location)  # From the hub, this downloads it.
+            source.find(location)  # This downloads it.
     files = Locator(path.parent, weight_dir, allow_outside=allow_outside).locate_all(references, path)
     return TensorMap(str(source), [path, *files.values()], map_references(references, files), metadata)
 

@@ -47,6 +47,10 @@ class Source:
         else:
             raise FileNotFoundError(f"{path} is not a file or a folder, nor a hub id of the form owner/name")
 
+    @property
+    def is_on_hub(self) -> bool:
+        return self._hub is not None
+
     def find(self, name: str) -> Path | None:
         """The local path of one of the source's files, downloaded if need be, or None if it has none."""
         if self._hub:

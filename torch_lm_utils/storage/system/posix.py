@@ -128,3 +128,8 @@ def check_replaceable(path: Path) -> None:
 def replace(source: Path, target: Path) -> None:
     """Rename in one step, over any file at `target`."""
     source.replace(target)
+
+
+def remove(path: Path) -> None:
+    """Delete a file, if there is one."""
+    path.unlink(missing_ok=True)

@@ -21,7 +21,7 @@ PRIVATE_ACCESS = mmap.ACCESS_WRITE  # Nothing forks, and a copy would count twic
 CAN_LINK = False
 INHERITS_PERMISSIONS = True
 
-_SHARING_VIOLATION, _LOCK_VIOLATION = 32, 33
+_ACCESS_DENIED, _SHARING_VIOLATION, _LOCK_VIOLATION = 5, 32, 33
 _LOCK_WITHOUT_WAITING, _LOCK_EXCLUSIVE = 1, 2
 _GENERIC_WRITE, _OPEN_ALWAYS = 0x40000000, 4
 _DELETE_ON_CLOSE, _FOLLOW_NO_LINK = 0x04000000, 0x00200000
@@ -113,6 +113,11 @@ def replace(source: Path, target: Path) -> None:
     _rename(source, target)
 
 
+def remove(path: Path) -> None:
+    check_replaceable(path)
+    path.unlink(missing_ok=True)
+
+
 def _rename(source: Path, target: Path) -> None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
@@ -121,12 +126,19 @@ def _rename(source: Path, target: Path) -> None:
             return
         except PermissionError as error:
             if time.monotonic() > deadline:
-                if error.winerror != _SHARING_VIOLATION:
-                    raise
-                raise PermissionError(
-                    f"{source} is in use, and Windows will not replace or delete a file that is open or "
-                    "mapped. Let go of every model and tensor that was loaded from it, in this program and "
-                    "in others, or choose another place."
-                ) from None
+                if error.winerror == _SHARING_VIOLATION:
+                    raise _in_use(source) from None
+                # A file that is mapped but no longer open, as by torch.load, can be renamed and not replaced.
+                if error.winerror == _ACCESS_DENIED and source != target and target.is_file():
+                    raise _in_use(target) from None
+                raise
         gc.collect()  # A model that is garbage may still map the file.
         time.sleep(0.1)
+
+
+def _in_use(path: Path) -> PermissionError:
+    return PermissionError(
+        f"{path} is in use, and Windows will not replace or delete a file that is open or mapped. Let go of "
+        "every model and tensor that was loaded from it, in this program and in others, or choose another "
+        "place."
+    )
