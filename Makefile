@@ -115,6 +115,7 @@ lint: install ## run ruff, mypy and clang-format
 	$(BIN)/ruff check --preview --select unspecified-encoding .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --follow-imports skip --cache-dir /dev/null torch_lm_utils/storage/system/windows.py
 	@$(BIN)/clang-format --dry-run --Werror $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu*')
 
 docs: $(MKDOCS) ## build the manual into build/site, and fail on a broken link
@@ -159,7 +160,7 @@ test-emulated: $(TOOLS) ## run the C++ kernels' tests for other processors
 
 # Wheels, all compiled on x86-64 Linux. micromamba fetches the compilers and each platform's Python.
 
-# conda-forge's names. There is also osx-arm64, which nothing here can run.
+# conda-forge's names. There is also osx-arm64, which is untested.
 PLATFORMS ?= linux-64 linux-aarch64 win-64
 # The wheel for 3.12 has the stable ABI, so it also serves every later Python.
 PYTHONS ?= 3.11 3.12
@@ -208,7 +209,8 @@ $(WINE): scripts/wine-setup.sh | $(WHEEL_TOOLS)
 test-windows: $(WINE) wheel-win-64-3.12 ## run the quick tests and a chat with the Windows wheel, under Wine
 	$(WINDOWS_PIP) --reinstall-package torch_lm_utils "$$(ls build/wheels/win-64-3.12/unaudited/*.whl)[gguf,serve]" \
 		hypothesis jsonschema openai peft pytest transformers
-	HF_HUB_OFFLINE=1 $(WINDOWS_PYTHON) -m pytest -p support.quick -m 'not release and not hub' \
+	HF_HUB_OFFLINE=1 $(WINDOWS_PYTHON) -m pytest -p support.quick -m 'not release and not hub and not posix' \
 		--ignore tests/release $(ARGS)
 	$(WINDOWS_PYTHON) -m torch_lm_cli chat HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" \
-		--backend native --quantize int8 --temperature 0 | grep Paris
+		--backend native --quantize int8 --temperature 0 > build/wine/chat.txt
+	grep Paris build/wine/chat.txt

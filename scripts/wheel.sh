@@ -33,6 +33,10 @@ osx-arm64)
   export _PYTHON_HOST_PLATFORM=macosx_11_0_arm64 SETUPTOOLS_EXT_SUFFIX=.cpython-$digits-darwin.so
   cmake+=("${zig[@]}" -DCMAKE_SYSTEM_NAME=Darwin -DCMAKE_CXX_COMPILER_TARGET=aarch64-macos.11.0)
   ;;
+*)
+  echo "$platform is not linux-64, linux-aarch64, win-64 or osx-arm64." >&2
+  exit 2
+  ;;
 esac
 cmake+=("-DNB_SUFFIX=$SETUPTOOLS_EXT_SUFFIX") # nanobind would ask the Python that runs the build.
 

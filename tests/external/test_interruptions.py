@@ -37,9 +37,11 @@ def assert_nothing_lost_and_a_retry_succeeds(folder, mode):
         assert len(list(folder.glob("*.safetensors"))) == 2
 
 
+@pytest.mark.posix
 @every_mode
-@pytest.mark.parametrize(("how", "exit_code"), [("killed", -signal.SIGKILL), ("disk full", FAILED)])
-def test_a_save_can_stop_at_every_step(tmp_path, mode, how, exit_code):
+@pytest.mark.parametrize("how", ["killed", "disk full"])
+def test_a_save_can_stop_at_every_step(tmp_path, mode, how):
+    exit_code = -signal.SIGKILL if how == "killed" else FAILED
     for step in itertools.count():
         folder = tmp_path / str(step)
         save_earlier_models(folder, mode)
@@ -51,6 +53,7 @@ def test_a_save_can_stop_at_every_step(tmp_path, mode, how, exit_code):
     assert step >= 5
 
 
+@pytest.mark.posix
 @every_mode
 def test_a_write_that_fails_halfway_leaves_nothing_behind(tmp_path, mode):
     save_earlier_models(tmp_path, mode)
@@ -60,6 +63,7 @@ def test_a_write_that_fails_halfway_leaves_nothing_behind(tmp_path, mode):
     assert_nothing_lost_and_a_retry_succeeds(tmp_path, mode)
 
 
+@pytest.mark.posix
 def test_a_move_can_be_killed_at_every_step(tmp_path):
     for step in itertools.count():
         old, new = tmp_path / f"{step}/old/m.json", tmp_path / f"{step}/new/m.json"

@@ -2,7 +2,6 @@
 
 import random
 import re
-import resource
 import sys
 import warnings
 
@@ -20,6 +19,7 @@ from support import adapters
 from support.adapters import ATTENTION, peft_adapter
 from support.gguf_files import GGUF_FAMILIES, gguf_fields, gguf_model, gguf_tensors, write_gguf
 from support.mlx_folders import mlx_model, write_mlx_adapter
+from support.stored import files_limited_to
 from support.tiny import reference_logits, save_tiny, tiny_model
 from torch_lm_utils.lora.litert_names import input_name, parse_input_name
 from torch_lm_utils.lora.loading import describe_adapter
@@ -354,6 +354,7 @@ def test_gguf_refuses_what_llama_cpp_would_leave_out(tmp_path):
     assert not (tmp_path / "a.gguf").exists()
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("format", ["gguf", "litert", "peft"])
 def test_a_full_disk_is_an_error_and_keeps_the_old_save(format, llama, attention, tmp_path):
     def contents():
@@ -361,15 +362,11 @@ def test_a_full_disk_is_an_error_and_keeps_the_old_save(format, llama, attention
 
     adapter = tlu.load_adapter(attention[0])
     adapter.save(tmp_path / "saved", format, llama.config)
-    old, usual = contents(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    old = contents()
     size = max(map(len, old.values()))
     for room in (0, 100, size // 2, size - 1000, size - 100, size - 1):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (room, usual[1]))
-        try:
-            with pytest.raises(OSError, match="too large"):
-                adapter.scaled(2).save(tmp_path / "saved", format, llama.config)
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+        with pytest.raises(OSError, match="too large"), files_limited_to(room):
+            adapter.scaled(2).save(tmp_path / "saved", format, llama.config)
         assert contents() == old
 
 

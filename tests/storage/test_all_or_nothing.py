@@ -88,6 +88,7 @@ def assert_tidy(folder):
     assert not [path for path in folder.parent.rglob("*") if path.is_symlink() or ".staging" in path.name]
 
 
+@pytest.mark.posix
 @of("model", "adapter")
 @pytest.mark.parametrize("how", ["killed", "disk full"])
 def test_a_save_can_stop_at_every_step(tmp_path, variants, how):
@@ -111,6 +112,7 @@ def test_a_save_can_stop_at_every_step(tmp_path, variants, how):
     assert (folder / "notes.txt").read_text() == "mine"
 
 
+@pytest.mark.posix
 @of("model")
 def test_files_that_a_save_adds_appear_with_the_rest(tmp_path, variants):
     (old, new), folder = variants.sources, tmp_path / "out/folder"
@@ -134,6 +136,7 @@ def test_files_that_a_save_adds_appear_with_the_rest(tmp_path, variants):
             break
 
 
+@pytest.mark.posix
 @of("model")
 def test_files_that_a_save_removes_go_with_the_rest(tmp_path, variants):
     (old, new), folder = variants.sources, tmp_path / "out/folder"
@@ -147,6 +150,7 @@ def test_files_that_a_save_removes_go_with_the_rest(tmp_path, variants):
             break
 
 
+@pytest.mark.posix
 @of("adapter")
 def test_a_new_folder_is_whole_or_absent(tmp_path, variants):
     for step in itertools.count():
@@ -159,6 +163,7 @@ def test_a_new_folder_is_whole_or_absent(tmp_path, variants):
             break
 
 
+@pytest.mark.posix
 @of("adapter")
 @pytest.mark.parametrize("how", ["killed", "disk full"])
 def test_without_links_a_stop_leaves_no_mixture_and_loses_nothing(tmp_path, variants, how):
@@ -202,6 +207,7 @@ def test_a_hundred_races(tmp_path, variants):
         race(variants, tmp_path / f"out/{count // 2}", saves=3)  # Every other race is for a new folder.
 
 
+@pytest.mark.posix
 @pytest.mark.release
 @of(*SAVES)
 def test_three_hundred_kills(tmp_path, variants):

@@ -1,18 +1,19 @@
 """Every writer, with the system failing each write that takes a file past some size."""
 
 import errno
-import resource
-from contextlib import contextmanager
 
 import pytest
 import torch
 
 import torch_lm_utils as tlu
 from support.saving_process import weights
+from support.stored import files_limited_to
 from support.tiny import save_tiny, tiny_model
 from torch_lm_utils import external
 from torch_lm_utils.external.saving import save_checkpoint
 from torch_lm_utils.storage.sources.source import Source
+
+pytestmark = pytest.mark.posix
 
 
 def program(variant):
@@ -61,16 +62,6 @@ def model(variant, sources, folder):
 def external_checkpoint(variant, sources, folder):
     source = Source(checkpoint(variant, sources))
     return lambda: save_checkpoint(source, folder / "model.weights.json")
-
-
-@contextmanager
-def files_limited_to(size):
-    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, usual[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
 
 
 def contents(folder):

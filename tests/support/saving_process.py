@@ -4,7 +4,6 @@ import errno
 import itertools
 import multiprocessing
 import os
-import resource
 import signal
 import sys
 import time
@@ -12,13 +11,14 @@ import time
 import torch
 
 import torch_lm_utils as tlu
+from support.stored import files_limited_to
 from torch_lm_utils import external
 
 FAILED, SURVIVED = 3, 4
 
 _CHANGES = {f"os.{name}" for name in ("rename", "remove", "mkdir", "rmdir", "link", "symlink", "chmod")}
 
-context = multiprocessing.get_context("forkserver")
+context = multiprocessing.get_context("forkserver" if os.name == "posix" else "spawn")
 context.set_forkserver_preload(
     [
         "torch_lm_utils.external",
@@ -93,9 +93,8 @@ def without_links(work, *args):
 
 
 def save_within(path, variant, mode, file_bytes):
-    """The system fails any write that takes a file past `file_bytes`."""
-    resource.setrlimit(resource.RLIMIT_FSIZE, (file_bytes, file_bytes))
-    _exit_on_os_error(save_weights, variant, path, mode)
+    with files_limited_to(file_bytes):
+        _exit_on_os_error(save_weights, variant, path, mode)
 
 
 def save_many(folder, variants, mode, barrier):

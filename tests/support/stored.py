@@ -5,6 +5,7 @@ import json
 import os
 import random
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -159,3 +160,16 @@ def count_refusals(path, contents, read):
         except Error:
             refused += 1
     return refused
+
+
+@contextmanager
+def files_limited_to(size):
+    """The system fails any write that takes a file past `size` bytes. Windows has no such limit."""
+    import resource
+
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, usual[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
