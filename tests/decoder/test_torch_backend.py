@@ -34,7 +34,8 @@ def largest_float32_with_heads(calls):
 
 
 @pytest.mark.parametrize(("dtype", "atol"), [(torch.float16, 0.01), (torch.bfloat16, 0.1)])
-def test_attention_is_one_operator_on_the_cache_as_it_is_stored(dtype, atol, tmp_path):
+def test_attention_is_one_operator_on_the_cache_as_it_is_stored(dtype, atol, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch_lm_utils.decoder.backends.eager._attends_in", lambda dtype, device: True)
     oracle = tiny_model(num_hidden_layers=2)
     session, expected = load(oracle, tmp_path).session(cache_dtype=dtype), reference_logits(oracle, IDS)
     session.feed(IDS[:116])
@@ -53,9 +54,10 @@ def test_attention_is_one_operator_on_the_cache_as_it_is_stored(dtype, atol, tmp
         ("gemma2", {}),
         ("llama", {"max_length": 100, "slide": True}),
         ("llama", {"cache_dtype": torch.int8}),
+        ("llama", {"cache_dtype": torch.float16}),
     ],
 )
-def test_what_that_operator_cannot_do_converts_a_block_at_a_time(family, options, tmp_path, monkeypatch):
+def test_what_that_operator_cannot_do_well_converts_a_block_at_a_time(family, options, tmp_path, monkeypatch):
     model = load(tiny_model(family, num_hidden_layers=2), tmp_path)
     session = model.session(**options)
     session.feed(IDS[:119])

@@ -81,9 +81,8 @@ class StateHistory(PositionedHistory):
         return [self, self._kept_tokens(end)] if kv_cache.kept and end > kv_cache.window else [self]
 
     def fused_attention(self, block: Attention, layer: int, query: Tensor) -> Tensor | None:
-        """In the cache's own dtype. torch's operator has no soft cap, no second query and no integers."""
-        is_plain = not block.softcap and len(self.views(layer)) == 1 and self._state.dtype.is_floating_point
-        if not is_plain or query.is_mps:  # Its version for Metal cannot be checked without a Mac.
+        """In the cache's own dtype. torch's operator has no soft cap and no second query."""
+        if block.softcap or len(self.views(layer)) > 1 or not _attends_in(self._state.dtype, query.device):
             return None
         kv_cache, places = self._state.caches[layer], self.key_positions(layer)
         keys, values = kv_cache.read(places.start, places.stop)
@@ -133,6 +132,13 @@ class _KeptTokens(PositionedHistory):
         keys, values = kv_cache.read_kept(self._count)
         places = torch.arange(keys.shape[1], device=keys.device)
         return keys, values, visible(self._positions - kv_cache.window, places, None)
+
+
+def _attends_in(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether to give a cache to torch's operator. On a CPU, its 16-bit versions are slow and round more."""
+    if device.type == "cpu":
+        return dtype == torch.float32
+    return dtype.is_floating_point and device.type != "mps"  # Metal's cannot be checked without a Mac.
 
 
 def modules_of(segments: Sequence[Segment]) -> Modules:
