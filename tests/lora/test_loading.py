@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import torch_lm_utils as tlu
 from support.adapters import peft_adapter
+from support.stored import HOME
 from support.tiny import reference_logits, save_tiny, tiny_model
 from torch_lm_utils.lora.loading import describe_adapter
 from torch_lm_utils.storage.sources.source import Source
@@ -39,7 +40,7 @@ def set_tensors(folder, changes):
 
 @pytest.mark.parametrize("name", ["", WEIGHTS, CONFIG])
 def test_a_file_stands_for_its_folder(name, folder, llama, trained, assert_acts_like, monkeypatch):
-    monkeypatch.setenv("HOME", str(folder.parent))
+    monkeypatch.setenv(HOME, str(folder.parent))
     assert_acts_like(tlu.load_adapter(f"~/{folder.name}/{name}"), llama, trained[1])
 
 

@@ -12,6 +12,7 @@ import transformers
 import torch_lm_utils as tlu
 from support import adapters
 from support.adapters import peft_adapter
+from support.stored import HOME
 from support.tiny import reference_logits, save_tiny, tiny_model
 
 IDS = list(range(0, 131, 7))
@@ -104,7 +105,7 @@ def test_an_adapter_at_strength_zero_loads_again(llama, trained, tmp_path):
 def test_the_base_is_named_as_it_was_typed(config, name, llama, trained, tmp_path, monkeypatch):
     llama.config.save_pretrained(tmp_path / "base")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv(HOME, str(tmp_path))
     tlu.load_adapter(peft.get_peft_model_state_dict(trained[1]), lora_scaling=1).save("a", config=config)
     assert config_in(tmp_path / "a")["base_model_name_or_path"] == name
 

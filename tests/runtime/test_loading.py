@@ -9,6 +9,7 @@ import torch
 import torch_lm_utils as tlu
 from support.adapters import peft_adapter
 from support.parity import EXACT, assert_close, edit_json, edit_safetensors, random_ids
+from support.stored import HOME
 from support.tiny import reference_logits, save_tiny, tiny_model
 from torch_lm_utils import native
 from torch_lm_utils.runtime import loading
@@ -76,7 +77,7 @@ def test_windows_text_files_under_a_path_with_spaces_accents_and_a_tilde(own_fol
     for path in own_folder.glob("*.json"):
         path.write_text(path.read_text(encoding="utf-8"), encoding="utf-8-sig", newline="\r\n")
     own_folder.rename(own_folder.with_name("mon modèle"))
-    monkeypatch.setenv("HOME", str(own_folder.parent))
+    monkeypatch.setenv(HOME, str(own_folder.parent))
     model = tlu.load_model("~/mon modèle")
     assert_is(model, llama)
     session = model.session()

@@ -49,6 +49,7 @@ def test_merged_model_is_saved_for_transformers(model, tunes, tmp_path):
         assert_close(reference_logits(loaded, IDS), reference_logits(oracle, IDS))
 
 
+@pytest.mark.posix
 def test_save_is_self_contained_though_the_source_is_gone(own_folder, folder, tmp_path):
     model = tlu.load_model(own_folder, quantize="int8")
     shutil.rmtree(own_folder)
@@ -58,6 +59,7 @@ def test_save_is_self_contained_though_the_source_is_gone(own_folder, folder, tm
     assert texts[0] == texts[1]
 
 
+@pytest.mark.posix
 def test_saving_over_the_source_disturbs_no_loaded_model(own_folder, llama):
     (own_folder / "notes.txt").write_text("mine")
     first = tlu.load_model(own_folder)

@@ -65,14 +65,13 @@ def test_empty_session_and_saving_over_the_file_it_came_from(model, llama, tmp_p
     assert_close(logits, reference_logits(llama, ids)[-1])
 
 
-def test_another_model_is_refused(saved, own_folder):
+def test_another_model_is_refused(saved, own_folder, tmp_path):
     _, path = saved
     assert tlu.load_model(own_folder).restore(path).position == saved[0].position
-    others = [tlu.load_model(own_folder, quantize="int8")]
+    edited = shutil.copytree(own_folder, tmp_path / "edited")
+    edit_safetensors(edited / "model.safetensors", {"model.layers.1.mlp.up_proj.bias": torch.ones(86)})
+    others = [tlu.load_model(own_folder, quantize="int8"), tlu.load_model(edited)]
     edit_json(own_folder / "config.json", rms_norm_eps=0.5)
-    others.append(tlu.load_model(own_folder))
-    edit_json(own_folder / "config.json", rms_norm_eps=1e-3)
-    edit_safetensors(own_folder / "model.safetensors", {"model.layers.1.mlp.up_proj.bias": torch.ones(86)})
     for other in [*others, tlu.load_model(own_folder)]:
         with pytest.raises(tlu.FormatError, match="saved with another model"):
             other.restore(path)

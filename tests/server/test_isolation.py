@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import shutil
 import socket
 import threading
@@ -42,6 +43,9 @@ def post(client, fields):
     return closing(connection)
 
 
+@pytest.mark.skipif(
+    os.name == "nt" and "WINEPREFIX" in os.environ, reason="Wine ends only the thread whose stack overflows"
+)
 def test_a_schema_that_would_crash_llguidance_is_refused_wherever_it_is_given(tiny, wide):
     with pytest.raises(tlu.UnsupportedError, match="nested too deeply"):
         tiny.model.chat("hi", json_schema=chain(5000))
@@ -67,7 +71,7 @@ def test_a_form_that_takes_too_long_to_compile_is_refused(tiny, monkeypatch):
 
 def test_time_that_a_trial_spends_waiting_does_not_count(tiny, monkeypatch):
     monkeypatch.setattr(grammar, "_TRIAL_SECONDS", 0.5)
-    monkeypatch.setattr(grammar, "_TRIAL", grammar._TRIAL.replace("lambda:", "lambda: time.sleep(0.7) or"))
+    monkeypatch.setattr(grammar, "_TRIAL", grammar._TRIAL.replace("work():", "work():\n    time.sleep(0.7)"))
     assert tiny.model.generate("a", regex="waited").text == "waited"
 
 

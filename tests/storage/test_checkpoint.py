@@ -6,7 +6,7 @@ from huggingface_hub import save_torch_state_dict
 from safetensors.torch import save_file
 
 import torch_lm_utils as tlu
-from support.stored import assert_same, count_refusals, damaged_json, handles_under, linux_only
+from support.stored import HOME, assert_same, count_refusals, damaged_json, handles_under, linux_only
 
 TENSORS = {f"layer.{at}": torch.full((100,), float(at)) for at in range(4)}
 
@@ -60,7 +60,7 @@ def test_a_mutated_index_gives_only_our_errors(index):
 
 
 def test_a_lone_file_of_any_name_is_found_in_a_folder_as_people_name_them(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv(HOME, str(tmp_path))
     tlu.save_tensors(TENSORS, "~/mes modèles/v 2/adapter_model.safetensors")
     (tmp_path / "mes modèles/v 2/._adapter_model.safetensors").write_bytes(b"Finder")
     assert_same(tlu.open_tensors("~/mes modèles/v 2"), TENSORS)

@@ -40,6 +40,8 @@ ODD_VALUES = [
     {},
 ]
 
+HOME = "USERPROFILE" if os.name == "nt" else "HOME"
+"""The variable that `~` stands for."""
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 

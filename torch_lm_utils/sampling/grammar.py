@@ -26,13 +26,18 @@ _BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).asty
 _TRIAL_SECONDS = 5
 """Of processor time, which does not pass while the machine is busy with other work or is suspended."""
 # Its stack is smaller than the 2 to 8 MiB of an ordinary thread, so a grammar that passes is safe on those.
+# Windows makes no smaller stack than that, but can set a part of one aside.
 _TRIAL = """
-import os, sys, threading, time
+import ctypes, os, sys, threading, time
 sys.path.append(sys.argv[1])
 from llguidance import LLMatcher, LLTokenizer
 source = sys.stdin.buffer.read().decode()
+def work():
+    if os.name == "nt":
+        ctypes.windll.kernel32.SetThreadStackGuarantee(ctypes.byref(ctypes.c_ulong(1 << 19)))
+    LLMatcher(LLTokenizer("byte"), source, log_level=0).compute_bitmask()
 threading.stack_size(3 << 19)
-trial = threading.Thread(target=lambda: LLMatcher(LLTokenizer("byte"), source, log_level=0).compute_bitmask())
+trial = threading.Thread(target=work)
 trial.start()
 while trial.is_alive():
     if time.process_time() > float(sys.argv[2]):
