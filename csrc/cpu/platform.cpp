@@ -115,19 +115,43 @@ void prefer_huge_pages(void*, int64_t) {}
 #endif
 
 #if defined(__x86_64__)
-// Every processor with AVX2 and FMA has F16C, which not every compiler can ask about.
-bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
-bool has_avx_vnni() {
-  unsigned a, b, c, d;  // Few compilers know its name.
-  return has_avx2() && __get_cpuid_count(7, 0, &a, &b, &c, &d) && a >= 1 &&
-         __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1 << 4;
+namespace {
+
+// Not __builtin_cpu_supports, which knows few names, and in a Windows library from Zig finds nothing.
+struct Features {
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  explicit Features(unsigned leaf, unsigned subleaf = 0) { __get_cpuid_count(leaf, subleaf, &a, &b, &c, &d); }
+};
+
+bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+// Whether the system saves these registers when it switches threads.
+bool saves_registers(unsigned wanted) {
+  if (!has_all(Features(1).c, bit_OSXSAVE)) return false;
+  unsigned low, high;
+  __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return has_all(low, wanted);
 }
+
+constexpr unsigned kAvxRegisters = 0x06, kAvx512Registers = 0xe6;
+constexpr unsigned kAvxVnni = 1 << 4;  // Older headers lack it.
+
+}  // namespace
+
+bool has_avx2() {
+  return saves_registers(kAvxRegisters) && has_all(Features(1).c, bit_AVX | bit_FMA | bit_F16C) &&
+         has_all(Features(7).b, bit_AVX2);
+}
+bool has_avx_vnni() { return has_avx2() && Features(7).a >= 1 && has_all(Features(7, 1).a, kAvxVnni); }
 bool has_avx512() {
-  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  return has_avx2() && saves_registers(kAvx512Registers) &&
+         has_all(Features(7).b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
 }
-bool has_avx512_vnni() { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
-bool is_amd() { return __builtin_cpu_is("amd"); }
+bool has_avx512_vnni() { return has_avx512() && has_all(Features(7).c, bit_AVX512VNNI); }
+bool is_amd() {
+  static const bool amd = Features(0).b == signature_AMD_ebx;  // A virtual machine is slow to answer.
+  return amd;
+}
 #else
 bool is_amd() { return false; }
 bool has_avx2() { return false; }

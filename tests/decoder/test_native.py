@@ -23,6 +23,11 @@ def test_the_native_module_is_installed():
     assert SUPPORTED[-1] == "portable"
 
 
+def test_it_finds_the_instruction_set_that_torch_finds():
+    names = {"AVX512": "avx512", "AVX2": "avx2"}
+    assert names.get(torch.backends.cpu.get_cpu_capability(), "portable") in SUPPORTED
+
+
 def stepwise_logits(model, adapter=None):
     session = model.session(adapter=adapter, **EXACT)
     return torch.cat([session.feed(ids, all_logits=True) for ids in torch.tensor(IDS).split(STEPS)])
