@@ -81,7 +81,7 @@ class Target:
         _check_writable(folder)
         if folder.is_dir():
             clear_abandoned(folder)  # A killed save may have left it unrecognisable.
-            with host.folder_lock(folder, shared=True):
+            with host.folder_lock(folder):
                 self._replaced(kind, ())
 
     def folder(self, kind: FolderKind) -> AbstractContextManager[Path]:

@@ -7,6 +7,7 @@ import msvcrt
 import os
 import sys
 import tempfile
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -32,6 +33,8 @@ _PATIENCE_SECONDS = 2
 
 _kernel32, _advapi32 = ctypes.WinDLL("kernel32", use_last_error=True), ctypes.WinDLL("advapi32")
 _kernel32.CreateFileW.restype = c_void_p
+_held_locks: set[tuple[int, int]] = set()
+"""As a thread and a byte. A thread that asks for one again goes on."""
 
 
 def map_pages(descriptor: int, offset: int, size: int) -> tuple[int, Callable[[], object]]:
@@ -58,7 +61,13 @@ def folder_lock(folder: Path, *, shared: bool = False) -> Iterator[None]:
     byte = zlib.crc32(os.fsencode(os.path.normcase(os.path.realpath(folder))))
     overlapped = (ctypes.c_uint64 * 4)(0, 0, byte, 0)
     flags = _LOCK_WITHOUT_WAITING | (0 if shared else _LOCK_EXCLUSIVE)  # Ctrl-C could not end its wait.
+    holder = threading.get_ident(), byte
+    if holder in _held_locks:
+        yield
+        return
     with ExitStack() as stack:
+        stack.callback(_held_locks.discard, holder)
+        _held_locks.add(holder)
         with suppress(OSError):
             file = stack.enter_context(Path(tempfile.gettempdir(), "torch_lm_utils.locks").open("ab"))
             handle = c_void_p(msvcrt.get_osfhandle(file.fileno()))
@@ -104,8 +113,9 @@ def check_replaceable(path: Path) -> None:
         return
     if not os.access(path, os.W_OK):
         raise PermissionError(f"{path} is read-only, so Windows will not replace it. Choose another place.")
-    with suppress(FileNotFoundError):
-        _rename(path, path)  # This changes nothing, and fails as a real one would.
+    # This changes nothing, and fails as a real one would. A load could not open the file meanwhile.
+    with folder_lock(path.parent), suppress(FileNotFoundError):
+        _rename(path, path)
 
 
 def replace(source: Path, target: Path) -> None:
