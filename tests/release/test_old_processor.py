@@ -28,7 +28,8 @@ print(json.dumps([tlu.info()["supported_instruction_sets"], logits]))
 def test_the_module_loads_and_runs_without_avx2(tmp_path):
     oracle, ids = tiny_model(), random_ids(20)
     job = [sys.executable, "-c", SCRIPT, save_tiny(oracle, tmp_path), json.dumps(ids)]
-    sets, (exact, quantized) = json.loads(subprocess.check_output(["qemu-x86_64", "-cpu", "Nehalem", *job]))
+    qemu = ["qemu-x86_64", "-cpu", "Nehalem", "-U", "OPENBLAS_CORETYPE"]  # It would force AVX on numpy.
+    sets, (exact, quantized) = json.loads(subprocess.check_output([*qemu, *job]))
     assert sets == ["portable"]
     expected = reference_logits(oracle, ids)[-1]
     assert_close(torch.tensor(exact), expected)
