@@ -49,6 +49,16 @@ def test_a_file_that_is_mapped_or_read_only_stays(tmp_path):
     assert list(tmp_path.iterdir()) == [path]
 
 
+def test_a_missing_drive_and_a_forbidden_name_are_refused_before_the_work(tmp_path, monkeypatch):
+    model = tlu.load_model(save_tiny(tiny_model(), tmp_path))
+    monkeypatch.setattr(host, "flush", pytest.fail)
+    for save in (model.save, lambda path: tlu.save_tensors({}, path)):
+        with pytest.raises(FileNotFoundError, match="drive that is not there"):
+            save(r"Q:\saved")
+        with pytest.raises(OSError, match="WinError 123"):
+            save(tmp_path / "a?b")
+
+
 def test_a_kill_before_any_move_leaves_no_mixture_and_loses_nothing(tmp_path, monkeypatch):
     """Each copy of the folder is as a kill would leave it, which deletes the lock."""
     references = [tiny_model(seed=i, rms_norm_eps=0.001 + i) for i in (0, 1)]

@@ -6,7 +6,7 @@ was read from. Anything else needs `overwrite=True`.
 
 import os
 from collections.abc import Callable, Collection, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -60,6 +60,7 @@ class Target:
         path = local_path(self.path)
         if path.is_dir():
             raise IsADirectoryError(f"{path} is a folder; give the name of a file to write")
+        _check_name(path)
         _check_writable(path.parent)
         is_empty = path.is_file() and not path.stat().st_size
         if path.exists() and not (self.overwrite or is_empty):
@@ -78,6 +79,7 @@ class Target:
         folder = local_path(self.path)
         if folder.suffix.lower() in _FILE_SUFFIXES and not folder.is_dir():
             raise ValueError(f"{folder} is named like a file, but this writes a folder. {kind.advice}")
+        _check_name(folder)
         _check_writable(folder)
         if folder.is_dir():
             clear_abandoned(folder)  # A killed save may have left it unrecognisable.
@@ -111,8 +113,16 @@ def refusal(reason: str) -> FileExistsError:
     return FileExistsError(f"{reason} Choose another place, or pass overwrite=True.")
 
 
+def _check_name(path: Path) -> None:
+    """Raise the system's error for a name that it does not allow, which `exists` would hide."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        path.lstat()
+
+
 def _check_writable(folder: Path) -> None:
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    nearest = next((path for path in (folder, *folder.absolute().parents) if path.exists()), None)
+    if nearest is None:
+        raise FileNotFoundError(f"{folder} is on a drive that is not there. Choose another place.")
     if not nearest.is_dir():
         raise NotADirectoryError(f"{nearest} is a file; give the name of a folder to write")
     if not os.access(nearest, os.W_OK):

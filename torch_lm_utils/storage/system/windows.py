@@ -113,7 +113,7 @@ def check_replaceable(path: Path) -> None:
         return
     if not os.access(path, os.W_OK):
         raise PermissionError(f"{path} is read-only, so Windows will not replace it. Choose another place.")
-    # This changes nothing, and fails as a real one would. A load could not open the file meanwhile.
+    # This changes nothing, but fails if the file is open. A load could not open it meanwhile.
     with folder_lock(path.parent), suppress(FileNotFoundError):
         _rename(path, path)
 
