@@ -160,7 +160,7 @@ test-emulated: $(TOOLS) ## run the C++ kernels' tests for other processors
 
 # Wheels, all compiled on x86-64 Linux. micromamba fetches the compilers and each platform's Python.
 
-# conda-forge's names. There is also osx-arm64, which is untested.
+# conda-forge's names. There is also osx-arm64, which builds but has never run.
 PLATFORMS ?= linux-64 linux-aarch64 win-64
 # The wheel for 3.12 has the stable ABI, so it also serves every later Python.
 PYTHONS ?= 3.11 3.12
