@@ -70,7 +70,8 @@ def test_a_client_that_leaves_frees_its_slot_and_its_memory(
         assert noticed.wait(60)
         gate.opened.set()
         processing(lambda: None)
-        assert len(client.completions.create(n=2, **SHORT).choices) == 2
+        patient = client.with_options(max_retries=10)  # The places are free once the step has ended.
+        assert len(patient.completions.create(n=2, **SHORT).choices) == 2
         assert [log() for log in logs] == [None]
     assert gate.steps == 1 and not caplog.records
 
