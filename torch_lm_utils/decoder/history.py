@@ -66,9 +66,13 @@ class History:
 class PositionedHistory(History):
     """One that computes what depends only on its new tokens' `positions`. Layers share its rotary rows."""
 
-    def __init__(self, positions: Tensor, tables: Mapping[Rope, RotaryTable]) -> None:
+    def __init__(
+        self, positions: Tensor, tables: Mapping[Rope, RotaryTable], rotated_at: Tensor | None = None
+    ) -> None:
+        """`rotated_at` takes the place of `positions` in the rotary embedding."""
         self._positions = positions
-        self._rotary = cache(lambda rope: tables[rope].rows(positions).unbind())
+        rotary_positions = positions if rotated_at is None else rotated_at
+        self._rotary = cache(lambda rope: tables[rope].rows(rotary_positions).unbind())
 
     def rotary(self, rope: Rope) -> tuple[Tensor, ...]:
         return self._rotary(rope)

@@ -123,9 +123,8 @@ class _KeptTokens(PositionedHistory):
 
     def __init__(self, state: State, positions: Tensor, end: int, tables: Mapping[Rope, RotaryTable]) -> None:
         """The caches hold finite values up to position `end`."""
-        super().__init__(positions, tables)
+        super().__init__(positions, tables, rotated_at=positions.clamp(max=state.length))
         self._state, self._count = state, min(end, state.keep_first)
-        self._rotary = cache(lambda rope: tables[rope].rows(positions.clamp(max=state.length)).unbind())
 
     def read_cache(self, layer: int) -> tuple[Tensor, Tensor, Tensor]:
         kv_cache = self._state.caches[layer]
