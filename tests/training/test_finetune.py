@@ -74,6 +74,16 @@ def test_the_defaults_train_print_and_repeat(chatml, capsys):
     assert adapter.fingerprint == again.fingerprint != other.fingerprint
 
 
+def test_a_run_that_does_harm_says_so(chatml, capsys):
+    model, held_out = chatml[0], [{"text": "~" * 50}]
+    adapter = model.finetune(EXAMPLES, held_out=held_out, learning_rate=0.05, epochs=10)
+    before = model.loss(held_out)
+    assert model.loss(held_out, adapter=adapter) > before
+    assert (
+        capsys.readouterr().out.splitlines()[-1].startswith(f"The held-out loss has risen from {before:.4f}")
+    )
+
+
 def test_each_example_is_seen_once_in_an_epoch_and_no_step_is_short(chatml):
     steps, examples = [], [{"text": "0" * 2**n} for n in range(7)]
     chatml[0].finetune(examples, epochs=1, batch_size=3, held_out=0, on_step=steps.append)

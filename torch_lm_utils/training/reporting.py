@@ -1,5 +1,6 @@
 """How a run tells its progress."""
 
+import math
 import time
 from statistics import fmean
 from typing import NamedTuple
@@ -31,6 +32,7 @@ class Printer:
         self._unprinted: list[Step] = []
         self._started = self._since = time.perf_counter()
         self._first_number = 0
+        self._first_loss = math.inf
 
     def __call__(self, step: Step) -> None:
         now = time.perf_counter()
@@ -53,3 +55,14 @@ class Printer:
             facts.append(f"held-out loss {step.held_out_loss:.4f}")
         print("  ".join(facts), flush=True)
         self._unprinted, self._since = [], now
+        if step.held_out_loss is not None:
+            self._compare_with_start(step, step.held_out_loss)
+
+    def _compare_with_start(self, step: Step, held_out_loss: float) -> None:
+        if step.loss is None:
+            self._first_loss = held_out_loss
+        elif step.number == step.total and held_out_loss > self._first_loss:
+            print(
+                f"The held-out loss has risen from {self._first_loss:.4f}, so this run has made the model "
+                "worse on new examples. Try a lower learning rate, fewer epochs or more examples."
+            )
