@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor, nn
+from torch._inductor.exc import InductorError
 
 import torch_lm_utils as tlu
 from benchmarks.engines import interleaved_medians
@@ -47,12 +49,17 @@ def compare(case: Case, repeats: int, *, compiled: bool = True) -> Iterator[dict
     for variants in (ours, peers) if compiled else ():
         names = [name for name in variants if "int8" in name and name.endswith("bfloat16")]
         variants |= {f"{name}, compiled": _compiled(variants[name]) for name in names}
-    models = {"float32": case.model, "int4": int4, **ours, **peers}
+    models = {"float32": case.model, "int4": int4, **ours}
     for description, work in case.works.items():
         outputs = {name: work(model).float() for name, model in models.items()}  # This warms each up.
-        trials = {name: partial(_milliseconds, work, model) for name, model in models.items()}
+        for name, peer in peers.items():
+            with suppress(InductorError):  # It writes invalid C++ for dynamic int8 in Whisper's encoder.
+                outputs[name] = work(peer).float()
+        trials = {name: partial(_milliseconds, work, (models | peers)[name]) for name in outputs}
         times = {name: medians["ms"] for name, medians in interleaved_medians(trials, repeats).items()}
-        our_best, their_best = (min(variants, key=times.__getitem__) for variants in (ours, peers))
+        our_best, their_best = (
+            min(variants, key=times.__getitem__) for variants in (ours, peers.keys() & times)
+        )
         speedup, lead = times["float32"] / times["int8, float32"], times[their_best] / times[our_best]
         errors = [_error(outputs[name], outputs["float32"]) for name in (our_best, their_best)]
         target, met = "no slower than torchao", lead >= 1
@@ -70,6 +77,7 @@ def compare(case: Case, repeats: int, *, compiled: bool = True) -> Iterator[dict
             "our best": f"{times[our_best]:,.1f} ({our_best})",
             "torchao's best": f"{times[their_best]:,.1f} ({their_best})",
             "ratio": f"{lead:.2f}x",
+            "did not compile": "; ".join(peers.keys() - times),
             "errors of both": f"{errors[0]:.1%}, {errors[1]:.1%}",
         } | verdict(target, met)
 
