@@ -1,6 +1,5 @@
 """Measurements that need a process in which nothing else has run. They read Linux's /proc."""
 
-import atexit
 import gc
 import json
 import subprocess
@@ -100,7 +99,6 @@ def time_outside_kernels(
         for name, value in list(vars(owner).items()):
             if type(value).__name__ in ("nb_func", "nb_method") and not name.startswith("__"):
                 setattr(owner, name, timed(value))
-                atexit.register(setattr, owner, name, value)  # Or nanobind reports a leak.
 
     session = load_model(folder, quantize="int8", backend="native").session()
     pieces = iter(session.generate(prompt, max_new_tokens=count, draft=False, **options))

@@ -2,6 +2,8 @@
 
 import io
 import pickle
+import subprocess
+import sys
 from copy import deepcopy
 from pathlib import Path
 from unittest import mock
@@ -257,3 +259,15 @@ def test_a_released_pickle_still_loads():
         newer = pickle.dumps(stored["packed"])
     with pytest.raises(tlu.FormatError, match="version 99"):
         pickle.loads(newer)
+
+
+def test_a_module_that_outlives_the_interpreter_prints_nothing():
+    """As one does in the caches of torch.compile's default backend."""
+    program = (
+        "import ctypes, torch, torch_lm_utils as tlu\n"
+        "module = tlu.quantize_module(torch.nn.Sequential(torch.nn.Linear(64, 64)), 'int8')\n"
+        "module(torch.ones(64))\n"
+        "ctypes.pythonapi.Py_IncRef(ctypes.py_object(module))"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
+    assert b"nanobind" not in done.stderr
