@@ -14,6 +14,7 @@ import torch_lm_utils as tlu
 from support.adapters import factors, peft_adapter
 from support.examples import chat, chatml_pairs, reference_loss
 from support.tokenizers import CHATML
+from torch_lm_utils.training.reporting import Printer, Step
 
 EXAMPLES = [chat(f"Say {n}", "ab" * (n % 4) + "!") for n in range(10)]
 STATE = "training_state.safetensors"
@@ -74,14 +75,12 @@ def test_the_defaults_train_print_and_repeat(chatml, capsys):
     assert adapter.fingerprint == again.fingerprint != other.fingerprint
 
 
-def test_a_run_that_does_harm_says_so(chatml, capsys):
-    model, held_out = chatml[0], [{"text": "~" * 50}]
-    adapter = model.finetune(EXAMPLES, held_out=held_out, learning_rate=0.05, epochs=10)
-    before = model.loss(held_out)
-    assert model.loss(held_out, adapter=adapter) > before
-    assert (
-        capsys.readouterr().out.splitlines()[-1].startswith(f"The held-out loss has risen from {before:.4f}")
-    )
+@pytest.mark.parametrize(("start", "last_loss", "warns"), [(0, 3.5, True), (0, 2.5, False), (1, 3.5, False)])
+def test_a_run_that_does_harm_says_so_if_it_knows_its_first_loss(capsys, start, last_loss, warns):
+    printer = Printer()
+    for step in (Step(start, 3, 0, None, 3.0), Step(2, 3, 9, 1.0, 4.0), Step(3, 3, 9, 1.0, last_loss)):
+        printer(step)
+    assert capsys.readouterr().out.count("The held-out loss has risen from 3.0000") == warns
 
 
 def test_each_example_is_seen_once_in_an_epoch_and_no_step_is_short(chatml):

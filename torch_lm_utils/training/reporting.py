@@ -33,6 +33,7 @@ class Printer:
         self._started = self._since = time.perf_counter()
         self._first_number = 0
         self._first_loss = math.inf
+        """The held-out loss before training, which a resumed run does not know."""
 
     def __call__(self, step: Step) -> None:
         now = time.perf_counter()
@@ -59,7 +60,7 @@ class Printer:
             self._compare_with_start(step, step.held_out_loss)
 
     def _compare_with_start(self, step: Step, held_out_loss: float) -> None:
-        if step.loss is None:
+        if step.number == 0:
             self._first_loss = held_out_loss
         elif step.number == step.total and held_out_loss > self._first_loss:
             print(
