@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -49,17 +49,17 @@ def compare(case: Case, repeats: int, *, compiled: bool = True) -> Iterator[dict
     for variants in (ours, peers) if compiled else ():
         names = [name for name in variants if "int8" in name and name.endswith("bfloat16")]
         variants |= {f"{name}, compiled": _compiled(variants[name]) for name in names}
-    models = {"float32": case.model, "int4": int4, **ours}
+    models = {"float32": case.model, "int4": int4, **ours, **peers}
     for description, work in case.works.items():
-        outputs = {name: work(model).float() for name, model in models.items()}  # This warms each up.
-        for name, peer in peers.items():
-            with suppress(InductorError):  # It writes invalid C++ for dynamic int8 in Whisper's encoder.
-                outputs[name] = work(peer).float()
-        trials = {name: partial(_milliseconds, work, (models | peers)[name]) for name in outputs}
+        outputs = {}
+        for name, model in models.items():
+            # Inductor writes invalid C++ for torchao's dynamic int8 in Whisper's encoder.
+            with suppress(InductorError) if name in peers else nullcontext():
+                outputs[name] = work(model).float()  # This warms it up.
+        trials = {name: partial(_milliseconds, work, models[name]) for name in outputs}
         times = {name: medians["ms"] for name, medians in interleaved_medians(trials, repeats).items()}
-        our_best, their_best = (
-            min(variants, key=times.__getitem__) for variants in (ours, peers.keys() & times)
-        )
+        our_best = min(ours, key=times.__getitem__)
+        their_best = min((name for name in peers if name in times), key=times.__getitem__)
         speedup, lead = times["float32"] / times["int8, float32"], times[their_best] / times[our_best]
         errors = [_error(outputs[name], outputs["float32"]) for name in (our_best, their_best)]
         target, met = "no slower than torchao", lead >= 1
@@ -77,7 +77,7 @@ def compare(case: Case, repeats: int, *, compiled: bool = True) -> Iterator[dict
             "our best": f"{times[our_best]:,.1f} ({our_best})",
             "torchao's best": f"{times[their_best]:,.1f} ({their_best})",
             "ratio": f"{lead:.2f}x",
-            "did not compile": "; ".join(peers.keys() - times),
+            "did not compile": "; ".join(name for name in peers if name not in times),
             "errors of both": f"{errors[0]:.1%}, {errors[1]:.1%}",
         } | verdict(target, met)
 
