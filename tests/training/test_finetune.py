@@ -103,6 +103,8 @@ def test_a_stopped_run_goes_on_to_the_same_adapter(chatml, tmp_path):
         model.finetune(EXAMPLES[1:], out=tmp_path, resume=True)
     with pytest.raises(tlu.Error, match="another model"):
         tlu.load_model(chatml[2], quantize="int4").finetune(EXAMPLES, out=tmp_path, resume=True)
+    with pytest.raises(tlu.Error, match=r"has had 3 steps.*end at step 2"):
+        model.finetune(EXAMPLES, epochs=1, out=tmp_path, resume=True)
     steps = []
     model.finetune(EXAMPLES, out=tmp_path, resume=True, on_step=steps.append)
     assert [step.number for step in steps] == [3, 4, 5, 6]

@@ -61,7 +61,7 @@ class Checkpoints:
         adapter.save(self._folder, overwrite=self._overwrite)
         host.remove(self._state)
 
-    def restore(self, optimizer: torch.optim.Optimizer, job: Job) -> int:
+    def restore(self, optimizer: torch.optim.Optimizer, job: Job, total_steps: int) -> int:
         """Give the optimiser and its parameters their saved values, and return the steps that are done."""
         stored, parameters = open_tensors(self._state), _parameters(optimizer)
         check_stored_version(stored.metadata.get(_VERSION_KEY, ""), _VERSION, str(self._state))
@@ -84,6 +84,11 @@ class Checkpoints:
                 raise FormatError(f"{self._state} is damaged. Give the folder's adapter as adapter= instead.")
             states[index] = {name: tensor.clone() for name, tensor in parts.items()}
         step = int(stored.metadata.get("step", ""))
+        if step > total_steps:
+            raise Error(
+                f"The run in {self._folder} has had {step} steps, and these epochs would end at step "
+                f"{total_steps}. Resume it with more epochs."
+            )
         with torch.no_grad():
             for index, parameter in enumerate(parameters):
                 parameter.copy_(states[index].pop("value"))
