@@ -1,5 +1,6 @@
 """`torch-lm`, in which a chat's reply shows any change to its prompt or its model."""
 
+import signal
 import sys
 import time
 import zlib
@@ -37,5 +38,6 @@ def reply(chat, text, reply=Chat.reply):
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job passes it on as ignored.
     Chat.reply = reply
     sys.exit(main())
