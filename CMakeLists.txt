@@ -14,7 +14,8 @@ find_package(nanobind CONFIG REQUIRED)
 if(MINGW)
   add_compile_definitions(MS_WIN64=) # Python 3.11's headers define it only for Microsoft's compiler.
 endif()
-nanobind_add_module(_native NOMINSIZE STABLE_ABI
+# With a domain of its own, the module shares no nanobind setting with other packages.
+nanobind_add_module(_native NOMINSIZE STABLE_ABI NB_DOMAIN torch_lm_utils
                     csrc/python/blocks.cpp csrc/python/converters.cpp csrc/python/decoder.cpp
                     csrc/python/module.cpp csrc/python/operators.cpp csrc/python/sampling.cpp csrc/python/weights.cpp)
 target_link_libraries(_native PRIVATE tlu_cpu)
