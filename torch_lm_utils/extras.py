@@ -37,9 +37,9 @@ def import_extra(name: str, *, extra: str | None = None) -> Any:
     except ImportError as error:
         package = name.partition(".")[0]
         extra = extra or _EXTRA_OF.get(package, package)
-        command = f'pip install ".[{extra}]"'
+        command = f'pip install ".[{extra}]" in your clone, or pip install "YOUR.whl[{extra}]"'
         if extra == "executorch":
             command += " (it is built for torch 2.13, and pip replaces an older torch with a newer one)"
         raise MissingExtraError(
-            f"This needs {package}. Add its extra to your clone or wheel of torch_lm_utils: {command}"
+            f"This needs {package}, which an extra of torch_lm_utils installs. Run {command}."
         ) from error
