@@ -38,6 +38,6 @@ def reply(chat, text, reply=Chat.reply):
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job passes it on as ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore Ctrl-C.
     Chat.reply = reply
     sys.exit(main())

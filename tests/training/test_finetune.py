@@ -103,7 +103,7 @@ def test_a_stopped_run_goes_on_to_the_same_adapter(chatml, tmp_path):
         model.finetune(EXAMPLES[1:], out=tmp_path, resume=True)
     with pytest.raises(tlu.Error, match="another model"):
         tlu.load_model(chatml[2], quantize="int4").finetune(EXAMPLES, out=tmp_path, resume=True)
-    with pytest.raises(tlu.Error, match=r"has had 3 steps.*end at step 2"):
+    with pytest.raises(tlu.Error, match="at least 2 epochs"):
         model.finetune(EXAMPLES, epochs=1, out=tmp_path, resume=True)
     steps = []
     model.finetune(EXAMPLES, out=tmp_path, resume=True, on_step=steps.append)
@@ -111,6 +111,16 @@ def test_a_stopped_run_goes_on_to_the_same_adapter(chatml, tmp_path):
     assert tlu.load_adapter(tmp_path).fingerprint == model.finetune(EXAMPLES, on_step=quiet).fingerprint
     with pytest.raises(tlu.Error, match="no unfinished run"):
         model.finetune(EXAMPLES, out=tmp_path, resume=True)
+
+
+def test_a_run_that_is_resumed_with_the_epochs_it_has_had_ends_there(chatml, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        chatml[0].finetune(EXAMPLES, out=tmp_path, on_step=stop_at(2))
+    stopped = tlu.load_adapter(tmp_path)
+    assert (
+        chatml[0].finetune(EXAMPLES, epochs=1, out=tmp_path, resume=True).fingerprint == stopped.fingerprint
+    )
+    assert not (tmp_path / STATE).exists()
 
 
 def test_ctrl_c_inside_the_optimiser_repeats_no_step(chatml, tmp_path, monkeypatch):

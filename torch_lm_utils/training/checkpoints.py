@@ -9,6 +9,7 @@ gradient, AdamW's `{i}.exp_avg`, `{i}.exp_avg_sq` and `{i}.step`. Its metadata:
     model                      the fingerprint of the model's weights, if it is known
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -61,7 +62,7 @@ class Checkpoints:
         adapter.save(self._folder, overwrite=self._overwrite)
         host.remove(self._state)
 
-    def restore(self, optimizer: torch.optim.Optimizer, job: Job, total_steps: int) -> int:
+    def restore(self, optimizer: torch.optim.Optimizer, job: Job, epochs: int, epoch_steps: int) -> int:
         """Give the optimiser and its parameters their saved values, and return the steps that are done."""
         stored, parameters = open_tensors(self._state), _parameters(optimizer)
         check_stored_version(stored.metadata.get(_VERSION_KEY, ""), _VERSION, str(self._state))
@@ -84,10 +85,10 @@ class Checkpoints:
                 raise FormatError(f"{self._state} is damaged. Give the folder's adapter as adapter= instead.")
             states[index] = {name: tensor.clone() for name, tensor in parts.items()}
         step = int(stored.metadata.get("step", ""))
-        if step > total_steps:
+        if (reached := math.ceil(step / epoch_steps)) > epochs:
             raise Error(
-                f"The run in {self._folder} has had {step} steps, and these epochs would end at step "
-                f"{total_steps}. Resume it with more epochs."
+                f"The run in {self._folder} has reached epoch {reached}, so it cannot end after epoch "
+                f"{epochs}. Resume it with at least {reached} epochs."
             )
         with torch.no_grad():
             for index, parameter in enumerate(parameters):

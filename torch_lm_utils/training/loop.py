@@ -114,7 +114,7 @@ class _Run:
         self._job = Job(engine.fingerprint if checkpoints else "", _digest(adapter, epochs[0]))
         self._step = 0
         if checkpoints and checkpoints.can_resume:
-            self._step = checkpoints.restore(self._optimizer, self._job, len(self._batches))
+            self._step = checkpoints.restore(self._optimizer, self._job, len(epochs), self._epoch_steps)
         self._saved_step, self._saved_at = self._step, time.monotonic()
         # The latest values that have given a finite loss.
         self._good_step, self._good_values = (

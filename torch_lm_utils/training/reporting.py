@@ -26,7 +26,10 @@ class Step(NamedTuple):
 
 
 class Printer:
-    """Prints a line for each held-out loss, for the last step, and every ten seconds between."""
+    """Prints a line for each held-out loss, for the last step, and every ten seconds between.
+
+    It also says if the held-out loss ends higher than it began.
+    """
 
     def __init__(self) -> None:
         self._unprinted: list[Step] = []
@@ -64,6 +67,6 @@ class Printer:
             self._first_loss = held_out_loss
         elif step.number == step.total and held_out_loss > self._first_loss:
             print(
-                f"The held-out loss has risen from {self._first_loss:.4f}, so this run has made the model "
-                "worse on new examples. Try a lower learning rate, fewer epochs or more examples."
+                f"The held-out loss has risen from {self._first_loss:.4f}, so the model may now be worse "
+                "on new examples. Try a lower learning rate, fewer epochs or more examples."
             )
